@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 from typing import Any
 
 from tilewright import sym
@@ -37,6 +38,34 @@ def _per_head(cx: Context, x: Value, query: Value) -> Value:
     return join.repeat_interleave(cx.b, x, repeats, -3) if repeats > 1 else x
 
 
+def _matched(cx: Context, x: Value, dims: Iterable[int], other: Value) -> Value:
+    """`x` with the sizes of `other` along `dims`, unless it broadcasts there.
+
+    PyTorch traces attention without relating the sizes of its operands, so the lengths of keys
+    and values may be two symbols. That they are equal is checked at each call.
+    """
+    for dim in dims:
+        if -dim > min(x.type.rank, other.type.rank):
+            continue
+        own, size = x.type.shape[dim], other.type.shape[dim]
+        if own != size and 1 not in (own, size):
+            cx.b.require(
+                sym.equal(own, size),
+                f"the operands of attention have the sizes {{}} and {{}} along axis {dim}",
+                own,
+                size,
+                help="give keys, values and the mask one length, and all operands one batch size",
+            )
+            x = cx.part(x, x.type.rank + dim, 0, size)
+    return x
+
+
+def _keys_and_values(cx: Context, query: Value, key: Value, value: Value) -> tuple[Value, Value]:
+    batch = range(-key.type.rank, -3)
+    key = _matched(cx, key, (*batch, -1), query)
+    return key, _matched(cx, value, (*batch, -3, -2), key)
+
+
 def _scores(
     cx: Context, query: Value, key: Value, mask: Value | None, is_causal: bool, scale: float | None
 ) -> Value:
@@ -49,6 +78,7 @@ def _scores(
         scores = ew.where(b, ew.CMP_GE(b, rows, keys), scores, -math.inf)
     if mask is None:
         return scores
+    mask = _matched(cx, mask, range(-mask.type.rank, 0), scores)
     if mask.type.dtype is DType.bool:
         return ew.where(b, mask, scores, -math.inf)
     return ew.ADD(b, scores, cx.wide(mask))
@@ -69,6 +99,7 @@ def _attention(
     if dropout_p:
         raise Unsupported("it draws random numbers")
     b = cx.b
+    key, value = _keys_and_values(cx, query, key, value)
     scores = _scores(cx, query, key, attn_mask, is_causal, scale)
     peak = reduce(b, scores, -1, kind="max")
     mass = ew.EXP(b, ew.SUB(b, scores, peak))
@@ -113,6 +144,7 @@ def _attention_backward(
     scale: float | None = None,
 ) -> list[Value]:
     b = cx.b
+    key, value = _keys_and_values(cx, query, key, value)
 
     def product(left: Value, right: Value, **layouts: Any) -> Value:
         return matmul(b, cx.cast(left, right.type.dtype), right, out_dtype=DType.f32, **layouts)

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch._inductor.inductor_prims  # defines prims.fma, which Dynamo emits for `addcmul_`
 
 from tilewright import sym
 from tilewright.ir import Builder, DType, Value
@@ -80,6 +81,7 @@ _arithmetic("tan", lambda b, x: ew.DIV(b, ew.SIN(b, x), ew.COS(b, x)))
 _arithmetic("sinh", lambda b, x: _hyperbolic(b, x, is_odd=True))
 _arithmetic("cosh", lambda b, x: _hyperbolic(b, x, is_odd=False))
 _arithmetic("atanh", _atanh)
+_arithmetic("prims.fma", lambda b, x, y, z: ew.ADD(b, ew.MUL(b, x, y), z))
 
 
 def scaled(cx: Context, x: Value, factor: Any) -> Value:
