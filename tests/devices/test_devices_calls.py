@@ -24,7 +24,11 @@ def strided(group):
     backwards = X[::-1].copy()[::-1]
     backwards.flags.writeable = False
     transposed = torch.from_numpy(X.T.copy()).T.requires_grad_()
-    return f(backwards, b=np.repeat(B, 2, 1)[:, ::2]), f(transposed, B).numpy(), f(X[:0], B)
+    return (
+        f(backwards, b=np.repeat(B, 2, 1)[:, ::2]),
+        f(transposed, B).detach().numpy(),
+        f(X[:0], B),
+    )
 
 
 def test_arrays_of_any_strides(ranks):
@@ -208,3 +212,27 @@ def test_every_gpu_with_nccl(gpu, nvrtc, torch, local_ranks):
     with local_ranks(torch.cuda.device_count(), on_gpu=True) as pool:
         for results in pool.each(on_nccl):
             close(results, [Y + 1, Y + 1], 1e-4)
+
+
+def with_tensors(group):
+    import torch
+    from torch.distributed import _functional_collectives as collectives
+    from torch.distributed.device_mesh import DeviceMesh
+    from torch.distributed.tensor import DTensor, Replicate
+    from torch.testing._internal.two_tensor import TwoTensor
+
+    x, a, b = map(torch.tensor, (X, A, B))
+    f = tw.compile(programs.mlp(2), weights={"a": a}, devices=group)
+    y = f(collectives.all_reduce(x / 2, "sum", group), b)
+    assert all(each.untyped_storage().resizable() for each in (f(x, b), y, x, a, b))
+    refusals = [message(f, bad, b) for bad in (TwoTensor(x, x), x.to("meta"))]
+    spread = DTensor.from_local(x.clone(), DeviceMesh.from_group(group, "cpu"), [Replicate()])
+    gradients = [message(f(each.requires_grad_(), b).sum().backward) for each in (x, spread)]
+    return y.numpy(), refusals, gradients
+
+
+def test_the_contracts_of_pytorch_hold(ranks):
+    for y, refusals, gradients in ranks(2, with_tensors):
+        close(y, Y + 1)
+        assert all("`x` cannot be read as an array" in each for each in refusals)
+        assert all("custom_op" in each for each in gradients)

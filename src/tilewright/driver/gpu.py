@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from tilewright.backends.cuda.plan import Plan
@@ -128,14 +128,8 @@ class OnGpu(_ForGpu):
 
         super().__init__(function, run, weights, kind, donated, code.plan.aliases)
 
-    def __call__(self, /, *args: Any, **keywords: Any) -> Any:
-        """As a call on the CPU. If any array is on a GPU, the results are there too."""
-        keyword = "out_" if self._out_is_parameter else "out"
-        out = keywords.pop(keyword, None)
-        if keywords or len(args) != len(self._parameters):
-            args = self._signature.in_order(args, keywords)
-        outs = None if out is None else tuple(out) if isinstance(out, tuple | list) else (out,)
-        if not any(map(kind_of, (*args, *(outs or ())))):
-            return super().__call__(*args, **{keyword: out})
-        results = self._on_device(args, outs)
-        return tuple(results) if self._returns_tuple else results[0]
+    def _run(self, args: tuple[Any, ...], outs: tuple[Any, ...] | None) -> Sequence[Any]:
+        """If any array is on a GPU, the results are there too."""
+        if any(map(kind_of, (*args, *(outs or ())))):
+            return self._on_device(args, outs)
+        return super()._run(args, outs)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,57 +13,30 @@ import numpy as np
 from tilewright.errors import ArgumentError
 from tilewright.ir import DType
 from tilewright.lazy import Array
-from tilewright.runtime import dlpack
+from tilewright.runtime import dlpack, memory
 
 
 class Kind:
     """NumPy's arrays, and the base for those of other libraries."""
 
-    quick_view: Callable[[Any], Array] | None = None
-    """A built-in that does as `view` for the usual array, and raises for any other value."""
+    dense: Callable[[Sequence[Any]], tuple[Hashable, list[int]] | None] | None = None
+    """For a library that allocates its own results. If it can tell quickly that all the values
+    are its dense arrays, it gives a key to their shapes and dtypes, and their addresses."""
+    allocator: Callable[[tuple[int, ...], Any], Callable[[], Any]]
+    """With `dense`: what makes its arrays of this shape and dtype."""
 
     def view(self, value: Any) -> Array:
         return np.asarray(value)
 
+    def empty(self, shape: tuple[int, ...], dtype: Any) -> Array:
+        return memory.allocate(shape, dtype)
+
     def wrap(self, array: Array) -> Any:
+        """What `empty` made, or the start of a donated array, as the caller's kind of array."""
         return array
 
     def before_write(self, value: Any, label: str) -> None:
         """Refuses or records a write that goes around the array's own library."""
-
-
-class _Torch(Kind):
-    def __init__(self, torch: Any) -> None:
-        self.torch, self.quick_view = torch, torch.Tensor.numpy
-        # NumPy knows these floats only through ml_dtypes, so they cross over as integers.
-        narrow = (d for d in DType if d.is_float and d.bits < 32 and d is not DType.f16)
-        self.ours = {
-            getattr(torch, d.numpy_name): d for d in narrow if hasattr(torch, d.numpy_name)
-        }
-        self.theirs = {ours.numpy: theirs for theirs, ours in self.ours.items()}
-
-    def view(self, value: Any) -> Array:
-        if value.requires_grad:
-            value = value.detach()
-        if dtype := self.ours.get(value.dtype):
-            bits = self.torch.int16 if dtype.bits == 16 else self.torch.int8
-            return value.resolve_neg().view(bits).numpy().view(dtype.numpy)
-        return (value.resolve_neg() if value.is_neg() else value).numpy()
-
-    def wrap(self, array: Array) -> Any:
-        if array.dtype in self.theirs:
-            bits = self.torch.from_numpy(array.view(f"i{array.itemsize}"))
-            return bits.view(self.theirs[array.dtype])
-        return self.torch.from_numpy(array)
-
-    def before_write(self, value: Any, label: str) -> None:
-        if value.is_neg() or (value.requires_grad and self.torch.is_grad_enabled()):
-            raise ArgumentError(
-                f"{label} cannot be written: it "
-                + ("is a negated view" if value.is_neg() else "requires a gradient"),
-                help="pass `tensor.detach().clone()`",
-            )
-        self.torch.autograd.graph.increment_version(value)
 
 
 class _DLPack(Kind):
@@ -91,7 +64,7 @@ def view_of(value: Any, label: str) -> tuple[Array, Kind]:
         raise ArgumentError(
             f"{label} cannot be read as an array in the CPU's memory",
             notes=str(error).splitlines()[:1],
-            help="pass a strided array on the CPU, of a dtype that the program declares",
+            help="pass a plain strided array on the CPU, of a dtype that the program declares",
         ) from None
 
 
@@ -105,7 +78,9 @@ def _kind_of(value: Any, label: str) -> Kind:
         return NUMPY
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(value, torch.Tensor):
-        return _Torch(torch)
+        from tilewright.runtime.tensors import TENSORS
+
+        return TENSORS
     if hasattr(type(value), "__dlpack__"):
         if hasattr(value, "__array_namespace__"):
             return _DLPack(value.__array_namespace__())

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from numpy import ndarray
@@ -10,10 +10,9 @@ from numpy import ndarray
 from tilewright.errors import ArgumentError
 from tilewright.ir import Function
 from tilewright.lazy import Array
-from tilewright.runtime import arrays, direct
+from tilewright.runtime import arrays, direct, gradients
 from tilewright.runtime.memory import (
     address,
-    allocate,
     dense_copy,
     is_dense,
     may_repeat_elements,
@@ -39,6 +38,13 @@ class _Destination(NamedTuple):
     label: str
 
 
+class _Familiar(NamedTuple):
+    """A call on dense tensors whose shapes and dtypes were accepted before."""
+
+    plan: bytes
+    allocators: list[Callable[[], Any]]
+
+
 class Runnable:
     """A program that can be called on arrays, from any number of threads."""
 
@@ -62,17 +68,17 @@ class Runnable:
         self._aliases = {result: slots[position] for result, position in (aliases or {}).items()}
         self._sizes: dict[tuple[Any, ...], Sizes] = {}
         self._executable: Executable | None = None
-        self._direct: direct.Direct = lambda plans, args, out: None
+        self._direct: Callable[..., Any] = lambda plans, args, out: None
         self._plans: dict[tuple[int, ...], bytes | None] = {}
         self._recent_plans: tuple[bytes, ...] = ()
-        self._quick_kind: arrays.Kind | None = None
-        self._may_be_quick = not donated
-        """Until a quick view fails, since that costs more than a slow one."""
+        self._familiar: dict[Hashable, _Familiar] = {}
+        self._dense = arrays.Kind.dense
 
     def _call_directly(self, executable: Executable) -> None:
         """Lets plain calls go around the engine, which must do no more than run `executable`."""
         if executable.direct and not self._out_is_parameter:
-            self._executable, self._direct = executable, executable.direct
+            self._executable = executable
+            self._direct, self._at_addresses = executable.direct
 
     def __call__(self, /, *args: Any, out: Any = None, **keywords: Any) -> Any:
         """The result, or a tuple of them, as the kind of array that the first argument is.
@@ -82,16 +88,16 @@ class Runnable:
         if not keywords:
             if (result := self._direct(self._recent_plans, args, out)) is not None:
                 return result
-            if (kind := self._quick_kind) and kind.quick_view and out is None:
-                try:
-                    plain = (*map(kind.quick_view, args),)
-                except arrays.UNREADABLE:
-                    self._quick_kind, self._may_be_quick = None, False
-                else:
-                    if (result := self._direct(self._recent_plans, plain, None)) is not None:
-                        return (
-                            (*map(kind.wrap, result),) if self._returns_tuple else kind.wrap(result)
-                        )
+            found = out is None and self._dense and self._dense(args)
+            if found and (familiar := self._familiar.get(found[0])):
+                plan, allocators = familiar
+                made, addresses = [], found[1]
+                for allocator in allocators:
+                    made.append(result := allocator())
+                    addresses.append(result.data_ptr())
+                if self._at_addresses(plan, *addresses):
+                    gradients.guard(self._signature.function, args, made)
+                    return tuple(made) if self._returns_tuple else made[0]
         if self._out_is_parameter:
             if out is not None:
                 keywords["out"] = out
@@ -99,6 +105,13 @@ class Runnable:
         if keywords or len(args) != len(self._parameters):
             args = self._signature.in_order(args, keywords)
 
+        outs = None if out is None else tuple(out) if isinstance(out, tuple | list) else (out,)
+        results = self._run(args, outs)
+        gradients.guard(self._signature.function, args + outs if outs else args, results)
+        return tuple(results) if self._returns_tuple else results[0]
+
+    def _run(self, args: tuple[Any, ...], outs: tuple[Any, ...] | None) -> Sequence[Any]:
+        """Takes a value for each parameter, and gives each result."""
         kind = None
         views: list[Array] = []
         for value in args:
@@ -109,24 +122,15 @@ class Runnable:
                 kind = kind or (own if value.ndim or own is not arrays.NUMPY else None)
             views.append(value)
         kind = kind or self._kind
-        self._quick_kind = kind if self._may_be_quick else None
-        if (result := self._run_directly(args, views, out, kind)) is not None:
-            return result
         key = tuple([(view.shape, view.dtype) for view in views])
         sizes = self._sizes.get(key) or self._remember(key, views)
-        is_new = self._recall(sizes, views)
-        if is_new and (result := self._run_directly(args, views, out, kind)) is not None:
-            return result
-
+        if plan := self._recall(sizes, views):
+            if kind.dense and outs is None and not self._donated:
+                self._familiarize(args, plan, sizes, kind)
+            if (results := self._run_directly(plan, args, views, outs, sizes, kind)) is not None:
+                return results
         buffers = [view if is_dense(view) else dense_copy(view) for view in views]
-        if out is None and not self._donated:
-            results = [allocate(shape, dtype) for shape, dtype in sizes.results]
-            self._engine(buffers + results, sizes.dims)
-            if not self._returns_tuple:
-                return kind.wrap(results[0])
-            return tuple(map(kind.wrap, results))
-        results = self._run_in_place(args, views, buffers, out, sizes, kind)
-        return tuple(results) if self._returns_tuple else results[0]
+        return self._run_through_copies(args, views, buffers, outs, sizes, kind)
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__.lower()} {self._signature}>"
@@ -135,18 +139,25 @@ class Runnable:
         if len(self._sizes) >= _MAX_REMEMBERED_SIZES:
             self._sizes.clear()
             self._plans.clear()
+            self._familiar.clear()
         self._sizes[key] = sizes = self._signature.sizes(views)
         return sizes
 
-    def _recall(self, sizes: Sizes, views: Sequence[Array]) -> bool:
-        """Adds the plan for these sizes to the recent ones, if there is one and it is missing."""
+    def _recall(self, sizes: Sizes, views: Sequence[Array]) -> bytes | None:
+        """The plan for these sizes, if there is one. It joins the recent ones."""
         if sizes.dims not in self._plans:
             self._plans[sizes.dims] = self._plan(sizes, views)
         plan = self._plans.get(sizes.dims)
-        if plan is None or plan in self._recent_plans:
-            return False
-        self._recent_plans = (plan, *self._recent_plans[: _MAX_RECENT_PLANS - 1])
-        return True
+        if plan and plan not in self._recent_plans:
+            self._recent_plans = (plan, *self._recent_plans[: _MAX_RECENT_PLANS - 1])
+        return plan
+
+    def _familiarize(
+        self, args: Sequence[Any], plan: bytes, sizes: Sizes, kind: arrays.Kind
+    ) -> None:
+        if args and kind.dense and (found := kind.dense(args)):
+            allocators = [kind.allocator(shape, dtype) for shape, dtype in sizes.results]
+            self._dense, self._familiar[found[0]] = kind.dense, _Familiar(plan, allocators)
 
     def _plan(self, sizes: Sizes, views: Sequence[Array]) -> bytes | None:
         shapes = ((views[slot].shape, sizes.results[at][0]) for at, slot in self._aliases.items())
@@ -164,42 +175,47 @@ class Runnable:
         return self._executable.plan(sizes.dims, arguments, results, self._returns_tuple)
 
     def _run_directly(
-        self, args: Sequence[Any], views: Sequence[Array], out: Any, kind: arrays.Kind
-    ) -> Any:
-        """A direct call on the views of any arrays. None if no recent plan fits them."""
-        plans = self._recent_plans
-        if out is None and not self._donated:
-            result = self._direct(plans, tuple(views), None)
-            if result is None:
-                return None
-            return tuple(map(kind.wrap, result)) if self._returns_tuple else kind.wrap(result)
-        if not plans:
+        self,
+        plan: bytes,
+        args: Sequence[Any],
+        views: Sequence[Array],
+        outs: tuple[Any, ...] | None,
+        sizes: Sizes,
+        kind: arrays.Kind,
+    ) -> list[Any] | None:
+        """A direct call on the views of any arrays. None if the plan does not fit them."""
+        given = (None,) * len(sizes.results) if outs is None else outs
+        if len(given) != len(sizes.results):
             return None
-        given = out if isinstance(out, tuple | list) else () if out is None else (out,)
         try:
-            outs = [None if x is None else _written(x) for x in given]
+            targets = [None if x is None else _written(x) for x in given]
             for slot in self._donated:
                 _written(args[slot], views[slot])
         except ArgumentError:  # the general path words it
             return None
-        result = self._direct(plans, tuple(views), None if out is None else tuple(outs))
+        for at, target in enumerate(targets) if kind.dense else ():
+            if target is None and at not in self._aliases:
+                targets[at] = kind.empty(*sizes.results[at])
+        result = self._direct((plan,), tuple(views), tuple(targets))
         if result is None:
             return None
-        owners = dict(zip(map(id, (*views, *outs)), (*args, *given), strict=True))
-        results = result if self._returns_tuple else (result,)
-        results = [owners[id(x)] if id(x) in owners else kind.wrap(x) for x in results]
-        return tuple(results) if self._returns_tuple else results[0]
+        results = [*result] if self._returns_tuple else [result]
+        for at, own in enumerate(given):
+            if at in self._aliases:
+                own = args[self._aliases[at]]
+            results[at] = kind.wrap(results[at]) if own is None else own
+        return results
 
-    def _run_in_place(
+    def _run_through_copies(
         self,
         args: Sequence[Any],
         views: Sequence[Array],
         buffers: list[Array],
-        out: Any,
+        out: tuple[Any, ...] | None,
         sizes: Sizes,
         kind: arrays.Kind,
     ) -> list[Any]:
-        """A call that writes the caller's memory, through a copy where it must."""
+        """Any call. It writes the caller's memory through a copy where it must."""
         donors = {
             slot: _destination(args[slot], f"donated {self._parameters[slot].label}", views[slot])
             for slot in self._donated
@@ -225,7 +241,7 @@ class Runnable:
             elif at in outs and _is_free(outs[at].view, buffers):
                 results.append(outs[at].view)
             else:
-                results.append(allocate(shape, dtype))
+                results.append(kind.empty(shape, dtype))
         self._engine(buffers + results, sizes.dims)
 
         for slot in self._aliases.values():
@@ -237,8 +253,7 @@ class Runnable:
                 target.view[...] = results[at]
         return [outs[at].value if at in outs else kind.wrap(x) for at, x in enumerate(results)]
 
-    def _outs(self, out: Any, sizes: Sizes) -> dict[int, _Destination]:
-        values = out if isinstance(out, tuple | list) else (out,)
+    def _outs(self, values: Sequence[Any], sizes: Sizes) -> dict[int, _Destination]:
         outs = {}
         for at, value, label in self._signature.outs(values):
             outs[at] = _destination(value, label)

@@ -1,6 +1,6 @@
 /* A whole call as one Python built-in: checks NumPy arrays against a plan, makes the results and
  * runs the program. It takes only dense arrays of shapes that Python has checked before, and
- * answers None to anything else.
+ * answers None to anything else. A second built-in runs a plan on bare addresses.
  *
  * It needs no Python or NumPy header: direct.py fills in `tw_python` from their stable interfaces.
  */
@@ -16,7 +16,7 @@ struct {
   intptr_t (*tuple_size)(object *);
   object *(*tuple_item)(object *, intptr_t), *(*new_tuple)(intptr_t);
   int (*set_tuple_item)(object *, intptr_t, object *);
-  void *(*bytes_data)(object *);
+  void *(*bytes_data)(object *), *(*integer_value)(object *);
   object *(*call)(object *, const char *format, ...);
   void *(*drop_lock)(void), (*take_lock)(void *);
   object *(*new_array)(object *type, object *dtype, int rank, const int64_t *shape, void *strides,
@@ -37,7 +37,7 @@ enum { DENSE = 0x101, WRITABLE = 0x400, LINE = 64 };
 
 /* An argument or a result. `word` is where the entry function takes its address. */
 typedef struct {
-  int64_t word, is_written, alias, bytes;
+  int64_t word, is_written, alias, bytes, itemsize;
   object *dtype;
   int64_t rank, shape[];
 } buffer_t;
@@ -52,6 +52,14 @@ typedef struct {
 static object *type_of(object *x) { return ((object **)((char *)x + py.header))[-1]; }
 
 static array_t *fields(object *x) { return (array_t *)((char *)x + py.header); }
+
+static const buffer_t *first_buffer(const plan_t *plan) {
+  return (const buffer_t *)(plan->words + plan->word_count);
+}
+
+static const buffer_t *next_buffer(const buffer_t *buffer) {
+  return (const buffer_t *)(buffer->shape + buffer->rank);
+}
 
 static int fits(object *x, const buffer_t *buffer) {
   if (type_of(x) != py.array_type) return 0;
@@ -75,8 +83,8 @@ static int match(const plan_t *plan, object *args, object *out, const buffer_t *
   const int has_several = type_of(out) == py.tuple_type;
   if (py.tuple_size(args) != plan->arguments) return 0;
   if (out != py.none && (has_several ? py.tuple_size(out) : 1) != plan->results) return 0;
-  const buffer_t *buffer = (const buffer_t *)(plan->words + plan->word_count);
-  for (int64_t at = 0; at < count; at++, buffer = (const buffer_t *)(buffer->shape + buffer->rank)) {
+  const buffer_t *buffer = first_buffer(plan);
+  for (int64_t at = 0; at < count; at++, buffer = next_buffer(buffer)) {
     const int64_t result = at - plan->arguments;
     object *x = result < 0 ? py.tuple_item(args, at) : has_several ? py.tuple_item(out, result) : out;
     buffers[at] = buffer;
@@ -106,6 +114,15 @@ static object *allocate(const buffer_t *buffer) {
   return NULL;
 }
 
+/* Runs the program with the interpreter's lock dropped. If it fails, an exception is set. */
+static int enter(const plan_t *plan, int64_t *words) {
+  void *thread = py.drop_lock();
+  const int has_failed = plan->entry(words);
+  py.take_lock(thread);
+  if (has_failed) py.call(plan->fail, "n", (intptr_t)words);
+  return has_failed;
+}
+
 static object *perform(const plan_t *plan, const buffer_t **buffers, object **arrays) {
   object *results = py.new_tuple(plan->results);
   if (!results) return NULL;
@@ -120,10 +137,7 @@ static object *perform(const plan_t *plan, const buffer_t **buffers, object **ar
     }
     words[buffers[at]->word] = (intptr_t)fields(x)->data;
   }
-  void *thread = py.drop_lock();
-  const int has_failed = plan->entry(words);
-  py.take_lock(thread);
-  if (has_failed) return py.release(results), py.call(plan->fail, "n", (intptr_t)words);
+  if (enter(plan, words)) return py.release(results), NULL;
   if (plan->returns_tuple) return results;
   object *only = py.tuple_item(results, 0);
   py.retain(only);
@@ -143,10 +157,26 @@ static object *direct(object *self, object *const *given, intptr_t count) {
   return py.none;
 }
 
-/* A PyMethodDef, with METH_FASTCALL. */
+/* Takes a plan, then the address of each argument and of each result. Gives the plan back, or None
+ * if an address is misaligned. */
+static object *at_addresses(object *self, object *const *given, intptr_t count) {
+  const plan_t *plan = py.bytes_data(given[0]);
+  int64_t words[plan->word_count];
+  memcpy(words, plan->words, sizeof words);
+  const buffer_t *buffer = first_buffer(plan);
+  for (intptr_t at = 1; at < count; at++, buffer = next_buffer(buffer)) {
+    words[buffer->word] = (intptr_t)py.integer_value(given[at]);
+    if (words[buffer->word] & (buffer->itemsize - 1)) return py.retain(py.none), py.none;
+  }
+  if (enter(plan, words)) return NULL;
+  py.retain(given[0]);
+  return given[0];
+}
+
+/* PyMethodDefs, with METH_FASTCALL. */
 const struct {
   const char *name;
   void *function;
   int flags;
   const char *doc;
-} tw_direct = {"direct", direct, 0x80, NULL};
+} tw_direct = {"direct", direct, 0x80, NULL}, tw_at_addresses = {"direct", at_addresses, 0x80, NULL};

@@ -9,16 +9,23 @@ import math
 import sys
 from array import array
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeAlias
+from typing import Any, NamedTuple
 
 import numpy as np
 
-Direct: TypeAlias = Callable[[tuple[bytes, ...], tuple[Any, ...], Any], Any]
-"""Takes plans, arguments and `out`. Gives the call's result, or None if no plan fits."""
+
+class Direct(NamedTuple):
+    """The built-ins. Each gives None, and runs nothing, if what it is given does not fit."""
+
+    on_arrays: Callable[[tuple[bytes, ...], tuple[Any, ...], Any], Any]
+    """Takes plans, arguments and `out`, and gives the call's result."""
+    at_addresses: Callable[..., bytes | None]
+    """Takes a plan, and the address of each argument and of each result."""
+
 
 _PYTHON_FUNCTIONS = (
     *("Py_IncRef", "Py_DecRef", "PyTuple_Size", "PyTuple_GetItem", "PyTuple_New"),
-    *("PyTuple_SetItem", "PyBytes_AsString", "PyObject_CallFunction"),
+    *("PyTuple_SetItem", "PyBytes_AsString", "PyLong_AsVoidPtr", "PyObject_CallFunction"),
     *("PyEval_SaveThread", "PyEval_RestoreThread"),
 )
 _NUMPY_ABI = 2
@@ -51,13 +58,13 @@ def plan(
         size = math.prod(shape) * dtype.itemsize
         if size > sys.maxsize // 2:
             return None
-        numbers += [word, is_written, alias, size, id(dtype), len(shape), *shape]
+        numbers += [word, is_written, alias, size, dtype.itemsize, id(dtype), len(shape), *shape]
     return array("q", numbers).tobytes()
 
 
 @functools.cache
 def connect(library: ctypes.CDLL) -> Direct | None:
-    """The built-in, or None on a Python or a NumPy whose objects may be laid out otherwise."""
+    """The built-ins, or None on a Python or a NumPy whose objects may be laid out otherwise."""
     if sys.implementation.name != "cpython" or sys.maxsize < 1 << 62:
         return None
     pointer, thing = ctypes.c_void_p, ctypes.py_object
@@ -78,6 +85,5 @@ def connect(library: ctypes.CDLL) -> Direct | None:
     new_function = ctypes.PYFUNCTYPE(thing, pointer, pointer, pointer)(
         ("PyCFunction_NewEx", ctypes.pythonapi)
     )
-    method = ctypes.addressof(pointer.in_dll(library, "tw_direct"))
-    function: Direct = new_function(method, None, None)
-    return function
+    methods = (pointer.in_dll(library, name) for name in ("tw_direct", "tw_at_addresses"))
+    return Direct(*(new_function(ctypes.addressof(method), None, None) for method in methods))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import math
+import mmap
 import sys
 from collections.abc import Callable
 from typing import Any
@@ -13,6 +14,7 @@ import numpy as np
 from tilewright.lazy import Array
 
 ALIGNMENT = 64
+LEAST_FOR_HUGE_PAGES = 4 << 20
 
 
 def _address_reader() -> Callable[[Array], int]:
@@ -31,6 +33,7 @@ def _address_reader() -> Callable[[Array], int]:
 
 address = _address_reader()
 _BYTE = np.dtype(np.uint8)
+_libc = ctypes.CDLL(None)
 
 
 def allocate(shape: tuple[int, ...], dtype: Any) -> Array:
@@ -40,6 +43,13 @@ def allocate(shape: tuple[int, ...], dtype: Any) -> Array:
         raise MemoryError(f"An array of shape {shape} is larger than the address space")
     raw = np.empty(size, _BYTE)
     return np.ndarray(shape, dtype, raw, -address(raw) % ALIGNMENT)
+
+
+def advise_huge_pages(start: int, size: int) -> None:
+    """As NumPy does for its large arrays: faults on small pages cost more than a simple kernel."""
+    if sys.platform == "linux":
+        skipped = -start % mmap.PAGESIZE
+        _libc.madvise(*map(ctypes.c_size_t, (start + skipped, size - skipped)), mmap.MADV_HUGEPAGE)
 
 
 def is_dense(array: Array) -> bool:

@@ -15,7 +15,7 @@ from tilewright.errors import ArgumentError
 from tilewright.ir import DType, TensorType
 from tilewright.layout import MeshAxis
 from tilewright.lazy import Array
-from tilewright.runtime import arrays
+from tilewright.runtime import arrays, tensors
 from tilewright.runtime.devices import dtensors, memory
 from tilewright.runtime.signature import Parameter
 from tilewright.schedule.cuts import part_starts
@@ -37,6 +37,7 @@ def index_of(
 
 class Argument(NamedTuple):
     parameter: Parameter
+    value: Any
     array: Any
     """All of it, or a DTensor's local part."""
     shape: tuple[int, ...]
@@ -77,6 +78,12 @@ class Argument(NamedTuple):
             )
         return index_of(type, sharding, sizes, rank) if self.is_whole else ()
 
+    def before_write(self) -> None:
+        if self.kind:
+            self.kind.before_write(self.value, self.parameter.label)
+        if self.mesh:
+            tensors.before_write(self.array, self.parameter.label)
+
     def __str__(self) -> str:
         dtype = next((d.name for d in DType if d.numpy_name == self.dtype.name), self.dtype.name)
         placed = "" if self.is_whole else f" as {', '.join(map(str, self.placements))}"
@@ -86,23 +93,19 @@ class Argument(NamedTuple):
 def read(parameter: Parameter, value: Any) -> Argument:
     if not isinstance(value, torch.Tensor):
         view, kind = parameter.view(value)
-        return Argument(parameter, view, view.shape, view.dtype, kind)
-    dtype, kind = _dtype_and_kind(parameter, value.dtype)
-    if not dtensors.is_dtensor(value):
-        return Argument(parameter, value, tuple(value.shape), dtype, kind)
-    spread: Any = value
-    with torch.no_grad():
-        local = spread.to_local()
-    local = local.wait() if hasattr(local, "wait") else local  # a redistribution may be under way
-    mesh, placements = spread.device_mesh, tuple(spread.placements)
-    return Argument(parameter, local, tuple(value.shape), dtype, kind, mesh, placements)
-
-
-_KNOWN: dict[torch.dtype, tuple[Any, arrays.Kind | None]] = {}
-
-
-def _dtype_and_kind(parameter: Parameter, dtype: torch.dtype) -> tuple[Any, arrays.Kind | None]:
-    if dtype not in _KNOWN:
-        view, kind = parameter.view(torch.empty(0, dtype=dtype, device=memory.CPU))
-        _KNOWN[dtype] = view.dtype, kind
-    return _KNOWN[dtype]
+        return Argument(parameter, value, view, view.shape, view.dtype, kind)
+    local = value
+    spread: tuple[Any, ...] = ()
+    if dtensors.is_dtensor(value):
+        with torch.no_grad():
+            local, spread = value.to_local(), (value.device_mesh, tuple(value.placements))
+    try:
+        local, dtype = tensors.resolved(local), tensors.numpy_dtype(value.dtype)
+    except arrays.UNREADABLE as error:
+        raise ArgumentError(
+            f"{parameter.label} cannot be read as an array",
+            span=parameter.span,
+            notes=str(error).splitlines()[:1],
+            help="pass a plain strided tensor or a DTensor, of a dtype that the program declares",
+        ) from None
+    return Argument(parameter, value, local, tuple(value.shape), dtype, tensors.TENSORS, *spread)

@@ -18,11 +18,12 @@ from tilewright.driver.devices.variants import Variant, Variants, named, traced
 from tilewright.driver.nested import nested
 from tilewright.errors import ArgumentError
 from tilewright.ir import DType, Function, print_function
-from tilewright.runtime import arrays, signature
+from tilewright.runtime import arrays, gradients, signature
 from tilewright.runtime.devices import dtensors, memory
 from tilewright.runtime.devices.agreement import Claim, preparing
 from tilewright.runtime.devices.group import Group, connect
 from tilewright.runtime.devices.machine import Held, Machine, Piece
+from tilewright.runtime.tensors import TENSORS
 from tilewright.sym import Var
 from tilewright.target import Target
 from tilewright.target.host import host_cpu
@@ -174,7 +175,9 @@ class Sharded:
                 results = machine.run(call.variant.program.host.body, shards)
                 confirm()
         self.sent_bytes = machine.sent_bytes
-        return [*map(functools.partial(_handed_over, call), results, call.results)]
+        parts = [*map(functools.partial(_handed_over, call), results, call.results)]
+        gradients.guard(self._function, args, [part.array for part in parts])
+        return parts
 
     def _plan(self, arguments: Sequence[Argument], in_parts: bool, facts: dict[str, str]) -> _Call:
         facts.update((argument.parameter.label, str(argument)) for argument in arguments)
@@ -207,9 +210,7 @@ class Sharded:
             at = argument.parameter.position
             others = (tensor for other, tensor in tensors.items() if other != at)
             if at in self._donated and not any(memory.overlap(tensors[at], x) for x in others):
-                (argument.kind or arrays.NUMPY).before_write(
-                    argument.array, argument.parameter.label
-                )
+                argument.before_write()
                 free.add(at)
         return [Held(tensors[at], at in free, at not in free) for at in sorted(tensors)]
 
@@ -218,8 +219,8 @@ def _handed_over(call: _Call, tensor: torch.Tensor, result: _Result) -> Part:
     dtype, place, shape, placements = result
     if call.mesh:
         array = dtensors.wrap(memory.as_torch(tensor, dtype), call.mesh, placements, shape)
-    elif tensor.is_cuda and call.kind is not arrays.NUMPY:
+    elif call.kind is TENSORS or (tensor.is_cuda and call.kind is not arrays.NUMPY):
         array = memory.as_torch(tensor, dtype)
     else:
-        array = call.kind.wrap(memory.as_numpy(tensor, dtype))
+        array = call.kind.wrap(tensor.cpu().numpy().view(dtype.numpy))
     return Part(array, place, shape)

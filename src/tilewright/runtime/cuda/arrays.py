@@ -11,8 +11,6 @@ import numpy as np
 
 from tilewright.backends.cuda.plan import ALIGNMENT
 from tilewright.errors import ArgumentError
-from tilewright.ir import DType
-from tilewright.runtime import arrays as host
 from tilewright.runtime.cuda import exchange
 from tilewright.runtime.cuda.api import LEGACY_STREAM, driver
 from tilewright.runtime.cuda.device import Allocation, Device, current_device
@@ -162,10 +160,9 @@ class TorchKind(Kind):
     """Its allocator is quick, is ordered by the stream, and may be used in a capture."""
 
     def __init__(self, torch: Any) -> None:
-        self._torch = torch
-        _, self._on_host = host.view_of(torch.empty(0, device="cpu"), "a tensor")
-        self._dtypes = {d.numpy: getattr(torch, d.numpy_name, None) for d in DType}
-        self._numpy_dtypes = {theirs: ours for ours, theirs in self._dtypes.items()}
+        from tilewright.runtime import tensors
+
+        self._torch, self._tensors = torch, tensors
 
     def ordinal(self, value: Any) -> int:
         return int(value.get_device())
@@ -174,48 +171,32 @@ class TorchKind(Kind):
         return self._torch.cuda.current_stream(value.get_device()).cuda_stream or LEGACY_STREAM
 
     def view(self, value: Any, stream: int) -> View:
-        if value.is_neg():
-            value = value.resolve_neg()
-        dtype = self._numpy_dtypes.get(value.dtype)
-        if dtype is None:
-            dtype = np.dtype(str(value.dtype).removeprefix("torch."))
+        value = self._tensors.resolved(value)
+        dtype = self._tensors.numpy_dtype(value.dtype)
         strides = tuple([stride * dtype.itemsize for stride in value.stride()])
         return View(value.data_ptr(), tuple(value.shape), strides, dtype, value)
 
     def plain(self, values: Sequence[Any]) -> tuple[tuple[Any, ...], list[int]] | None:
         """If all are tensors that a kernel can use as they lie: a key to their shapes, dtypes and
         devices, and their addresses."""
-        key: list[Any] = []
-        addresses = []
-        for value in values:
-            if not isinstance(value, self._torch.Tensor) or not value.is_cuda:
-                return None
-            if value.layout is not self._torch.strided or not value.is_contiguous():
-                return None
-            if (address := value.data_ptr()) % ALIGNMENT or value.is_neg():
-                return None
-            key += (value.shape, value.dtype, value.get_device())
-            addresses.append(address)
-        return tuple(key), addresses
+        found = self._tensors.dense(values)
+        if found is None or math.gcd(ALIGNMENT, *found[1]) != ALIGNMENT:
+            return None
+        return found if all(value.is_cuda for value in values) else None
 
     def empty(self, device: Device, shape: Sequence[int], dtype: Any, stream: int) -> View:
         tensor = self.tensor(device, shape, dtype)
         return View.dense(tensor.data_ptr(), shape, dtype, tensor)
 
     def tensor(self, device: Device, shape: Sequence[int], dtype: Any) -> Any:
-        torch, theirs = self._torch, self._dtypes[dtype]
-        if theirs is None:
-            raise ArgumentError(
-                f"PyTorch has no dtype for a result of {dtype.name}",
-                help="cast the result in the program",
-            )
+        torch, theirs = self._torch, self._tensors.torch_dtype(dtype)
         return torch.empty(shape, dtype=theirs, device=torch.device("cuda", device.ordinal))
 
     def wrap(self, view: View) -> Any:
         return view.owner
 
     def before_write(self, value: Any, label: str) -> None:
-        self._on_host.before_write(value, label)
+        self._tensors.before_write(value, label)
 
 
 OWN = _Own()
@@ -253,5 +234,5 @@ def view_of(kind: Kind, value: Any, stream: int, label: str) -> View:
         raise ArgumentError(
             f"{label} cannot be read as an array in the GPU's memory",
             notes=str(error).splitlines()[:1],
-            help="pass a strided array, of a dtype that the program declares",
+            help="pass a plain strided array, of a dtype that the program declares",
         ) from None

@@ -10,6 +10,7 @@ import torch
 
 from tilewright.ir import DType
 from tilewright.lazy import Array
+from tilewright.runtime import tensors
 from tilewright.runtime.memory import dense_copy, is_dense
 
 Index = tuple[slice, ...]
@@ -25,7 +26,7 @@ def empty(shape: Sequence[int], dtype: DType, device: torch.device) -> torch.Ten
 def from_caller(value: Array | torch.Tensor, index: Index, device: torch.device) -> torch.Tensor:
     """Part of an array, dense and on this device. It is copied only if it must be."""
     if isinstance(value, torch.Tensor):
-        part = value.detach().resolve_neg()[index]
+        part = value.detach()[index]
         tensor = part.view(_RAW[part.element_size()]).to(device).contiguous()
     else:
         array = value[(*index, ...)]
@@ -36,7 +37,8 @@ def from_caller(value: Array | torch.Tensor, index: Index, device: torch.device)
 
 
 def as_numpy(tensor: torch.Tensor, dtype: DType) -> Array:
-    return tensor.cpu().numpy().view(dtype.numpy)
+    """A view that is valid until the storage is resized."""
+    return tensors.borrow(tensor.cpu(), dtype.numpy)
 
 
 def as_torch(tensor: torch.Tensor, dtype: DType) -> torch.Tensor:
