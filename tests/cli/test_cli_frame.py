@@ -134,6 +134,39 @@ def test_help_imports_no_numpy():
     assert subprocess.run([sys.executable, "-c", script], capture_output=True).returncode == 0
 
 
+@pytest.mark.parametrize("command", ["analyze", "check", "bench", "run", "tune", "emit", "export"])
+def test_a_thousands_separator_is_named(command):
+    words = ["-o", "out"] * (command == "export")
+    status, out, err = tilewright(command, write_program(LINEAR), "--dim", "n=1,024", *words)
+    assert (status, out) == (2, "")
+    assert "thousands separator in `1,024`" in err and "write 1024 or 1_024" in err
+
+
+@pytest.mark.parametrize(
+    "sizes",
+    ["1,000", "8,192", "16,384", "14,336", "1,048,576", "512,1,024", "4096,8,192", "2,k=1,536"],
+)
+def test_a_separator_is_found_anywhere_in_a_list(sizes):
+    with pytest.raises(common.UsageError, match="thousands separator"):
+        common.parse_dims(argparse.Namespace(dim=[f"m={sizes}"]))
+
+
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize(
+    "sizes", ["1,128", "0,37", "128,256", "64,512", "16, 384", "0,100", "1,100,333", "7,1000"]
+)
+def test_a_sweep_is_no_separator(sizes):
+    dims = common.parse_dims(argparse.Namespace(dim=[f"m={sizes}"]))
+    assert dims == {"m": [*map(int, sizes.split(","))]}
+
+
+def test_what_may_be_a_sweep_is_one_and_says_so():
+    status, out, err = tilewright("analyze", write_program(LINEAR), "--dim", "n=3,257", "--json")
+    assert status == 0 and out.count('"dims"') == 2
+    assert "thousands separator in `3,257`" in err and "gives 3 and 257" in err
+    assert "write 1000" in tilewright("tune", "prog.py", "--trials", "1,000").err
+
+
 def test_dims_in_either_spelling():
     args = argparse.Namespace(dim=["m=1,2", "n=8_192, k = 4,5"])
     assert common.parse_dims(args) == {"m": [1, 2], "n": [8192], "k": [4, 5]}

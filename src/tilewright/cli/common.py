@@ -4,15 +4,19 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import itertools
 import os
 import re
 import sys
-from collections.abc import Iterable, Iterator
+import warnings
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
-from tilewright.errors import ArgumentError, TilewrightError
+from tilewright.errors import ArgumentError, TilewrightError, TilewrightWarning, render
 from tilewright.runtime.files import replacing
+
+THOUSANDS = r"[1-9][0-9]{0,2}(?:,[0-9]{3}){1,9}"
 
 
 class UsageError(TilewrightError):
@@ -38,7 +42,7 @@ def add_source(parser: argparse.ArgumentParser, *, is_optional: bool = False) ->
 
 def parse_dims(args: argparse.Namespace) -> dict[str, list[int]]:
     """The sizes given for each dimension. `--dim m=1,n=2` and `--dim m=1 --dim n=2` are alike."""
-    dims: dict[str, list[int]] = {}
+    dims: dict[str, list[str]] = {}
     for setting in args.dim:
         name = ""
         for item in setting.split(","):
@@ -55,8 +59,32 @@ def parse_dims(args: argparse.Namespace) -> dict[str, list[int]]:
                     f"--dim expects NAME=SIZE with a whole number, but got `{setting}`",
                     help=f"write it as in --dim {name or 'n'}=512",
                 )
-            dims.setdefault(name, []).append(int(size))
-    return dims
+            dims.setdefault(name, []).append(item.rpartition("=")[2])
+    for name, items in dims.items():
+        _check_separators(name, items)
+    return {name: [*map(int, items)] for name, items in dims.items()}
+
+
+def _check_separators(name: str, items: Sequence[str]) -> None:
+    """Refuses what is surely one size, as `1,024` and `16,384` are. Powers of two, such as
+    `64,128`, are surely several. Only the user can tell what `50,257` is."""
+    pairs = (",".join(pair).strip() for pair in itertools.pairwise(items))
+    for text in dict.fromkeys((",".join(items).strip(), *pairs)):
+        if not re.fullmatch(THOUSANDS, text):
+            continue
+        groups, joined = text.split(","), int(text.replace(",", ""))
+        cause = f"a thousands separator in `{text}`, but its commas separate sizes"
+        help = f"for one size, write {joined} or {joined:_}"
+        if ",0" in text:
+            raise UsageError(f"--dim has {cause}", help=help)
+        if all(int(group).bit_count() == 1 for group in groups):
+            continue
+        help += f"; for several, add spaces: --dim '{name}={', '.join(map(str.strip, items))}'"
+        if joined % 128 == 0 and joined // (joined & -joined) < 64:
+            raise UsageError(f"--dim seems to have {cause}", help=help)
+        if len(items) == 2:
+            message = f"--dim may have {cause}, so it gives {' and '.join(groups)}"
+            warnings.warn(render("warning", message, help=help), TilewrightWarning, stacklevel=1)
 
 
 def each_dims(args: argparse.Namespace) -> list[dict[str, int]]:

@@ -5,10 +5,11 @@ from __future__ import annotations
 import argparse
 import json
 import math
+import re
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from tilewright.cli.common import UsageError, add_source
+from tilewright.cli.common import THOUSANDS, UsageError, add_source
 from tilewright.errors import plural
 
 if TYPE_CHECKING:
@@ -122,7 +123,15 @@ def add_donate(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def _refuse_separators(text: str) -> None:
+    if re.fullmatch(THOUSANDS, text):
+        raise argparse.ArgumentTypeError(
+            f"`{text}` has a thousands separator; write {text.replace(',', '')}"
+        )
+
+
 def natural(text: str) -> int:
+    _refuse_separators(text)
     if not text.isdecimal():
         raise argparse.ArgumentTypeError(f"expected a whole number, but got `{text}`")
     return int(text)
@@ -135,6 +144,7 @@ def positive(text: str) -> int:
 
 
 def real(text: str) -> float:
+    _refuse_separators(text)
     try:
         if math.isfinite(value := float(text)):
             return value
