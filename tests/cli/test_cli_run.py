@@ -156,3 +156,22 @@ def test_an_input_is_never_overwritten():
     Path("y.npy").symlink_to("w.npy")
     assert "refusing to overwrite" in run("-i", "x.npy,w.npy", "-o", "y.npy").err
     assert_array_equal(np.load("w.npy"), W)
+
+
+@pytest.mark.parametrize("is_zip", [True, False])
+@pytest.mark.parametrize(
+    ("version", "is_safe"),
+    [("2.9.1+cpu", False), ("2.4.0", False), ("2.10.0a0+git1", False), ("2.10.0+cu128", True)],
+)
+def test_an_old_pytorch_is_never_given_a_file(torch, monkeypatch, version, is_safe, is_zip):
+    torch.save(torch.ones(3, 24), "x.pt", _use_new_zipfile_serialization=is_zip)
+    torch.save(torch.ones(3, 40), "y.pt", _use_new_zipfile_serialization=is_zip)
+    monkeypatch.setattr(torch, "__version__", version)
+    source = write_program(LINEAR)
+    if is_safe:
+        assert tilewright("run", source, "-i", "x.pt", "-w", "random").status == 0
+        return
+    monkeypatch.delattr(torch, "load")
+    for words in (("run", "-i", "x.pt"), ("check", "--expected", "y.pt", "--dim", "n=3")):
+        status, _, err = tilewright(words[0], source, *words[1:])
+        assert status == 1 and f"PyTorch {version} would" in err and "torch>=2.10" in err

@@ -179,11 +179,19 @@ def _safetensors(path: Path) -> Entries:
 def _torch(path: Path) -> Entries:
     try:
         import torch
+        from torch.torch_version import TorchVersion
     except ImportError:
         raise ArgumentError(
             f"{path} was saved by PyTorch, which is not installed",
             help="install `torch`, or save the tensors as safetensors",
         ) from None
+
+    if TorchVersion(torch.__version__) < (2, 10):
+        raise ArgumentError(
+            f"refusing to read {path}: PyTorch {torch.__version__} would let such a file run code",
+            notes=["before 2.10, `torch.load` has known holes even with `weights_only`"],
+            help="upgrade to `torch>=2.10`, or use safetensors or .npz files",
+        )
 
     def view(value: Any, key: object) -> Array:
         return arrays.view_of(value, f"entry `{key}` of {path}")[0]
