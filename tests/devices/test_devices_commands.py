@@ -1,11 +1,14 @@
 """`--devices N`, and a script under `torchrun`. These compile every rank's code."""
 
+import itertools
 import multiprocessing
+import multiprocessing.util
 import os
 import re
 import socket
 import subprocess
 import sys
+import tempfile
 from pathlib import Path
 
 import numpy as np
@@ -50,6 +53,26 @@ def test_one_rank_meets_bad_data(files):
     assert status == 1 and not os.path.exists("out.npy")
     assert "rows.py:7" in err and "out of range" in err
     assert "this was on rank 1; every rank has been stopped" in err
+
+
+@pytest.mark.parametrize("started", [0, 1])
+@pytest.mark.parametrize("error", [EOFError, BrokenPipeError, ConnectionRefusedError])
+def test_a_helper_that_ends_as_the_ranks_start(files, monkeypatch, tmp_path, started, error):
+    """Each error is what `start` raises if the fork server, or the new rank, is killed."""
+    process = multiprocessing.get_context("forkserver").Process
+    start, calls = process.start, itertools.count()
+
+    def start_or_fail(self):
+        if next(calls) == started:
+            raise error
+        start(self)
+
+    multiprocessing.util.get_temp_dir()  # the fork server's, which outlives this test
+    monkeypatch.setattr(process, "start", start_or_fail)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    status, _, err = tilewright("check", "rows.py", "--devices", 2)
+    assert status == 1 and f"helper process ended while rank {started} of 2 was starting" in err
+    assert not [*tmp_path.glob("tilewright-*")]
 
 
 def test_options_that_do_not_fit(files):

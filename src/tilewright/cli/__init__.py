@@ -12,6 +12,7 @@ import importlib
 import io
 import itertools
 import os
+import signal
 import sys
 import warnings
 from collections.abc import Sequence
@@ -83,7 +84,11 @@ def _dispatch(words: list[str]) -> int:
         args = parser.parse_intermixed_args(_json_last(words[1:]))
     except SystemExit:  # argparse has printed the help
         return 0
-    status: int = command.run(args)
+    with contextlib.ExitStack() as stack:
+        if getattr(args, "devices", None):  # its ranks have files to remove
+            before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+            stack.callback(signal.signal, signal.SIGTERM, before)
+        status: int = command.run(args)
     return status
 
 

@@ -19,7 +19,7 @@ from collections.abc import Callable, Sequence
 from multiprocessing.connection import Connection, wait
 from multiprocessing.process import BaseProcess
 from pathlib import Path
-from typing import Any
+from typing import Any, NoReturn
 
 from tilewright.errors import ExecutionError, InternalError, TilewrightError, ToolchainError
 from tilewright.runtime.devices.failures import RankFailure, describe
@@ -28,6 +28,7 @@ GRACE_SECONDS = 2.0
 """How long the other ranks get to stop by themselves, once one has failed."""
 IMPORTED_ONCE = ["tilewright.driver.devices.sharded"]
 """By the process that the ranks are forked from, which ends with this one."""
+_KILLED = "if nobody killed it, the system may have run out of memory"
 
 
 def require_torch() -> None:
@@ -52,14 +53,23 @@ class LocalRanks:
         environment |= dict.fromkeys(("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"), loopback)
         context = multiprocessing.get_context("forkserver")
         context.set_forkserver_preload(IMPORTED_ONCE)
-        for rank in range(count):
-            ours, theirs = context.Pipe()
-            self._pipes.append(ours)
-            with theirs:
-                args = (rank, count, theirs, on_gpu, self.folder, environment)
-                process = context.Process(target=_serve, args=args, daemon=True)
-                process.start()
-            self.processes.append(process)
+        try:
+            for rank in range(count):
+                ours, theirs = context.Pipe()
+                self._pipes.append(ours)
+                with theirs:
+                    args = (rank, count, theirs, on_gpu, self.folder, environment)
+                    process = context.Process(target=_serve, args=args, daemon=True)
+                    process.start()
+                self.processes.append(process)
+        except (EOFError, ConnectionError):
+            self.close()
+            raise ExecutionError(
+                f"a helper process ended while rank {rank} of {count} was starting", help=_KILLED
+            ) from None
+        except BaseException:
+            self.close()
+            raise
 
     def __enter__(self) -> LocalRanks:
         return self
@@ -108,10 +118,8 @@ def _ended(rank: int, process: BaseProcess) -> ExecutionError:
     status = process.exitcode or 0
     if status >= 0:
         return ExecutionError(f"rank {rank} ended with status {status}", help="see what it printed")
-    return ExecutionError(
-        f"rank {rank} was killed by {signal.Signals(-status).name}",
-        help="if nobody killed it, the system may have run out of memory",
-    )
+    name = {number.value: number.name for number in signal.Signals}.get(-status)
+    return ExecutionError(f"rank {rank} was killed by {name or f'signal {-status}'}", help=_KILLED)
 
 
 def _stop(processes: Sequence[BaseProcess], pipes: Sequence[Connection], folder: Path) -> None:
@@ -124,7 +132,7 @@ def _stop(processes: Sequence[BaseProcess], pipes: Sequence[Connection], folder:
     shutil.rmtree(folder, ignore_errors=True)
 
 
-def _end_with_parent(folder: Path) -> None:
+def _end_with_parent(folder: Path) -> NoReturn:
     if parent := multiprocessing.parent_process():
         parent.join()
     shutil.rmtree(folder, ignore_errors=True)
@@ -144,8 +152,15 @@ def _serve(
     torch.set_num_threads(1)
     if on_gpu:
         torch.cuda.set_device(rank)
+    if not folder.exists():  # `FileStore` would wait for it, and hold the GIL meanwhile
+        os._exit(1)
     store = dist.FileStore(str(folder / "store"), count)
-    dist.init_process_group("nccl" if on_gpu else "gloo", store=store, rank=rank, world_size=count)
+    try:
+        backend = "nccl" if on_gpu else "gloo"
+        dist.init_process_group(backend, store=store, rank=rank, world_size=count)
+    except RuntimeError as error:  # most often, another rank has ended
+        pipe.send(RankFailure(f"this rank could not join the others: {describe(error)}"))
+        _end_with_parent(folder)
     while True:
         try:
             message = pipe.recv_bytes()
