@@ -20,10 +20,10 @@ from tilewright.frontend.source import ByIdentity
 from tilewright.frontend.statements import Body, Returned
 from tilewright.frontend.tensor_types import fits, show, solve_dims
 from tilewright.frontend.values import Index, Known, Traced, Window, lift, unwrap
-from tilewright.ir import CALL, Function, Param, TensorType, Value
+from tilewright.ir import CALL, DType, Function, Param, TensorType, Value
 from tilewright.ir.builder import Scope
 from tilewright.ops import blocks
-from tilewright.ops.elementwise import adapt
+from tilewright.ops.elementwise import adapt, as_dtype
 from tilewright.ops.specs import TensorSpec, describe
 from tilewright.sym import Int, Var
 
@@ -290,6 +290,8 @@ def _checked(name: str, value: Any, declared: Any, specs: list[TensorSpec | None
         return getattr(value, "_make", type(value))(items)
     spec = unwrap(declared)
     tensor = as_tensor(value, spec, f"the result of `{name}`")
+    if spec.dtype is DType.f32 and tensor.dtype.is_float and tensor.dtype.bits < 32:  # it is exact
+        tensor = Traced(as_dtype(current().builder, unwrap(tensor), spec.dtype))
     whole = blocks.global_type(tensor.value.type)
     if not fits(spec, whole):
         raise ProgramError(

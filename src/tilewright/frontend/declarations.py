@@ -13,7 +13,8 @@ from tilewright.frontend.dims import RangePattern
 from tilewright.frontend.mesh import Mesh
 from tilewright.frontend.source import Definition
 from tilewright.ir import Param
-from tilewright.layout import LEVELS, Topology
+from tilewright.layout import Topology
+from tilewright.layout.mesh import STATED_LEVELS
 from tilewright.ops.specs import TensorSpec, describe
 
 if TYPE_CHECKING:
@@ -154,7 +155,7 @@ def as_target(target: Any) -> DeclaredTarget | None:
 def as_topologies(topologies: Any) -> tuple[Topology, ...]:
     listed = tuple(topologies) if isinstance(topologies, tuple | list) else (topologies,)
     levels = [item.level if isinstance(item, Topology) else None for item in listed]
-    if topologies is not None and levels != [level for level in LEVELS if level in levels]:
+    if topologies is not None and levels != [level for level in STATED_LEVELS if level in levels]:
         raise ProgramError(
             "`topologies` must list each level at most once, outermost first",
             help='write `topologies=(Topology("cta", 128), Topology("thread", 256))`',

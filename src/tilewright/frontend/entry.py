@@ -14,9 +14,11 @@ from tilewright.frontend import calls, limits, methods, trees
 from tilewright.frontend.context import Context, Tracing, TracingBuilder
 from tilewright.frontend.declarations import Func, topologies_of
 from tilewright.frontend.dims import EntryDims
+from tilewright.frontend.flow import after_last_trips
 from tilewright.frontend.imported import Imported
 from tilewright.frontend.inputs import Lengths
 from tilewright.frontend.locate import located, running_span
+from tilewright.frontend.mesh import hardware_units
 from tilewright.frontend.modules import Method, Program, entry_of
 from tilewright.frontend.values import Traced, unwrap
 from tilewright.ir import Function, Interface, Param, Value
@@ -157,7 +159,7 @@ def _finish(
         raise ProgramError(
             f"`{function.name}` returns {describe(returned)}", help="return at least one tensor"
         )
-    units = tracing.used | tracing.declared
+    units = hardware_units(tracing.declared, tracing.used)
     plain = {param.name: param.name for param, _ in params if param.name not in context.weights}
     return Function(
         function.name,
@@ -214,12 +216,13 @@ def _result(b: TracingBuilder, name: str, item: Any, spec: TensorSpec | None) ->
     x = blocks.settle(b, unwrap(calls.as_tensor(item, spec, f"the result of `{name}`")))
     x = x if spec and spec.partial else b.finished(x)
     if spec is None:
-        if not all(map(sym.is_static, x.type.extents)):
+        extents = [after_last_trips(b.scope.nodes, extent) for extent in x.type.extents]
+        if not all(map(sym.is_static, extents)):
             raise ProgramError(
                 f"the size of the result of `{name}` depends on data",
                 help="write it into a tensor of fixed size, or annotate the size that it must have",
             )
-        return x
+        return views.narrow(b, x, extents)
     wanted = spec.type
     for dim, (size, extent) in enumerate(zip(wanted.extents, x.type.extents, strict=True)):
         b.require(

@@ -17,6 +17,7 @@ from tilewright.frontend.context import Context
 from tilewright.frontend.declarations import Func
 from tilewright.frontend.instances import Instance
 from tilewright.frontend.locate import located
+from tilewright.frontend.mesh import as_axes
 from tilewright.frontend.ranges import tile
 from tilewright.frontend.slots import Unbound
 from tilewright.frontend.values import (
@@ -174,7 +175,7 @@ class Evaluator:
     def operate(self, node: ast.expr | ast.stmt, op: ast.AST, left: Any, right: Any) -> Any:
         self.at(node)
         if isinstance(op, ast.MatMult) and (operators.is_integer(left) or isinstance(left, Placed)):
-            return operators.place(left, right)
+            return operators.place(left, as_axes(right))
         return _OPERATORS[type(op)](layouts.sugar(op, left, right), right)
 
     def _Constant(self, node: ast.Constant) -> Any:

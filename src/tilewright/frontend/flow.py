@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tilewright.ir import BRANCH, CALL, LOOP, MESH, Node, Value
+from tilewright import sym
+from tilewright.ir import BRANCH, CALL, LOOP, MESH, READ_INDEX, Node, Value, trip_count
+from tilewright.ops.generate import FILL
 from tilewright.ops.slicing import INSERT
 from tilewright.sym import Int
 
@@ -34,6 +36,34 @@ def _before(value: Value, node: Node, memo: dict[Value, Value]) -> Value | None:
     ):
         return node.operands[at]
     return None
+
+
+def after_last_trips(nodes: Sequence[Node], extent: Int) -> Int:
+    """An extent that loops among `nodes` have carried, as their last trips leave it."""
+    for node in reversed(nodes):
+        if sym.is_static(extent):
+            break
+        if node.op is MESH:
+            extent = after_last_trips(node.regions[0].nodes, extent)
+        elif node.op is CALL:
+            extent = after_last_trips(node.attrs["callee"].body.nodes, extent)
+        elif node.op is READ_INDEX and (last := _last_yield(node.operands[0])) is not None:
+            extent = sym.substitute(extent, {node.attrs["var"]: last})
+    return extent
+
+
+def _last_yield(carry: Value) -> Int | None:
+    loop = carry.node
+    if loop is None or loop.op is not LOOP:
+        return None
+    (body,) = loop.regions
+    source = body.results[loop.results.index(carry)].node
+    start, stop, step = (loop.attrs[key] for key in ("start", "stop", "step"))
+    trips = trip_count(start, stop, step)
+    if source is None or source.op is not FILL or not sym.proves_le(1, trips):
+        return None
+    yielded = after_last_trips(body.nodes, source.attrs["value"])
+    return sym.substitute(yielded, {loop.attrs["var"]: start + (trips - 1) * step})
 
 
 def keeps_axis(nodes: Sequence[Node], source: Value, result: object, capacity: Int) -> bool:

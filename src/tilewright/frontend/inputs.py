@@ -7,7 +7,8 @@ iterated or unpacked is a sequence of further arguments. A length is settled by 
   item unused, the sequence is one shorter: `k, v = pair` draws three.
 - Where Python needs the length at once, as `len(xs)` and `f(*xs)` do, lengths are tried in turn.
 
-Siblings in a sequence have one length, so the search does not grow with the number of layers.
+Siblings in a sequence have one length, so the search does not grow with the number of layers. Those
+that are sliced have one length for each slice, as layers of two kinds that splice in a cache do.
 """
 
 from __future__ import annotations
@@ -25,6 +26,9 @@ from tilewright.ops.specs import TensorSpec, describe
 
 Path: TypeAlias = tuple[str | int, ...]
 """A parameter's name, then indices."""
+
+SLICED: Path = (":",)
+"""Ends the pattern of the sequences that are sliced alike."""
 
 _MAX_DRAWN = 4096
 
@@ -50,6 +54,8 @@ class Lengths:
     """What one run of a method assumes, and what it shows."""
 
     known: Mapping[Path, int]
+    takes_slices: bool = False
+    """An argument that is sliced before any other use is a sequence, and not a tensor."""
     latest: Argument | None = None
     """The last argument that gave an item without knowing its own length."""
     progress: int = 0
@@ -72,6 +78,7 @@ class Argument(Traced):
         self.tensor: Value | None = None
         self.items: dict[int, Argument] = {}
         self.drawn = 0
+        self.is_sliced = False
         self.length = lengths.known.get(_pattern(path))
 
     @property
@@ -126,11 +133,22 @@ class Argument(Traced):
     def __getitem__(self, index: Any) -> Any:
         if self.tensor is not None:
             return super().__getitem__(index)
+        if isinstance(index, slice) and self.lengths.takes_slices:
+            return self._slice(index)
         if not isinstance(index, int):
             self.refuse(f"is indexed with {describe(index)} before any @func has taken it")
         if index >= 0 and self.length is None:
             return self._item(int(index))
         return self._item(range(len(self))[index])
+
+    def _slice(self, index: slice) -> tuple[Argument, ...]:
+        pattern = (*_pattern(self.path), repr(index), *SLICED)
+        if self.length is None:
+            if pattern not in self.lengths.known:
+                raise LengthNeeded(pattern, self._refusal("is sliced, and has no settled length"))
+            self.length = self.lengths.known[pattern]
+        self.is_sliced = True
+        return tuple(map(self._item, range(self.length)[index]))
 
     def __setitem__(self, index: Any, value: Any) -> NoReturn:
         raise ProgramError(
@@ -158,7 +176,7 @@ class Argument(Traced):
         """What it turned out to be: a tensor, a tuple of parts, or None if it was not used."""
         if self.tensor is not None or not self.is_used:
             return self.tensor
-        used = [index for index, item in self.items.items() if item.is_used]
+        used = [index for index, item in self.items.items() if item.is_used or item.is_sliced]
         count = max(used) + 1 if self.length is None else self.length
         return tuple(self._item(index).parts() for index in range(count))
 

@@ -30,6 +30,8 @@ class Instance:
             member = functools.partial(self._call, module.lookup(name))
         elif isinstance(module.declared.get(name), property):
             return module.declared[name].fget(self)
+        elif name == "modules" and name not in module.declared:
+            member = module.flat_children(self)
         elif hasattr(module, name):
             return getattr(module, name)
         else:

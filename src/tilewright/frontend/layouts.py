@@ -144,7 +144,7 @@ def placement(stated: Any, shape: Sequence[Int] | None = None) -> Placement:
         entries = [entry if isinstance(entry, sym.Sym) else lift(entry) for entry in entries]
     result = Placement.parse(entries)
     if shape is not None and len(shape) != len(result.shape):
-        result = _regrouped(result, shape) or result
+        result = _regrouped(result, shape) or _straddling(result, shape) or result
     for axis in partial:
         if any(split.axis is axis for split in result.splits):
             raise ProgramError(
@@ -160,6 +160,8 @@ def _entries(stated: Any) -> tuple[Any, list[Any]]:
         case (inner, set() as states):
             entries, partial = _entries(inner)
             return entries, [*partial, *map(_partial_axis, states - {Broadcast()})]
+        case (sizes, strides, set() as states):
+            return _entries((Layout(sizes, strides), states))
         case ShardLayout():
             return _sharded(stated)
         case ComposedLayout(inner, _, outer):
@@ -225,13 +227,40 @@ def _regrouped(factored: Placement, shape: Sequence[Int]) -> Placement | None:
     if not shape or sym.product(factored.shape[len(owners) :]) != 1:
         return None
     owners += [len(shape) - 1] * (len(factored.shape) - len(owners))
-    if is_tracing() and _interleaves(factored, owners):
+    if _interleaves(factored, owners):
+        _warn_of_blocks()
+    splits = tuple(split._replace(dim=owners[split.dim]) for split in factored.splits)
+    return Placement(tuple(shape), splits)
+
+
+def _straddling(factored: Placement, shape: Sequence[Int]) -> Placement | None:
+    """A layout whose factors cross the tensor's axes, as a matrix instruction's fragments do. Each
+    mesh axis cuts the first axis that it still divides, from the one where its factor starts."""
+    sizes = factored.shape
+    if len(sizes) < len(shape) or sym.product(sizes) != sym.product(shape):
+        return None
+    if not shape or not all(type(size) is int and size > 0 for size in (*sizes, *shape)):
+        return None
+    left, splits = list(shape), []
+    for split in factored.splits:
+        before = sym.product(sizes[: split.dim])
+        units = getattr(split.axis, "size", sizes[split.dim])  # a closed mesh has no sizes yet
+        first = sum(sym.proves_le(sym.product(shape[:end]), before) for end in range(1, len(shape)))
+        dims = [*range(first, len(shape)), *range(first)]
+        dim = next((dim for dim in dims if sym.mod(left[dim], units) == 0), first)
+        left[dim] = sym.ceildiv(left[dim], units)
+        splits.append(split._replace(dim=dim))
+    if splits:
+        _warn_of_blocks()
+    return Placement(tuple(shape), tuple(splits))
+
+
+def _warn_of_blocks() -> None:
+    if is_tracing():
         current().builder.warn(
             "this layout interleaves the units' elements; each unit is given one contiguous block "
             "of the same size instead"
         )
-    splits = tuple(split._replace(dim=owners[split.dim]) for split in factored.splits)
-    return Placement(tuple(shape), splits)
 
 
 def _interleaves(factored: Placement, owners: Sequence[int]) -> bool:

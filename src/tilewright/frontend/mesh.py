@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tilewright import sym
@@ -14,9 +14,13 @@ from tilewright.frontend.context import current
 from tilewright.frontend.locate import MissingAttribute
 from tilewright.frontend.values import AxisName, Coordinate, unwrap
 from tilewright.ir.types import show_shape
-from tilewright.layout import LEVELS, MeshAxis, MeshView, Topology
+from tilewright.layout import MeshAxis, MeshView, Topology
+from tilewright.layout.mesh import STATED_LEVELS
 from tilewright.ops import specs
 from tilewright.sym import Int
+
+_LANES = 32
+"""The threads of a warp, in a program that declares none."""
 
 
 def _listed(items: Any) -> tuple[Any, ...]:
@@ -34,27 +38,40 @@ def _arrangement(layout: Any) -> tuple[list[Any] | None, list[Any] | None, Any]:
     return trees.leaves(layout.shape), strides, offset
 
 
-class Mesh:
+class _OneAxis:
+    """In a placement, a mesh of one axis stands for that axis."""
+
+    def __rmatmul__(self, size: Any) -> Any:
+        return size @ as_axes(self)
+
+    def __matmul__(self, state: Any) -> Any:
+        return as_axes(self) @ state
+
+
+class Mesh(_OneAxis):
     """`with Mesh(("cta",), layout=(16, 8), names=("row", "col")) as m:` runs its block on 128
     units, numbered row-major."""
 
     def __init__(self, topologies: Any, layout: Any = None, names: Any = None) -> None:
         self._within = topologies._view if isinstance(topologies, OpenMesh) else None
         """A selection of units that it arranges anew."""
-        listed = self._within.levels if self._within else _listed(topologies)
+        listed = self._within.stated_levels if self._within else _listed(topologies)
         self._levels = tuple(t.level if isinstance(t, Topology) else t for t in listed)
         self._units = {t.level: t.size for t in listed if isinstance(t, Topology)}
         self._sizes, self._strides, self._offset = _arrangement(layout)
         count = len(self._levels if self._sizes is None else self._sizes)
         self._names = tuple(f"axis{i}" for i in range(count)) if names is None else _listed(names)
         for level in self._levels:
-            if level not in LEVELS:
-                raise ProgramError(f"unknown level {level!r}", help=choose_from(level, LEVELS))
-        in_order = tuple(level for level in LEVELS if level in self._levels)
+            if level not in STATED_LEVELS:
+                raise ProgramError(
+                    f"unknown level {level!r}", help=choose_from(level, STATED_LEVELS)
+                )
+        in_order = tuple(level for level in STATED_LEVELS if level in self._levels)
         if self._levels != in_order or not 0 < len(in_order) <= count:
             raise ProgramError(
                 f"a mesh of {count} axes cannot span the levels {self._levels}",
-                help=f"name levels once each, in the order {', '.join(LEVELS)}, with an axis each",
+                help=f"name levels once each, in the order {', '.join(STATED_LEVELS)}, "
+                "with an axis each",
             )
         distinct = {name for name in self._names if isinstance(name, str)}
         if not len(distinct) == len(self._names) == count:
@@ -81,7 +98,7 @@ class Mesh:
         """Completes the protocol; `__enter__` never returns."""
 
 
-class OpenMesh:
+class OpenMesh(_OneAxis):
     """What `with ... as m` binds: `m.name` is an axis, and `m[a:b]` some of the units."""
 
     def __init__(self, view: MeshView) -> None:
@@ -119,7 +136,8 @@ def _part(axis: MeshAxis, item: slice) -> MeshAxis:
             f"units {start} to {stop} are not a part of `{axis}`, which has {axis.size}",
             help="select one or more adjacent units, with constant bounds and no step",
         )
-    return MeshAxis.of(axis.name, axis.level, size, axis.stride, axis.offset + start * axis.stride)
+    offset = axis.offset + start * axis.stride
+    return MeshAxis.of(axis.name, axis.stated_level, size, axis.stride, offset)
 
 
 def view_of(mesh: Mesh | OpenMesh) -> MeshView:
@@ -154,12 +172,50 @@ def view_of(mesh: Mesh | OpenMesh) -> MeshView:
                 tracing.declared[level],
                 help=f'shrink the layout, or enlarge `Topology("{level}", ...)`',
             )
-        if not mesh._within:
-            tracing.used[level] = sym.maximum(tracing.used.get(level, 1), total)
+        width = units.get("thread", _LANES) if level == "warp" and not mesh._within else 1
         for size in group:
-            name, offset = mesh._names[len(axes)], 0 if axes else first
-            axes.append(MeshAxis.of(name, level, size, next(strides) * step, offset))
-    return MeshView(tuple(axes))
+            name, offset = mesh._names[len(axes)], 0 if axes else first * width
+            axes.append(MeshAxis.of(name, level, size, next(strides) * step * width, offset))
+        if not mesh._within:
+            used = axes[-1].level
+            tracing.used[used] = sym.maximum(tracing.used.get(used, 1), total * width)
+    view = MeshView(tuple(axes))
+    _check_lanes(context.builder.scope.mesh.enter(view))
+    return view
+
+
+def _check_lanes(view: MeshView) -> None:
+    for warp, lane in itertools.combinations(view.axes, 2):
+        if warp.stated_level != lane.stated_level and warp.overlaps(lane):
+            raise ProgramError(
+                f"the threads along `{lane}` do not fit in one of the warps along `{warp}`",
+                help='beside a `warp` level, `Topology("thread", n)` gives the threads of one '
+                f"warp, and is {_LANES} if left out",
+            )
+
+
+def hardware_units(declared: Mapping[str, Int], used: Mapping[str, Int]) -> dict[str, Int]:
+    """The units of each level that a program runs on, with its warps counted as threads."""
+    units = {**used, **declared}
+    if "thread" in units or "warp" in units:
+        lanes = declared.get("thread", _LANES if "warp" in units else 1)
+        units["thread"] = sym.maximum(units.pop("warp", 1) * lanes, used.get("thread", 1))
+    return units
+
+
+def as_axes(stated: Any) -> Any:
+    """An operand of `@` in a placement, with each mesh in it as its one axis."""
+    if type(stated) is tuple:
+        return tuple(map(as_axes, stated))
+    if not isinstance(stated, Mesh | OpenMesh):
+        return stated
+    axes = axes_of(stated)
+    if len(axes) != 1:
+        raise ProgramError(
+            f"a mesh of {len(axes)} axes cannot stand for one of them",
+            help="write `N @ mesh.axis`, or `N @ (mesh.a, mesh.b)`",
+        )
+    return Coordinate(axes[0]) if isinstance(stated, OpenMesh) else axes[0]
 
 
 def axes_of(mesh: Any) -> list[Any]:

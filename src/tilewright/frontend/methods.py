@@ -11,7 +11,7 @@ from tilewright.errors import ProgramError
 from tilewright.frontend import trees
 from tilewright.frontend.context import suspended
 from tilewright.frontend.dims import EntryDims
-from tilewright.frontend.inputs import Argument, LengthNeeded, Lengths, Path, Untyped
+from tilewright.frontend.inputs import SLICED, Argument, LengthNeeded, Lengths, Path, Untyped
 from tilewright.frontend.instances import Instance
 from tilewright.frontend.modules import Method, Module, ModuleList
 from tilewright.frontend.values import Traced, unwrap
@@ -24,7 +24,6 @@ Attempt: TypeAlias = Callable[[Method, Lengths], Traces]
 _SHORT = 17
 """Lengths below this are tried, after those of the module's lists of children."""
 _MAX_RUNS = 400
-_GENERATION = {"init_caches", "prepare_inputs_for_generation"}
 
 
 class Run(NamedTuple):
@@ -40,23 +39,29 @@ def inferring(method: Method, attempt: Attempt) -> Traces:
     try:
         return _Search(method, attempt).solve({})
     except Untyped:
-        if not (example := _example_inputs(method)):
-            raise
-    method = method.typed(**example | dict(method.inputs))
-    return _Search(method, attempt).solve({})
+        method = method.typed(**_example_inputs(method) | dict(method.inputs))
+    try:
+        return _Search(method, attempt).solve({})
+    except Untyped as refusal:
+        try:
+            return _Search(method, attempt, takes_slices=True).solve({})
+        except ProgramError as error:
+            if not isinstance(error, Untyped):
+                refusal.notes.append(f"if it is a sequence: {error.message}")
+            raise refusal from None
 
 
 class _Search:
-    def __init__(self, method: Method, attempt: Attempt) -> None:
+    def __init__(self, method: Method, attempt: Attempt, *, takes_slices: bool = False) -> None:
         assert method.module
-        self.method, self.attempt = method, attempt
+        self.method, self.attempt, self.takes_slices = method, attempt, takes_slices
         self.candidates = dict.fromkeys([*sorted(_list_lengths(method.module)), *range(_SHORT)])
         self.runs = 0
         self.farthest: tuple[int, ProgramError] | None = None
         """The failure that came latest, which is most likely the program's own."""
 
     def solve(self, known: Mapping[Path, int]) -> Traces:
-        lengths = Lengths(known)
+        lengths = Lengths(known, self.takes_slices)
         self.runs += 1
         try:
             return self.attempt(self.method, lengths)
@@ -71,13 +76,16 @@ class _Search:
         return self._try_lengths(known, pattern, refusal)
 
     def _try_lengths(self, known: Mapping[Path, int], pattern: Path, refusal: Untyped) -> Traces:
-        """A length stands if the method runs with it, and has no use for one item more."""
+        """A length stands if the method runs with it, and has no use for one item more. A
+        slice can leave items out, so there one item more must fail."""
         has_run = False
         for length in self.candidates:
             if found := self._if_it_runs({**known, pattern: length}):
                 has_run = True
                 longer = self._if_it_runs({**known, pattern: length + 1})
-                if longer is None or len(longer[0].params) == len(found[0].params):
+                if longer is None or (
+                    len(longer[0].params) == len(found[0].params) and pattern[-1:] != SLICED
+                ):
                     return found
             if self.runs > _MAX_RUNS:
                 raise refusal
@@ -93,21 +101,23 @@ class _Search:
 
 
 def _example_inputs(method: Method) -> dict[str, Any]:
-    """How the arguments of `forward` nest, from the two methods with which a language model
-    prepares its first step. Only the nesting is taken: types still come from use."""
+    """How arguments nest, from the methods with which a language model prepares its first step.
+    They go by the names that `forward` has for them, and their types still come from use."""
     module = method.module
-    if not (module and method.name == "forward" and module.methods.keys() >= _GENERATION):
+    if not (module and "init_caches" in module.methods):
         return {}
     try:
         torch = importlib.import_module("torch")
-        caches = module.init_caches(device="cpu")
-        tokens = torch.zeros(1, dtype=torch.int64)
-        example = module.prepare_inputs_for_generation(tokens, 0, caches, device="cpu")
-        bound = method.definition.signature.bind(module, *example).arguments
+        bound = {"caches": module.init_caches(device="cpu")}
+        if "prepare_inputs_for_generation" in module.methods:
+            tokens = torch.zeros(1, dtype=torch.int64)
+            example = module.prepare_inputs_for_generation(tokens, 0, bound["caches"], device="cpu")
+            bound = module.forward.definition.signature.bind(module, *example).arguments
     except Exception:  # they are only a hint, and the user is asked for annotations without it
         return {}
-    nests = trees.map_leaves(lambda leaf: ... if torch.is_tensor(leaf) else leaf, dict(bound))
-    return dict(list(nests.items())[1:])
+    names = list(method.definition.signature.parameters)[1:]
+    own = {name: bound[name] for name in names if name in bound}
+    return dict(trees.map_leaves(lambda leaf: ... if torch.is_tensor(leaf) else leaf, own))
 
 
 def _list_lengths(module: Module) -> set[int]:

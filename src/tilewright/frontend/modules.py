@@ -123,6 +123,13 @@ class Module:
     def renamed(self, name: str) -> Module:
         return replace(self, name=name, is_renamed=True)
 
+    def flat_children(self, owner: object) -> tuple[Any, ...]:
+        """What `modules` means: the children as `owner` has them, with each list spread out."""
+        lists = [child for child in self.children.values() if isinstance(child, ModuleList)]
+        listed = {each.name for child in lists for each in child if each.is_renamed}
+        own = [getattr(owner, name) for name in self.children if name not in listed]
+        return tuple(x for c in own for x in (c if isinstance(c, ModuleList | tuple) else (c,)))
+
     def lookup(self, name: str) -> Func:
         members = self.functions | self.methods
         if name not in members:
@@ -155,6 +162,8 @@ class Module:
         for table in tables:
             if name in table:
                 return table[name]
+        if name == "modules":
+            return self.flat_children(self)
         members = [member for t in (*tables, self.__dict__.get("children", ())) for member in t]
         raise MissingAttribute(
             f"module `{self.__dict__.get('name')}` has no member `{name}`",

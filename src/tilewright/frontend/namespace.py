@@ -96,9 +96,8 @@ def _with_windows(call: Callable[..., Any]) -> Callable[..., Any]:
 def _reshard(b: Builder, x: Value, layout: Any = None, storage: Any = None) -> Value:
     """The same value, cut as `layout` says and held in `storage`."""
     if layouts.is_layout(layout):
-        layout = layouts.placement(
-            layout, blocks.global_type(specs.tensor(x, "reshard").type).shape
-        )
+        shape = blocks.global_type(x.type).shape if isinstance(x, Value) else ()
+        layout = layouts.placement(layout, shape)
     result: Value = CATALOG["reshard"](b, x, layout, storage)
     return result
 

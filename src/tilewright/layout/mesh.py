@@ -12,6 +12,9 @@ from tilewright.errors import ProgramError, choose_from
 from tilewright.sym import Int, Var, VarKind
 
 LEVELS = ("gpu", "cta", "thread")
+STATED_LEVELS = ("gpu", "cta", "warp", "thread")
+"""The levels that a program may name. A warp is a run of adjacent units of the thread level, and
+beside it `thread` counts the lanes of one warp."""
 
 
 @dataclass(frozen=True)
@@ -22,9 +25,9 @@ class Topology:
     size: Int
 
     def __post_init__(self) -> None:
-        if self.level not in LEVELS:
+        if self.level not in STATED_LEVELS:
             raise ProgramError(
-                f"unknown level {self.level!r}", help=choose_from(self.level, LEVELS)
+                f"unknown level {self.level!r}", help=choose_from(self.level, STATED_LEVELS)
             )
         if not isinstance(self.size, int | sym.Sym) or sym.upper_bound(self.size) < 1:
             raise ProgramError(
@@ -39,6 +42,7 @@ class MeshAxis(Var):
     geometry are one object, so a mesh that is opened again keeps the placements made in it.
     """
 
+    stated_level: str
     level: str
     size: Int
     stride: Int
@@ -50,7 +54,8 @@ class MeshAxis(Var):
         axis = _AXES.get(identity)
         if axis is None:
             axis = _AXES[identity] = MeshAxis(name, 0, size - 1, VarKind.COORDINATE)
-            axis.level, axis.size, axis.stride, axis.offset = level, size, stride, offset
+            axis.stated_level, axis.level = level, "thread" if level == "warp" else level
+            axis.size, axis.stride, axis.offset = size, stride, offset
             axis.follows = frozenset((axis,))
         return axis
 
@@ -82,14 +87,19 @@ class MeshView:
     def levels(self) -> tuple[str, ...]:
         return tuple(dict.fromkeys(axis.level for axis in self.axes))
 
+    @property
+    def stated_levels(self) -> tuple[str, ...]:
+        return tuple(dict.fromkeys(axis.stated_level for axis in self.axes))
+
     def units(self, level: str | None = None) -> Int:
         """How many units it has in all, or along one level."""
         return sym.product(axis.size for axis in self.axes if level in (None, axis.level))
 
     def enter(self, inner: MeshView) -> MeshView:
         """The units at work inside `inner`: it re-views its own levels and keeps the others."""
-        kept = [axis for axis in self.axes if axis.level not in inner.levels]
-        return MeshView(tuple(sorted([*kept, *inner.axes], key=lambda a: LEVELS.index(a.level))))
+        levels = inner.stated_levels
+        axes = [*(axis for axis in self.axes if axis.stated_level not in levels), *inner.axes]
+        return MeshView(tuple(sorted(axes, key=lambda a: STATED_LEVELS.index(a.stated_level))))
 
     def __str__(self) -> str:
-        return ", ".join(f"{axis.level}.{axis.name}={axis.size}" for axis in self.axes)
+        return ", ".join(f"{axis.stated_level}.{axis.name}={axis.size}" for axis in self.axes)

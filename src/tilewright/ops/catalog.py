@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import enum
+import functools
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -70,6 +72,36 @@ def _quantifier(name: str, kind: str) -> Callable[..., Any]:
     return call
 
 
+def _on_scalars_too(op: Callable[..., Value]) -> Callable[..., Value]:
+    """An op on one tensor, which takes a number or an index as a tensor of rank 0."""
+
+    @functools.wraps(op)
+    def call(b: Builder, x: Any, *args: Any, **options: Any) -> Value:
+        return op(b, _lifted(b, x), *args, **options)
+
+    return call
+
+
+def _lifted(b: Builder, x: Any) -> Any:
+    is_scalar = isinstance(x, int | float | sym.Sym | specs.Predicate)
+    return generate.constant(b, x) if is_scalar else x
+
+
+def _joining(op: Callable[..., Value]) -> Callable[..., Value]:
+    """An op on a list of tensors, which may also be given one by one: `concat(a, b, axis=1)`."""
+
+    @functools.wraps(op)
+    def call(b: Builder, *args: Any, **options: Any) -> Value:
+        if args and isinstance(args[0], tuple | list):
+            return op(b, [_lifted(b, x) for x in args[0]], *args[1:], **options)
+        count = sum(1 for _ in itertools.takewhile(lambda x: isinstance(x, Value), args))
+        if count > 1:
+            return op(b, args[:count], *args[count:], **options)
+        return op(b, *args, **options)
+
+    return call
+
+
 _BINARY = {op.name: _binary(op) for op in ew.BINARY}
 _BINARY |= {"max": _BINARY["maximum"], "min": _BINARY["minimum"]}
 _UNARY = {op.name: _unary(op) for op in ew.UNARY}
@@ -121,18 +153,25 @@ CATALOG: dict[str, Callable[..., Any]] = {
     "prod": _reduction("prod"),
     "any": _quantifier("any", "max"),
     "all": _quantifier("all", "min"),
+    "concat": _joining(join.concat),
+    "stack": _joining(join.stack),
+    "reshape": _on_scalars_too(reshape.reshape),
+    "unsqueeze": _on_scalars_too(reshape.unsqueeze),
+    "broadcast_to": _on_scalars_too(reshape.broadcast_to),
+    "reshard": _on_scalars_too(reshard.reshard),
+    "zeros_like": _on_scalars_too(generate.zeros_like),
+    "full_like": _on_scalars_too(generate.full_like),
     "rank": lambda b, x: specs.tensor(x, "rank").type.rank,
     **{
         function.__name__: function
         for function in (
             *(ew.cast, ew.where, ew.gelu, ew.clamp, reduce.reduce, matmul.matmul),
             *(ew.isnan, ew.isinf, ew.isfinite, ew.reciprocal, ew.logical_xor),
-            *(norms.softmax, norms.rms_norm, norms.layer_norm, reshard.reshard),
-            *(reshape.reshape, reshape.transpose, reshape.unsqueeze, reshape.squeeze),
-            *(reshape.broadcast_to, slicing.slice, slicing.insert_slice, slicing.split),
-            *(join.concat, join.stack, join.repeat_interleave, gather.index_select),
-            *(generate.zeros, generate.ones, generate.full, generate.zeros_like),
-            *(generate.full_like, generate.arange, generate.empty, shape_of, tuple_get_item),
+            *(norms.softmax, norms.rms_norm, norms.layer_norm),
+            *(reshape.transpose, reshape.squeeze, slicing.slice, slicing.insert_slice),
+            *(slicing.split, join.repeat_interleave, gather.index_select),
+            *(generate.zeros, generate.ones, generate.full),
+            *(generate.arange, generate.empty, shape_of, tuple_get_item),
             *(norms.log_softmax, rope.rope, quant.quant, conv.conv2d, scan.cumsum),
             *(ranking.argmax, ranking.argmin, ranking.topk, gather.take_along_axis, slicing.flip),
             *(scatter.index_add, scatter.index_copy, scatter.cache_update),

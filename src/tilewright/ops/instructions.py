@@ -6,13 +6,15 @@ from collections.abc import Callable
 from typing import Any
 
 from tilewright import sym
-from tilewright.errors import ProgramError
+from tilewright.errors import ProgramError, choose_from
 from tilewright.ir import Builder, DType, Value
 from tilewright.ir.types import show_shape
 from tilewright.ops import blocks, specs, views
 from tilewright.ops import elementwise as ew
 from tilewright.ops.matmul import matmul
 from tilewright.ops.reshape import reshape
+
+_ORDERS = ("N", "T")
 
 
 def matrix_instruction(name: str, m: int, n: int, k: int) -> Callable[..., Value]:
@@ -25,7 +27,15 @@ def matrix_instruction(name: str, m: int, n: int, k: int) -> Callable[..., Value
         dtype_a: object = None,
         dtype_b: object = None,
         dtype_acc: object = "f32",
+        a_layout: object = "T",
+        b_layout: object = "N",
     ) -> Value:
+        for order in (a_layout, b_layout):  # the instruction's encoding; it transposes nothing
+            if order not in _ORDERS:
+                raise ProgramError(
+                    f"`{name}` has no layout {specs.describe(order)}",
+                    help=choose_from(order, _ORDERS),
+                )
         for x, dtype, shape in ((a, dtype_a, (m, k)), (b, dtype_b, (k, n))):
             type = blocks.global_type(specs.tensor(x, name).type)
             wanted = DType.from_name(dtype or type.dtype)
