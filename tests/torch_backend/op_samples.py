@@ -21,10 +21,12 @@ from tilewright.torch.partition import partition
 from tilewright.torch.rules import RULES
 
 aten = torch.ops.aten
-CLAIMED = {op for op in RULES if op.namespace == "aten"} - {
-    aten.scaled_dot_product_attention.default
+CLAIMED = {
+    op
+    for op in RULES
+    if op.namespace == "aten" and ("attention" not in op.name() or "for_cpu" in op.name())
 }
-"""Only `torch.export` keeps that one whole. Its samples reach the op that it stands for."""
+"""On the CPU, the samples of attention reach only the CPU's kernel."""
 _NAMES = {op.overloadpacket.__name__.strip("_") for op in CLAIMED}
 _CALLERS = {
     *("adaptive_avg_pool2d", "conv1d", "conv2d", "layer_norm", "max_pool2d", "pad", "to", "rmod"),

@@ -67,8 +67,8 @@ class Translator:
         if isinstance(results, torch.Tensor):
             self.values[node] = self._fit(node, built, types[0])
         else:
-            pairs = zip(built, types, strict=True)
-            self.values[node] = [x and self._fit(node, x, type) for x, type in pairs]
+            fitted = (x and self._fit(node, x, type) for x, type in zip(built, types, strict=True))
+            self.values[node] = [next(fitted) if tensors_in(x) else None for x in results]
 
     def operand(self, node: Any, may_be_tensor: bool = False) -> Any:
         value = example(node)

@@ -17,8 +17,9 @@ from tilewright.frontend import DimVar
 from tilewright.ir import DType, TensorType
 from tilewright.sym import Int
 
-_NAMES = ("f32", "f16", "bf16", "i8", "i16", "i32", "i64", "u8", "bool")
-"""Casts to the byte floats overflow otherwise in PyTorch, and it has few ops on wide unsigned."""
+_NAMES = ("f32", "f16", "bf16", "i8", "i16", "i32", "i64", "u8", "u64", "bool")
+"""Casts to the byte floats overflow otherwise in PyTorch, and it has few ops on wide unsigned.
+Flash attention saves its random state as u64."""
 DTYPES = {getattr(torch, DType[name].numpy_name): DType[name] for name in _NAMES}
 _LARGEST = (1 << 31) - 1
 _FRAME = re.compile(r'File "(.*)", line (\d+), in .*(?:\n +(?!File ")(.*))?')
@@ -77,6 +78,8 @@ class Sizes:
             return self.symbols[expr]
         if kind in ("Pow", "PowByNatural") and expr.args[1].is_Integer and expr.args[1] > 0:
             return sym.product([self._expression(expr.args[0], env)] * int(expr.args[1]))
+        if kind == "CeilToInt" and type(expr.args[0]).__name__ == "IntTrueDiv":
+            kind, expr = "CeilDiv", expr.args[0]
         if kind not in _FUNCTIONS:
             raise Unsupported(f"the size {expr} is no integer expression")
         return _FUNCTIONS[kind](*(self._expression(arg, env) for arg in expr.args))
