@@ -12,12 +12,11 @@ import re
 import sys
 import threading
 import traceback
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from tilewright.compat.imports import importing_beside
 from tilewright.compat.selection import select
 from tilewright.compat.tilefoundry import aliases, builtins_with_aliases
 from tilewright.errors import (
@@ -86,7 +85,7 @@ def run_file(path: Path) -> dict[str, Any]:
     file, text = str(path), _read(path)
     module = ModuleType(f"_tilewright_program_{next(_SERIALS)}")
     vars(module).update(__file__=os.path.abspath(path), __builtins__=builtins_with_aliases())
-    with _LOCK, aliases(), _importing_beside(path.resolve().parent):
+    with _LOCK, aliases(), importing_beside(path.resolve().parent):
         sys.modules[module.__name__] = module
         linecache.cache[file] = (len(text), None, io.StringIO(text).readlines(), file)
         try:
@@ -99,32 +98,6 @@ def run_file(path: Path) -> dict[str, Any]:
             linecache.cache.pop(file, None)
             sys.modules.pop(module.__name__, None)
     return vars(module)
-
-
-@contextmanager
-def _importing_beside(folder: Path) -> Iterator[None]:
-    """Lets a file import its siblings, and forgets them, so that another folder's can follow."""
-    before, wrote_none = set(sys.modules), sys.dont_write_bytecode
-    sys.path.insert(0, str(folder))
-    sys.path_importer_cache.pop(str(folder), None)
-    sys.dont_write_bytecode = True
-    try:
-        yield
-    finally:
-        sys.dont_write_bytecode = wrote_none
-        new = set(sys.modules) - before
-        siblings = {name for name in new if "." not in name and _is_in(sys.modules[name], folder)}
-        for name in new:
-            if name.partition(".")[0] in siblings:
-                del sys.modules[name]
-        if str(folder) in sys.path:
-            sys.path.remove(str(folder))
-
-
-def _is_in(module: ModuleType | None, folder: Path) -> bool:
-    spec = getattr(module, "__spec__", None)
-    places = (spec.submodule_search_locations or [spec.origin]) if spec else []
-    return any(place and Path(place).parent == folder for place in places)
 
 
 def _located(error: BaseException, file: str) -> TilewrightError:
