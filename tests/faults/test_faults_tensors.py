@@ -70,6 +70,20 @@ def test_a_result_in_the_memory_of_a_donated_tensor(torch):
         assert y.tolist() == [[0, 0], [1, 0]] and is_resizable(y, cache)
 
 
+def test_a_familiar_donation_is_checked_again(torch):
+    @func
+    def shifted(cache: Tensor[(4,), "f32"], other: Tensor[(4,), "f32"]):
+        return tf.insert_slice(cache, other[::-1][:3], (1,))
+
+    f, whole = tw.compile(shifted, donate="cache"), torch.arange(8.0)
+    for _ in range(2):
+        cache = torch.zeros(4)
+        assert f(cache, whole[4:]) is cache and cache.tolist() == [0, 7, 6, 5] and cache._version
+    assert f(whole[1:5], whole[:4]).tolist() == [1, 3, 2, 1]
+    with pytest.raises(tw.ArgumentError, match="donated argument `cache` cannot be written"):
+        f(torch.zeros(4, requires_grad=True), whole[4:])
+
+
 def test_a_collective_is_awaited(backend, torch, monkeypatch):
     from torch.distributed import _functional_collectives as collectives
 

@@ -69,3 +69,10 @@ def test_apple_silicon():
         }
     )
     assert (cpu.name, cpu.isa, cpu.cores, cpu.l1d_bytes) == ("Apple M2 Pro", "neon", 12, 131072)
+
+
+@pytest.mark.parametrize(("text", "most"), [("1", 1), (" 1,4", 1), ("9999", 0), ("0", 0), ("x", 0)])
+def test_omp_num_threads_limits_the_cores(monkeypatch, text, most):
+    monkeypatch.setenv("OMP_NUM_THREADS", text)
+    cpu = host_cpu.__wrapped__()
+    assert cpu.cores == (most or cpu.usable_cores) and cpu.usable_cores == host_cpu().usable_cores

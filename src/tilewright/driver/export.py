@@ -48,10 +48,10 @@ class Exported(NamedTuple):
 
     @property
     def _linking(self) -> list[str]:
-        """The library is known by its name alone, and stays loaded, as its threads never end."""
+        """The library is known by its name alone."""
         if sys.platform == "darwin":
             return [f"-Wl,-install_name,@rpath/{self.library}"]
-        return [f"-Wl,-soname,{self.library},-z,nodelete"]
+        return [f"-Wl,-soname,{self.library}"]
 
 
 def is_exported(content: bytes) -> bool:

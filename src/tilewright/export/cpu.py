@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Collection
 
 from tilewright.backends.cpu.isa import FLAGS, Isa
@@ -34,19 +35,20 @@ def sources(
     device = Device(
         alignment=1,
         state=["int threads;", "void *packed[ABI_PACKED + 1];"],
-        to_create=[Parameter("int ", "threads", "0 for one on each core")],
+        to_create=[Parameter("int ", "threads", "0 for one on each core that the process may use")],
         guard=_guard(isa),
     )
     wrapper = Wrapper(name, function, donated, host.aliases, host.dims, device)
     sizes = ", ".join(map(str, [*code.packed_bytes, 0]))
     parts = [
         # Only what the header declares is visible, so that a process can link several programs.
-        pool_source().replace("\nint tw_launch(", "\nstatic int tw_launch("),
+        re.sub(r"(?m)^(?=\w+ tw_(launch|trim|cpus)\b)", "static ", pool_source()),
         "static int tw_entry(int64_t *), tw_prepare(int64_t *);",
         code.source.replace(header("abi.h"), "", 1),
         f'#include "{name}.h"',
         wrapper.tables(code.status_words, code.checks, packed=len(code.packed_bytes)),
         f"static const size_t abi_packed_bytes[] = {{{sizes}}};",
+        included("cores.h"),
         included("cpu.h"),
         wrapper.definitions(),
     ]

@@ -42,7 +42,9 @@ class _Familiar(NamedTuple):
     """A call on dense tensors whose shapes and dtypes were accepted before."""
 
     plan: bytes
-    allocators: list[Callable[[], Any]]
+    makers: list[int | Callable[[], Any]]
+    """For each result, the donated argument that it is, or what allocates it."""
+    kind: arrays.Kind
 
 
 class Runnable:
@@ -90,11 +92,13 @@ class Runnable:
                 return result
             found = out is None and self._dense and self._dense(args)
             if found and (familiar := self._familiar.get(found[0])):
-                plan, allocators = familiar
+                plan, makers, kind = familiar
                 made, addresses = [], found[1]
-                for allocator in allocators:
-                    made.append(result := allocator())
+                for maker in makers:
+                    made.append(result := args[maker] if isinstance(maker, int) else maker())
                     addresses.append(result.data_ptr())
+                for slot in self._donated:
+                    kind.before_write(args[slot], f"donated {self._parameters[slot].label}")
                 if self._at_addresses(plan, *addresses):
                     gradients.guard(self._signature.function, args, made)
                     return tuple(made) if self._returns_tuple else made[0]
@@ -125,7 +129,7 @@ class Runnable:
         key = tuple([(view.shape, view.dtype) for view in views])
         sizes = self._sizes.get(key) or self._remember(key, views)
         if plan := self._recall(sizes, views):
-            if kind.dense and outs is None and not self._donated:
+            if kind.dense and outs is None:
                 self._familiarize(args, plan, sizes, kind)
             if (results := self._run_directly(plan, args, views, outs, sizes, kind)) is not None:
                 return results
@@ -156,8 +160,11 @@ class Runnable:
         self, args: Sequence[Any], plan: bytes, sizes: Sizes, kind: arrays.Kind
     ) -> None:
         if args and kind.dense and (found := kind.dense(args)):
-            allocators = [kind.allocator(shape, dtype) for shape, dtype in sizes.results]
-            self._dense, self._familiar[found[0]] = kind.dense, _Familiar(plan, allocators)
+            makers = [
+                self._aliases[at] if at in self._aliases else kind.allocator(*result)
+                for at, result in enumerate(sizes.results)
+            ]
+            self._dense, self._familiar[found[0]] = kind.dense, _Familiar(plan, makers, kind)
 
     def _plan(self, sizes: Sizes, views: Sequence[Array]) -> bytes | None:
         shapes = ((views[slot].shape, sizes.results[at][0]) for at, slot in self._aliases.items())

@@ -2,6 +2,7 @@
  * runs the program. It takes only dense arrays of shapes that Python has checked before, and
  * answers None to anything else. A second built-in runs a plan on bare addresses.
  *
+ * It follows pool.c in one file, and lets Python's signal handlers run during a long call.
  * It needs no Python or NumPy header: direct.py fills in `tw_python` from their stable interfaces.
  */
 #include <stdint.h>
@@ -19,11 +20,33 @@ struct {
   void *(*bytes_data)(object *), *(*integer_value)(object *);
   object *(*call)(object *, const char *format, ...);
   void *(*drop_lock)(void), (*take_lock)(void *);
+  int (*ensure_lock)(void), (*restore_lock)(int), (*check_signals)(void);
   object *(*new_array)(object *type, object *dtype, int rank, const int64_t *shape, void *strides,
                        void *data, int flags, object *);
   int (*set_base)(object *, object *);
+  pthread_t main_thread;
 } tw_python;
 #define py tw_python
+
+enum { SIGNAL_INTERVAL_NS = 100000000 };
+
+/* Only the main thread runs handlers. It seldom asks, since it may have to wait for the lock. If a
+ * handler raises, its exception stays set. */
+static int handle_signals(void) {
+  static int64_t due;
+  if (!py.check_signals || !pthread_equal(pthread_self(), py.main_thread) || now() < due) return 0;
+  const int state = py.ensure_lock(), has_raised = py.check_signals();
+  py.restore_lock(state);
+  due = now() + SIGNAL_INTERVAL_NS;
+  return has_raised;
+}
+
+static void become_main(void) { py.main_thread = pthread_self(); }
+
+__attribute__((constructor)) static void watch_signals(void) {
+  is_interrupted = handle_signals;
+  pthread_atfork(NULL, NULL, become_main);
+}
 
 /* An ndarray, after its header. */
 typedef struct {
@@ -33,7 +56,7 @@ typedef struct {
   object *base, *dtype;
   int flags;
 } array_t;
-enum { DENSE = 0x101, WRITABLE = 0x400, LINE = 64 };
+enum { DENSE = 0x101, WRITABLE = 0x400, LINE = 64, STATUS_WORD = 2 };
 
 /* An argument or a result. `word` is where the entry function takes its address. */
 typedef struct {
@@ -71,9 +94,8 @@ static int fits(object *x, const buffer_t *buffer) {
   return (array->flags & wanted) == wanted;
 }
 
-static int overlap(object *x, int64_t x_bytes, object *y, int64_t y_bytes) {
-  const intptr_t distance = (intptr_t)fields(x)->data - (intptr_t)fields(y)->data;
-  return -x_bytes < distance && distance < y_bytes;
+static int overlap(int64_t x, int64_t x_bytes, int64_t y, int64_t y_bytes) {
+  return -x_bytes < x - y && x - y < y_bytes;
 }
 
 /* Finds each buffer's description, and its array: NULL for a result that is yet to be made. */
@@ -94,7 +116,8 @@ static int match(const plan_t *plan, object *args, object *out, const buffer_t *
   for (int64_t at = 0; at < count; at++)
     for (int64_t other = 0; arrays[at] && buffers[at]->is_written && other < count; other++)
       if (other != at && arrays[other] &&
-          overlap(arrays[at], buffers[at]->bytes, arrays[other], buffers[other]->bytes))
+          overlap((intptr_t)fields(arrays[at])->data, buffers[at]->bytes,
+                  (intptr_t)fields(arrays[other])->data, buffers[other]->bytes))
         return 0;
   return 1;
 }
@@ -119,7 +142,7 @@ static int enter(const plan_t *plan, int64_t *words) {
   void *thread = py.drop_lock();
   const int has_failed = plan->entry(words);
   py.take_lock(thread);
-  if (has_failed) py.call(plan->fail, "n", (intptr_t)words);
+  if (has_failed && words[STATUS_WORD] != INTERRUPTED) py.call(plan->fail, "n", (intptr_t)words);
   return has_failed;
 }
 
@@ -158,7 +181,7 @@ static object *direct(object *self, object *const *given, intptr_t count) {
 }
 
 /* Takes a plan, then the address of each argument and of each result. Gives the plan back, or None
- * if an address is misaligned. */
+ * if an address is misaligned, or a donated argument overlaps another. */
 static object *at_addresses(object *self, object *const *given, intptr_t count) {
   const plan_t *plan = py.bytes_data(given[0]);
   int64_t words[plan->word_count];
@@ -167,6 +190,13 @@ static object *at_addresses(object *self, object *const *given, intptr_t count) 
   for (intptr_t at = 1; at < count; at++, buffer = next_buffer(buffer)) {
     words[buffer->word] = (intptr_t)py.integer_value(given[at]);
     if (words[buffer->word] & (buffer->itemsize - 1)) return py.retain(py.none), py.none;
+  }
+  buffer = first_buffer(plan);
+  for (int64_t at = 0; at < plan->arguments; at++, buffer = next_buffer(buffer)) {
+    const buffer_t *other = first_buffer(plan);
+    for (int64_t n = 0; buffer->is_written && n < plan->arguments; n++, other = next_buffer(other))
+      if (n != at && overlap(words[buffer->word], buffer->bytes, words[other->word], other->bytes))
+        return py.retain(py.none), py.none;
   }
   if (enter(plan, words)) return NULL;
   py.retain(given[0]);

@@ -7,6 +7,7 @@ import functools
 import importlib
 import math
 import sys
+import threading
 from array import array
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -27,6 +28,7 @@ _PYTHON_FUNCTIONS = (
     *("Py_IncRef", "Py_DecRef", "PyTuple_Size", "PyTuple_GetItem", "PyTuple_New"),
     *("PyTuple_SetItem", "PyBytes_AsString", "PyLong_AsVoidPtr", "PyObject_CallFunction"),
     *("PyEval_SaveThread", "PyEval_RestoreThread"),
+    *("PyGILState_Ensure", "PyGILState_Release", "PyErr_CheckSignals"),
 )
 _NUMPY_ABI = 2
 _ABI_VERSION, _NEW_FROM_DESCR, _SET_BASE_OBJECT = 0, 94, 282
@@ -80,6 +82,7 @@ def connect(library: ctypes.CDLL) -> Direct | None:
         *(ctypes.cast(ctypes.pythonapi[name], pointer).value for name in _PYTHON_FUNCTIONS),
         table[_NEW_FROM_DESCR],
         table[_SET_BASE_OBJECT],
+        threading.main_thread().ident,
     ]
     (pointer * len(fields)).in_dll(library, "tw_python")[:] = fields
     new_function = ctypes.PYFUNCTYPE(thing, pointer, pointer, pointer)(

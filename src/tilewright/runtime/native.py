@@ -7,6 +7,7 @@ import ctypes
 import functools
 import itertools
 import threading
+import weakref
 from array import array
 from collections.abc import Callable, Mapping, Sequence
 from importlib.resources import files
@@ -20,11 +21,12 @@ from tilewright.ir import Node
 from tilewright.lazy import np
 from tilewright.runtime import direct, toolchain
 from tilewright.runtime.memory import ALIGNMENT, allocate
-from tilewright.target.host import host_cpu
+from tilewright.target.host import cpus_before_binding, host_cpu
 
 _RUNTIME_LOCK = threading.Lock()
 _STATUS_WORD = 2
 _MOST_COMPILERS = 8
+_CPU_SET_WORDS = 16
 
 
 def _source(name: str) -> str:
@@ -32,13 +34,18 @@ def _source(name: str) -> str:
 
 
 def pool_source() -> str:
-    return _source("pool.c").replace('#include "abi.h"', header("abi.h"))
+    source = _source("pool.c").replace('#include "abi.h"', header("abi.h"))
+    return source.replace('#include "scratch.c"', _source("scratch.c"))
 
 
 @functools.cache
 def _load_runtime() -> ctypes.CDLL:
     source = pool_source() + _source("direct.c")
-    return toolchain.load_library(source, ("-O1", "-std=gnu11", "-pthread"))
+    library = toolchain.load_library(source, ("-O1", "-std=gnu11", "-pthread"))
+    cpus = (ctypes.c_uint64 * _CPU_SET_WORDS).in_dll(library, "tw_cpus")
+    for cpu in cpus_before_binding().intersection(range(64 * _CPU_SET_WORDS)):
+        cpus[cpu // 64] |= 1 << cpu % 64
+    return library
 
 
 def _runtime() -> ctypes.CDLL:
@@ -65,12 +72,18 @@ def _load(program: CProgram, flags: Sequence[str]) -> ctypes.CDLL:
         helper.join()
 
 
+def _release(library: ctypes.CDLL, runtime: ctypes.CDLL) -> None:
+    """Programs share their scratch, so all of it goes. The others map what they need again."""
+    toolchain.unload(library)
+    runtime.tw_trim()
+
+
 def _address(function: Any) -> int:
-    return ctypes.cast(function, ctypes.c_void_p).value or 0
+    return ctypes.c_size_t.from_buffer(function).value
 
 
 class Executable:
-    """A loaded program. Any number of threads may run it at once."""
+    """A loaded program. Any number of threads may run it at once. It is unloaded when it goes."""
 
     def __init__(
         self,
@@ -82,6 +95,7 @@ class Executable:
     ) -> None:
         """`counts` are those of the addresses and of the dimensions that a run is given."""
         self._library = _load(program, flags)
+        weakref.finalize(self, _release, self._library, _runtime()).atexit = False
         self.direct = direct.connect(_runtime())
         self._head = [_address(_runtime().tw_launch), threads, *[0] * program.status_words]
         self._entry = self._function("tw_entry")
@@ -123,9 +137,12 @@ class Executable:
     def _call(
         self, function: Callable[[int], int], addresses: Sequence[int], dims: Sequence[int]
     ) -> None:
-        words = array("q", self._words(addresses, dims))
-        if function(words.buffer_info()[0]):
-            self._fail(words.buffer_info()[0])
+        words = self._words(addresses, dims)
+        if self.direct:  # only it can raise what a signal handler raised
+            plan = direct.plan(_address(function), self._fail, words, (), (), False)
+            self.direct.at_addresses(plan)
+        elif function((raw := array("q", words)).buffer_info()[0]):
+            self._fail(raw.buffer_info()[0])
 
 
 def _fail(checks: Sequence[Node], address: int) -> NoReturn:

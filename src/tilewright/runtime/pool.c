@@ -1,10 +1,11 @@
-/* The threads that all compiled programs of a process share, and their scratch memory.
+/* The threads that all compiled programs of a process share.
  *
  * A launch cuts its units into chunks and gives each thread a run of them, the same run each time,
  * so that data stays in one core's cache from kernel to kernel. A thread that finishes takes
  * chunks from the others. The caller works too, and never waits for a worker to wake.
  */
 #define _GNU_SOURCE
+#include <fenv.h>
 #include <pthread.h>
 #include <sched.h>
 #include <signal.h>
@@ -15,26 +16,23 @@
 #include <time.h>
 
 #include "abi.h"
+#include "scratch.c"
 
 enum {
-  MOST_THREADS = 1024,
+  MOST_THREADS = SLOTS / 2,
   CHUNKS_PER_THREAD = 8,
-  DEPTH = 3, /* the entry function, a parallel loop, a kernel */
+  MOST_CHUNKS = 1 << 30,
   SPIN_NS = 500000,
-  HUGE_PAGE = 2 << 20,
+  NO_MEMORY = -1,
+  INTERRUPTED = -2,
 };
-
-typedef struct {
-  char *memory[DEPTH];
-  int64_t bytes[DEPTH];
-  int depth;
-} scratch_t;
 
 static struct {
   tw_task task;
   const void *args;
   int64_t units, chunks, bytes, *status;
-  int threads;
+  int threads, is_long;
+  uint64_t float_mode;
 } job;
 static struct {
   _Alignas(128) atomic_llong next;
@@ -42,44 +40,51 @@ static struct {
 static _Alignas(128) atomic_ullong generation; /* odd while a job is open */
 static _Alignas(128) atomic_int working;
 static _Alignas(128) atomic_int sleeping;
-static atomic_int failed, busy;
+static atomic_int failed, busy, is_closing;
 static int workers;
+static pthread_t handles[MOST_THREADS];
 static pthread_mutex_t lock = PTHREAD_MUTEX_INITIALIZER;
 static pthread_cond_t wake = PTHREAD_COND_INITIALIZER;
-static pthread_key_t scratch_key;
+static int (*is_interrupted)(void); /* the host's, if it has one; any thread may ask */
 
-static void free_scratch(void *own) {
-  for (int depth = 0; depth < DEPTH; depth++) free(((scratch_t *)own)->memory[depth]);
-  free(own);
+/* A bit for each CPU that workers may run on. With none, they inherit the caller's, which OpenMP
+ * may have cut down to one. */
+uint64_t tw_cpus[16] = {0};
+
+/* The rounding mode, and whether subnormals are flushed to zero. Each thread has its own. */
+#if defined(__x86_64__)
+static uint64_t float_mode(void) { return __builtin_ia32_stmxcsr() & ~0x3fu; }
+static void set_float_mode(uint64_t mode) { __builtin_ia32_ldmxcsr((unsigned)mode); }
+#elif defined(__aarch64__)
+static uint64_t float_mode(void) {
+  uint64_t mode;
+  __asm__ volatile("mrs %0, fpcr" : "=r"(mode));
+  return mode;
 }
-
-/* Scratch outlives a call, because fresh pages cost more than most kernels. */
-static scratch_t *reserve(int64_t bytes) {
-  scratch_t *own = pthread_getspecific(scratch_key);
-  if (!own && (own = calloc(1, sizeof *own))) pthread_setspecific(scratch_key, own);
-  if (!own || bytes < 0) return NULL;
-  int depth = own->depth;
-  if (bytes > own->bytes[depth]) {
-    size_t unit = bytes >= HUGE_PAGE / 8 ? HUGE_PAGE : 4096, size = (bytes + unit - 1) / unit * unit;
-    free(own->memory[depth]);
-    own->memory[depth] = aligned_alloc(unit, size);
-    own->bytes[depth] = own->memory[depth] ? size : 0;
-    if (!own->memory[depth]) return NULL;
-#ifdef MADV_HUGEPAGE
-    if (unit == HUGE_PAGE) madvise(own->memory[depth], size, MADV_HUGEPAGE);
+static void set_float_mode(uint64_t mode) { __asm__ volatile("msr fpcr, %0" : : "r"(mode)); }
+#else
+static uint64_t float_mode(void) { return fegetround(); }
+static void set_float_mode(uint64_t mode) { fesetround((int)mode); }
 #endif
-  }
-  return own;
+
+/* Renews the credit, and says whether the call has been interrupted, or has failed elsewhere. */
+static int must_stop(tw_context *cx) {
+  cx->credit = TW_QUANTUM;
+  if (__atomic_load_n(cx->status, __ATOMIC_RELAXED)) return 1;
+  if (!is_interrupted || !is_interrupted()) return 0;
+  __atomic_store_n(cx->status, INTERRUPTED, __ATOMIC_SEQ_CST);
+  return 1;
 }
 
 static int run(tw_context *cx, tw_task task, const void *args, int64_t begin, int64_t end,
                int64_t bytes) {
-  scratch_t *own = reserve(bytes);
-  if (!own) {
-    __atomic_store_n(cx->status, -1, __ATOMIC_RELAXED);
+  scratch_t *own = cx->scratch;
+  if (!reserve(own, bytes)) {
+    int64_t none = 0;
+    __atomic_compare_exchange_n(cx->status, &none, NO_MEMORY, 0, __ATOMIC_SEQ_CST, __ATOMIC_SEQ_CST);
     return 1;
   }
-  int result = task(cx, args, begin, end, own->memory[own->depth++]);
+  int result = task(cx, args, begin, end, own->areas[own->depth++].start);
   own->depth--;
   return result;
 }
@@ -100,17 +105,22 @@ static int64_t share(int64_t whole, int64_t part, int64_t parts) {
   return whole / parts * part + whole % parts * part / parts;
 }
 
-static void work(int self) {
-  tw_context cx = {tw_launch, 1, job.status};
+static int64_t fewest(int64_t a, int64_t b) { return a < b ? a : b; }
+
+/* Gives the credit that is left. */
+static int64_t work(int self, int64_t credit, scratch_t *own) {
+  tw_context cx = {tw_launch, 1, job.status, credit, own};
   for (int turn = 0; turn < job.threads; turn++) {
     int owner = (self + turn) % job.threads;
     int64_t stop = share(job.chunks, owner + 1, job.threads), chunk;
     while (runs[owner].next < stop && !failed && (chunk = runs[owner].next++) < stop) {
       int64_t begin = share(job.units, chunk, job.chunks);
       int64_t end = share(job.units, chunk + 1, job.chunks);
-      if (run(&cx, job.task, job.args, begin, end, job.bytes)) failed = 1;
+      if (run(&cx, job.task, job.args, begin, end, job.bytes) || (job.is_long && must_stop(&cx)))
+        failed = 1;
     }
   }
+  return cx.credit;
 }
 
 static int64_t now(void) {
@@ -132,12 +142,29 @@ static unsigned long long await_change(unsigned long long seen) {
   return generation;
 }
 
+static void advance(int steps) {
+  generation += steps;
+  if (sleeping) {
+    pthread_mutex_lock(&lock);
+    pthread_cond_broadcast(&wake);
+    pthread_mutex_unlock(&lock);
+  }
+}
+
 static void *worker(void *argument) {
   int self = (int)(intptr_t)argument;
-  for (unsigned long long seen = 0;;) {
+#ifdef __linux__
+  sched_setaffinity(0, sizeof tw_cpus, (cpu_set_t *)tw_cpus); /* an empty set changes nothing */
+#endif
+  for (unsigned long long seen = 0; !is_closing;) {
     if ((seen = await_change(seen)) % 2 == 0) continue;
     working++; /* from here on the caller waits, so the job cannot change under us */
-    if (generation == seen && self < job.threads) work(self);
+    if (generation == seen && self < job.threads) {
+      if (float_mode() != job.float_mode) set_float_mode(job.float_mode);
+      scratch_t *own = claim(MOST_THREADS + self);
+      work(self, TW_QUANTUM, own);
+      unclaim(own);
+    }
     working--;
   }
   return NULL;
@@ -148,35 +175,54 @@ static void hire(int threads) {
   sigset_t all, before;
   sigfillset(&all);
   pthread_sigmask(SIG_SETMASK, &all, &before);
-  for (pthread_t thread; workers < threads - 1; workers++) {
-    if (pthread_create(&thread, NULL, worker, (void *)(intptr_t)(workers + 1))) break;
-    pthread_detach(thread);
-  }
+  for (; workers < threads - 1; workers++)
+    if (pthread_create(handles + workers, NULL, worker, (void *)(intptr_t)(workers + 1))) break;
   pthread_sigmask(SIG_SETMASK, &before, NULL);
+}
+
+static int run_alone(tw_context *cx, tw_task task, const void *args, int64_t units, int64_t chunks,
+                     int64_t bytes) {
+  if (chunks == 1) return run(cx, task, args, 0, units, bytes);
+  for (int64_t chunk = 0; chunk < chunks; chunk++) {
+    int64_t begin = share(units, chunk, chunks), end = share(units, chunk + 1, chunks);
+    if (run(cx, task, args, begin, end, bytes) || must_stop(cx)) return 1;
+  }
+  return 0;
 }
 
 int tw_launch(tw_context *cx, tw_task task, const void *args, int64_t units, int threads,
               int64_t bytes) {
+  if (!cx->scratch) {
+    cx->scratch = claim(0);
+    int result = tw_launch(cx, task, args, units, threads, bytes);
+    unclaim(cx->scratch);
+    cx->scratch = NULL;
+    return result;
+  }
+  int64_t quanta = 1;
+  if (cx->credit < 0) {
+    quanta = fewest(1 - cx->credit / TW_QUANTUM, MOST_CHUNKS);
+    if (must_stop(cx)) return 1;
+  }
   if (units <= 0) return 0;
-  if (threads > units) threads = (int)units;
-  if (threads > MOST_THREADS) threads = MOST_THREADS;
-  if (threads <= 1 || atomic_exchange(&busy, 1)) return run(cx, task, args, 0, units, bytes);
+  threads = (int)fewest(fewest(threads, units), MOST_THREADS);
+  if (threads <= 1 || atomic_exchange(&busy, 1))
+    return run_alone(cx, task, args, units, fewest(quanta, units), bytes);
   if (workers < threads - 1) hire(threads);
   job.task = task, job.args = args, job.units = units, job.bytes = bytes;
-  job.status = cx->status, job.threads = threads;
-  job.chunks = units < threads * CHUNKS_PER_THREAD ? units : threads * CHUNKS_PER_THREAD;
+  job.status = cx->status, job.threads = threads, job.is_long = quanta > 1;
+  job.float_mode = float_mode();
+  job.chunks = fewest(units, quanta > threads * CHUNKS_PER_THREAD ? quanta : threads * CHUNKS_PER_THREAD);
   for (int owner = 0; owner < threads; owner++)
     atomic_store_explicit(&runs[owner].next, share(job.chunks, owner, threads), memory_order_relaxed);
   atomic_store_explicit(&failed, 0, memory_order_relaxed);
+  advance(1);
+  cx->credit = work(0, cx->credit, cx->scratch);
   generation++;
-  if (sleeping) {
-    pthread_mutex_lock(&lock);
-    pthread_cond_broadcast(&wake);
-    pthread_mutex_unlock(&lock);
+  for (unsigned turn = 1; working; turn++) {
+    relax(turn);
+    if (turn % 256 == 0 && must_stop(cx)) failed = 1;
   }
-  work(0);
-  generation++;
-  for (unsigned turn = 0; working; turn++) relax(turn);
   int result = failed;
   busy = 0;
   return result;
@@ -189,7 +235,13 @@ static void forget_workers(void) {
   pthread_cond_init(&wake, NULL);
 }
 
-__attribute__((constructor)) static void start(void) {
-  pthread_key_create(&scratch_key, free_scratch);
-  pthread_atfork(NULL, NULL, forget_workers);
+__attribute__((constructor)) static void open_pool(void) { pthread_atfork(NULL, NULL, forget_workers); }
+
+/* For a library that is unloaded. At exit, other threads may still call: they then work alone. */
+__attribute__((destructor)) static void close_pool(void) {
+  if (atomic_exchange(&busy, 1)) return;
+  is_closing = 1;
+  advance(2);
+  while (workers) pthread_join(handles[--workers], NULL);
+  tw_trim();
 }

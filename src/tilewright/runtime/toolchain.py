@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _ctypes
 import contextlib
 import ctypes
 import os
@@ -16,6 +17,7 @@ from pathlib import Path
 
 from tilewright.errors import InternalError, ToolchainError
 from tilewright.runtime import cache
+from tilewright.target.host import unbound
 
 _VARIABLES = ("TILEWRIGHT_CC", "CC")
 _DEFAULTS = ("cc", "gcc", "clang")
@@ -88,6 +90,11 @@ def load_library(source: str, flags: Sequence[str], parts: Sequence[str] = ()) -
         ) from None
 
 
+def unload(library: ctypes.CDLL) -> None:
+    """Nothing may call it afterwards."""
+    _ctypes.dlclose(library._handle)
+
+
 def _identity(compiler: Sequence[str]) -> list[object]:
     """What changes when the compiler is replaced, behind a launcher such as ccache too."""
     identity: list[object] = [*compiler]
@@ -154,7 +161,7 @@ def _attempt(
         return run("-c", f"{part}.c", "-o", f"{part}.o", *flags)
 
     try:
-        with tempfile.TemporaryDirectory(prefix="tilewright-") as folder:
+        with tempfile.TemporaryDirectory(prefix="tilewright-") as folder, unbound():
             Path(folder, "kernel.c").write_bytes(source.encode(errors="backslashreplace"))
             inputs, failed = ["kernel.c"], []
             if (count := len(parts)) > 1:

@@ -6,6 +6,7 @@ import contextlib
 import functools
 import math
 import os
+import re
 import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -13,6 +14,7 @@ from typing import NamedTuple
 
 _AVX2 = frozenset(("avx2", "fma", "f16c"))
 _AVX512 = _AVX2 | {"avx512f", "avx512dq", "avx512bw", "avx512vl"}
+_BINDING = ("OMP_PROC_BIND", "OMP_PLACES", "GOMP_CPU_AFFINITY", "KMP_AFFINITY")
 _UNITS = {"K": 1 << 10, "M": 1 << 20, "G": 1 << 30}
 _USUAL_L1D, _USUAL_L2 = 32 << 10, 512 << 10
 
@@ -24,22 +26,57 @@ class HostCpu(NamedTuple):
     flags: frozenset[str]
     """Features, in lower case and in Linux's spelling."""
     cores: int
-    """How many threads this process can keep busy, given its affinity and its cgroup's quota."""
+    """How many threads this process should run: `usable_cores`, or fewer by OMP_NUM_THREADS."""
     l1d_bytes: int
     l2_bytes: int
     l3_bytes: int
     """0 if there is none. Each size is that of one cache, whoever shares it."""
     clock_hz: float = 0.0
     """0 if the system does not say."""
+    usable_cores: int = 1
+    """How many it could keep busy, given its affinity and its cgroup's quota."""
 
 
 @functools.cache
 def host_cpu() -> HostCpu:
     if sys.platform == "darwin":
-        return from_sysctl(_sysctl())
+        cpu = from_sysctl(_sysctl())
+    elif sys.platform == "linux":
+        cpu = from_linux(Path("/"), len(cpus_before_binding() or os.sched_getaffinity(0)))
     else:
-        allowed = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count()
-        return from_linux(Path("/"), allowed or 1)
+        cpu = from_linux(Path("/"), os.cpu_count() or 1)
+    asked = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    most = int(asked) if asked.isdecimal() else 0
+    return cpu._replace(cores=min(cpu.cores, most or cpu.cores), usable_cores=cpu.cores)
+
+
+@functools.cache
+def cpus_before_binding() -> frozenset[int]:
+    """The process's CPUs, if OpenMP is asked to bind threads. Once loaded, as by PyTorch, it pins
+    the main thread to the first of its places, and new threads and processes inherit that."""
+    if sys.platform != "linux" or not any(map(os.environ.get, _BINDING)):
+        return frozenset()
+    import ctypes
+
+    cpus = os.sched_getaffinity(0)
+    for path in set(re.findall(r"/.*/lib[gi]?omp\d*[-.][^/\n]*", _read(Path("/proc/self/maps")))):
+        with contextlib.suppress(OSError, AttributeError):
+            openmp = ctypes.CDLL(path, os.RTLD_NOLOAD)
+            for place in range(openmp.omp_get_num_places()):
+                members = (ctypes.c_int * openmp.omp_get_place_num_procs(place))()
+                openmp.omp_get_place_proc_ids(place, members)
+                cpus.update(members)
+    return frozenset(cpus)
+
+
+@contextlib.contextmanager
+def unbound() -> Iterator[None]:
+    """Lets the threads and the processes that are started within it use all the process's CPUs."""
+    with contextlib.ExitStack() as restore:
+        if sys.platform == "linux" and (cpus := cpus_before_binding()):
+            restore.callback(os.sched_setaffinity, 0, os.sched_getaffinity(0))
+            os.sched_setaffinity(0, cpus)
+        yield
 
 
 def _isa(flags: frozenset[str]) -> str:

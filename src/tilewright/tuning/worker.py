@@ -18,6 +18,7 @@ from typing import Any
 from tilewright.backends.cuda.plan import Work
 from tilewright.errors import ToolchainError
 from tilewright.ir import Op
+from tilewright.target.host import unbound
 
 _START_SECONDS = 120
 _BOOT = "import sys; sys.path[:] = sys.argv[2:]; import tilewright.tuning.worker as w; w.serve()"
@@ -77,7 +78,7 @@ class Worker:
 
     def _start(self) -> None:
         ours, theirs = socket.socketpair()
-        with theirs:
+        with theirs, unbound():
             self._process = subprocess.Popen(
                 [sys.executable, "-c", _BOOT, str(theirs.fileno()), *map(str, sys.path)],
                 stdin=subprocess.DEVNULL,

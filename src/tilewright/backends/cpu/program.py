@@ -31,6 +31,8 @@ from tilewright.lower.nest import Nest
 from tilewright.sym import Int, Var
 
 _WIDE = 1 << 40
+_POLL = "if (TW_POLL(cx, 64)) return 1;"
+"""Each trip of a loop counts as some work, whatever it launches."""
 
 
 @dataclass(frozen=True)
@@ -147,7 +149,8 @@ class _Writer:
         slots, size = self.frame(program.frame, program.body)
         statements = [line for statement in program.body for line in self.statement(statement)]
         unread = frozenset(at for at, x in enumerate(program.arguments) if x not in self.touched)
-        start = ["tw_context context = {(void *)raw[0], raw[1], raw + 2}, *cx = &context;", *unpack]
+        context = "tw_context context = {(void *)raw[0], raw[1], raw + 2, TW_QUANTUM, 0};"
+        start = [context, "tw_context *const cx = &context;", *unpack]
         entry = [
             *text.block(text.task_header("program"), [*unpack, *slots, *statements, "return 0;"]),
             "",
@@ -255,7 +258,7 @@ class _Writer:
         start, stop, step = map(self.number, (loop.start, loop.stop, loop.step))
         toward = ">" if sym.upper_bound(loop.step) < 0 else "<"
         header = f"for ({self.declare(loop.var, start)} {name} {toward} {stop}; {name} += {step})"
-        lines = text.block(header, self.body(loop.body))
+        lines = text.block(header, [_POLL, *self.body(loop.body)])
         self.declarations = outer
         return lines
 
@@ -274,7 +277,7 @@ class _Writer:
             for at, level in enumerate(loops)
         ]
         first = len(self.kernels)
-        trip = [*indices, *self.body(loops[-1].body)]
+        trip = [_POLL, *indices, *self.body(loops[-1].body)]
         lines = [
             *slots,
             *text.block("for (int64_t unit = begin; unit < end; unit++)", trip),

@@ -77,7 +77,7 @@ def compile_sharded(
     on_gpu = gpu is not None and not simulate
     users = dtensors.process_group(devices, on_gpu)
     neighbours = int(os.environ.get("LOCAL_WORLD_SIZE") or users.size())
-    threads = threads or max(1, host_cpu().cores // neighbours)
+    threads = threads or max(1, min(host_cpu().cores, host_cpu().usable_cores // neighbours))
     backend = Backend(gpu, simulate, threads, isa, is_batched=on_gpu)
     with _CALLING:
         group = connect(users)

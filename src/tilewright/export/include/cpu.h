@@ -1,7 +1,6 @@
 /* Runs the program on this file's own pool of threads. */
 
 #include <string.h>
-#include <unistd.h>
 
 static int abi_enter(int (*entry)(int64_t *), const abi_state *state,
                      const tilewright_tensor *const *x, const abi_int *dims) {
@@ -21,15 +20,13 @@ static int abi_enter(int (*entry)(int64_t *), const abi_state *state,
 
 static void abi_close(abi_state *state) {
   for (int at = 0; at < ABI_PACKED; at++) free(state->packed[at]);
+  tw_trim();
 }
 
 static int abi_open(abi_state *state, int threads, const tilewright_tensor *const *x) {
   if (threads < 0) return abi_fail(TILEWRIGHT_BAD_ARGUMENT, "there cannot be %d threads", threads);
-  state->threads = threads ? threads : (int)sysconf(_SC_NPROCESSORS_ONLN);
-#ifdef CPU_COUNT
-  cpu_set_t allowed;
-  if (!threads && !sched_getaffinity(0, sizeof allowed, &allowed)) state->threads = CPU_COUNT(&allowed);
-#endif
+  const int cores = abi_cores();
+  state->threads = threads ? threads : cores;
   for (int at = 0; at < ABI_PACKED; at++) {
     const size_t unit = abi_packed_bytes[at] >= HUGE_PAGE ? HUGE_PAGE : 64;
     const size_t size = (abi_packed_bytes[at] / unit + 1) * unit;
