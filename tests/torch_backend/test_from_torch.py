@@ -47,6 +47,7 @@ def test_an_op_that_we_lack_is_priced_and_refuses_to_run():
     program = tw.from_torch(Spectral(), torch.randn(1, 3, 8))
     report = tw.analyze(program, target="nvidia.a100_sxm").to_dict()
     assert report["totals"]["flops"] == 2 * 8 * 3 * 5 * 2 + 3 * 5 * 9
+    assert report["precision"] == "estimate"
     assert "`aten.sort.default` is priced as one pass" in json.dumps(report)
     with pytest.warns(tw.TilewrightWarning), pytest.raises(tw.ProgramError) as refusal:
         tw.compile(program)

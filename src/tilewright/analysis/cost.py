@@ -9,6 +9,7 @@ from typing import NamedTuple
 from tilewright import sym
 from tilewright.analysis.nest import Nest, copies
 from tilewright.ir import DType, Node, Storage, TensorType, Work
+from tilewright.ir.op import Precision
 from tilewright.layout import LEVELS, MeshAxis, MeshView, Split
 from tilewright.ops.matmul import MATMUL
 from tilewright.ops.reduce import Reduction
@@ -37,7 +38,7 @@ class OpCost(NamedTuple):
     reads: tuple[Int, ...] = ()
     """The bytes of each of the work's reads."""
     writes: tuple[Int, ...] = ()
-    exact: bool = True
+    precision: Precision = Precision.exact
 
 
 def in_bytes(elements: Int, dtype: DType) -> Int:
@@ -82,7 +83,13 @@ def op_cost(node: Node, work: Work, mesh: MeshView, nest: Nest) -> OpCost:
         group = sym.product(axis.size for axis in axes)
         held = in_bytes(elements(type), type.dtype)
         add(Key("sent", axes[0].level), sym.ceildiv(held * passes * (group - 1), group))
-    return OpCost(cost, reads, writes, exact)
+    if work.transfer:
+        add(Key("sent", work.transfer.axis.level), nest.total(work.transfer.bytes).value)
+    return OpCost(cost, reads, writes, max(work.precision, bound_unless(exact)))
+
+
+def bound_unless(exact: bool) -> Precision:
+    return Precision.exact if exact else Precision.upper_bound
 
 
 def exchanged_along(node: Node, level: str) -> tuple[list[MeshAxis], int]:

@@ -6,7 +6,7 @@ from collections.abc import Collection
 
 from tilewright.analysis import records
 from tilewright.analysis.advice import advise, label
-from tilewright.analysis.cost import GMEM_READ, GMEM_WRITE, flops, in_bytes
+from tilewright.analysis.cost import GMEM_READ, GMEM_WRITE, bound_unless, flops, in_bytes
 from tilewright.analysis.dispatch import WORKSPACE
 from tilewright.analysis.figures import Figures
 from tilewright.analysis.footprint import Buffer
@@ -37,7 +37,7 @@ def totals(figures: Figures) -> Record:
 def document(
     figures: Figures, module: str, sections: Collection[str], level: str | None, operands: bool
 ) -> Record:
-    result: Record = {"precision": records.precision(figures.exact), "totals": totals(figures)}
+    result: Record = {"precision": figures.precision.name, "totals": totals(figures)}
     parts = _counts(figures, level)
     advice = [
         {**item._asdict(), "notes": list(item.notes), **place(item.span)}
@@ -107,7 +107,12 @@ def _memory(figures: Figures) -> Record:
     peaks = []
     for storage, size in figures.peak_bytes.items():
         capacity = figures.target.capacity(storage)
-        tiles = scope.peak_tiles(storage) if size else []
+        tiles = [
+            {"name": label(t.value), "type": str(t.value.type), "bytes": t.bytes} | place(t.span)
+            for t in (scope.peak_tiles(storage) if size else ())
+        ]
+        if storage == "gmem" and figures.devices:
+            tiles = figures.devices.report().get("tiles", tiles)
         peaks.append(
             {
                 "memory_level": storage,
@@ -117,11 +122,7 @@ def _memory(figures: Figures) -> Record:
                 "fits": capacity is None or size <= capacity,
                 **place(scope.peak_span(storage) if size else None),
                 "tile_count": len(tiles),
-                "tiles": [
-                    {"name": label(t.value), "type": str(t.value.type), "bytes": t.bytes}
-                    | place(t.span)
-                    for t in tiles[:_MOST_LISTED]
-                ],
+                "tiles": tiles[:_MOST_LISTED],
             }
         )
     missed = {
@@ -136,7 +137,9 @@ def _memory(figures: Figures) -> Record:
         "output_bytes": _size(body.results),
         "workspace_bytes": _size([node.result for node in body.nodes if node.op is WORKSPACE]),
         "distinct_read_bytes": untraced + sum(buffer.distinct for buffer in buffers),
-        "distinct_precision": records.precision(figures.exact and all(b.exact for b in buffers)),
+        "distinct_precision": max(
+            [figures.precision, *(bound_unless(b.exact) for b in buffers)]
+        ).name,
         "distinct_write_bytes": sum(kernel.distinct_write for kernel in figures.kernels.values()),
         "buffers": [_buffer(figures, buffer, buffer.value in missed) for buffer in heaviest],
         "peaks": peaks,
@@ -150,7 +153,7 @@ def _buffer(figures: Figures, buffer: Buffer, missed: bool) -> Record:
         **place(buffer.reader.node.span),
         "read_bytes": buffer.traffic,
         "distinct_bytes": buffer.distinct,
-        "precision": records.precision(buffer.exact),
+        "precision": bound_unless(buffer.exact).name,
         "stays_in_cache": fits if buffer.traffic > buffer.distinct else None,
     }
 

@@ -2,24 +2,36 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
+from typing import Any, NamedTuple
 
-from tilewright.analysis.cost import Cost, Tally
+from tilewright.analysis.cost import Cost, Tally, bound_unless
 from tilewright.analysis.footprint import Footprints
 from tilewright.analysis.kernels import Kernel, Roofline, find_kernels, whole_ns
 from tilewright.analysis.liveness import Liveness
 from tilewright.analysis.processor import Processor
 from tilewright.analysis.sites import Frame, Site, build_frames
 from tilewright.analysis.timeline import Timeline
-from tilewright.ir import CALL, Function
+from tilewright.ir import CALL, Function, TensorType
+from tilewright.ir.op import Precision
 from tilewright.target import Target
+
+
+class Devices(NamedTuple):
+    """Of a function that runs on several."""
+
+    params: Sequence[TensorType]
+    """As the devices hold them."""
+    report: Callable[[], dict[str, Any]]
+    """The analysis of its host program."""
 
 
 class Figures:
     """With a dimension left open, only the counts can be had, as formulas."""
 
-    def __init__(self, function: Function, target: Target) -> None:
+    def __init__(self, function: Function, target: Target, devices: Devices | None = None) -> None:
+        self.devices = devices
         self.function = function
         self.target = target
         self.frames = [frame for frame in build_frames(function) if frame.repeats != 0]
@@ -47,19 +59,19 @@ class Figures:
         return self.tallies[self.frames[0]].total()
 
     @cached_property
-    def exact_frames(self) -> dict[Frame, bool]:
-        """Whether no count of a frame, or of its callees, is only a bound."""
-        exact: dict[Frame, bool] = {}
+    def precisions(self) -> dict[Frame, Precision]:
+        """Of the counts of each frame, with its callees."""
+        found: dict[Frame, Precision] = {}
         for frame in reversed(self.frames):
-            exact[frame] = frame.exact and all(
-                exact.get(site.inner[0].frame, True) if site.node.op is CALL else site.price.exact
-                for site in frame.sites
-            )
-        return exact
+            callees = (site.inner[0].frame for site in frame.sites if site.node.op is CALL)
+            parts = [found[callee] for callee in callees if callee in found]
+            parts += [site.price.precision for site in frame.sites]
+            found[frame] = max([bound_unless(frame.exact), *parts])
+        return found
 
     @property
-    def exact(self) -> bool:
-        return self.exact_frames[self.frames[0]]
+    def precision(self) -> Precision:
+        return self.precisions[self.frames[0]]
 
     @cached_property
     def footprints(self) -> Footprints:
@@ -67,12 +79,17 @@ class Figures:
 
     @cached_property
     def liveness(self) -> Liveness:
-        return Liveness(self.entry)
+        declared = [param.type for param in self.function.body.params]
+        return Liveness(self.entry, self.devices.params if self.devices else declared)
 
     @cached_property
     def peak_bytes(self) -> dict[str, int]:
+        """On several devices, that of `gmem` is the host program's, with its collectives."""
         peaks = self.liveness.entry.peaks
-        return {"gmem": 0} | {name: peak.bytes for name, peak in peaks.items() if peak.bytes}
+        found = {"gmem": 0} | {name: peak.bytes for name, peak in peaks.items() if peak.bytes}
+        if self.devices:
+            found["gmem"] = self.devices.report().get("peak_bytes", found["gmem"])
+        return found
 
     @cached_property
     def kernels(self) -> dict[Site, Kernel]:

@@ -18,6 +18,7 @@ from tilewright.analysis.nest import Nest, coordinates, number
 from tilewright.analysis.overlap import Box, are_disjoint
 from tilewright.analysis.sites import Body, Site
 from tilewright.ir import BRANCH, CALL, LOOP, Storage, TensorType, Value
+from tilewright.ir.op import Precision
 from tilewright.layout import MeshAxis, varying_axes
 from tilewright.ops.gather import Indexing
 from tilewright.sym import Int, Var
@@ -106,8 +107,11 @@ class Footprints:
                     self._callees[body] = self._body(body)
                 for param, argument in zip(body.region.params, node.operands, strict=True):
                     if reads := self._callees[body].get(param):
-                        passed = reads.with_windows(dict(reads.windows), number(site.calls))
-                        _merge(found, argument, passed)
+                        windows = {  # each call may bring other indices
+                            (node, key) if window.wanders else key: window
+                            for key, window in reads.windows.items()
+                        }
+                        _merge(found, argument, reads.with_windows(windows, number(site.calls)))
                 continue
             pending = self._body(body)
             self._close(body.region.params, pending, body)
@@ -125,15 +129,15 @@ class Footprints:
 
 def _own(site: Site) -> _Pending:
     found: _Pending = {}
-    for value, type, amount in zip(
-        site.read_operands, site.work.reads, site.price.reads, strict=True
-    ):
+    reads = zip(site.read_operands, site.work.reads, site.price.reads, strict=True)
+    for at, (value, type, amount) in enumerate(reads):
         if value is None or type.storage is not Storage.gmem or amount == 0:
             continue
-        gathers = isinstance(site.node.op, Indexing) and type.extents != value.type.extents
+        is_table = isinstance(site.node.op, Indexing) and at == 0 and value is site.node.operands[0]
+        gathers = is_table or site.work.precision is not Precision.exact
         follows = sym.free_vars(type.extents) | (site.node.axes if gathers else frozenset())
         window = _Window(_bits(type, site.body.nest), follows, gathers, exact=not gathers)
-        window = window._replace(is_whole=type.extents == value.type.extents)
+        window = window._replace(is_whole=not gathers and type.extents == value.type.extents)
         axes = frozenset(split.axis for split in type.layout.splits) | value.type.varies
         key = site.node if gathers else type.elements
         _merge(found, value, _Reads(site, number(amount), number(amount), axes, {key: window}))

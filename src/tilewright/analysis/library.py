@@ -54,6 +54,8 @@ def library_launch(kernel: Kernel, target: Target) -> Launch:
         rates.smem_ns(cost, target) / target.units,
         rates.host_ns(cost, target),
     )
+    if site.work.transfer:  # it reads and writes memory while it sends
+        return Launch(max(fixed, stream))
     space = rates.main_space(site)
     if space is None:
         return Launch(fixed + stream)

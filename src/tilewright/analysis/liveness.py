@@ -13,7 +13,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tilewright import sym
-from tilewright.analysis.cost import in_bytes
+from tilewright.analysis.cost import Key, in_bytes
 from tilewright.analysis.nest import copies, number
 from tilewright.analysis.sites import Body, Site
 from tilewright.errors import Span
@@ -39,6 +39,14 @@ def held_bytes(type: TensorType, mesh: MeshView) -> int:
     return number(in_bytes(sym.product(shape) * several, type.dtype))
 
 
+def _gathers(site: Site) -> bool:
+    """Whether each device is sent more of a tensor than it held."""
+    node, mesh = site.node, site.body.mesh
+    return Key("sent", "gpu") in site.price.cost and (
+        held_bytes(node.result.type, mesh) > held_bytes(node.operands[0].type, mesh)
+    )
+
+
 @dataclass(eq=False, slots=True)
 class Tile:
     value: Value
@@ -60,7 +68,9 @@ class Peak(NamedTuple):
 
 
 class Liveness:
-    def __init__(self, entry: Body) -> None:
+    def __init__(self, entry: Body, stored: Sequence[TensorType]) -> None:
+        self.stored = stored
+        """The types of the entry's parameters, as the devices hold them."""
         self.scopes: dict[Body, Scope] = {}
         self.live: dict[Site, Bytes] = {}
         """While an op runs, or beside the regions of any other node; within its own scope."""
@@ -91,7 +101,8 @@ class Scope:
                 tile = Tile(param, span, 0, 0, holds=1, param=at)
             else:
                 place = body.frame.function.params[at].span if role == "entry" else None
-                tile = self.allocate(param, place or span, held_bytes(param.type, body.mesh))
+                type = liveness.stored[at] if role == "entry" else param.type
+                tile = self.allocate(param, place or span, held_bytes(type, body.mesh))
                 tile.holds = role == "entry"
             self.bind(param, tile, body)
         self.persistent = dict(self.now)
@@ -116,7 +127,7 @@ class Scope:
         node = site.node
         first = self.homes.get(node.operands[0]) if node.operands else None
         for result in node.results:
-            if site.is_alias:
+            if site.is_alias and not _gathers(site):
                 self.bind(result, first, site.body)
                 continue
             size = held_bytes(result.type, site.body.mesh)

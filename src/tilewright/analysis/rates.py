@@ -59,7 +59,8 @@ def link_ns(sent: float, site: Site, target: Target) -> float:
     """A collective in which each device sends `sent` bytes."""
     if not sent:
         return 0.0
-    axes, passes = exchanged_along(site.node, "gpu")
+    own = site.work.transfer
+    axes, passes = ([own.axis], own.passes) if own else exchanged_along(site.node, "gpu")
     return collective_ns(sent, passes, way_between(axes, target), target)
 
 

@@ -16,15 +16,12 @@ from tilewright.analysis.sites import Frame, Site
 from tilewright.analysis.spans import Record, place, tidy
 from tilewright.errors import Span
 from tilewright.ir import Node
+from tilewright.ir.op import Precision
 from tilewright.sym import Int
 
 
 def plain(value: Int) -> int | str:
     return value if isinstance(value, int) else sym.render(value)
-
-
-def precision(exact: bool) -> str:
-    return "exact" if exact else "upper_bound"
 
 
 def headline(cost: Cost) -> dict[str, Int]:
@@ -77,7 +74,7 @@ def operations(total: Cost, per_unit: Cost) -> list[Record]:
     ]
 
 
-def spread_counts(tally: Tally, levels: list[str], exact: bool) -> Record:
+def spread_counts(tally: Tally, levels: list[str], precision: Precision) -> Record:
     """Each count as `{total, per_unit}`, with a share for each level, under TileFoundry's keys."""
     whole, *shares = (counts(tally.total(level)) for level in (None, *levels))
 
@@ -91,7 +88,7 @@ def spread_counts(tally: Tally, levels: list[str], exact: bool) -> Record:
     idle = {"read": 0, "write": 0}
     traffic = {"storage": paired("traffic", idle), "communication": paired("communication", idle)}
     return {
-        "compute-cost": {"topologies": levels, **work, "precision": precision(exact)},
+        "compute-cost": {"topologies": levels, **work, "precision": precision.name},
         "memory": {"topologies": levels, "traffic": traffic},
     }
 
@@ -114,9 +111,9 @@ def functions(
         if not figures.function.dims:
             plans = (figures.timeline.plans.get(frame.body) for frame in frames)
             record["predicted_ns"] = tidy(sum(plan.critical_ns for plan in plans if plan))
-        exact = all(figures.exact_frames[frame] for frame in frames)
+        precision = max(figures.precisions[frame] for frame in frames)
         record["totals"] = counts(tally.total())
-        record["function_records"] = spread_counts(tally, levels, exact)
+        record["function_records"] = spread_counts(tally, levels, precision)
         record["calls"] = _ops(frames, operands, intervals)
         records.append(record)
     return records
@@ -182,7 +179,7 @@ def lines(figures: Figures) -> list[Record]:
         span = sites[0].node.span
         record = place(span) | {"text": span.text.strip() if span else ""}
         record |= _plain_values(headline(cost))
-        record["precision"] = precision(all(s.price.exact and s.body.frame.exact for s in sites))
+        record["precision"] = max(site.precision for site in sites).name
         if not figures.function.dims:
             record["predicted_ns"] = tidy(sum(times.get(site, 0.0) for site in sites))
         records.append(record)

@@ -3,15 +3,14 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import gc
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from typing import Any
 
 from tilewright.analysis import document, records
 from tilewright.analysis.advice import advise
-from tilewright.analysis.figures import Figures
-from tilewright.analysis.units import show_bytes, show_time
+from tilewright.analysis.figures import Devices, Figures
+from tilewright.analysis.units import QUALIFIERS, show_bytes, show_time
 from tilewright.errors import ArgumentError, choose_from, render
 from tilewright.ir import Function
 from tilewright.target import Target
@@ -40,11 +39,10 @@ class Analysis:
         module: str = "",
         dims: Mapping[str, int] | None = None,
         stage: str = "written",
-        devices: Callable[[], dict[str, Any]] | None = None,
+        devices: Devices | None = None,
     ) -> None:
-        """`devices` analyzes the host program of a function that runs on several."""
-        self._devices = devices and functools.cache(devices)
-        self._figures = Figures(function, target)
+        self._devices = devices
+        self._figures = Figures(function, target, devices)
         self.target = target
         self.module = module
         self.function = function.name
@@ -94,7 +92,7 @@ class Analysis:
             "topology": level,
             "requested": [name for name in document.SECTIONS if name in sections],
             **document.document(self._figures, self.module, sections, level, operands),
-            **({"devices": self._devices()} if self._devices else {}),
+            **({"devices": self._devices.report()} if self._devices else {}),
         }
 
     def __str__(self) -> str:
@@ -102,9 +100,9 @@ class Analysis:
         name = f"{self.module}.{self.function}" if self.module else self.function
         sizes = "".join(f", {dim}={size}" for dim, size in self.dims.items())
         labels = ("FLOPs", "gmem bytes read", "gmem bytes written")
+        qualifier = QUALIFIERS[figures.precision.name]
         rows = {
-            label: ("" if figures.exact else "at most ")
-            + (f"{count:,}" if isinstance(count, int) else str(count))
+            label: f"{qualifier} {f'{count:,}' if isinstance(count, int) else count}".lstrip()
             for label, count in zip(labels, records.headline(figures.cost).values(), strict=True)
         }
         if self.open_dims:

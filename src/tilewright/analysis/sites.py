@@ -11,10 +11,11 @@ import functools
 from dataclasses import dataclass, field
 
 from tilewright import sym
-from tilewright.analysis.cost import MOVES, OpCost, op_cost
+from tilewright.analysis.cost import MOVES, OpCost, bound_unless, op_cost
 from tilewright.analysis.nest import Nest, number
 from tilewright.errors import ProgramError
 from tilewright.ir import BRANCH, CALL, LOOP, MESH, Function, Node, Region, Value, Work, trip_count
+from tilewright.ir.op import Precision
 from tilewright.layout import MeshView
 from tilewright.sym import Int, Var
 
@@ -72,6 +73,10 @@ class Site:
     def executions(self) -> float:
         """How often the mean unit runs it in the whole program."""
         return self.body.runs * number(self.body.frame.repeats)
+
+    @property
+    def precision(self) -> Precision:
+        return max(self.price.precision, bound_unless(self.body.frame.exact))
 
     @property
     def is_alias(self) -> bool:

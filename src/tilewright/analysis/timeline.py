@@ -121,7 +121,7 @@ class Timeline:
                 (self.cpu.library_ns(kernel), 0) if self.cpu else library_launch(kernel, target)
             )
             self.timings[kernel] = timing = Timing(max(ns, floor), blocks)
-            only_sends = set(kernel.cost) == {Key("sent", "gpu")}
+            only_sends = site.work.transfer or set(kernel.cost) == {Key("sent", "gpu")}
             return Step("kernel", site, timing.ns, {"link" if only_sends else "compute": timing.ns})
         occupancy = kernel.occupancy(target)
         self._gmem_rates[site] = self._gmem_rate(kernel, kernel.blocks / occupancy.waves)

@@ -4,6 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+QUALIFIERS = {"exact": "", "upper_bound": "at most", "estimate": "roughly"}
+"""The words before a count of each precision."""
+
 
 def _scaled(value: float, step: int, units: Sequence[str]) -> str:
     at = 0

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tilewright import sym
+from tilewright.analysis.advice import label
 from tilewright.analysis.figures import Figures
 from tilewright.analysis.links import collective_ns, way_between
 from tilewright.analysis.nest import Nest
@@ -31,9 +32,15 @@ _MOST_SPANS = 200
 @dataclass(eq=False)
 class _Buffer:
     bytes: int
+    tile: Record
+    """Its name, type and line."""
     ready_ns: float = 0.0
     in_flight: tuple[_Buffer, ...] = ()
     """What the collective that writes it still reads, and where it receives terms."""
+
+
+def _unnamed(size: int, what: str, node: Node) -> _Buffer:
+    return _Buffer(size, {"name": f"({what})", "type": "", **place(node.span)})
 
 
 class _Device:
@@ -49,17 +56,21 @@ class _Device:
         self.busy: dict[Node, float] = {}
         self.spans: list[Record] = []
         self.peak = 0
+        self.at_peak: list[_Buffer] = []
 
     def number(self, value: Int) -> int:
         return sym.evaluate(value, self.sizes)
 
     def new(self, value: Value) -> _Buffer:
-        return _Buffer(self.number(value.type.elements) * value.type.dtype.itemsize)
+        span = value.node.span if value.node else self.program.function.span
+        tile = {"name": label(value), "type": str(value.type), **place(span)}
+        return _Buffer(self.number(value.type.elements) * value.type.dtype.itemsize, tile)
 
-    def note_peak(self, results: Sequence[_Buffer], scratch: int = 0) -> None:
-        live = {*self.arguments, *self.buffers.values(), *results}
-        live.update(*(buffer.in_flight for buffer in [*live]))
-        self.peak = max(self.peak, sum(buffer.bytes for buffer in live) + scratch)
+    def note_peak(self, results: Sequence[_Buffer]) -> None:
+        held = [*self.arguments, *self.buffers.values(), *results]
+        live = [*dict.fromkeys(each for buffer in held for each in (buffer, *buffer.in_flight))]
+        if (size := sum(buffer.bytes for buffer in live)) > self.peak:
+            self.peak, self.at_peak = size, live
 
     def region(self, region: Region, arguments: Sequence[_Buffer]) -> list[_Buffer]:
         self.buffers.update(zip(region.params, arguments, strict=True))
@@ -111,7 +122,8 @@ class _Device:
         ns, peak = self.prices[key]
         for at, position in donations(callee).items():
             results[at] = operands[position]
-        self.note_peak(results, max(0, peak - sum(x.bytes for x in {*operands, *results})))
+        inner = max(0, peak - sum(x.bytes for x in {*operands, *results}))
+        self.note_peak([*results, _unnamed(inner, "intermediates", node)])
         self.now = self.occupy("compute", callee.name, node, self.now, ns)
         return results
 
@@ -121,7 +133,7 @@ class _Device:
         passes = 2 if kind is Kind.ALL_REDUCE else 1
         launch = self.target.get("model.launch_ns") + self.target.get("gmem.latency_ns")
         ns = launch + collective_ns(sent, passes, way, self.target)
-        terms = _Buffer(round(sent / passes) if node.attrs["combine"] else 0)
+        terms = _unnamed(round(sent / passes) if node.attrs["combine"] else 0, "received", node)
         start = max(self.now, self.link_free)
         target.ready_ns = self.link_free = self.occupy("link", kind.value, node, start, ns)
         target.in_flight = (source, terms)
@@ -175,6 +187,11 @@ def device_report(
         "precision": "exact" if is_exact else "upper_bound",
         "argument_bytes": sum(buffer.bytes for buffer in device.arguments),
         "peak_bytes": device.peak,
+        "tiles": [
+            {**buffer.tile, "bytes": buffer.bytes}
+            for buffer in sorted(device.at_peak, key=lambda buffer: -buffer.bytes)
+            if buffer.bytes
+        ],
         "capacity_bytes": target.capacity("gmem"),
         "compute_ns": round(compute),
         "communication_ns": round(link),

@@ -75,6 +75,12 @@ def partition(
     return Partitioned(prune(local), params, results)
 
 
+def held_params(function: Function) -> list[Sharding]:
+    """How the devices hold each parameter of a function with no calls."""
+    body = prune(open_meshes(function)).body
+    return [_held(param, body) for param in body.params]
+
+
 def _held(param: Value, body: Region) -> Sharding:
     """As its annotation says; or else as the program reshards it, if it does nothing else."""
     if cuts := declared(param.type).cuts:

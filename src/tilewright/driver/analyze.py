@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import os
 from collections.abc import Mapping
 from typing import Any
@@ -54,7 +53,7 @@ def analyze(
     if isinstance(count, int) and count > 1 and not function.dims:
         from tilewright.driver.devices.analyze import analyze_devices
 
-        devices = functools.partial(analyze_devices, function, count, chip, stage)
+        devices = analyze_devices(function, count, chip, stage)
     if stage == "scheduled":
         from tilewright.driver.scheduled import as_scheduled
 

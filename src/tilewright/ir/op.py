@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
@@ -30,6 +31,23 @@ class Count(NamedTuple):
     each: int = 1
 
 
+class Precision(enum.IntEnum):
+    """How far a count can be trusted. That of a sum is the greatest of its terms'."""
+
+    exact = 0
+    upper_bound = 1
+    estimate = 2
+    """The true count may be higher."""
+
+
+class Transfer(NamedTuple):
+    """What a device sends to those along `axis`, in `passes` round their ring."""
+
+    axis: MeshAxis
+    passes: int
+    bytes: Int
+
+
 class Work(NamedTuple):
     """The cost of one execution as written. Each type in `reads` and `writes` describes the
     elements moved, their storage, and how the executing units divide them."""
@@ -37,6 +55,9 @@ class Work(NamedTuple):
     counts: tuple[Count, ...] = ()
     reads: tuple[TensorType, ...] = ()
     writes: tuple[TensorType, ...] = ()
+    transfer: Transfer | None = None
+    """For a collective that is written as one. Those of placements follow from the types."""
+    precision: Precision = Precision.exact
 
 
 class Op:

@@ -4,59 +4,56 @@ from __future__ import annotations
 
 import math
 import operator
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch.utils.flop_counter import flop_registry
 
 from tilewright.errors import Span
+from tilewright.torch.collectives import is_collective, is_wait
+from tilewright.torch.flops import product_flops
 from tilewright.torch.partition import Partition
+from tilewright.torch.rules import RULES
 from tilewright.torch.strides import is_view
 from tilewright.torch.translate import example, tensors_in
 from tilewright.torch.types import span_of
 
-_aten = torch.ops.aten
-_ATTENTION = {
-    _aten._scaled_dot_product_flash_attention_for_cpu.default: (0, 2),
-    _aten.scaled_dot_product_attention.default: (0, 2),
-    _aten._scaled_dot_product_flash_attention_for_cpu_backward.default: (1, 5),
-}
-"""Where the query stands among the arguments, and how many matmuls there are."""
-
-
-def product_flops(node: Any) -> Any:
-    """The FLOPs of a matmul, a convolution or an attention. None for any other op."""
-    args, options = torch.fx.node.map_arg((node.args, node.kwargs), example)
-    if node.target in _ATTENTION:
-        at, products = _ATTENTION[node.target]
-        return 2 * products * args[at].numel() * args[at + 1].shape[-2]
-    formula: Callable[..., Any] | None = flop_registry.get(
-        getattr(node.target, "overloadpacket", None)
-    )
-    return formula(*args, **options, out_val=example(node)) if formula else None
+_COMPUTES = {torch.Tag.pointwise, torch.Tag.reduction}
+_LIGHT = {*_COMPUTES, torch.Tag.core, torch.Tag.nondeterministic_seeded, torch.Tag.view_copy}
+_LIGHT |= {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
+_UNCOUNTED = "; its FLOPs are unknown, and taken as those of a matmul of its tensors"
 
 
 def _met(size: Any) -> int:
-    """The value that a size had when the graph was traced, or 1 if it depends on the data."""
-    if isinstance(size, torch.SymInt):
-        return int(size.node.hint) if size.node.has_hint() else 1
-    return int(size)
+    """The value that a size had when the graph was traced. If data decides it, the most that it
+    can be, or 1 if nothing bounds it."""
+    if not isinstance(size, torch.SymInt):
+        return int(size)
+    if size.node.has_hint():
+        return int(size.node.hint)
+    env = size.node.shape_env
+    most = env.bound_sympy(size.node.expr.xreplace(env.backed_var_to_val)).upper
+    return int(most) if most.is_Integer else 1
+
+
+def _is_counted(node: Any) -> bool:
+    """Whether it has a formula, or is known to do little for each element."""
+    is_light = node.target in RULES or not _LIGHT.isdisjoint(getattr(node.target, "tags", ()))
+    moves = is_view(node) or is_collective(node) or is_wait(node)
+    return is_light or moves or product_flops(node) is not None
 
 
 def _cost(node: Any) -> tuple[int, int]:
     """FLOPs and bytes."""
-    if is_view(node):
+    if is_view(node) or is_wait(node):
         return 0, 0
     tensors = [x for each in (node, *node.all_input_nodes) for x in tensors_in(example(each))]
-    counts = [math.prod(map(_met, x.shape)) for x in tensors]
-    flops = product_flops(node)
-    if flops is None:
-        moves_only = not {torch.Tag.pointwise, torch.Tag.reduction} & {
-            *getattr(node.target, "tags", ())
-        }
-        flops = math.prod(map(_met, tensors[0].shape)) if moves_only else max(counts)
+    counts, flops = [math.prod(map(_met, x.shape)) for x in tensors], product_flops(node)
+    if not _is_counted(node):  # M × N, M × K and K × N elements make 2 × M × N × K FLOPs
+        flops = 2 * math.isqrt(math.prod((sorted(counts, reverse=True) * 3)[:3]))
+        flops = max(flops, *counts)
+    elif flops is None:
+        flops = counts[0] if _COMPUTES.isdisjoint(getattr(node.target, "tags", ())) else max(counts)
     return _met(flops), sum(n * x.element_size() for n, x in zip(counts, tensors, strict=True))
 
 
@@ -97,7 +94,7 @@ class Report:
             self.flops += flops
             self.bytes += bytes
             if node in parts.left:
-                key = str(node.target), parts.left[node]
+                key = str(node.target), parts.left[node] + ("" if _is_counted(node) else _UNCOUNTED)
                 entry = known.setdefault(key, Fallback(*key, span_of(node)))
                 entry.count += 1
                 entry.flops += flops

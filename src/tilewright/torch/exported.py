@@ -2,27 +2,48 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import torch
-from torch.export.graph_signature import InputKind, OutputKind
 
 from tilewright.errors import ArgumentError, ProgramError
-from tilewright.frontend.dims import EntryDims
+from tilewright.frontend.dims import DimVar, EntryDims
 from tilewright.frontend.imported import Imported
-from tilewright.ir import DType, Function, TensorType
-from tilewright.torch.coverage import product_flops
-from tilewright.torch.decompose import decompositions
+from tilewright.ir import Count, DType, Function, TensorType, Work
+from tilewright.ir.op import Precision
+from tilewright.sym import Int
+from tilewright.torch import collectives
+from tilewright.torch.flops import is_ragged, product_flops
+from tilewright.torch.functional import Functional, functional
 from tilewright.torch.opaque import Opaque
-from tilewright.torch.rules import RULES
+from tilewright.torch.rules.table import overloads
+from tilewright.torch.small_sizes import first_failure
+from tilewright.torch.strides import is_view
 from tilewright.torch.translate import Translator, example, tensors_in
-from tilewright.torch.types import DTYPES, Sizes, Unsupported
+from tilewright.torch.types import DTYPES, Sizes, Unsupported, dtype_of, span_of
+
+_BYTE_FLOATS = {
+    torch.float8_e4m3fn: DType.fp8e4m3,
+    torch.float8_e4m3fnuz: DType.fp8e4m3,
+    torch.float8_e5m2: DType.fp8e5m2,
+    torch.float8_e5m2fnuz: DType.fp8e5m2,
+    torch.float8_e8m0fnu: DType.f8e8m0,
+}
+_MULTIPLIED_AS = DTYPES | _BYTE_FLOATS | {torch.float4_e2m1fn_x2: DType.f4e2m1}
+_COPIES = frozenset(overloads("_to_copy clone copy"))
+_UNKNOWN_CLASS = (
+    "wrap the model in a module that takes and returns tensors, or register the class with "
+    "`torch.utils._pytree.register_pytree_node`; a `transformers` model returns no cache if it is "
+    "given `use_cache=False`"
+)
 
 
 def export(module: Any, example_inputs: Any, dynamic_shapes: Any) -> TorchProgram:
     if isinstance(module, torch.export.ExportedProgram):
-        return TorchProgram("exported", _decomposed(module))
+        return TorchProgram("exported", module)
     if not isinstance(module, torch.nn.Module):
         raise ArgumentError(
             f"`from_torch` takes a torch.nn.Module, not a {type(module).__name__}",
@@ -38,15 +59,29 @@ def export(module: Any, example_inputs: Any, dynamic_shapes: Any) -> TorchProgra
     except Exception as error:
         raise ProgramError(
             f"PyTorch cannot export `{type(module).__name__}`",
-            notes=str(error).strip().splitlines()[:6],
-            help="make `torch.export.export` accept the module with these inputs",
+            notes=_first_lines(error),
+            help=_UNKNOWN_CLASS
+            if "pytree" in str(error)
+            else "make `torch.export.export` accept the module with these inputs",
         ) from error
-    return TorchProgram(type(module).__name__, _decomposed(exported))
+    return TorchProgram(type(module).__name__, exported)
 
 
-def _decomposed(exported: Any) -> Any:
-    table = {**torch.export.default_decompositions(), **decompositions()}
-    return exported.run_decompositions({op: table[op] for op in table if op not in RULES})
+def _first_lines(error: Exception) -> list[str]:
+    return str(error).strip().splitlines()[:6]
+
+
+def _functional(name: str, exported: Any) -> Functional:
+    try:
+        return functional(exported)
+    except ProgramError:
+        raise
+    except Exception as error:
+        raise ProgramError(
+            f"PyTorch cannot rewrite `{name}` as a function with no writes in place",
+            notes=_first_lines(error),
+            help="write only registered buffers, and pass no tensor twice",
+        ) from error
 
 
 class TorchProgram(Imported):
@@ -55,57 +90,70 @@ class TorchProgram(Imported):
     buffer that the model writes."""
 
     def __init__(self, name: str, exported: Any) -> None:
-        self.name, self._exported = name, exported
-        self._inputs = {
-            node: spec
-            for node, spec in zip(
-                exported.graph.find_nodes(op="placeholder"),
-                exported.graph_signature.input_specs,
-                strict=True,
-            )
-            if isinstance(example(node), torch.Tensor)
-            and (node.users or spec.kind is InputKind.USER_INPUT)
-        }
+        self.name, self._model = name, _functional(name, exported)
+        nodes = filter(collectives.is_collective, self._model.graph.nodes)
+        self._groups = {node: collectives.group_of(node) for node in nodes}
+        self._names = self._dimension_names()
+        self._lowest: dict[str, int] = {}
+        self._warnings: list[tuple[str, Any]] = []
+        self._find_lowest_sizes(exported.range_constraints)
 
     @property
     def weights(self) -> dict[str, Any]:
         """The model's own, for `compile` and `interpret`."""
-        stored = {**self._exported.state_dict, **self._exported.constants}
-        return {spec.target: stored[spec.target] for spec in self._inputs.values() if spec.target}
+        return dict(self._model.weights)
 
     def build(self, dims: EntryDims) -> Function:
-        graph, signature = self._exported.graph, self._exported.graph_signature
-        translator = _Whole(Sizes(dims.lookup, self._dimension_names()))
-        for node, spec in self._inputs.items():
-            is_weight = spec.kind is not InputKind.USER_INPUT
-            type = translator.nearest_type(example(node))
-            name = spec.target or node.name
+        def lookup(dim: DimVar) -> Int:
+            return dims.lookup(DimVar(dim.name, self._lowest.get(dim.name, dim.lo), dim.hi))
+
+        model = self._model
+        translator = _Whole(_AnySizes(lookup, self._names), self._groups)
+        for at, (node, name) in enumerate(model.names.items()):
+            type, is_weight = translator.sizes.type(example(node)), at < len(model.weights)
             translator.values[node] = translator.parameter(name, type, is_const=is_weight)
-        for node in graph.nodes:
+        for node in model.graph.nodes:
             if node.op == "call_function" and tensors_in(example(node)):
                 translator.translate(node)
-        outputs = zip(graph.output_node().args[0], signature.output_specs, strict=True)
-        ordered = sorted(outputs, key=lambda pair: pair[1].kind is not OutputKind.USER_OUTPUT)
-        results = [translator.values[x] for x, _ in ordered if x in translator.values]
+        results = [translator.values[x] for x in model.results if x in translator.values]
         return translator.function(
             self.name,
             results,
             returns_tuple=len(results) != 1,
             dims=dims.open,
-            warnings=tuple(translator.b.warnings),
+            warnings=(*self._warnings, *translator.b.warnings),
         )
+
+    def _find_lowest_sizes(self, ranges: Mapping[Any, Any]) -> None:
+        """Each dimension goes as low as it was declared to, while the graph holds there."""
+        graph = self._model.graph
+        lowest: dict[Any, int] = {}
+        for symbol, declared in ranges.items():
+            name = self._names.get(str(symbol))
+            for size in range(1, int(declared.lower) - 1, -1) if name else ():
+                low = {other: max(1, n) for other, n in lowest.items()} | {symbol: size}
+                node = first_failure(graph, {symbol: size}) or (
+                    lowest and first_failure(graph, low)
+                )
+                if node and size:
+                    message = f"`{name}` must be at least 2: PyTorch's trace of this holds no lower"
+                    self._warnings.append((message, span_of(node)))
+                if node:
+                    break
+                lowest[symbol] = size
+        self._lowest = {self._names[str(symbol)]: size for symbol, size in lowest.items()}
 
     def _dimension_names(self) -> dict[str, str]:
         """A symbol is called as its `torch.export.Dim` is, or else after an axis that has it."""
         names: dict[str, str] = {}
-        for node in self._inputs:
+        for node, name in self._model.names.items():
             for dim, size in enumerate(example(node).shape):
                 if isinstance(size, torch.SymInt):
                     env = size.node.shape_env
                     for symbol in size.node.expr.free_symbols:
                         sources = (source.name for source in env.var_to_sources.get(symbol, ()))
                         given = filter(None, map(env.source_name_to_debug_name.get, sources))
-                        own = next(filter(str.isidentifier, given), f"{node.name}_{dim}")
+                        own = next(filter(str.isidentifier, given), f"{name}_{dim}")
                         names.setdefault(symbol.name, own)
         return names
 
@@ -113,50 +161,76 @@ class TorchProgram(Imported):
         return f"<program {self.name}, from PyTorch>"
 
 
+class _AnySizes(Sizes):
+    def type(self, tensor: Any) -> TensorType:
+        """A dtype that we lack stands as the unsigned one of its width."""
+        if tensor.dtype in DTYPES:
+            return super().type(tensor)
+        dtype = _BYTE_FLOATS.get(tensor.dtype) or DType[f"u{min(64, tensor.element_size() * 8)}"]
+        return TensorType.whole(dtype, [*map(self.size, tensor.shape)])
+
+
 class _Whole(Translator):
     """Writes an op that it lacks as an opaque one."""
 
-    def __init__(self, sizes: Sizes) -> None:
+    def __init__(self, sizes: Sizes, groups: Mapping[Any, collectives.Group]) -> None:
         super().__init__(sizes)
+        self.groups = groups
         self.lacking: set[str] = set()
-
-    def nearest_type(self, tensor: Any) -> TensorType:
-        """A dtype that we lack stands as the unsigned one of its width."""
-        dtype = DTYPES.get(tensor.dtype) or DType[f"u{min(64, tensor.element_size() * 8)}"]
-        return TensorType.whole(dtype, [*map(self.sizes.size, tensor.shape)])
 
     def take(self, node: Any) -> Any:
         raise Unsupported("one of its arguments is a number that depends on the data")
 
     def translate(self, node: Any) -> None:
+        if collectives.is_wait(node):
+            self.values[node] = self.values[node.args[0]]
+            return
         try:
-            for tensor in tensors_in([*map(example, node.all_input_nodes)]):
-                self.sizes.type(tensor)
+            self.b.span = span_of(node)
+            if node.target is not operator.getitem and not is_view(node):
+                for each in (node, *node.all_input_nodes):
+                    for tensor in tensors_in(example(each)):
+                        dtype_of(tensor.dtype)
             super().translate(node)
         except Unsupported as reason:
             self._opaque(node, str(reason))
 
     def _opaque(self, node: Any, reason: str) -> None:
-        name, results, flops = str(node.target), example(node), product_flops(node)
-        if name not in self.lacking:
-            self.lacking.add(name)
-            self.b.warn(
-                f"`{name}` is priced as one pass over its tensors, and cannot run: {reason}"
-            )
+        name, results = str(node.target), example(node)
         try:
-            types = tuple(map(self.nearest_type, tensors_in(results)))
-            flops = None if flops is None else self.sizes.size(flops)
+            types = tuple(map(self.sizes.type, tensors_in(results)))
+            cost, pricing = self._cost(node, types[0])
         except Unsupported as error:
             raise ProgramError(
                 f"`{name}` cannot be analyzed: {error}",
                 span=self.b.span,
-                help="export the model with fixed sizes",
+                help="export the model with fixed sizes and dense tensors",
             ) from None
-        operands = [self.values[x] for x in node.all_input_nodes if x in self.values]
-        made = iter(
-            self.b.emit_all(Opaque(name), *operands, types=types, flops=flops, reason=reason)
-        )
+        if name not in self.lacking:
+            self.lacking.add(name)
+            self.b.warn(f"`{name}` is priced as {pricing}, and cannot run: {reason}")
+        inputs = (self.values[x] for x in node.all_input_nodes if x in self.values)
+        made = iter(self.b.emit_all(Opaque(name), *inputs, types=types, cost=cost, reason=reason))
         if isinstance(results, torch.Tensor):
             self.values[node] = next(made)
         else:
             self.values[node] = [next(made) if tensors_in([x]) else None for x in results]
+
+    def _cost(self, node: Any, result: TensorType) -> tuple[Work, str]:
+        """What it does beside reading and writing its tensors, and that in words."""
+        if group := self.groups.get(node):
+            transfer = collectives.transfer(node, group, self.sizes)
+            precision = Precision.exact if group.is_known else Precision.estimate
+            pricing = f"a collective of {group.size} devices"
+            return Work(transfer=transfer, precision=precision), pricing
+        if (flops := product_flops(node)) is not None:
+            operands = tensors_in([*map(example, node.all_input_nodes)])
+            dtype = _MULTIPLIED_AS.get(operands[0].dtype, DType.f32)
+            count = Count("matmul", TensorType.whole(dtype, (self.sizes.size(flops),)))
+            precision = Precision.upper_bound if is_ragged(node) else Precision.exact
+            return Work((count,), precision=precision), f"{dtype} products"
+        count = Count("flop", result if result.dtype.is_float else replace(result, dtype=DType.f32))
+        if node.target in _COPIES:
+            return Work((count,)), "a cast"
+        pricing = "one pass over its tensors, as its FLOPs are unknown"
+        return Work((count,), precision=Precision.estimate), pricing

@@ -3,30 +3,26 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import NoReturn
 
 from tilewright.errors import ProgramError, Span
-from tilewright.ir import Attrs, Builder, Count, DType, Node, TensorType, Value, Work
+from tilewright.ir import Attrs, Builder, Node, TensorType, Value, Work
 from tilewright.ir.op import Evaluate
 from tilewright.lazy import Array
 from tilewright.ops.composite import Composite
 
 
 class Opaque(Composite):
-    """It reads each operand and writes each result once. `flops` are those of its products, or
-    None for one FLOP for each element of its first result."""
+    """Its `cost` is a `Work` with no reads or writes: it reads each operand and writes each
+    result once."""
 
     def infer(self, operands: Sequence[TensorType], attrs: Attrs) -> tuple[TensorType, ...]:
         return tuple(attrs["types"])
 
     def work(self, node: Node) -> Work:
-        writes, flops = tuple(result.type for result in node.results), node.attrs["flops"]
-        dtype = writes[0].dtype if writes[0].dtype.is_float else DType.f32
-        count = Count("flop", replace(writes[0], dtype=dtype))
-        if flops is not None:
-            count = Count("matmul", TensorType.whole(dtype, (flops,)))
-        return Work((count,), tuple(operand.type for operand in node.operands), writes)
+        cost: Work = node.attrs["cost"]
+        reads, writes = (tuple(x.type for x in values) for values in (node.operands, node.results))
+        return cost._replace(reads=reads, writes=writes)
 
     def evaluate(self, node: Node, operands: Sequence[Array], number: Evaluate) -> NoReturn:
         self._refuse(node.attrs, node.span)

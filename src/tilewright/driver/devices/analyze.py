@@ -2,17 +2,23 @@
 
 from __future__ import annotations
 
+import functools
+from dataclasses import replace
 from typing import Any
 
+from tilewright.analysis.figures import Devices
 from tilewright.devices.cost import device_report
+from tilewright.devices.partition import held_params
 from tilewright.devices.program import build
 from tilewright.driver.devices.options import chunking
 from tilewright.errors import ProgramError
-from tilewright.ir import Function
+from tilewright.ir import Function, TensorType
+from tilewright.layout import Layout, Split
+from tilewright.schedule.inline import inline
 from tilewright.target import Target
 
 
-def analyze_devices(function: Function, count: int, target: Target, stage: str) -> dict[str, Any]:
+def analyze_devices(function: Function, count: int, target: Target, stage: str) -> Devices:
     def priced(call: Function) -> Function:
         if stage == "written":
             return call
@@ -20,7 +26,22 @@ def analyze_devices(function: Function, count: int, target: Target, stage: str) 
 
         return as_scheduled(call, target)
 
+    @functools.cache
+    def report() -> dict[str, Any]:
+        try:
+            program = build(function, count, chunking(True, target.is_gpu))
+            return device_report(program, target, priced)
+        except ProgramError as error:
+            return {"count": count, "refused": f"{error.span}: {error.message}"}
+
+    return Devices(_as_held(function), report)
+
+
+def _as_held(function: Function) -> list[TensorType]:
+    types = [param.type for param in function.body.params]
     try:
-        return device_report(build(function, count, chunking(True, target.is_gpu)), target, priced)
-    except ProgramError as error:
-        return {"count": count, "refused": f"{error.span}: {error.message}"}
+        held = held_params(inline(function))
+    except ProgramError:  # the report gives the reason
+        return types
+    layouts = (Layout(tuple(Split(cut.axis, cut.dim) for cut in own.cuts)) for own in held)
+    return [replace(type, layout=layout) for type, layout in zip(types, layouts, strict=True)]
