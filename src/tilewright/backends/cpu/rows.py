@@ -77,7 +77,7 @@ class _Rows:
                     body.overrides[term] = functools.partial(self.slot, row)
             if stores_row:
                 with sweep.loops(body, self.others):
-                    sweep.vectors(body, "0", self.length, lambda _: self.store(not kept))
+                    self.along_row(lambda _: self.store(not kept))
             else:
                 body.store()
         return sweep.launch(
@@ -130,17 +130,22 @@ class _Rows:
                 self.prefetch()
 
         with sweep.loops(body, self.others):
-            if wide:
-                self.in_runs(wide, ways, accumulate)
-            else:
-                sweep.vectors(body, "0", self.length, accumulate, ways)
+            self.along_row(accumulate, ways, wide)
         for total in totals:
             self.merge_lanes(total, ways, total in wide)
 
-    def in_runs(self, wide: Sequence[Accumulator], ways: int, emit: Callable[[int], None]) -> None:
-        body = self.body
+    def along_row(
+        self, emit: Callable[[int], None], ways: int = 1, wide: Sequence[Accumulator] = ()
+    ) -> None:
+        """A long row goes in runs, between which `wide` sums move into f64 and the kernel polls."""
+        body, is_long = self.body, sweep.most_summed(self.nest) > sweep.LONG_UNIT
+        if not (wide or is_long):
+            sweep.vectors(body, "0", self.length, emit, ways)
+            return
         with body.block(f"for (int64_t run = 0; run < {self.length}; run += {_F32_RUN})"):
             body.add(f"const int64_t run_end = tw_min(run + {_F32_RUN}, {self.length});")
+            if is_long:
+                sweep.poll(body, "run_end - run")
             sweep.vectors(body, "run", "run_end", emit, ways)
             for total in wide:
                 parts = [f"{total.name}_{way}" for way in range(ways)]

@@ -30,6 +30,7 @@ class _Strips:
         self.body, self.nest, self.choices = body, body.nest, choices
         self.axis = body.vector_axis
         self.inner = [*self.nest.reduced] or self.transposed_axes()
+        self.widest = min(sym.upper_bound(self.nest.extents[self.axis]), choices.strip)
         self.scratch = 0
 
     def transposed_axes(self) -> list[int]:
@@ -87,6 +88,8 @@ class _Strips:
             body.block(f"for (int64_t top = 0; top < {rows}; top += {band})"),
         ):
             body.add(f"const int64_t bottom = tw_min(top + {band}, {rows});")
+            if sweep.most_summed(self.nest) * self.widest > sweep.LONG_UNIT:
+                sweep.poll(body, f"({self.stop} - {self.start}) * {band}")
             self.across(emit)
 
     def down_band(self) -> AbstractContextManager[None]:

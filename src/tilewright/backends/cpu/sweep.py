@@ -15,6 +15,13 @@ from tilewright.lower.nest import LOAD, STORE, Access, Nest, Term
 from tilewright.ops import elementwise as ew
 from tilewright.ops.reduce import ABS_MAX, MEAN, Reduction
 
+LONG_UNIT = 1 << 24
+"""A unit of work that may have more elements than this polls for an interrupt on its way."""
+
+
+def poll(body: Body, cycles: str) -> None:
+    body.add(f"if (TW_POLL(cx, {cycles})) return 1;")
+
 
 def passes(nest: Nest) -> list[list[Term]]:
     """The reductions, grouped so that each needs only those of earlier groups."""
@@ -156,6 +163,7 @@ def launch(
         *cut,
     ]
     if scratch == "0":  # a direct call lets the C compiler inline a tiny kernel into its loop
-        lines.append(f"if (threads == 1) return @_task(cx, args, 0, {unit_count(counts)}, 0);")
+        direct = f"@_task(cx, args, 0, {unit_count(counts)}, 0)"
+        lines.append(f"if (threads == 1 && cx->credit >= 0) return {direct};")
     lines.append(f"return cx->launch(cx, @_task, args, {unit_count(counts)}, threads, {scratch});")
     return body.finish(lines, fields)

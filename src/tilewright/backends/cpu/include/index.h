@@ -33,8 +33,9 @@ TW_INLINE int64_t tw_share(int64_t whole, int64_t part, int64_t parts) {
   return whole * part / parts;
 }
 
-/* A thread is worth waking for `least` cycles of work. */
-TW_INLINE int tw_threads(const tw_context *cx, double cycles, double least) {
+/* Charges a kernel's work to the credit. A thread is worth waking for `least` cycles of it. */
+TW_INLINE int tw_threads(tw_context *cx, double cycles, double least) {
+  cx->credit -= (int64_t)(cycles < 1e18 ? cycles : 1e18);
   return cycles >= least * cx->threads ? cx->threads : cycles < 2 * least ? 1 : (int)(cycles / least);
 }
 

@@ -123,6 +123,8 @@ class _Tiled:
             body.add("uint64_t run = -1;")
         with body.block("for (int64_t row = top, high; row < bottom; row += high)"):
             body.add(f"high = tw_tile_height(bottom - row, {high}, {self.third});")
+            if sym.upper_bound(sym.product(self.nest.extents)) > sweep.LONG_UNIT << 6:
+                sweep.poll(body, f"(right - left) * deep * {high} / {FULL}")
             lefts = {term: self.left(term, at) for at, term in enumerate(product.lefts)}
             bands = {
                 term: self.area(f"band{at}", f"{high} * block_width")
