@@ -1,10 +1,18 @@
-"""Times rivals in turn within one process, so that each meets the same noise."""
+"""Times rivals in turn within one process, so that each meets the same noise.
 
+Importing it hides the user's tuning database, so that a benchmark times the default schedules.
+"""
+
+import os
 import statistics
+import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
 
 from tilewright.target.host import host_cpu
+
+_DATA = tempfile.TemporaryDirectory()
+os.environ.setdefault("TILEWRIGHT_DB", os.path.join(_DATA.name, "tuning.sqlite"))
 
 _REST_S = 0.15
 """Long enough for OpenBLAS, OpenMP and our own workers to stop spinning."""

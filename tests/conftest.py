@@ -1,4 +1,4 @@
-"""Tests verify the IR after each pass, and never touch the user's cache or calibration."""
+"""Tests verify the IR after each pass, and never touch the user's cache, tuning or calibration."""
 
 import functools
 import os
@@ -6,6 +6,8 @@ import os
 import pytest
 
 os.environ["TILEWRIGHT_VERIFY"] = "1"
+for name in ("TILEWRIGHT_DB", "TILEWRIGHT_CACHE_MIB"):
+    os.environ.pop(name, None)
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -13,6 +15,7 @@ def _temporary_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TILEWRIGHT_CACHE_DIR", str(tmp_path_factory.mktemp("cache")))
         patch.setenv("XDG_CONFIG_HOME", str(tmp_path_factory.mktemp("config")))
+        patch.setenv("XDG_DATA_HOME", str(tmp_path_factory.mktemp("data")))
         yield
 
 

@@ -87,13 +87,49 @@ def test_a_read_only_cache_serves_hits_and_survives_misses(store, monkeypatch):
     monkeypatch.setattr(os, "replace", refuse)
     assert answer(10) == 10
     assert toolchain.build_library(SOURCE, ["-DVALUE=9"]) == kept
-    assert [path for path in store.rglob("*") if path.is_file()] == [kept]
+    assert [*store.glob("v1/*/*")] == [kept]
 
 
 def test_the_cache_may_be_deleted_at_any_time(store):
     answer(11)
     shutil.rmtree(store)
     assert answer(11) == 11
+
+
+def stored_long_ago(number):
+    path = cache.store(cache.key_of(number), ".bin", bytes(100_000))
+    os.utime(path.parent, (number, number))
+    return path
+
+
+def test_the_entries_that_were_used_longest_ago_are_evicted(store, monkeypatch):
+    monkeypatch.setenv("TILEWRIGHT_CACHE_MIB", "2")
+    loaded = toolchain.load_library(SOURCE, ["-DVALUE=12"])
+    os.utime(os.path.dirname(loaded._name), (0, 0))
+    others = [store / "tuning.sqlite", store / "v1" / "notes"]
+    for path in others:
+        path.touch()
+    paths = [stored_long_ago(1)]
+    assert cache.find(cache.key_of(1)) == paths[0]
+    for number in range(2, 60):
+        paths.append(stored_long_ago(number))
+        assert sum(path.stat().st_size for path in store.rglob("*.*")) <= 2 << 20
+    kept = [path for path in paths if path.exists()]
+    assert len(kept) > 12 and kept == [paths[0], *paths[1 - len(kept) :]]
+    assert all(path.exists() for path in others)
+    assert not os.path.exists(loaded._name) and loaded.answer() == 12
+
+
+def test_a_cache_that_had_no_limit_is_cut_down_at_once(store, monkeypatch):
+    paths = [*map(stored_long_ago, range(30))]
+    (store / "v1.tally").unlink()
+    monkeypatch.setenv("TILEWRIGHT_CACHE_MIB", "1")
+    assert answer(13) == 13 and 4 < sum(path.exists() for path in paths) < 10
+    monkeypatch.setenv("TILEWRIGHT_CACHE_MIB", "0")
+    assert answer(14) == 14 and not any(path.exists() for path in paths)
+    monkeypatch.setenv("TILEWRIGHT_CACHE_MIB", "1G")
+    with pytest.raises(ToolchainError, match="whole number of MiB, not `1G`"):
+        answer(15)
 
 
 def test_the_default_directory_follows_xdg(tmp_path, monkeypatch):

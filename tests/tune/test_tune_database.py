@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+import shutil
 import sqlite3
 import subprocess
 import sys
@@ -14,7 +15,8 @@ from sampling import matmul, space_of
 
 import tilewright as tw
 from tilewright.runtime.database import Database
-from tilewright.runtime.records import Record, Trial
+from tilewright.runtime.exchange import entries_of
+from tilewright.runtime.records import Record, Trial, default_path
 
 PROGRAM = matmul(24, 16, 16)
 SCHEDULE = "tilewright schedule 1\nmatmul0.unroll = 7\n"
@@ -43,6 +45,52 @@ def test_compile_finds_a_record_by_itself(path):
     file_record(path)
     assert tw.compile(matmul(24, 16, 16)).kernels[0].choices.unroll == 7
     assert unroll(space_of(PROGRAM).workload, "default") != 7
+
+
+@pytest.fixture
+def places(scratch, monkeypatch):
+    """The database's place in the cache directory, and with the user's data."""
+    monkeypatch.setenv("TILEWRIGHT_CACHE_DIR", str(scratch / "cache"))
+    monkeypatch.setenv("XDG_DATA_HOME", str(scratch / "data"))
+    return scratch / "cache/tuning.sqlite", scratch / "data/tilewright/tuning.sqlite"
+
+
+def test_a_database_in_the_cache_is_carried_over_whole(places):
+    cached, kept = places
+    other = matmul(25, 16, 16)
+    file_record(cached)
+    file_record(cached, other, is_predicted=True)
+    before = cached.read_bytes()
+    assert unroll(space_of(PROGRAM).workload) == 7 and cached.read_bytes() == before
+    with Database(cached) as old, Database(kept) as new:
+        assert len(entries := [*entries_of(old)]) == 6 and [*entries_of(new)] == entries
+    shutil.rmtree(cached.parent)
+    assert unroll(space_of(other).workload) == 7 and default_path() == kept
+
+
+def test_it_is_merged_once_and_again_if_it_changes(places):
+    cached, kept = places
+    file_record(cached)
+    file_record(kept, schedule=SCHEDULE.replace("7", "5"), seconds=0.5)
+    assert unroll(space_of(PROGRAM).workload) == 5
+    kept.unlink()
+    assert space_of(PROGRAM).workload.trace() is None
+    file_record(cached, matmul(25, 16, 16))
+    os.utime(cached, (1, 1))
+    assert unroll(space_of(matmul(25, 16, 16)).workload) == 7
+
+
+def test_one_that_cannot_be_carried_over_is_not_lost(places, scratch):
+    cached, kept = places
+    file_record(cached)
+    (scratch / "data").write_text("a file, where the directory should be")
+    assert unroll(space_of(PROGRAM).workload) == 7
+    (scratch / "data").unlink()
+    file_record(kept)
+    cached.write_bytes(damaged := cached.read_bytes()[:5000])
+    with pytest.warns(tw.TilewrightWarning, match="was not merged"):
+        assert unroll(space_of(PROGRAM).workload) == 7
+    assert cached.read_bytes() == damaged
 
 
 def test_a_record_is_for_one_shape_dtype_and_target(path):

@@ -3,6 +3,9 @@
 An entry is `<directory>/v1/<key>/<digest><suffix>`: the key hashes all that went into the file, and
 the digest hashes the file itself. A reader trusts only a file that matches its own name, so no
 lock is needed, and a torn or damaged entry is simply a miss that the next build replaces.
+
+The entries that were used longest ago make way for new ones. Any process may evict at any time: a
+library that is loaded outlives its file, and an entry that was just found or written is spared.
 """
 
 from __future__ import annotations
@@ -12,26 +15,29 @@ import contextlib
 import functools
 import hashlib
 import os
+import re
 import shutil
-import sys
 import tempfile
-from collections.abc import Iterator
+import time
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from tilewright.errors import ToolchainError
-from tilewright.runtime.files import replacing
+from tilewright.runtime.files import replacing, user_directory
 
 VERSION = 1
+_USUAL_MIB = 1024
+_DIGITS = 32
+_BLOCK = 4096
+_SWEEPS_PER_TURNOVER = 8
+_SPARED_SECONDS = 10
 
 
 def directory() -> Path:
     """TILEWRIGHT_CACHE_DIR, or our folder in the user's cache directory."""
     if chosen := os.environ.get("TILEWRIGHT_CACHE_DIR"):
         return Path(os.path.abspath(os.path.expanduser(chosen)))
-    base = os.environ.get("XDG_CACHE_HOME", "")
-    if not os.path.isabs(base):
-        base = os.path.expanduser("~/Library/Caches" if sys.platform == "darwin" else "~/.cache")
-    return Path(base, "tilewright") if os.path.isabs(base) else private_directory()
+    return user_directory("XDG_CACHE_HOME", "~/.cache", "~/Library/Caches") or private_directory()
 
 
 @functools.cache
@@ -57,6 +63,8 @@ def find(key: str) -> Path | None:
         with contextlib.suppress(OSError):
             for path in sorted(_folder(root, key).iterdir()):
                 if _is_whole(path):
+                    with contextlib.suppress(OSError):
+                        os.utime(path.parent)
                     return path
     return None
 
@@ -75,6 +83,51 @@ def store(key: str, suffix: str, content: bytes, *, private: bool = False) -> Pa
         ) from None
 
 
+def _limit() -> int:
+    setting = os.environ.get("TILEWRIGHT_CACHE_MIB", "").strip() or str(_USUAL_MIB)
+    if not re.fullmatch(r"[0-9]{1,15}", setting):
+        raise ToolchainError(
+            f"TILEWRIGHT_CACHE_MIB must be a whole number of MiB, not `{setting}`",
+            help=f"correct it, or unset it for a limit of {_USUAL_MIB} MiB",
+        )
+    return int(setting) << 20
+
+
+def _blocks(sizes: Iterable[int]) -> int:
+    """What an entry with these files takes on a disk, its folder included."""
+    return 1 + sum(-(-size // _BLOCK) for size in sizes)
+
+
+def _account(root: Path, size: int) -> None:
+    """A sweep visits every entry, so it waits until a share of the limit has been added. The tally
+    has a byte for each block since the last one; processes append to it without a lock."""
+    most, tally = _limit() // _BLOCK, root / f"v{VERSION}.tally"
+    slack, was_swept = most // _SWEEPS_PER_TURNOVER, tally.exists()
+    with tally.open("ab", buffering=0) as file:
+        file.write(bytes(_blocks([size])))
+        if was_swept and file.tell() <= slack:
+            return
+        file.truncate(0)
+    _evict(root / f"v{VERSION}", most - slack)
+
+
+def _evict(entries: Path, most_blocks: int) -> None:
+    found = []
+    for folder in entries.glob("[0-9a-f]" * _DIGITS):
+        with contextlib.suppress(OSError):
+            blocks = _blocks(path.stat().st_size for path in folder.iterdir())
+            found.append((folder.stat().st_mtime, blocks, folder))
+    excess = sum(blocks for _, blocks, _ in found) - most_blocks
+    for _, blocks, folder in sorted(found):
+        if excess <= 0:
+            break
+        with contextlib.suppress(OSError):
+            if abs(time.time() - folder.stat().st_mtime) < _SPARED_SECONDS:
+                continue
+            shutil.rmtree(folder)
+        excess -= blocks
+
+
 def _roots() -> Iterator[Path]:
     if private_directory.cache_info().currsize:
         yield private_directory()
@@ -88,6 +141,8 @@ def _write(root: Path, key: str, suffix: str, content: bytes) -> Path:
     path = folder / (_digest(content) + suffix)
     with replacing(path, 0o755) as file:
         file.write(content)
+    with contextlib.suppress(OSError):
+        _account(root, len(content))
     return path
 
 
@@ -103,4 +158,4 @@ def _is_whole(path: Path) -> bool:
 
 
 def _digest(content: bytes) -> str:
-    return hashlib.sha256(content).hexdigest()[:32]
+    return hashlib.sha256(content).hexdigest()[:_DIGITS]

@@ -21,12 +21,16 @@ Entry: TypeAlias = tuple[str, Task | Trial | Record]
 """A row, and the key of its task."""
 
 
-def export(database: Database) -> Iterator[str]:
-    yield json.dumps({"format": _FORMAT, "version": VERSION}) + "\n"
+def entries_of(database: Database) -> Iterator[Entry]:
     for task in database.tasks():
         for row in filter(None, (task, *database.trials(task.key), database.record(task.key))):
-            kind = type(row).__name__.lower()
-            yield json.dumps({"kind": kind, "key": task.key, **row._asdict()}) + "\n"
+            yield task.key, row
+
+
+def export(database: Database) -> Iterator[str]:
+    yield json.dumps({"format": _FORMAT, "version": VERSION}) + "\n"
+    for key, row in entries_of(database):
+        yield json.dumps({"kind": type(row).__name__.lower(), "key": key, **row._asdict()}) + "\n"
 
 
 def read(path: Path) -> list[Entry]:

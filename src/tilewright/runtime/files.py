@@ -1,13 +1,22 @@
-"""Files that appear whole or not at all."""
+"""The user's directories, and files that appear whole or not at all."""
 
 from __future__ import annotations
 
 import contextlib
 import os
 import stat
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import BinaryIO
+
+
+def user_directory(variable: str, usual: str, on_macos: str) -> Path | None:
+    """Our folder in one of the XDG base directories. None if the user has no home."""
+    base = os.environ.get(variable, "")
+    if not os.path.isabs(base):
+        base = os.path.expanduser(on_macos if sys.platform == "darwin" else usual)
+    return Path(base, "tilewright") if os.path.isabs(base) else None
 
 
 @contextlib.contextmanager
