@@ -100,16 +100,21 @@ def run(args: argparse.Namespace) -> int:
 def _summary(name: str, array: Array) -> dict[str, Any]:
     import numpy as np
 
-    finite = array[np.isfinite(array)].astype(np.float64)
-    figures = {
-        key: getattr(finite, key)() if finite.size else None for key in ("min", "mean", "max")
-    }
+    from tilewright.driver.compare import chunks
+
+    parts = (x[np.isfinite(x)].astype(np.float64) for _, x in chunks(array))
+    rows = np.array([(x.size, x.min(), x.sum(), x.max()) for x in parts if x.size])
+    count, figures = 0, dict.fromkeys(("min", "mean", "max"))
+    if rows.size:
+        counts, lows, sums, highs = rows.T
+        count = int(counts.sum())
+        figures = {"min": lows.min(), "mean": sums.sum() / count, "max": highs.max()}
     return {
         "name": name,
         "dtype": options.dtype_name(array),
         "shape": [*array.shape],
         **figures,
-        "not_finite": array.size - finite.size,
+        "not_finite": array.size - count,
     }
 
 

@@ -11,9 +11,11 @@ import numpy as np
 
 from tilewright import interp
 from tilewright.driver import compare
-from tilewright.driver.compare import Verdict
+from tilewright.driver.blockwise import blockwise
+from tilewright.driver.compare import Scale, Verdict
 from tilewright.driver.inputs import Arguments, Inputs, Recipe
 from tilewright.driver.jitter import jittered
+from tilewright.driver.room import MOST_INTERPRETED, require_room
 from tilewright.driver.rounding import rounding_noise
 from tilewright.errors import ExecutionError
 from tilewright.ir import Function
@@ -38,7 +40,9 @@ class Reference:
     def __init__(self, function: Function, given: Mapping[str, Array], seed: int = 0) -> None:
         self._function = function
         self._seed = seed
+        require_room(function, 2, MOST_INTERPRETED)
         inputs = Inputs(function, given, seed)
+        self._blockwise = blockwise(function)
         self._noise = rounding_noise(function)
         self.drawn = [parameter.name for parameter in inputs.drawn]
         least = math.inf
@@ -52,26 +56,31 @@ class Reference:
     def judge(self, at: int, actual: Array, expected: Array) -> Verdict:
         """Whether result `at` differs from `expected` by no more than rounding explains."""
         noise = self._noise[at]
-        magnitude = compare.finite_magnitude(expected)
-        typical = _typical(magnitude)
+        typical = _typical(expected)
         rtol = atol = 0.0
         if noise and compare.is_float(actual):
             rtol = min(_SAFETY * noise, _LOOSEST)
             tiniest = float(ml_dtypes.finfo(actual.dtype).smallest_subnormal)
             atol = max(rtol * typical, 2 * tiniest, 2.0**-126)
-        allowed = atol + rtol * magnitude
+
+        def allowed(part: slice, wanted: Array) -> Array:
+            return atol + rtol * compare.finite_magnitude(wanted)
+
+        def loosest(part: slice, wanted: Array) -> Array:
+            return _LOOSEST * (compare.finite_magnitude(wanted) + typical)
+
         verdict = _within(actual, expected, allowed, atol=atol, rtol=rtol)
         if not verdict.passed and noise:
             verdict = self._judge_by_trials(at, actual, expected, allowed, verdict)
-            unchecked = compare.distance(actual, expected) > _LOOSEST * (magnitude + typical)
-            if verdict.passed and np.count_nonzero(unchecked) > _MOST_UNCHECKED * actual.size:
+            unchecked = compare.Errors(actual, expected, loosest).over
+            if verdict.passed and unchecked > _MOST_UNCHECKED * actual.size:
                 verdict.passed = False
                 verdict.note = (
                     "inconclusive: the results differ, but rounding alone moves them as far; "
                     "check with real data (--inputs), or with smaller sizes"
                 )
-        if verdict.passed and expected.size and not magnitude.any():
-            if np.isnan(compare.wide(expected)).all():
+        if verdict.passed and expected.size and not typical:
+            if all(np.isnan(x).all() for _, x in compare.chunks(expected)):
                 verdict.passed = False
                 verdict.note = (
                     "inconclusive: every expected value is NaN; give inputs that suit the "
@@ -82,25 +91,35 @@ class Reference:
         return verdict
 
     def _interpret(self, arguments: Arguments) -> list[Array]:
-        return interp.run(self._function, [*arguments.values()], {})
+        return interp.run(self._blockwise, [*arguments.values()], {})
 
     def _judge_by_trials(
-        self, at: int, actual: Array, expected: Array, allowed: Array, strict: Verdict
+        self, at: int, actual: Array, expected: Array, allowed: Scale, strict: Verdict
     ) -> Verdict:
         """Allows each element what random rounding does to it, which tells a cancellation or a
         threshold from a wrong answer. Trials go on while they explain more."""
         function = jittered(self._function, self._seed)
         bounds = {name: strict.figures[name] for name in ("atol", "rtol")}
         verdict = strict
+        moves = np.zeros(expected.size, np.float32)
+
+        def trial() -> None:
+            result = interp.run(function, [*self.arguments.values()], {})[at]
+            for part, moved, plain in compare.chunks(result, self.results[at]):
+                move = compare.distance(moved, plain)
+                move = np.where(move > np.finfo(np.float32).max, 0.0, move)
+                moves[part] = np.maximum(moves[part], move)
+
+        def widened(part: slice, wanted: Array) -> Array:
+            return np.maximum(allowed(part, wanted), _SAFETY * compare.wide(moves[part]))
+
         for _ in range(_MOST_TRIALS // _TRIALS_A_ROUND):
             for _ in range(_TRIALS_A_ROUND):
                 with contextlib.suppress(ExecutionError):  # an index may come from a float
-                    result = interp.run(function, [*self.arguments.values()], {})[at]
-                    move = compare.distance(result, self.results[at])
-                    allowed = np.maximum(allowed, np.where(np.isinf(move), 0.0, _SAFETY * move))
+                    trial()
             before, verdict = (
                 verdict.figures["mismatched"],
-                _within(actual, expected, allowed, **bounds),
+                _within(actual, expected, widened, **bounds),
             )
             left = verdict.figures["mismatched"]
             if not left or (left > _FEW and left > before / 2):
@@ -109,12 +128,12 @@ class Reference:
         return verdict
 
 
-def _within(actual: Array, expected: Array, allowed: Array, **figures: float) -> Verdict:
+def _within(actual: Array, expected: Array, allowed: Scale, **figures: float) -> Verdict:
     """Rounding brings few elements near their bound. If most are, the error is systematic."""
-    verdict = compare.within("default", actual, expected, allowed, **figures)
+    errors = compare.Errors(actual, expected, allowed)
+    verdict = errors.verdict("default", **figures)
     if verdict.passed and actual.size:
-        shares = compare.ratio(compare.distance(actual, expected), allowed)
-        verdict.figures["rms_share"] = share = float(np.sqrt(np.mean(shares**2)))
+        verdict.figures["rms_share"] = share = math.sqrt(errors.squares / actual.size)
         if share > _USUAL_SHARE + 1 / math.sqrt(actual.size):
             verdict.passed = False
             verdict.note = "no element is far off, but too many are off for rounding to explain"
@@ -122,13 +141,20 @@ def _within(actual: Array, expected: Array, allowed: Array, **figures: float) ->
 
 
 def _share_not_finite(results: Sequence[Array]) -> float:
-    lost = sum(np.count_nonzero(~np.isfinite(x)) for x in results if compare.is_float(x))
+    lost = sum(compare.count_not_finite(x) for x in results if compare.is_float(x))
     return float(lost) / max(1, sum(x.size for x in results))
 
 
-def _typical(magnitude: Array) -> float:
+def _typical(expected: Array) -> float:
     """The size of an ordinary element, unmoved by zeros, masks and outliers."""
-    values = magnitude[magnitude > 0]
-    if not values.size:
+    values = np.empty(expected.size, np.float64 if expected.itemsize > 4 else np.float32)
+    count, squares = 0, 0.0
+    for _, chunk in compare.chunks(expected):
+        magnitude = compare.finite_magnitude(chunk)
+        kept = magnitude[magnitude > 0]
+        values[count : count + kept.size] = kept
+        count, squares = count + kept.size, squares + float(np.sum(kept**2))
+    if not count:
         return 0.0
-    return min(float(np.sqrt(np.mean(values**2))), 3 * float(np.quantile(values, 0.25)))
+    quartile = float(np.quantile(values[:count], 0.25, overwrite_input=True))
+    return min(math.sqrt(squares / count), 3 * quartile)

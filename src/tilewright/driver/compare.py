@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import ml_dtypes
 import numpy as np
 
 from tilewright.lazy import Array
+
+CHUNK = 1 << 16
 
 
 class Element(NamedTuple):
@@ -60,39 +62,69 @@ def ratio(gap: Array, scale: Array) -> Array:
         return np.where(gap == 0, 0.0, np.where(np.isinf(gap), np.inf, gap / scale))
 
 
-def worst_element(actual: Array, expected: Array, badness: Array, gap: Array) -> Element | None:
-    if not actual.size:
-        return None
-    flat = np.argmax(np.where(badness == badness.max(), gap, -1.0))
+def chunks(*arrays: Array) -> Iterator[tuple[Any, ...]]:
+    """A slice of the flat positions and each array's elements there, few enough to widen."""
+    flat = [x.reshape(-1) if x.flags.c_contiguous else x.flat for x in arrays]
+    for start in range(0, arrays[0].size, CHUNK):
+        part = slice(start, start + CHUNK)
+        yield part, *(x[part] for x in flat)
+
+
+Scale: TypeAlias = Callable[[slice, Array], Any]
+"""What the errors of a chunk are measured against, from its place and its expected values."""
+
+
+class Errors:
+    """The distance of each element from the expected one, as a share of its scale."""
+
+    def __init__(self, actual: Array, expected: Array, scale: Scale) -> None:
+        self.max_abs = self.squares = 0.0
+        self.over = 0
+        """How many shares pass 1."""
+        worst, flat = (0.0, -1.0), 0
+        for part, got, wanted in chunks(actual, expected):
+            gap = distance(got, wanted)
+            shares = ratio(gap, scale(part, wanted))
+            self.max_abs = max(self.max_abs, float(gap.max()))
+            self.squares += _squares(shares)
+            self.over += int(np.count_nonzero(shares > 1))
+            at = int(np.argmax(np.where(shares == shares.max(), gap, -1.0)))
+            if (own := (float(shares[at]), float(gap[at]))) > worst:
+                worst, flat = own, part.start + at
+        self.max_share = worst[0]
+        self.worst = _element(actual, expected, flat) if actual.size else None
+
+    def verdict(self, test: str, **figures: float) -> Verdict:
+        """Whether every element is within its scale."""
+        figures |= {"max_abs": self.max_abs, "mismatched": self.over}
+        return Verdict(test, not self.over, figures, self.worst)
+
+
+def _squares(values: Array) -> float:
+    with np.errstate(over="ignore"):
+        return float(np.square(values).sum())
+
+
+def _element(actual: Array, expected: Array, flat: int) -> Element:
     at = tuple(map(int, np.unravel_index(flat, actual.shape)))
     values = (float(x[at]) if is_float(x) else int(x[at]) for x in (actual, expected))
     return Element(at, *values)
 
 
-def within(test: str, actual: Array, expected: Array, allowed: Array, **figures: float) -> Verdict:
-    gap = distance(actual, expected)
-    badness = ratio(gap, allowed)
-    wrong = int(np.count_nonzero(badness > 1))
-    figures |= {"max_abs": float(gap.max(initial=0)), "mismatched": wrong}
-    return Verdict(test, not wrong, figures, worst_element(actual, expected, badness, gap))
-
-
 def _allclose(actual: Array, expected: Array, atol: float, rtol: float) -> Verdict:
-    allowed = atol + rtol * finite_magnitude(expected)
-    return within("allclose", actual, expected, allowed, atol=atol, rtol=rtol)
+    errors = Errors(actual, expected, lambda _, x: atol + rtol * finite_magnitude(x))
+    return errors.verdict("allclose", atol=atol, rtol=rtol)
 
 
 def _equal(actual: Array, expected: Array) -> Verdict:
-    return within("equal", actual, expected, 0.0)
+    return Errors(actual, expected, lambda *_: 0.0).verdict("equal")
 
 
 def _largest(test: str, scale: Callable[[Array, Array], Array]) -> Callable[..., Verdict]:
     def compare(actual: Array, expected: Array, max: float) -> Verdict:
-        gap = distance(actual, expected)
-        errors = ratio(gap, scale(actual, expected))
-        value = float(errors.max(initial=0))
-        worst = worst_element(actual, expected, errors, gap)
-        return Verdict(test, value <= max, {test: value, "max": max}, worst)
+        errors = Errors(actual, expected, lambda _, x: scale(actual, x))
+        value = errors.max_share
+        return Verdict(test, value <= max, {test: value, "max": max}, errors.worst)
 
     return compare
 
@@ -106,29 +138,38 @@ def _spacing(actual: Array, expected: Array) -> Array:
     return np.ldexp(float(info.eps), exponent - 1)
 
 
+def _norm(array: Array) -> float:
+    return math.sqrt(sum(_squares(finite_magnitude(x)) for _, x in chunks(array)))
+
+
 def _rel_l2(actual: Array, expected: Array, max: float) -> Verdict:
-    gap = distance(actual, expected)
-    value = float(ratio(np.linalg.norm(gap), np.linalg.norm(finite_magnitude(expected))))
-    worst = worst_element(actual, expected, gap, gap)
-    return Verdict("rel_l2", value <= max, {"rel_l2": value, "max": max}, worst)
+    errors = Errors(actual, expected, lambda *_: 1.0)
+    value = float(ratio(np.sqrt(errors.squares), _norm(expected)))
+    return Verdict("rel_l2", value <= max, {"rel_l2": value, "max": max}, errors.worst)
 
 
 def _cosine(actual: Array, expected: Array, min: float) -> Verdict:
-    gap = distance(actual, expected)
-    left, right = (np.nan_to_num(wide(x), posinf=0, neginf=0).ravel() for x in (actual, expected))
-    lengths = float(np.linalg.norm(left) * np.linalg.norm(right))
-    if not gap.any() or np.isinf(gap).any():
-        value = math.nan if gap.any() else 1.0
+    errors = Errors(actual, expected, lambda *_: 1.0)
+    if errors.max_abs in (0, math.inf):
+        value = math.nan if errors.max_abs else 1.0
     else:
-        value = float(left @ right) / lengths if lengths else 0.0
-    worst = worst_element(actual, expected, gap, gap)
-    return Verdict("cosine", value >= min, {"cosine": value, "min": min}, worst)
+        products = (
+            float(np.dot(*(np.nan_to_num(wide(x), posinf=0, neginf=0) for x in pair)))
+            for _, *pair in chunks(actual, expected)
+        )
+        lengths = _norm(actual) * _norm(expected)
+        value = sum(products) / lengths if lengths else 0.0
+    return Verdict("cosine", value >= min, {"cosine": value, "min": min}, errors.worst)
+
+
+def count_not_finite(array: Array) -> int:
+    return sum(int(np.count_nonzero(~np.isfinite(x))) for _, x in chunks(array))
 
 
 def _nan_inf(actual: Array, expected: Array) -> Verdict:
-    bad = ~np.isfinite(wide(actual))
-    worst = worst_element(actual, expected, bad, bad) if bad.any() else None
-    return Verdict("nan_inf", not worst, {"not_finite": int(np.count_nonzero(bad))}, worst)
+    count = count_not_finite(actual)
+    worst = _element(actual, expected, int(np.argmin(np.isfinite(actual)))) if count else None
+    return Verdict("nan_inf", not count, {"not_finite": count}, worst)
 
 
 _TESTS: dict[str, Callable[..., Verdict]] = {

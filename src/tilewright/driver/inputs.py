@@ -10,7 +10,9 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from tilewright import sym
+from tilewright.driver.compare import chunks
 from tilewright.driver.dataflow import Dataflow, typical
+from tilewright.driver.room import MOST_COMPILED, require_room
 from tilewright.errors import ExecutionError
 from tilewright.ir import READ_INDEX, DType, Function, Node
 from tilewright.lazy import Array
@@ -93,6 +95,7 @@ class Inputs:
 
     def __init__(self, function: Function, given: Mapping[str, Array], seed: int) -> None:
         check_inlined_size(function)  # finding the uses follows every call
+        require_room(function, 1, MOST_COMPILED)
         self._parameters = parameters(function)
         self._given = given
         self._seed = seed
@@ -126,21 +129,33 @@ class Inputs:
 
     def _array(self, parameter: Parameter, recipe: Recipe) -> Array:
         rng = np.random.default_rng([self._seed, zlib.crc32(parameter.name.encode())])
-        dtype, at = parameter.type.dtype, parameter.position
+        dtype = parameter.type.dtype
         shape = tuple(sym.evaluate(size, {}) for size in parameter.type.stored_shape)
-        if dtype.is_float:
-            fan_in = max(1, self._uses.fan_in.get(at, 1))
-            if recipe.is_positive or dtype is DType.f8e8m0:  # it has no sign
-                values = (rng.random(shape, np.float32) + 0.5) / fan_in
-            else:
-                values = rng.standard_normal(shape, np.float32) / math.sqrt(fan_in)
-            return convert(values * (1 if parameter.is_const else recipe.gain), dtype)
-        if not dtype.is_integer:
-            return np.asarray(rng.random(shape) < 0.5)
+        if dtype.is_integer:
+            return np.asarray(rng.integers(*self._range(parameter, recipe), shape, dtype.numpy))
+        array = np.empty(shape, dtype.numpy)
+        for _, chunk in chunks(array):
+            chunk[:] = self._values(rng, chunk.size, parameter, recipe)
+        return array
+
+    def _values(
+        self, rng: np.random.Generator, count: int, parameter: Parameter, recipe: Recipe
+    ) -> Array:
+        dtype = parameter.type.dtype
+        if not dtype.is_float:
+            return rng.random(count) < 0.5
+        fan_in = max(1, self._uses.fan_in.get(parameter.position, 1))
+        if recipe.is_positive or dtype is DType.f8e8m0:  # it has no sign
+            values = (rng.random(count, np.float32) + 0.5) / fan_in
+        else:
+            values = rng.standard_normal(count, np.float32) / math.sqrt(fan_in)
+        return convert(values * (1 if parameter.is_const else recipe.gain), dtype)
+
+    def _range(self, parameter: Parameter, recipe: Recipe) -> tuple[int, int]:
+        dtype, at = parameter.type.dtype, parameter.position
         low, limit = max(-_PLAIN_INTEGERS, int(dtype.lowest)), _PLAIN_INTEGERS
         if at in self._uses.limits or any(at in used for used in self._uses.scalars.values()):
             low, limit = 0, self._uses.limits.get(at, _UNGUIDED_INDEX)
         if recipe.is_positive or recipe.index_share < 1:
             low = 0
-        limit = min(max(1, int(limit * recipe.index_share)), int(dtype.highest) + 1)
-        return np.asarray(rng.integers(low, limit, shape, dtype.numpy))
+        return low, min(max(1, int(limit * recipe.index_share)), int(dtype.highest) + 1)

@@ -50,14 +50,17 @@ class Matmul(Op):
     def evaluate(
         self, node: Node, operands: Sequence[Array], number: Evaluate
     ) -> tuple[Array, ...]:
+        return (convert(self.unrounded(node, operands, number), node.result.type.dtype),)
+
+    def unrounded(self, node: Node, operands: Sequence[Array], number: Evaluate) -> Array:
         dtype = node.result.type.dtype
         *batch, rows, columns = map(number, node.result.type.extents)
         depth = min(operands[0].shape[-1], operands[1].shape[-2])
         left = clip_to(operands[0], [*batch, rows, depth])
         right = clip_to(operands[1], [*batch, depth, columns])
         if dtype.is_float:
-            return (convert(np.matmul(widen(left), widen(right)), dtype),)
-        return (np.matmul(convert(left, dtype), convert(right, dtype)),)
+            return np.matmul(widen(left), widen(right))
+        return np.matmul(convert(left, dtype), convert(right, dtype))
 
     def work(self, node: Node) -> Work:
         left, right = (operand.type for operand in node.operands)

@@ -54,6 +54,9 @@ class Reduction(Op):
     def evaluate(
         self, node: Node, operands: Sequence[Array], number: Evaluate
     ) -> tuple[Array, ...]:
+        return (convert(self.unrounded(node, operands, number), node.result.type.dtype),)
+
+    def unrounded(self, node: Node, operands: Sequence[Array], number: Evaluate) -> Array:
         dtype, dims = node.result.type.dtype, node.attrs["dims"]
         x = widen(operands[0])
         if self is ABS_MAX:
@@ -62,7 +65,7 @@ class Reduction(Op):
         result = ufunc.reduce(x, axis=dims, keepdims=True, initial=self.identity(dtype))
         if self is MEAN:
             result = result / np.prod([x.shape[dim] for dim in dims])
-        return (convert(result, dtype),)
+        return result
 
     def over(self, b: Builder, x: Value, dims: tuple[int, ...]) -> Value:
         """As passes emit it: a kernel has no loop to reduce along where every axis is a unit."""
