@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tilewright import frontend, interp
 from tilewright.driver.nested import nested
+from tilewright.driver.recipe import PackedRecipe, Recipe
 from tilewright.errors import ArgumentError, TilewrightWarning, render
 from tilewright.ir import Function
 from tilewright.lazy import Array
@@ -27,7 +28,7 @@ BUILDING = threading.RLock()
 """Symbolic integers are interned in one table, which two threads must not extend at once."""
 
 
-class _Bound(NamedTuple):
+class Bound(NamedTuple):
     """A function, and private copies of its weights by parameter position."""
 
     function: Function
@@ -39,7 +40,7 @@ class _Bound(NamedTuple):
 class Interpreted(Runnable):
     """A program that NumPy runs op by op. It defines the right answer."""
 
-    def __init__(self, bound: _Bound) -> None:
+    def __init__(self, bound: Bound) -> None:
         function, weights, kind, _ = bound
         count = len(function.params)
 
@@ -57,7 +58,12 @@ class Compiled(Runnable):
     """A program as native code. `source` is its C, and `kernels` has an entry per dispatch."""
 
     def __init__(
-        self, bound: _Bound, build: Build, donated: frozenset[int], threads: int | None
+        self,
+        bound: Bound,
+        build: Build,
+        donated: frozenset[int],
+        threads: int | None,
+        packed: Array | None = None,
     ) -> None:
         function, weights, kind, _ = bound
         self.source = build.source
@@ -72,8 +78,11 @@ class Compiled(Runnable):
 
         kept = {at: shape_only(x) if at in build.code.unread else x for at, x in weights.items()}
         super().__init__(function, run, kept, kind, donated, build.aliases)
-        executable = build.load(fixed, threads)
+        executable = build.load(fixed, threads, packed)
         self._call_directly(executable)
+        if not build.code.unread.isdisjoint(weights):
+            lean = build.without_statements()
+            self.recipe = PackedRecipe(lean, donated, threads, executable.packed)
 
 
 def interpret(
@@ -83,7 +92,9 @@ def interpret(
 ) -> Interpreted:
     """The program's reference meaning, as a function of arrays. The options are `compile`'s."""
     bound = _bind(program, dims, weights)
-    return nested(Interpreted(bound), bound.function)
+    flat = Interpreted(bound)
+    flat.recipe = Recipe.of(interpret, bound.function, (program, bound.dims))
+    return nested(flat, bound.function)
 
 
 def compile(
@@ -128,13 +139,27 @@ def compile(
     workload.strategy = matmul_strategy
     with BUILDING:
         build = workload.build(schedule)
+    flat: Compiled | OnGpu | Simulated
     if workload.gpu is None:
-        return nested(Compiled(bound, build, workload.donated, threads), bound.function)
-    from tilewright.driver import gpu
+        flat = Compiled(bound, build, workload.donated, threads)
+    else:
+        from tilewright.driver import gpu
 
-    kind = gpu.Simulated if simulate else gpu.OnGpu
-    code = gpu.GpuCode(build, workload.gpu)
-    flat = kind(bound.function, bound.weights, bound.kind, code, workload.donated)
+        kind = gpu.Simulated if simulate else gpu.OnGpu
+        code = gpu.GpuCode(build, workload.gpu)
+        flat = kind(bound.function, bound.weights, bound.kind, code, workload.donated)
+    flat.recipe = flat.recipe or Recipe.of(
+        compile,
+        bound.function,
+        (program, bound.dims),
+        target=workload.gpu,
+        donate=[bound.function.params[at].name for at in workload.donated],
+        threads=threads,
+        isa=isa,
+        simulate=simulate,
+        matmul_strategy=matmul_strategy,
+        schedule=schedule and (workload.trace(schedule) or schedule),
+    )
     return nested(flat, bound.function)
 
 
@@ -149,7 +174,7 @@ def prepare(
     simulate: bool,
     *,
     needs_gpu: bool,
-) -> tuple[Workload, _Bound]:
+) -> tuple[Workload, Bound]:
     """Checks the options of `compile`, and traces the program under them."""
     from tilewright.driver.workload import Workload
 
@@ -215,7 +240,7 @@ def _bind(
     dims: Mapping[str, int] | None,
     weights: Mapping[str, Any] | None,
     stacklevel: int = 3,
-) -> _Bound:
+) -> Bound:
     """Traces the program, with the dimensions fixed that the weights determine."""
     check_named(dims, weights)
     weights = weights or {}
@@ -231,10 +256,10 @@ def _bind(
     warn_about(function, stacklevel)
     kind = next((kind for _, _, kind in views if kind), arrays.NUMPY)
     copies = {p.position: dense_copy(view) for p, view, _ in views}
-    return _Bound(function, copies, kind, dims or {})
+    return Bound(function, copies, kind, dims or {})
 
 
-def _donated(bound: _Bound, donate: Any) -> frozenset[int]:
+def _donated(bound: Bound, donate: Any) -> frozenset[int]:
     names = donate if isinstance(donate, Iterable) and not isinstance(donate, str) else [donate]
     parameters = signature.named(bound.function, names, "to donate")
     for parameter in parameters:

@@ -12,6 +12,7 @@ from tilewright.backends.cpu.kernels import is_product, is_sweep
 from tilewright.backends.cpu.program import CProgram, Kernel, generate
 from tilewright.errors import ArgumentError
 from tilewright.ir import Function, verify
+from tilewright.lazy import Array
 from tilewright.lower.bufferize import bufferize
 from tilewright.lower.host import HostProgram
 from tilewright.lower.merge import merge_kernels, merge_siblings
@@ -70,7 +71,13 @@ class Build:
     def flags(self) -> tuple[str, ...]:
         return (*FLAGS, *self.isa.flags)
 
-    def load(self, weights: Mapping[int, int], threads: int | None = None) -> Executable:
+    def without_statements(self) -> Build:
+        """All that `load` needs."""
+        return Build(self.host._replace(body=[], preparation=()), self.code, self.isa)
+
+    def load(
+        self, weights: Mapping[int, int], threads: int | None = None, packed: Array | None = None
+    ) -> Executable:
         """Compiles the source and packs the bound weights, which are given by address."""
         cpu = host_cpu()
         if cpu.isa not in self.isa.runs_on:
@@ -79,7 +86,7 @@ class Build:
                 help=f"leave out the instruction set to use {cpu.isa}; `emit` can show any",
             )
         counts = (len(self.host.arguments), len(self.host.dims))
-        return Executable(self.code, self.flags, threads or cpu.cores, weights, counts)
+        return Executable(self.code, self.flags, threads or cpu.cores, weights, counts, packed)
 
 
 def build(

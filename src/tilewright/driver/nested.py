@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any, TypeVar, cast
 
 from tilewright.frontend import trees
+from tilewright.frontend.pickling import Packed
 from tilewright.ir import Function, Interface
 
 _Callable = TypeVar("_Callable")
@@ -25,6 +26,14 @@ class Nested:
 
     def __getattr__(self, name: str) -> Any:
         return getattr(object.__getattribute__(self, "flat"), name)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Nested, (self.flat, Packed(self._interface), self._out)
+
+    def __deepcopy__(self, memo: object = None) -> Nested:
+        return self
+
+    __copy__ = __deepcopy__
 
     def __repr__(self) -> str:
         return repr(self.flat)

@@ -1,5 +1,6 @@
 """Python source to IR: the names that programs use, and `trace`."""
 
+from tilewright.frontend import pickling
 from tilewright.frontend.declarations import Func, func
 from tilewright.frontend.dims import Choice, DimVar, RangePattern
 from tilewright.frontend.entry import trace
@@ -11,6 +12,8 @@ from tilewright.frontend.tensor_types import ConstTensor, Tensor
 from tilewright.ir import DType
 from tilewright.layout import Topology
 from tilewright.ops.reduce import ReduceKind
+
+pickling.register()
 
 __all__ = [
     "Choice",

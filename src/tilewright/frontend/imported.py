@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from typing import Any, Self
 
+from tilewright.errors import ArgumentError
 from tilewright.frontend.dims import EntryDims
 from tilewright.ir import Function
 
@@ -14,3 +16,14 @@ class Imported(ABC):
     @abstractmethod
     def build(self, dims: EntryDims) -> Function:
         """Its IR. It looks up each of its dimensions in `dims`."""
+
+    def __deepcopy__(self, memo: object = None) -> Self:
+        return self
+
+    __copy__ = __deepcopy__
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        raise ArgumentError(
+            f"`{self.name}` holds a graph of another library, which cannot be pickled",
+            help="pickle the model, or the function that `compile` or `interpret` makes of this",
+        )

@@ -38,6 +38,9 @@ class Kind:
     def before_write(self, value: Any, label: str) -> None:
         """Refuses or records a write that goes around the array's own library."""
 
+    def __reduce__(self) -> Any:
+        return "NUMPY" if self is NUMPY else super().__reduce__()
+
 
 class _DLPack(Kind):
     def __init__(self, namespace: Any) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeAlias
 
 from numpy import ndarray
 
@@ -50,6 +50,9 @@ class _Familiar(NamedTuple):
 class Runnable:
     """A program that can be called on arrays, from any number of threads."""
 
+    recipe: Callable[[Function, Mapping[int, Array], arrays.Kind], tuple[Any, ...]] | None = None
+    """Gives what `__reduce__` should."""
+
     def __init__(
         self,
         function: Function,
@@ -61,7 +64,8 @@ class Runnable:
     ) -> None:
         self._signature = signature = Signature(function, weights)
         self._engine = engine
-        self._kind = kind
+        self.kind = kind
+        """That of the results, if no argument is an array."""
         self._parameters = signature.parameters
         self._returns_tuple = function.returns_tuple or len(function.body.results) != 1
         self._out_is_parameter = "out" in signature.names
@@ -125,7 +129,7 @@ class Runnable:
                 value, own = self._parameters[len(views)].view(value)
                 kind = kind or (own if value.ndim or own is not arrays.NUMPY else None)
             views.append(value)
-        kind = kind or self._kind
+        kind = kind or self.kind
         key = tuple([(view.shape, view.dtype) for view in views])
         sizes = self._sizes.get(key) or self._remember(key, views)
         if plan := self._recall(sizes, views):
@@ -135,6 +139,16 @@ class Runnable:
                 return results
         buffers = [view if is_dense(view) else dense_copy(view) for view in views]
         return self._run_through_copies(args, views, buffers, outs, sizes, kind)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        assert self.recipe, "the driver gives one to each function that it hands out"
+        return self.recipe(self._signature.function, self._signature.weights, self.kind)
+
+    def __deepcopy__(self, memo: object = None) -> Self:
+        """Nothing can change it, so like any function it is its own copy."""
+        return self
+
+    __copy__ = __deepcopy__
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__.lower()} {self._signature}>"

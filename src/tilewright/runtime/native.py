@@ -18,7 +18,7 @@ from tilewright.backends.cpu.prelude import header
 from tilewright.backends.cpu.program import CProgram
 from tilewright.errors import ExecutionError, TilewrightError
 from tilewright.ir import Node
-from tilewright.lazy import np
+from tilewright.lazy import Array, np
 from tilewright.runtime import direct, toolchain
 from tilewright.runtime.memory import ALIGNMENT, allocate
 from tilewright.target.host import cpus_before_binding, host_cpu
@@ -92,8 +92,10 @@ class Executable:
         threads: int,
         weights: Mapping[int, int],
         counts: tuple[int, int],
+        packed: Array | None = None,
     ) -> None:
-        """`counts` are those of the addresses and of the dimensions that a run is given."""
+        """`counts` are those of the addresses and of the dimensions that a run is given. `packed`
+        is that of an earlier load of this program, and stands for the weights that it packs."""
         self._library = _load(program, flags)
         weakref.finalize(self, _release, self._library, _runtime()).atexit = False
         self.direct = direct.connect(_runtime())
@@ -102,13 +104,13 @@ class Executable:
         self._fail = functools.partial(_fail, program.checks)
         rooms = (-(-size // ALIGNMENT) * ALIGNMENT for size in program.packed_bytes)
         *starts, total = itertools.accumulate(rooms, initial=0)
-        self._packed = allocate((total,), np.dtype(np.uint8))  # as one, they get huge pages
-        self._packed[...] = 0  # a last panel may be partly unused
-        self._packed_addresses = [self._packed.ctypes.data + start for start in starts]
+        self.packed = allocate((total,), np.dtype(np.uint8))  # as one, they get huge pages
+        self.packed[...] = 0 if packed is None else packed  # a last panel may be partly unused
+        self._packed_addresses = [self.packed.ctypes.data + start for start in starts]
         self._weights = [weights.get(at, 0) for at in range(counts[0])]
         self.open_words = [len(self._head) + at for at in range(counts[0]) if at not in weights]
         """Where the entry function takes each unbound argument, then each result."""
-        if starts:
+        if starts and packed is None:
             self._call(self._function("tw_prepare"), self._weights, [0] * counts[1])
 
     def _function(self, name: str) -> Callable[[int], int]:

@@ -108,7 +108,7 @@ class Signature:
     """A function as its caller sees it: without the parameters that weights are bound to."""
 
     def __init__(self, function: Function, weights: Mapping[int, Array]) -> None:
-        self.function = function
+        self.function, self.weights = function, weights
         every = parameters(function)
         self.parameters = [p for p in every if p.position not in weights]
         self.names = [p.name for p in self.parameters]

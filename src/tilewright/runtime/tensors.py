@@ -167,5 +167,8 @@ class Tensors(arrays.Kind):
         copy[...] = array
         return self.wrap(copy)
 
+    def __reduce__(self) -> str:
+        return "TENSORS"
+
 
 TENSORS = Tensors()

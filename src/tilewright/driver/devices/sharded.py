@@ -6,7 +6,7 @@ import functools
 import os
 import threading
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 
@@ -141,6 +141,18 @@ class Sharded:
 
     def _pieces(self) -> Iterable[Piece]:
         return self._variants.variant((), None, is_whole=False).rank.pieces.values()
+
+    def __reduce__(self) -> NoReturn:
+        raise ArgumentError(
+            f"`{self._function.name}` is compiled for one rank of a process group, "
+            "and cannot be pickled",
+            help="send the program, and compile it on each rank",
+        )
+
+    def __deepcopy__(self, memo: object = None) -> Sharded:
+        return self
+
+    __copy__ = __deepcopy__
 
     def __repr__(self) -> str:
         return f"<rank {self._group.rank} of {self._group.size}: {self._signature}>"
