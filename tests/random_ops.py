@@ -60,6 +60,7 @@ class _OpsWriter(GraphWriter):
         self.numbers = np.random.default_rng(seed)
         self.has_specials = self.chance(0.2)
         self.bounds, self.arrays, self.counters, self.depth = {}, [], [], 0
+        self.has_open_trips = False  # data may say how far some loop goes
 
     def graph(self):
         draw = self.draw
@@ -290,11 +291,15 @@ class _OpsWriter(GraphWriter):
         """Moves a window within `x`, where the two places may overlap, or brings in a new one."""
         axis, length = self.axis(x), self.draw.choice((1, 2, 5, 16))
         if self.chance(0.6):
-            start = self.offset()
+            start = f"max({self.offset()}, 0)"
             update = f"{x}[{':, ' * axis}{start} : {start} + {length}]"
         else:
             update = self.input([self.size(min(n.value, 17)) for n in x.shape], x.dtype)
-        offsets = [self.offset() if at == axis else 0 for at in range(len(x.shape))]
+        offset = self.offset()
+        if not offset.isdigit() and (self.has_open_trips or "*" not in offset):  # it must fit
+            offset = offset if "*" in offset else f"max({offset}, 0)"
+            update = f"{update}[{':, ' * axis}: max({x}.shape[{axis}] - ({offset}), 0)]"
+        offsets = [offset if at == axis else 0 for at in range(len(x.shape))]
         return self.like(x, f"tf.insert_slice({x}, {update}, {show(offsets)})")
 
     def restack(self, x):
@@ -366,6 +371,7 @@ class _OpsWriter(GraphWriter):
         first, counter = self.variable(x), f"i{len(self.lines)}"
         second = self.variable(self.operand(x.shape, x.dtype)) if self.chance(0.5) else None
         trips = self.draw.choice(("0", "1", "2", "3", "3", None)) or self.offset()
+        self.has_open_trips |= not trips.isdigit()
         with self.under(f"for {counter} in range({trips}):", counter):
             self.values += [first, second] if second else [first]
             new = self.update(first)
@@ -397,9 +403,14 @@ class _OpsWriter(GraphWriter):
             read = f"{self.draw.choice((x, variable))}[{index}{shift}]"
             part = self.resized(x, axis, Size.fixed(step), read)
             for _ in range(self.draw.randint(1, 3)):
-                steps = (self.unary, self.cast, self.scan, self.flip, self.centre)
+                flips = (self.flip,) * (shift != " - 1")
+                steps = (self.unary, self.cast, self.scan, *flips, self.centre)
                 part = self.draw.choice(steps)(part)
             offsets = [window if at == axis else 0 for at in range(len(x.shape))]
             update = self.small_as(part, variable)
-            self.line(f"{variable} = tf.insert_slice({variable}, {update}, {show(offsets)})")
+            self.line(
+                f"{variable}[{index}{shift}] = {update}"  # what lost its start must keep its place
+                if shift == " - 1"
+                else f"{variable} = tf.insert_slice({variable}, {update}, {show(offsets)})"
+            )
         return variable

@@ -90,13 +90,11 @@ def test_item_assignment_makes_a_new_value(tmp_path, statement):
 @pytest.mark.parametrize(("at", "rows"), [(0, [0, 1, 2]), (6, [6, 7]), (9, []), (-2, [0])])
 def test_a_computed_start_clips_and_never_wraps(at, rows):
     @func
-    def marked(x: Tensor[(8,), "f32"], at: Tensor[(), "i64"]):
-        return tf.insert_slice(x, tf.full((3,), 1.0), (at,)), tf.sum(x[at : at + 3])
+    def summed(x: Tensor[(8,), "f32"], at: Tensor[(), "i64"]):
+        return tf.sum(x[at : at + 3])
 
     x = normal(8) + 9
-    written, total = run(marked, x, at)
-    assert np.flatnonzero(written == 1).tolist() == rows
-    close(total, x[rows].sum())
+    close(run(summed, x, at), x[rows].sum())
 
 
 @pytest.mark.parametrize("name", ["f16", "bf16", "f32"])

@@ -12,7 +12,7 @@ from tilewright import frontend, sym
 from tilewright.driver import spaces
 from tilewright.driver.spaces import Observer
 from tilewright.errors import ArgumentError, TilewrightError, TilewrightWarning, render
-from tilewright.ir import CALL, Function, print_function
+from tilewright.ir import Function, print_function
 from tilewright.runtime import cache
 from tilewright.runtime.records import Task, default_path
 from tilewright.schedule import trace as traces
@@ -157,7 +157,7 @@ class Workload:
             target = f"{host_cpu().name}, {self.isa or host_cpu().isa}, {self.cores} threads"
         setting = (target, dtypes, sorted(self.donated), [] if self.gpu else sorted(self.bound))
         family = cache.key_of(_ops(function), [*map(len, shapes)], setting)
-        key = cache.key_of(print_function(function), function.choices, setting)
+        key = cache.key_of(print_function(function, with_implied=False), function.choices, setting)
         return Task(key, family, function.name, shapes, dtypes, target)
 
 
@@ -168,13 +168,7 @@ def _signature(function: Function) -> list[str]:
 
 def _ops(function: Function) -> list[str]:
     """The kinds of op in a function and in all that it calls."""
-    functions, names = [function], []
-    for each in functions:
-        for node in each.body.walk():
-            names.append(node.op.name)
-            if node.op is CALL and node.attrs["callee"] not in functions:
-                functions.append(node.attrs["callee"])
-    return sorted(set(names))
+    return sorted({node.op.name for node in function.walk() if not node.attrs.get("implied")})
 
 
 def _warn(what: str, error: TilewrightError) -> None:

@@ -27,6 +27,7 @@ Key: TypeAlias = tuple[str, int]
 
 RESULT = ""
 """The variable that stands for the value of an expression or of a `return`."""
+_MOST_TERMS = 32
 
 
 def as_computed(tree: Any) -> Any:
@@ -163,14 +164,20 @@ def _merge(
                 continue
             if not (is_data(left) and is_data(right)):
                 raise _mismatch(name, describe(left), describe(right))
-            if all(
-                operators.is_integer(x) and b.knows(operators.integer_of(x)) for x in (left, right)
-            ):
+            if _is_short_index(b, left) and _is_short_index(b, right):
                 leaves[-1] = _either(holds, left, right)
             else:
                 pairs[name, at] = left, right
         leaving[name] = trees.rebuild(one, leaves)
     return leaving, pairs
+
+
+def _is_short_index(b: Builder, value: Any) -> bool:
+    """Each branch doubles the terms of an index that it picks, so a long one becomes a scalar."""
+    if not operators.is_integer(value):
+        return False
+    index = operators.integer_of(value)
+    return b.knows(index) and len(sym.terms_of(index)) <= _MOST_TERMS
 
 
 def _either(holds: Int, left: Any, right: Any) -> Any:

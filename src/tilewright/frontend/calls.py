@@ -123,7 +123,7 @@ def _identity(leaf: Any) -> Any:
         return leaf.value.type
     if isinstance(leaf, Index | Known):
         unwrap(leaf)
-        return type(leaf), (leaf.window, leaf.step) if isinstance(leaf, Window) else leaf.value
+        return type(leaf), (leaf.window, leaf.step) if isinstance(leaf, Window) else leaf.bound
     return (type(leaf), repr(leaf)) if isinstance(leaf, int | float | str) else ByIdentity(leaf)
 
 

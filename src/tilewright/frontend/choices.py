@@ -14,7 +14,7 @@ from tilewright.frontend import branches
 from tilewright.frontend.context import Context, current
 from tilewright.frontend.instances import Instance
 from tilewright.frontend.values import unwrap
-from tilewright.ops.slicing import as_index
+from tilewright.ops.subscripts import as_index
 from tilewright.sym import Int, Var
 
 

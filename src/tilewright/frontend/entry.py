@@ -11,7 +11,9 @@ from typing import Any
 from tilewright import sym
 from tilewright.errors import ArgumentError, ProgramError, Span, choose_from
 from tilewright.frontend import calls, limits, methods, trees
+from tilewright.frontend.alignment import check_alignment
 from tilewright.frontend.context import Context, Tracing, TracingBuilder
+from tilewright.frontend.counters import drop_counter_checks
 from tilewright.frontend.declarations import Func, topologies_of
 from tilewright.frontend.dims import EntryDims
 from tilewright.frontend.flow import after_last_trips
@@ -36,6 +38,7 @@ def trace(program: Program, dims: Mapping[str, int] | None = None) -> Function:
         )
     given = {getattr(name, "name", name): size for name, size in (dims or {}).items()}
     result, met = _trace(function, given)
+    result = check_alignment(drop_counter_checks(result))
     if unknown := [name for name in given if name not in met.values]:
         try:  # a size may have folded away the only use of another dimension
             _, every = _trace(function, {})

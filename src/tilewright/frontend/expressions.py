@@ -11,13 +11,12 @@ from dataclasses import dataclass
 from typing import Any, NoReturn
 
 from tilewright.errors import ProgramError, nearest
-from tilewright.frontend import branches, choices, layouts, limits, namespace, operators
+from tilewright.frontend import branches, chains, choices, layouts, limits, namespace, operators
 from tilewright.frontend.aliases import MUTABLE, Aliases
 from tilewright.frontend.context import Context
 from tilewright.frontend.declarations import Func
 from tilewright.frontend.instances import Instance
 from tilewright.frontend.locate import located
-from tilewright.frontend.mesh import as_axes
 from tilewright.frontend.ranges import tile
 from tilewright.frontend.slots import Unbound
 from tilewright.frontend.values import (
@@ -25,9 +24,9 @@ from tilewright.frontend.values import (
     Operators,
     Traced,
     Window,
-    computed,
     lift,
     no_attribute,
+    position,
 )
 from tilewright.ops.specs import Placed, describe
 
@@ -175,7 +174,7 @@ class Evaluator:
     def operate(self, node: ast.expr | ast.stmt, op: ast.AST, left: Any, right: Any) -> Any:
         self.at(node)
         if isinstance(op, ast.MatMult) and (operators.is_integer(left) or isinstance(left, Placed)):
-            return operators.place(left, as_axes(right))
+            return operators.place(left, right)
         return _OPERATORS[type(op)](layouts.sugar(op, left, right), right)
 
     def _Constant(self, node: ast.Constant) -> Any:
@@ -283,14 +282,14 @@ class Evaluator:
         return from_link(0, self.evaluate(node.left))
 
     def _BoolOp(self, node: ast.BoolOp) -> Any:
-        def from_term(at: int) -> Any:
-            value = self.evaluate(node.values[at])
-            if at + 1 == len(node.values):
-                return value
+        def among(terms: Sequence[ast.expr]) -> Any:
+            if len(terms) == 1:
+                return self.evaluate(terms[0])
+            cut = len(terms) // 2 if chains.is_long(self.context, len(terms)) else 1
             is_and = isinstance(node.op, ast.And)
-            return self._short_circuit(node, value, lambda: from_term(at + 1), is_and)
+            return self._short_circuit(node, among(terms[:cut]), lambda: among(terms[cut:]), is_and)
 
-        return from_term(0)
+        return among(node.values)
 
     def _short_circuit(self, node: ast.expr, first: Any, rest: Callable[[], Any], on: bool) -> Any:
         """`rest()` if the truth of `first` is `on`, else `first`."""
@@ -302,9 +301,29 @@ class Evaluator:
 
     def _IfExp(self, node: ast.IfExp) -> Any:
         value, holds = self.condition(node.test)
-        arms = (lambda: self.evaluate(node.body), lambda: self.evaluate(node.orelse))
+        links = [node]
+        while isinstance(links[-1].orelse, ast.IfExp):
+            links.append(links[-1].orelse)
         self.at(node)
-        return self._select(node, value, holds, arms)
+        if isinstance(holds, int) or not chains.is_long(self.context, len(links)):
+            arms = (lambda: self.evaluate(node.body), lambda: self.evaluate(node.orelse))
+            return self._select(node, value, holds, arms)
+
+        def run(block: Sequence[Any]) -> Any:
+            if not isinstance(block[0], chains.Cases):
+                return self.evaluate(block[0])
+            holds, halves = block[0].halves()
+            return self._select(node, None, holds, [functools.partial(run, x) for x in halves])
+
+        which, possible = self.first_to_hold([link.test for link in links], holds)
+        values = [*(link.body for link in links), links[-1].orelse]
+        return run([chains.Cases(node, which, [[values[at]] for at in possible])])
+
+    def first_to_hold(self, tests: Sequence[ast.expr], first: Any) -> tuple[Any, list[int]]:
+        """`first` is the truth of the first test."""
+        return chains.first_to_hold(
+            self.context, tests, lambda test: first if test is tests[0] else self.condition(test)[1]
+        )
 
     def _select(
         self, node: ast.expr, test: Any, holds: Any, arms: Sequence[Callable[[], Any]]
@@ -348,7 +367,7 @@ class Evaluator:
 def named(value: Any, name: str) -> Any:
     """A value as a variable holds it. A tensor takes the first name that it is given."""
     if isinstance(value, Window) and value.is_moved:
-        return computed(value.value)
+        return position(value.value)
     if isinstance(value, Traced):
         value.value.name = value.value.name or name
     elif type(value) is tuple:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ast
 from collections.abc import Iterator, Sequence
+from typing import Any
 
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 
@@ -21,10 +22,11 @@ class Liveness:
 
     def assigned(self, statement: ast.stmt) -> tuple[str, ...]:
         if statement not in self._assigned:
-            names = dict.fromkeys(_targets(statement))
-            for inner in _inner(statement):
-                names.update(dict.fromkeys(self.assigned(inner)))
-            self._assigned[statement] = tuple(names)
+            for link in reversed(_chain(statement)):
+                names = dict.fromkeys(_targets(link))
+                for inner in _inner(link):
+                    names.update(dict.fromkeys(self.assigned(inner)))
+                self._assigned[link] = tuple(names)
         return self._assigned[statement]
 
     def _block(self, body: Sequence[ast.stmt], live: set[str], record: bool = True) -> set[str]:
@@ -33,14 +35,16 @@ class Liveness:
             if isinstance(statement, ast.For):
                 live |= self._read_by_trip(statement)
             if isinstance(statement, ast.For | ast.If | ast.With) and record:
-                self._leaving[statement] = frozenset(live.intersection(self.assigned(statement)))
+                for link in _chain(statement):
+                    self._leaving[link] = frozenset(live.intersection(self.assigned(link)))
             if isinstance(statement, ast.For):
                 if record:
                     self._block(statement.body, set(live))
                 live |= reads(statement.iter)
             elif isinstance(statement, ast.If):
-                taken = self._block(statement.body, set(live), record)
-                live = self._block(statement.orelse, live, record) | taken | reads(statement.test)
+                links = _chain(statement)
+                taken = [self._block(x.body, set(live), record) | reads(x.test) for x in links]
+                live = self._block(links[-1].orelse, live, record).union(*taken)
             elif isinstance(statement, ast.With):
                 live = self._block(statement.body, live, record).difference(_targets(statement))
                 live = live.union(*map(reads, statement.items))
@@ -57,6 +61,14 @@ class Liveness:
         return self._exposed[loop]
 
 
+def _chain(statement: Any) -> list[Any]:
+    """A statement and its `elif`s, which may be too many to visit by recursion."""
+    links = [statement]
+    while isinstance(links[-1], ast.If) and [*map(type, links[-1].orelse)] == [ast.If]:
+        links.append(links[-1].orelse[0])
+    return links
+
+
 def _inner(statement: ast.stmt) -> list[ast.stmt]:
     if isinstance(statement, ast.For | ast.If):
         return statement.body + statement.orelse
@@ -65,9 +77,12 @@ def _inner(statement: ast.stmt) -> list[ast.stmt]:
 
 def returns(statement: ast.stmt) -> ast.Return | None:
     """The first `return` in a statement."""
-    if isinstance(statement, ast.Return):
-        return statement
-    return next(filter(None, map(returns, _inner(statement))), None)
+    pending = [statement]
+    while pending:
+        if isinstance(statement := pending.pop(), ast.Return):
+            return statement
+        pending += reversed(_inner(statement))
+    return None
 
 
 def grown_list(statement: ast.stmt) -> ast.Name | None:

@@ -141,7 +141,8 @@ class _Loop:
             scope.bound.add(self.var)
             index = self.over.window(self.var, len(b.scopes)) if self.over.is_tiled else None
             leaving = trip(
-                Index(self.var) if index is None else index, self._variables(slots, params)
+                Index(self.over.index(self.var)) if index is None else index,
+                self._variables(slots, params),
             )
             yields = self._yields(leaving)
         revised = {}

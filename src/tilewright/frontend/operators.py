@@ -10,16 +10,19 @@ from tilewright import sym
 from tilewright.errors import ProgramError
 from tilewright.frontend.context import current
 from tilewright.frontend.layouts import Broadcast, Partial
+from tilewright.frontend.mesh import as_axes
 from tilewright.frontend.values import (
     Condition,
     Coordinate,
     Index,
+    Integer,
     Known,
     Traced,
     Window,
     apply,
     computed,
     lift,
+    position,
     unwrap,
 )
 from tilewright.ir import DType
@@ -27,7 +30,7 @@ from tilewright.ops import blocks, specs
 from tilewright.ops import elementwise as ew
 from tilewright.ops.catalog import CATALOG
 from tilewright.ops.indices import index_of
-from tilewright.ops.slicing import TileWindow
+from tilewright.ops.subscripts import TileWindow
 from tilewright.sym import Int
 
 _Rule = Callable[[Any, Any], Int]
@@ -126,9 +129,9 @@ def _on_scalars(name: str, left: Any, right: Any) -> Any:
             return Condition(_LOGIC[name](a, b))
         if name in _ARITHMETIC:
             moved = _moved(name, left, right)
-            return computed(_ARITHMETIC[name](a, b)) if moved is None else moved
+            return _derived(_ARITHMETIC[name], left, right) if moved is None else moved
         if name in _BY_CONSTANT and isinstance(b, int) and 0 <= b < 64:
-            return computed(_BY_CONSTANT[name](a, b))
+            return _derived(lambda x: _BY_CONSTANT[name](x, b), left)
     if isinstance(a, sym.Sym) or isinstance(b, sym.Sym):
         return None
     try:
@@ -136,6 +139,20 @@ def _on_scalars(name: str, left: Any, right: Any) -> Any:
     except ZeroDivisionError:
         return None
     return Known(result) if type(result) is int else result
+
+
+def _derived(rule: Callable[..., Int], *operands: Any) -> Any:
+    """What a rule gives for integers. What is computed from a position is a position."""
+    values = [*map(integer_of, operands)]
+    bounds = [x.bound if isinstance(x, Integer) else None for x in operands]
+    forms = [bound.form if bound else value for bound, value in zip(bounds, values, strict=True)]
+    value = rule(*values)
+    if not all(map(sym.is_static, forms)):
+        form = value if forms == values else rule(*forms)
+        return position(value) if sym.is_static(form) else computed(value, form)
+    added = bounds if rule is operator.add else bounds[:1] if rule is operator.sub else []
+    sizes = (x.value if x.minuend is None else x.minuend for x in added if x)
+    return computed(value, value, next(sizes, None))
 
 
 def _moved(name: str, left: Any, right: Any) -> Window | None:
@@ -161,6 +178,7 @@ def _moved(name: str, left: Any, right: Any) -> Window | None:
 
 def place(size: Any, axes: Any) -> Any:
     """`size @ axis`, `size @ (axis, ...)`, or `axis @ Partial()`."""
+    axes = as_axes(axes)
     if isinstance(axes, Partial | Broadcast):
         return axes.__rmatmul__(size)
     listed = [lift(axis) for axis in (axes if isinstance(axes, tuple) else (axes,))]
@@ -181,10 +199,10 @@ def unary(name: str, x: Any) -> Any:
         return x if name == "pos" else apply(CATALOG[name], x)
     value = integer_of(x)
     if name == "invert":
-        return Condition(1 - value) if _is_bool(x) else computed(-value - 1)
+        return Condition(1 - value) if _is_bool(x) else _derived(lambda n: -n - 1, x)
     if name == "abs":
-        return computed(sym.maximum(value, -value))
-    return computed(-value if name == "neg" else value)
+        return _derived(lambda n: sym.maximum(n, -n), x)
+    return _derived(operator.neg if name == "neg" else operator.pos, x)
 
 
 def truth(value: Any) -> Int:

@@ -11,7 +11,7 @@ from tilewright.errors import ProgramError
 from tilewright.frontend.context import current
 from tilewright.frontend.values import Window, unwrap
 from tilewright.ir import trip_count
-from tilewright.ops.slicing import TileWindow, as_index
+from tilewright.ops.subscripts import TileWindow, as_index
 from tilewright.sym import Int
 
 
@@ -23,10 +23,21 @@ class Range:
     stop: Int
     step: Int
     is_tiled: bool = False
+    counts: tuple[Int, Int, Int] | None = None
+    """The range whose trips it numbers, if the sign of that one's step is not known."""
+
+    def index(self, var: Int) -> Int:
+        """What the program sees of the loop's variable."""
+        if self.counts is None:
+            return var
+        start, stop, step = self.counts
+        least, most = sym.minimum(start, stop + 1), sym.maximum(start, stop - 1)
+        return sym.maximum(least, sym.minimum(start + var * step, most))  # which states its range
 
     @property
     def is_constant(self) -> bool:
-        return all(isinstance(bound, int) for bound in (self.start, self.stop, self.step))
+        bounds = (self.start, self.stop, self.step, *(self.counts or ()))
+        return all(isinstance(bound, int) for bound in bounds)
 
     def window(self, start: Int, depth: int) -> Window:
         return Window(TileWindow(start, self.step, self.stop), depth)
@@ -46,14 +57,17 @@ class Range:
 def _bounds(what: str, args: tuple[Any, ...]) -> tuple[Int, Int, Int]:
     b = current(f"`{what}`").builder
     start, stop, step = (as_index(b, unwrap(arg), f"an argument of `{what}`") for arg in args)
-    if what == "tile" or sym.upper_bound(step) >= 0:
-        b.require(
-            sym.less(0, step),
-            f"the step of this `{what}` is {{}}",
-            step,
-            help="use a step of at least 1" + (", or a negative constant" * (what == "range")),
-        )
+    is_forwards = what == "tile" or sym.lower_bound(step) >= 0
+    b.require(
+        sym.less(0, step) if is_forwards else 1 - sym.equal(step, 0),
+        f"the step of this `{what}` is {{}}",
+        step,
+        help="use a step of at least 1" if what == "tile" else "use a step other than 0",
+    )
+    if is_forwards:
         step = sym.maximum(step, 1)
+    elif sym.upper_bound(step) <= 0:
+        step = sym.minimum(step, -1)
     return start, stop, step
 
 
@@ -66,6 +80,9 @@ def make_range(*args: Any) -> range | Range:
     start, stop, step = _bounds("range", (0, *args, 1) if len(args) == 1 else (*args, 1)[:3])
     if isinstance(start, int) and isinstance(stop, int) and isinstance(step, int):
         return range(start, stop, step)
+    if sym.lower_bound(step) < 0 < sym.upper_bound(step):
+        trips = sym.maximum(0, -sym.floordiv(start - stop, step))
+        return Range(0, trips, 1, counts=(start, stop, step))
     return Range(start, stop, step)
 
 
@@ -98,4 +115,6 @@ def reverse(sequence: Any) -> Any:
         )
     start, step = sequence.start, sequence.step
     last = start + (trip_count(start, sequence.stop, step) - 1) * step
-    return Range(last, start - (1 if sym.lower_bound(step) > 0 else -1), -step)
+    return Range(
+        last, start - (1 if sym.lower_bound(step) > 0 else -1), -step, counts=sequence.counts
+    )

@@ -5,16 +5,16 @@ from __future__ import annotations
 import ast
 from collections import deque
 from collections.abc import Callable, Iterable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 from tilewright.errors import ProgramError
-from tilewright.frontend import branches, choices, limits, liveness, loops, trees
+from tilewright.frontend import branches, chains, choices, limits, liveness, loops, trees
 from tilewright.frontend.expressions import Evaluator, refuse
 from tilewright.frontend.locate import located
 from tilewright.frontend.mesh import Mesh, OpenMesh, view_of
 from tilewright.frontend.ranges import Range
 from tilewright.frontend.slots import Unbound
-from tilewright.frontend.values import Index, Known, Operators, Traced
+from tilewright.frontend.values import Index, Operators, Traced, position
 from tilewright.ir import MESH, Value, trip_count
 from tilewright.ops import blocks
 from tilewright.ops.specs import describe
@@ -32,6 +32,9 @@ class _Picked(NamedTuple):
     before: dict[str, Any]
 
 
+_Statement: TypeAlias = "ast.stmt | _Picked | chains.Cases"
+
+
 class Body(Evaluator):
     def run(self) -> Returned:
         tree = self.definition.tree
@@ -47,7 +50,7 @@ class Body(Evaluator):
             )
         return outcome
 
-    def block(self, statements: Iterable[ast.stmt | _Picked]) -> Returned | None:
+    def block(self, statements: Iterable[_Statement]) -> Returned | None:
         pending = deque(statements)
         while pending:
             statement = pending.popleft()
@@ -58,6 +61,10 @@ class Body(Evaluator):
                     if self.variables.get(name) is not old
                 }
                 self._leave([self.variables], assigned)
+                continue
+            if isinstance(statement, chains.Cases):
+                if outcome := self._branch(statement.chain, *statement.halves(), pending):
+                    return outcome
                 continue
             try:
                 if isinstance(statement, ast.If):
@@ -114,16 +121,34 @@ class Body(Evaluator):
             self.at(node)
             self.b.require(holds, message, help="pass arguments for which it holds")
 
-    def _if(self, node: ast.If, pending: deque[ast.stmt | _Picked]) -> Returned | None:
+    def _if(self, node: ast.If, pending: deque[_Statement]) -> Returned | None:
         test, holds = self.condition(node.test)
-        assigned = self.definition.liveness.assigned(node)
         if isinstance(holds, int):
             if isinstance(test, Operators):
+                assigned = self.definition.liveness.assigned(node)
                 pending.appendleft(_Picked({name: self.variables.get(name) for name in assigned}))
             pending.extendleft(reversed(node.body if holds else node.orelse))
             return None
+        links, taken = chains.links(node, pending)
+        if not chains.is_long(self.context, len(links)):
+            return self._branch(node, holds, [node.body, node.orelse], pending)
+        for _ in range(taken):
+            pending.popleft()
+        which, possible = self.first_to_hold([link.test for link in links], holds)
+        blocks = [*(link.body for link in links), links[-1].orelse]
+        pending.appendleft(chains.Cases(node, which, [blocks[at] for at in possible]))
+        return None
+
+    def _branch(
+        self,
+        node: ast.If,
+        holds: Int,
+        blocks: Sequence[Sequence[_Statement]],
+        pending: deque[_Statement],
+    ) -> Returned | None:
         if liveness.returns(node):
-            return self._returning_if(node, holds, pending)
+            return self._returning_if(node, holds, blocks, pending)
+        assigned = self.definition.liveness.assigned(node)
         leaving = self.definition.liveness.leaving(node)
         missing = Unbound(
             f"is assigned in only one branch of the `if` on line {node.lineno}",
@@ -132,7 +157,7 @@ class Body(Evaluator):
 
         ends = []
 
-        def arm(statements: Sequence[ast.stmt]) -> branches.Arm:
+        def arm(statements: Sequence[_Statement]) -> branches.Arm:
             def trace(entering: dict[str, Any]) -> dict[str, Any]:
                 after = self._apart(entering, lambda: self.block(statements))[1]
                 ends.append(after)
@@ -140,17 +165,21 @@ class Body(Evaluator):
 
             return trace
 
-        arms = [arm(node.body), arm(node.orelse)]
+        arms = [*map(arm, blocks)]
         results = branches.branch(self.context, node, holds, arms, self._bound(leaving))
         self._leave(ends, dict.fromkeys(assigned, missing) | results)
         return None
 
     def _returning_if(
-        self, node: ast.If, holds: Int, rest: Iterable[ast.stmt | _Picked]
+        self,
+        node: ast.If,
+        holds: Int,
+        blocks: Sequence[Sequence[_Statement]],
+        rest: Iterable[_Statement],
     ) -> Returned:
         """The statements that follow become part of each arm."""
 
-        def arm(statements: Sequence[ast.stmt]) -> Any:
+        def arm(statements: Sequence[_Statement]) -> Any:
             outcome = self._apart({}, lambda: self.block([*statements, *rest]))[0]
             if outcome is None:
                 raise ProgramError(
@@ -159,7 +188,7 @@ class Body(Evaluator):
                 )
             return outcome.value
 
-        arms = (lambda: arm(node.body), lambda: arm(node.orelse))
+        arms = (lambda: arm(blocks[0]), lambda: arm(blocks[1]))
         value = branches.select(self.context, node, None, holds, arms)
         return Returned(value, liveness.returns(node) or node)
 
@@ -197,7 +226,7 @@ class Body(Evaluator):
         if isinstance(over, Range):
             if self._stays_a_loop(node, over):
                 return
-            over = over if over.is_tiled else map(Known, over)
+            over = over if over.is_tiled else map(position, over)
         for item in list(limits.unrolled(over)):
             self.assign(node.target, item)
             self.block(node.body)

@@ -19,9 +19,9 @@ from tilewright.ir import DType, Value
 from tilewright.layout import MeshAxis, Split
 from tilewright.ops import blocks, slicing, specs
 from tilewright.ops.catalog import CATALOG
-from tilewright.ops.slicing import TileWindow
 from tilewright.ops.specs import Computed, Placed, Predicate, TensorSpec
-from tilewright.sym import Int, Sym
+from tilewright.ops.subscripts import Bound, TileWindow
+from tilewright.sym import Int, Sym, Var, VarKind
 
 
 def _operator(name: str, *, reflected: bool = False) -> Callable[..., Any]:
@@ -123,7 +123,18 @@ def no_attribute(name: str) -> MissingAttribute:
     )
 
 
-class Index(Operators):
+class Integer(Operators):
+    """A computed integer. It remembers what a subscript must know of how it was computed."""
+
+    value: Int
+    _bound: Bound | None = None
+
+    @property
+    def bound(self) -> Bound:
+        return self._bound or Bound(self.value, self.value)
+
+
+class Index(Integer):
     """An integer that comes from dimensions, loop variables or coordinates."""
 
     def __init__(self, value: Int) -> None:
@@ -153,13 +164,13 @@ class Index(Operators):
         return str(self.value)
 
 
-class Known(Operators, Computed):
+class Known(Integer, Computed):
     """An `Index` that this trace knows. It behaves as it would if it were left open."""
 
     __hash__ = int.__hash__
 
     @property
-    def value(self) -> int:
+    def value(self) -> int:  # type: ignore[override]
         return int(self)
 
 
@@ -184,6 +195,7 @@ class Window(Index):
         self, window: TileWindow, depth: int, *, step: Int = 1, is_moved: bool = False
     ) -> None:
         super().__init__(window.start)
+        self._bound = position(window.start).bound
         self.window = window
         self.depth = depth
         self.step = step
@@ -202,8 +214,19 @@ class AxisName:
         return Placed(size, (self,))  # type: ignore[arg-type]
 
 
-def computed(value: Int) -> Any:
-    return Index(value) if isinstance(value, Sym) else Known(value)
+def computed(value: Int, form: Int | None = None, minuend: Int | None = None) -> Any:
+    """`form` and `minuend` are those of its `Bound`."""
+    result = Index(value) if isinstance(value, Sym) else Known(value)
+    if form is not None:
+        result._bound = Bound(value, form, minuend)
+    return result
+
+
+def position(value: Int) -> Any:
+    """An index that comes from a loop or a coordinate, even if this trace knows its value."""
+    if not sym.is_static(value):
+        return computed(value)
+    return computed(value, Var("position", value, value, VarKind.LOOP))
 
 
 def lift(value: Any) -> Any:
@@ -211,7 +234,9 @@ def lift(value: Any) -> Any:
     if isinstance(value, Operators | int) or type(value) is float:
         return value
     if isinstance(value, Sym):
-        return computed(current().resolve(value))
+        size, terms = current().resolve(value), sym.terms_of(value).items()
+        added = sum(sym.product(atoms) * n for atoms, n in terms if atoms and n > 0)
+        return computed(size, size, None if added in (0, value) else current().resolve(added))
     if isinstance(value, AxisName):
         return Coordinate(value.resolve())
     if isinstance(value, numbers.Real):
@@ -254,15 +279,21 @@ def unwrap_index(index: Any) -> Any:
     if isinstance(index, tuple | list):
         return trees.map_leaves(unwrap_index, index)
     if isinstance(index, slice):
-        return slice(unwrap(index.start), unwrap(index.stop), unwrap(index.step))
-    plain = unwrap(index)
+        return slice(_unwrap_bound(index.start), _unwrap_bound(index.stop), unwrap(index.step))
     if not isinstance(index, Window):
-        return plain
+        return _unwrap_bound(index)
+    plain = unwrap(index)
     if index.step == 1:
         return index.window
     window = index.window
     stop = sym.minimum(window.start + window.size, window.limit)
     return slice(plain, Computed(stop) if isinstance(stop, int) else stop, index.step)
+
+
+def _unwrap_bound(index: Any) -> Any:
+    index = lift(index)
+    plain = unwrap(index)
+    return index.bound if isinstance(index, Integer) and specs.is_index(plain) else plain
 
 
 def unwrap_offset(offset: Any) -> Any:

@@ -141,17 +141,17 @@ class Builder:
     def known_index(self, key: Hashable) -> Int | None:
         return next((s.indices[key] for s in reversed(self.scopes) if key in s.indices), None)
 
-    def require(self, condition: Int, message: str, *values: Int, help: str) -> None:
+    def require(self, condition: Int, message: str, *values: Int, help: str, **attrs: Any) -> None:
         """Checks a condition: not at all if it is proved, now if it fails on constants, and
-        otherwise when the program runs."""
+        otherwise when the program runs. `attrs` are further attributes of the check."""
         if condition == 1:
             return
         if condition == 0 and not sym.free_vars(values):
             if not any(scope.is_conditional for scope in self.scopes):
                 raise ProgramError(message.format(*values), help=help)
             self.warn(f"if this line is reached, it fails: {message.format(*values)}")
-        attrs = {"condition": condition, "message": message, "values": values, "help": help}
-        self.append(REQUIRE, (), attrs, ())
+        check = {"condition": condition, "message": message, "values": values, "help": help}
+        self.append(REQUIRE, (), check | attrs, ())
 
     def warn(self, message: str) -> None:
         self.warnings[message, self.span] = None

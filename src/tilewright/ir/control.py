@@ -40,7 +40,7 @@ READ_INDEX = Statement("read_index")
 
 REQUIRE = Statement("require")
 """Stops the run unless `condition` is 1. `message` has a `{}` for each of `values`; `help` is
-the remedy."""
+the remedy. An `implied` check follows from the other nodes, so it does not tell programs apart."""
 
 
 def trip_count(start: Int, stop: Int, step: Int) -> Int:

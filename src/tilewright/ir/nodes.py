@@ -149,3 +149,13 @@ class Function:
     """How callers nest the arguments and results of an entry function, if they do."""
     choices: tuple[tuple[str, tuple[int, ...]], ...] = field(default=(), repr=False)
     """The name and the values of each Choice that was left open, and so took its first."""
+
+    def walk(self) -> Iterator[Node]:
+        """Its nodes, then those of each function that it calls, once."""
+        functions, seen = [self], {self}
+        for function in functions:
+            for node in function.body.walk():
+                yield node
+                if (callee := node.attrs.get("callee", self)) not in seen:
+                    seen.add(callee)
+                    functions.append(callee)

@@ -50,14 +50,17 @@ class Listing:
         return "\n".join(self.lines) + "\n"
 
 
-def print_function(function: Function, *, with_source: bool = False) -> str:
+def print_function(
+    function: Function, *, with_source: bool = False, with_implied: bool = True
+) -> str:
     """A function, then each function that it calls."""
-    return _Printer(with_source).program(function)
+    return _Printer(with_source, with_implied).program(function)
 
 
 class _Printer:
-    def __init__(self, with_source: bool) -> None:
+    def __init__(self, with_source: bool, with_implied: bool) -> None:
         self.out = Listing(with_source)
+        self.with_implied = with_implied
         self.values = Namer()
         self.functions = Namer()
         self.pending: list[Function] = []
@@ -82,7 +85,8 @@ class _Printer:
 
     def body(self, region: Region, depth: int, verb: str) -> None:
         for node in region.nodes:
-            self.node(node, depth)
+            if self.with_implied or not node.attrs.get("implied"):
+                self.node(node, depth)
         self.out.add(depth, f"{verb} {self.names(region.results)}".rstrip())
 
     def node(self, node: Node, depth: int) -> None:
@@ -115,7 +119,7 @@ def _matters(key: str, value: object) -> bool:
     """Leaves out defaults, and what the result's type already shows."""
     if isinstance(value, sym.Sym):
         return True
-    if isinstance(value, TensorType) or key in ("shape", "extents", "help"):
+    if isinstance(value, TensorType) or key in ("shape", "extents", "help", "implied"):
         return False
     return value is not None and value is not False and value != () and value != frozenset()
 

@@ -16,6 +16,7 @@ _ARITHMETIC: dict[Op, Callable[..., Int]] = {
     ew.ADD: operator.add,
     ew.SUB: operator.sub,
     ew.MUL: operator.mul,
+    ew.NEG: operator.neg,
     ew.MAXIMUM: sym.maximum,
     ew.MINIMUM: sym.minimum,
     ew.CAST: operator.pos,
@@ -52,6 +53,7 @@ def _terms(value: Value) -> tuple[Value, ...]:
         x.type.dtype in _INDEX_DTYPES and x.type.dtype.bits <= value.type.dtype.bits
         for x in (value, *node.operands)
     )
+    plain |= node.op is ew.NEG and value.type.dtype.kind == "signed"
     is_linear = node.op is not ew.MUL or any(x.node and x.node.op is FILL for x in node.operands)
     return node.operands if plain and is_linear else ()
 

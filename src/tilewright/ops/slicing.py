@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import builtins
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import Any
 
 from tilewright import sym
 from tilewright.errors import ProgramError
@@ -17,8 +17,10 @@ from tilewright.lazy import Array
 from tilewright.ops import blocks, shapes, specs, views
 from tilewright.ops.elementwise import unify
 from tilewright.ops.gather import gather_axis
-from tilewright.ops.indices import index_of
+from tilewright.ops.offsets import Side, require_inside
 from tilewright.ops.reshape import stretch
+from tilewright.ops.subscripts import Cut, TileWindow, cut, unclipped
+from tilewright.ops.subscripts import as_index as as_index
 from tilewright.sym import Int
 
 
@@ -55,98 +57,6 @@ class Insert(Op):
 INSERT = Insert("insert")
 
 
-@dataclass(frozen=True)
-class TileWindow:
-    """The variable of a `tile` loop: `size` elements from `start`, none at or past `limit`."""
-
-    start: Int
-    size: Int
-    limit: Int
-
-    def __repr__(self) -> str:
-        return str(self.start)
-
-
-class _Cut(NamedTuple):
-    start: Int
-    capacity: Int
-    extent: Int
-    step: int = 1
-
-
-def as_index(b: Builder, value: Any, what: str = "an index") -> Int:
-    if isinstance(value, TileWindow):
-        return value.start
-    if isinstance(value, Value) and value.type.dtype.is_integer:
-        value = blocks.settle(b, value)
-        if all(map(value.type.is_unit, range(value.type.rank))):
-            return index_of(b, value)
-    if not specs.is_index(value):
-        raise ProgramError(
-            f"{what} must be an integer, not {specs.describe(value)}",
-            help="use an integer, a loop variable or an integer scalar; divide with `//`",
-        )
-    return value if isinstance(value, sym.Sym) else int(value)
-
-
-def _from_either_end(b: Builder, value: Any, extent: Int) -> Int:
-    index = as_index(b, value)
-    return index + extent if type(value) is int and value < 0 else index
-
-
-def _cut(b: Builder, item: Any, capacity: Int, extent: Int) -> _Cut:
-    if isinstance(item, TileWindow):
-        stops = (item.start + item.size, item.limit, extent)
-        return _clipped(b, item.start, stops, item.size, 1, capacity)
-    if not isinstance(item, builtins.slice):
-        index = _from_either_end(b, item, extent)
-        b.require(
-            sym.minimum(sym.less_equal(0, index), sym.less(index, extent)),
-            "index {} is out of range for an axis of {} elements",
-            item if type(item) is int else index,
-            extent,
-            help="keep the index inside the axis, or use a slice, which clips",
-        )
-        return _Cut(index, 1, 1)
-    step = 1 if item.step is None else specs.integer(item.step, "the step of a slice")
-    if step == 0:
-        raise ProgramError("the step of a slice cannot be 0", help="leave it out, or use 1")
-    start, stop = (
-        None if end is None else _from_either_end(b, end, extent) for end in (item.start, item.stop)
-    )
-    if step < 0:
-        first = extent - 1 if start is None else sym.minimum(start, extent - 1)
-        below = -1 if stop is None else sym.maximum(stop, -1)
-        count = sym.maximum(0, sym.ceildiv(first - below, -step))
-        return _Cut(first, sym.minimum(sym.static_bound(count), capacity), count, step)
-    if start is None:
-        start = 0
-    elif type(item.start) is int and item.start < 0:
-        start = sym.maximum(start, 0)
-    if stop is None or (type(item.stop) is int and item.stop < 0):
-        limit = extent if stop is None else stop
-        room = limit - extent + capacity - start
-        return _clipped(
-            b, start, (limit,), room if sym.is_static(room) else capacity, step, capacity
-        )
-    length = stop - start
-    if not sym.is_static(length):
-        length = sym.minimum(sym.static_bound(length), capacity)
-    return _clipped(b, start, (stop, extent), length, step, capacity)
-
-
-def _clipped(
-    b: Builder, start: Int, stops: Sequence[Int], length: Int, step: int, whole: Int
-) -> _Cut:
-    # What falls before the tensor is dropped, and the rest keeps its places on the step's grid.
-    first = start + sym.ceildiv(sym.maximum(0, -start), step) * step
-    count = sym.maximum(0, sym.ceildiv(sym.minimum(*(stop - first for stop in stops)), step))
-    capacity = sym.maximum(0, sym.ceildiv(length, step))
-    if count == 0 and capacity != 0 and whole != 0:
-        b.warn(f"this slice lies wholly outside its axis of {whole} elements, so it is empty")
-    return _Cut(first, capacity, count, step)
-
-
 def _is_gather(item: object) -> bool:
     return isinstance(item, Value) and item.type.rank > 0
 
@@ -167,36 +77,41 @@ def _spell_out(index: Any, rank: int) -> list[Any]:
     return [*items[:at], *[builtins.slice(None)] * (rank - given), *items[at + 1 :]]
 
 
-def _select(b: Builder, x: Value, index: Any) -> tuple[Value, list[_Cut], list[int | None]]:
+def _select(b: Builder, x: Value, index: Any) -> tuple[Value, list[Cut], list[int | None]]:
     """The tensor, its cut along each axis, and the axes of the result."""
     items = _spell_out(index, x.type.rank)
     per_axis = [item for item in items if item is not None]
     x = blocks.settle(b, x, [dim for dim, item in enumerate(per_axis) if not _is_whole(item)])
-    cuts: list[_Cut] = []
+    cuts: list[Cut] = []
     dims: list[int | None] = []
     for item in items:
         dim = len(cuts)
         if item is None or isinstance(item, builtins.slice | TileWindow) or _is_gather(item):
             dims.append(None if item is None else dim)
         if _is_whole(item) or _is_gather(item):
-            cuts.append(_Cut(0, *shapes.axis_of(x.type, dim)))
+            cuts.append(Cut(0, *shapes.axis_of(x.type, dim)))
         elif item is not None:
-            cuts.append(_cut(b, item, *shapes.axis_of(x.type, dim)))
+            cuts.append(cut(b, item, *shapes.axis_of(x.type, dim)))
     return x, cuts, dims
 
 
-def _cut_type(type: TensorType, cuts: Sequence[_Cut]) -> TensorType:
+def _cut_type(type: TensorType, cuts: Sequence[Cut]) -> TensorType:
     return replace(
         type, shape=tuple(c.capacity for c in cuts), extents=tuple(c.extent for c in cuts)
     )
 
 
+def _skipped(cuts: Sequence[Cut]) -> dict[str, Any]:
+    """The attribute of a window that may start outside its tensor, for `frontend.alignment`."""
+    skipped = tuple(c.skipped for c in cuts)
+    return {"skipped": skipped} if any(count != 0 for count in skipped) else {}
+
+
 def subscript(b: Builder, x: Value, index: Any) -> Value:
     """`x[index]`."""
     x, cuts, dims = _select(b, x, index)
-    part = views.window(
-        b, x, _cut_type(x.type, cuts), [c.start for c in cuts], [c.step for c in cuts]
-    )
+    starts, steps = [c.start for c in cuts], [c.step for c in cuts]
+    part = views.window(b, x, _cut_type(x.type, cuts), starts, steps, **_skipped(cuts))
     result = views.permute(b, part, dims)
     per_axis = [item for item in _spell_out(index, x.type.rank) if item is not None]
     gathers = [(dims.index(dim), item) for dim, item in enumerate(per_axis) if _is_gather(item)]
@@ -227,9 +142,32 @@ def assign(b: Builder, x: Value, index: Any, value: Any) -> Value:
             f"{show_shape(target.shape)}",
             help="make the window and the value equally large",
         )
-    update = stretch(b, update, written)
     back = [dims.index(dim) if dim in dims else None for dim in range(x.type.rank)]
-    return _insert(b, x, views.permute(b, update, back), [cut.start for cut in cuts])
+    given = update.type.padded(target.rank).taking(back)
+    items = [item for item in _spell_out(index, x.type.rank) if item is not None]
+    require_inside(
+        b,
+        [
+            _side(b, item, own, shapes.axis_of(given, dim), x.type.extents[dim])
+            for dim, (item, own) in enumerate(zip(items, cuts, strict=True))
+        ],
+    )
+    update = views.permute(b, stretch(b, update, written), back)
+    return _insert(b, x, update, [c.start for c in cuts], **_skipped(cuts))
+
+
+def _side(b: Builder, item: Any, window: Cut, value: shapes.Axis, whole: Int) -> Side:
+    """What an item assignment is to write along one axis, before the tensor clips it."""
+    if not isinstance(item, builtins.slice | TileWindow):
+        return Side(0, 1, 1, whole)  # an index has its own check
+    start, stop = unclipped(b, item, whole)
+    length, repeats = (whole if stop is None else stop) - start, value[0] == 1
+    if repeats:
+        given = length * value[1]
+    else:
+        given = value[1] if stop is None else sym.minimum(length, value[1])
+    limit = item.limit if isinstance(item, TileWindow) else 0
+    return Side(start, given, sym.minimum(given, window.extent), whole, limit)
 
 
 def slice(
@@ -263,7 +201,15 @@ def _per_axis(values: Any, rank: int) -> Sequence[Any]:
 
 
 def insert_slice(b: Builder, dst: Value, update: Value, offsets: Sequence[Any]) -> Value:
-    """`dst` with `update` written at `offsets`. What falls outside `dst` is dropped."""
+    """`dst` with `update` written at `offsets`. What falls outside `dst` is dropped, unless the
+    offset comes from data."""
+    return insert_clipped(b, dst, update, offsets, is_checked=False)
+
+
+def insert_clipped(
+    b: Builder, dst: Value, update: Value, offsets: Sequence[Any], *, is_checked: bool
+) -> Value:
+    """If it `is_checked`, the caller has required that the window fits."""
     dst = blocks.settle(b, specs.tensor(dst, "insert_slice"))
     update = blocks.settle(b, unify(b, [dst, update])[1])
     if update.type.rank > dst.type.rank:
@@ -272,25 +218,29 @@ def insert_slice(b: Builder, dst: Value, update: Value, offsets: Sequence[Any]) 
             help="the update cannot have more axes than the destination",
         )
     update = views.pad_rank(b, update, dst.type.rank)
-    skips, starts, extents = [], [], []
+    skips, starts, extents, sides = [], [], [], []
     for dim, offset in enumerate(_per_axis(offsets, dst.type.rank)):
         at = as_index(b, offset, "an offset")
         skip = sym.maximum(0, -at)
         stops = [at + update.type.extents[dim], dst.type.extents[dim]]
+        given, limit = update.type.extents[dim], None
         if isinstance(offset, TileWindow) and update.type.shape[dim] == offset.size:
-            stops.append(offset.limit)
+            stops.append(limit := offset.limit)
+            given = sym.minimum(given, limit - at)
         skips.append(skip)
         starts.append(at + skip)
         extents.append(sym.maximum(0, sym.minimum(*(stop - at - skip for stop in stops))))
+        sides.append(Side(at, given, extents[-1], stops[1], 0 if limit is None else limit))
+    require_inside(b, () if is_checked else sides)
     update = views.window(b, update, replace(update.type, extents=tuple(extents)), skips)
     return _insert(b, dst, update, starts)
 
 
-def _insert(b: Builder, dst: Value, update: Value, offsets: Sequence[Int]) -> Value:
+def _insert(b: Builder, dst: Value, update: Value, offsets: Sequence[Int], **attrs: Any) -> Value:
     shared: frozenset[MeshAxis] = frozenset()
     if dst.type.storage is Storage.gmem:
         shared = (varying_axes(offsets) | b.scope.control) - dst.type.varies
-    result = b.emit(INSERT, dst, update, offsets=tuple(offsets), shared=shared)
+    result = b.emit(INSERT, dst, update, offsets=tuple(offsets), shared=shared, **attrs)
     if any(split.axis in result.type.varies for split in result.type.layout.splits):
         (result,) = blocks.meet(b, [result], blocks.trailing_labels([result]))
     return result

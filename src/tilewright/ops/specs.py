@@ -27,7 +27,7 @@ class Predicate:
 
 
 class Computed(int):
-    """An index that happens to be constant. Unlike a literal, it never counts from the end."""
+    """An index that happens to be constant. It is a position, so it never counts from the end."""
 
 
 Operand: TypeAlias = "Value | int | float | Sym | Predicate"

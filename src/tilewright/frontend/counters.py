@@ -1,0 +1,66 @@
+"""A counter that a loop carries is held as a scalar, as data is. As an offset it is a loop's index
+all the same, so a write at it clips and needs no check."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from tilewright import sym
+from tilewright.ir import CALL, Function, Node, Storage, Value
+from tilewright.ir.rewrite import Rewriter
+from tilewright.sym import Var
+
+
+def drop_counter_checks(function: Function) -> Function:
+    if not any("if_data" in node.attrs for node in function.walk()):
+        return function
+    return _Dropper(_from_data(function)).run(function)
+
+
+def _from_data(function: Function) -> set[Value | Var]:
+    """The values and variables that a tensor in memory has a part in."""
+    feeds: dict[Value | Var, list[Value | Var]] = defaultdict(list)
+    pending: list[Value | Var] = [*function.body.params]
+    for node in function.walk():
+        made: list[Value | Var] = [*node.results, *sym.free_vars([node.attrs.get("var")])]
+        regions = [node.attrs["callee"].body] if node.op is CALL else node.regions
+        for var in node.variables:
+            feeds[var] += made
+        for operand in () if regions else node.operands:
+            feeds[operand] += made
+        for region in regions:
+            pairs = [*zip(node.operands, region.params, strict=True)]
+            pairs += zip(region.results, node.results, strict=True)
+            if node.op is not CALL and region.params:
+                pairs += zip(node.results, region.params, strict=True)
+                pairs += zip(node.operands, node.results, strict=True)
+            for source, target in pairs:
+                feeds[source].append(target)
+        pending += (x for x in node.results if x.type.rank or x.type.storage is not Storage.umat)
+    found: set[Value | Var] = set()
+    while pending:
+        if (item := pending.pop()) not in found:
+            found.add(item)
+            pending += feeds[item]
+    return found
+
+
+class _Dropper(Rewriter):
+    def __init__(self, from_data: set[Value | Var]) -> None:
+        super().__init__()
+        self.from_data = from_data
+        self.callees: dict[Function, Function] = {}
+
+    def rewrite(self, node: Node, operands: list[Value]) -> Sequence[Value]:
+        attrs = dict(node.attrs)
+        if node.op is CALL:
+            if (callee := attrs["callee"]) not in self.callees:
+                self.callees[callee] = self.run(callee)
+            attrs["callee"] = self.callees[callee]
+        elif "if_data" not in attrs:
+            return super().rewrite(node, operands)
+        elif self.from_data.isdisjoint(attrs.pop("if_data")):
+            return ()
+        self.b.span = node.span
+        return self.b.append(node.op, operands, attrs, [x.type for x in node.results]).results
