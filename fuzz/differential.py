@@ -82,7 +82,9 @@ class Worker:
         self.messages = Path(self.folder.name, "stderr")
         command = [sys.executable, __file__, arguments.engine, "0", "--serve"]
         command += ["--limit", str(arguments.limit), *["--show"] * arguments.show]
-        variables = environment(arguments.engine) | {"TMPDIR": self.folder.name}
+        variables = environment(arguments.engine) | dict.fromkeys(
+            ("TMPDIR", "XDG_DATA_HOME"), self.folder.name
+        )
         variables["TILEWRIGHT_CACHE_DIR"] = str(arguments.cache)
         with self.messages.open("w") as messages:
             self.process = subprocess.Popen(

@@ -39,6 +39,7 @@ class _Writer:
         names, places = tuple(axis[2:] for axis in self.axes), ", ".join(self.axes)
         outputs = {name: f"{name}_out" for name in self.tensors}
         whole = f'Tensor[{self.sizes + self.shape}, "f32"]'
+        blanks = [f"tf.empty({whole})", f"tf.full({whole}, 1)", f"tf.full({whole}, 7)"]
         inside = [f"{name} = {self.start(type)}" for name in self.tensors]
         inside += self.block(2)
         inside += [f"{out}[{places}] = {name}" for name, out in outputs.items()]
@@ -46,7 +47,7 @@ class _Writer:
             "from tilewright import Mesh, Tensor, func, tf",
             "@func",
             f"def main(x: {type}, y: {type}):",
-            *(f"    {out} = tf.full({whole}, {self.pick([0, 1, 7])})" for out in outputs.values()),
+            *(f"    {out} = {self.pick(blanks)}" for out in outputs.values()),
             f"    with Mesh({levels}, {self.sizes}, {names}) as m:",
             *(f"        {line}" for line in inside),
             f"    return {', '.join(outputs.values())},\n",

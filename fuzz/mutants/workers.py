@@ -74,6 +74,7 @@ def _confine(scratch):
         TILEWRIGHT_VERIFY="1",
         TILEWRIGHT_CACHE_DIR=str(scratch / "cache"),
         XDG_CONFIG_HOME=str(scratch / "config"),
+        XDG_DATA_HOME=str(scratch / "data"),
     )
     tempfile.tempdir = str(scratch)
     _limit(resource.RLIMIT_CORE, 0)

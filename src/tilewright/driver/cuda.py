@@ -28,7 +28,8 @@ from tilewright.schedule.fuse import Policy, fuse
 from tilewright.schedule.grid import form_grids
 from tilewright.schedule.inline import inline
 from tilewright.schedule.localize import localize
-from tilewright.schedule.overwrite import drop_overwritten
+from tilewright.schedule.overlaps import unproved_grids
+from tilewright.schedule.overwrite import drop_overwritten, zeroed_for_grids
 from tilewright.schedule.packing import fold_packing
 from tilewright.schedule.shared_operands import stack_rows
 from tilewright.schedule.simplify import simplify
@@ -102,6 +103,7 @@ def build(
     check_shared_memory(function, chip.shared_bytes, target.name)
     for step in _PLAIN:
         function = seen(step.__name__, step(function))
+    unproved, zeroed = unproved_grids(function), zeroed_for_grids(function)
     policy = streaming.Policy(
         functools.partial(attention_tiles, chip), 2 * chip.units, is_backwards=True
     )
@@ -112,7 +114,7 @@ def build(
         host = suit_gpu(bufferize(fused, (), donated), chip, aligns=aligns)
         host = arrange(host, functools.partial(default_parts, chip=chip))
         try:
-            return generate(host, chip, choices, choose)
+            return generate(host, chip, choices, choose)._replace(unproved=unproved, zeroed=zeroed)
         except DoesNotFit as error:
             held = (node.attrs["tiles"] for node in fused.body.walk() if "tiles" in node.attrs)
             if not (largest := max(held, default=1) - 1):

@@ -30,12 +30,22 @@ from tilewright.lazy import Array, np
 from tilewright.ops.blocks import ASSEMBLE
 from tilewright.ops.slicing import INSERT
 from tilewright.ops.views import window_index
+from tilewright.ops.writes import OWN_WINDOWS, writes_to
 from tilewright.sym import Int, Var
 
 
 class Spread(NamedTuple):
     axis: MeshAxis
     parts: list[Any]
+
+
+class _Race(NamedTuple):
+    """Inserts into one tensor, which the units along `axis` make without waiting for each other."""
+
+    axis: MeshAxis
+    inserts: Sequence[Node]
+    writers: dict[tuple[int, ...], Array]
+    """For each copy of the tensor, which unit last wrote each element, counted from 1."""
 
 
 def run(function: Function, arguments: Sequence[Array], dims: Mapping[Var, int]) -> list[Array]:
@@ -57,8 +67,7 @@ class Machine:
     def __init__(self, dims: Mapping[Var, int]) -> None:
         self.indices: dict[Var, Any] = dict(dims)
         self.values: dict[Value, Any] = {}
-        self.written: dict[tuple[int, ...], Array] = {}
-        """What the units have so far written in this step, for each tensor that they share."""
+        self.races: list[_Race] = []
 
     def run(self, function: Function, arguments: Sequence[Array]) -> list[Array]:
         with np.errstate(all="ignore"):
@@ -90,7 +99,6 @@ class Machine:
         """Runs a node on all the units that are here."""
         for value in node.captures:
             self.values[value] = _frozen(self.values[value])
-        self.written = {}
         try:
             results = self.spread(node, [self.values[value] for value in node.operands])
         except ExecutionError as error:
@@ -117,13 +125,15 @@ class Machine:
         carries = len(node.results) if node.op in (LOOP, BRANCH, INSERT) else 0
         shared = [at for at in range(carries) if axis not in node.results[at].type.varies]
         operands = [x if at in shared else _frozen(x) for at, x in enumerate(operands)]
-        outcomes = []
+        outcomes, before = [], len(self.races)
+        self.races += [_Race(axis, writes_to(node, at) or (), {}) for at in shared]
         for coordinate in range(self.number(axis.size)):
             self.indices[axis] = coordinate
             outcomes.append(self.spread(node, operands))
             for at in shared:
                 operands[at] = outcomes[-1][at]
         self.indices.pop(axis, None)
+        del self.races[before:]
         if node.op is ASSEMBLE and axis in merged:
             return [np.concatenate([block for (block,) in outcomes], node.attrs["block"].dim)]
         return [
@@ -153,8 +163,9 @@ class Machine:
             return operands
         if node.regions:
             return [*map(_frozen, self.region(node.regions[0], [*map(_frozen, operands)]))]
-        if op is INSERT and op.merges(attrs):
-            self.claim(node, *operands)
+        for race in self.races:
+            if node in race.inserts:
+                self.claim(race, node, *operands)
         results = [np.asarray(array) for array in op.evaluate(node, operands, self.number)]
         for value, array in zip(node.results, results, strict=True):
             expected = (tuple(map(self.number, value.type.extents)), value.type.dtype.numpy)
@@ -162,21 +173,22 @@ class Machine:
                 raise InternalError(f"{node!r} gave {array.dtype}{array.shape} for {value!r}")
         return results if op is INSERT else [*map(_frozen, results)]
 
-    def claim(self, node: Node, target: Array, update: Array) -> None:
+    def claim(self, race: _Race, node: Node, target: Array, update: Array) -> None:
         """Units that write different values to one element would race in compiled code."""
-        owner = tuple(self.indices.get(axis, 0) for axis in node.result.type.varies)
-        if owner not in self.written:
-            self.written[owner] = np.zeros(target.shape, bool)
+        copy = tuple(self.indices.get(axis, 0) for axis in node.result.type.varies)
+        if copy not in race.writers:
+            units = self.number(race.axis.size)
+            race.writers[copy] = np.zeros(target.shape, np.min_scalar_type(units))
         offsets, steps = node.attrs["offsets"], [1] * update.ndim
         window = window_index(target, offsets, update.shape, steps, self.number)
-        is_taken = self.written[owner][window]
+        writers, unit = race.writers[copy][window], self.indices[race.axis] + 1
+        is_taken = (writers != 0) & (writers != unit)
         if is_taken.any():
             old, new = target[window][is_taken], update[is_taken]
             if not np.array_equal(old, new, equal_nan=node.result.type.dtype.is_float):
                 raise ExecutionError(
                     f"the window at {tuple(map(self.number, offsets))} overlaps that of another "
                     "unit, which writes other values there",
-                    help="give each unit a window of its own, or `reshard` the tensor to `rmem` "
-                    "or `smem` so that each has a copy",
+                    help=OWN_WINDOWS,
                 )
-        self.written[owner][window] = True
+        writers[~is_taken] = unit

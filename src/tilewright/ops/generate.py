@@ -23,7 +23,7 @@ class Generator(Op):
 
 
 class Empty(Generator):
-    """Storage whose elements are all written before any is read."""
+    """Storage whose elements are all written before any is read. Only the compiler makes it."""
 
     def evaluate(
         self, node: Node, operands: Sequence[Array], number: Evaluate
@@ -31,6 +31,16 @@ class Empty(Generator):
         type = node.result.type
         poison = np.nan if type.dtype.is_float else type.dtype.highest  # so that a stray read shows
         return (np.full([*map(number, type.extents)], poison, type.dtype.numpy),)
+
+
+class Unwritten(Generator):
+    """`tf.empty`: zeros, which cost nothing wherever the program provably replaces them."""
+
+    def evaluate(
+        self, node: Node, operands: Sequence[Array], number: Evaluate
+    ) -> tuple[Array, ...]:
+        type = node.result.type
+        return (np.broadcast_to(convert(0, type.dtype), [*map(number, type.extents)]),)
 
 
 class Fill(Generator):
@@ -59,6 +69,7 @@ class Iota(Generator):
 
 
 EMPTY = Empty("empty")
+UNWRITTEN = Unwritten("empty")
 FILL = Fill("fill")
 IOTA = Iota("iota")
 
@@ -129,8 +140,8 @@ def full(b: Builder, type: object, value: object, dtype: object = None) -> Value
 
 
 def empty(b: Builder, type: object, buffers: int = 1, dtype: object = None) -> Value:
-    """A tensor whose elements must be written before they are read. `buffers` has no effect."""
-    return b.emit(EMPTY, type=_type_of(type, dtype, DType.f32))
+    """A tensor to write into. What is never written is 0. `buffers` has no effect."""
+    return b.emit(UNWRITTEN, type=_type_of(type, dtype, DType.f32))
 
 
 def zeros(b: Builder, type: object, dtype: object = None) -> Value:

@@ -19,9 +19,11 @@ from tilewright.ops.blocks import ASSEMBLE
 from tilewright.ops.generate import EMPTY, FILL, Generator
 from tilewright.ops.slicing import INSERT
 from tilewright.ops.views import PERMUTE, WINDOW
+from tilewright.ops.writes import writes_to
 from tilewright.schedule.inline import open_meshes
+from tilewright.schedule.overlaps import check_overlaps
 from tilewright.schedule.prune import prune
-from tilewright.schedule.sharing import are_disjoint, runs_alone, shared_results, writes_to
+from tilewright.schedule.sharing import are_disjoint, runs_alone, shared_results
 
 _LONGEST_REPEATED_VIEW = 16
 
@@ -34,7 +36,7 @@ def distribute(function: Function) -> Function:
         axes, key=lambda a: (-LEVELS.index(a.level), sym.upper_bound(a.stride), a.name)
     ):
         function = prune(_Distributor(axis).run(function))
-    return function
+    return check_overlaps(function)
 
 
 def _axes(node: Node) -> frozenset[MeshAxis]:

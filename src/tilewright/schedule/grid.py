@@ -16,9 +16,9 @@ from tilewright.ir.rewrite import Rewriter
 from tilewright.ops.generate import EMPTY, FILL
 from tilewright.ops.slicing import INSERT
 from tilewright.ops.views import PERMUTE
+from tilewright.ops.writes import writes_to
 from tilewright.schedule.localize import ON_CHIP
 from tilewright.schedule.prune import prune
-from tilewright.schedule.sharing import writes_to
 
 _MOST_REPEATED_NODES = 64
 

@@ -1,4 +1,4 @@
-"""Replaces calls, or mesh scopes, by their bodies."""
+"""Replaces calls, or mesh scopes, by their bodies, and `tf.empty` by the zeros that it means."""
 
 from __future__ import annotations
 
@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from tilewright.errors import ProgramError
 from tilewright.ir import CALL, MESH, Function, Node, Op, Value
 from tilewright.ir.rewrite import Rewriter
+from tilewright.ops.generate import FILL, UNWRITTEN
 
 _MOST_NODES = 1_000_000
 
@@ -47,6 +48,9 @@ class _Inliner(Rewriter):
         self.op = op
 
     def rewrite(self, node: Node, operands: list[Value]) -> Sequence[Value]:
+        if node.op is UNWRITTEN:
+            attrs = {**node.attrs, "value": 0, "empty": True}
+            return self.b.append(FILL, (), attrs, [node.result.type]).results
         if node.op is not self.op:
             return super().rewrite(node, operands)
         return self.splice(node.regions[0] if node.regions else node.attrs["callee"].body, operands)

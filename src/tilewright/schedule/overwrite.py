@@ -1,45 +1,85 @@
-"""Drops the initial value of a carry whose loops replace every element of it."""
+"""Drops the initial value of a tensor of which every element is replaced before any is read."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 
 from tilewright import sym
-from tilewright.ir import LOOP, Function, Node, Value
+from tilewright.errors import Span
+from tilewright.ir import BRANCH, LOOP, Function, Node, Region, Value
 from tilewright.ir.rewrite import Rewriter
+from tilewright.lazy import np
 from tilewright.ops.generate import EMPTY
-from tilewright.ops.slicing import INSERT
+from tilewright.ops.writes import writes_to
 from tilewright.schedule.prune import prune
+from tilewright.schedule.windows import Write, listed, located
 from tilewright.sym import Int
+
+_MOST_WINDOWS, _MOST_CELLS = 1 << 16, 1 << 22
 
 
 def drop_overwritten(function: Function) -> Function:
     return prune(_Dropper().run(function))
 
 
+def zeroed_for_grids(function: Function) -> dict[Span | None, Span | None]:
+    """Each `tf.empty` that a grid writes and whose zeros have stayed, and the grid's insert."""
+    return {
+        operand.node.span: inserts[0].span
+        for node in function.body.nodes
+        if any(n.attrs.get("parallel") for r in node.regions for n in (node, *r.walk()))
+        for at, operand in enumerate(node.operands)
+        if operand.node and _stands_for_empty(operand) and (inserts := writes_to(node, at))
+    }
+
+
+def _stands_for_empty(value: Value) -> bool:
+    """Whether it is the zeros of a `tf.empty`, which its program means to replace."""
+    return value.node is not None and "empty" in value.node.attrs
+
+
 class _Dropper(Rewriter):
+    def __init__(self) -> None:
+        super().__init__()
+        self.regions: list[Region] = []
+
+    def nodes(self, region: Region) -> None:
+        self.regions.append(region)
+        super().nodes(region)
+        self.regions.pop()
+
     def rewrite(self, node: Node, operands: list[Value]) -> Sequence[Value]:
-        for at, operand in enumerate(operands):
-            if node.op is LOOP and _overwrites_whole(node, at):
+        for at, operand in enumerate(operands[: len(node.results)]):
+            if _stands_for_empty(operand):
+                writes = [*_writes_from(self.regions[-1], node, at)]
+                is_dead = any(map(_fills_tensor, writes)) or _cover(writes)
+            else:
+                inserts = (writes_to(node, at) or []) if node.op is LOOP else []
+                is_dead = len(inserts) == 1 and _fills_tensor(*located(node, inserts))
+            if is_dead:
                 operands[at] = self.b.emit(EMPTY, type=operand.type)
         return super().rewrite(node, operands)
 
 
-def _overwrites_whole(node: Node, at: int) -> bool:
-    loops = []
-    while node.op is LOOP:
-        loops.append(node)
-        (body,) = node.regions
-        param, result = body.params[at], body.results[at]
-        if result.node is None or body.use_counts.get(param) != 1 or body.use_counts[result] != 1:
-            return False
-        node, at = result.node, result.node.results.index(result)
-        if node.operands[at : at + 1] != (param,):
-            return False
-    if node.op is not INSERT:
+def _writes_from(region: Region, node: Node, at: int) -> Iterator[Write]:
+    """The writes to a node's operand, up to the first node that reads the tensor."""
+    while at < len(node.results) and (inserts := writes_to(node, at)) is not None:
+        yield from located(node, inserts)
+        value = node.results[at]
+        if region.use_counts.get(value) != 1 or value in region.results:
+            return
+        node = region.nodes[region.last_uses[value]]
+        if value not in node.operands:
+            return
+        at = node.operands.index(value)
+
+
+def _fills_tensor(write: Write) -> bool:
+    if any(node.op is BRANCH for node, _ in write.path):
         return False
-    target, update = (operand.type for operand in node.operands)
-    sides = list(zip(node.attrs["offsets"], update.extents, target.extents, strict=True))
+    sides = [*zip(write.offsets, write.extents, write.insert.result.type.extents, strict=True)]
+    loops = write.loops
     movers = [
         [loop for loop in loops if loop.attrs["var"] in sym.free_vars(side)] for side in sides
     ]
@@ -52,16 +92,46 @@ def _fills_axis(loops: Sequence[Node], start: Int, length: Int, whole: Int) -> b
     """Whether the windows, taken as the digits of one number, lie end to end over the axis."""
     digits, rebuilt = [], 0
     for loop in loops:
-        var, step = loop.attrs["var"], loop.attrs["step"]
-        scale = sym.terms_of(start).get((var,), 0)
-        if loop.attrs["start"] != 0 or not isinstance(step, int) or min(step, scale) < 1:
+        var, stop, step = (loop.attrs[key] for key in ("var", "stop", "step"))
+        scale = sym.substitute(start, {var: 1}) - sym.substitute(start, {var: 0})
+        if step == 1 and sym.upper_bound(scale) < 0:  # it runs from the last window to the first
+            var, scale = stop - 1 - var, -scale
+        is_even = sym.is_static(scale) and sym.is_static(step) and sym.is_static(stop)
+        if loop.attrs["start"] != 0 or not is_even or min(map(sym.lower_bound, (step, scale))) < 1:
             return False
-        digits.append((step * scale, loop.attrs["stop"] * scale))
+        digits.append((step * scale, stop * scale))
         rebuilt += var * scale
-    digits.sort(key=lambda digit: digit[0])
+    digits.sort(key=lambda digit: sym.upper_bound(digit[0]))
     needed = [*(stride for stride, _ in digits), whole]
     return (
         start == rebuilt
         and sym.proves_le(sym.minimum(needed[0], whole - start), length)
-        and all(sym.proves_le(n, reach) for n, (_, reach) in zip(needed[1:], digits, strict=True))
+        and all(_reaches(reach, n) for n, (_, reach) in zip(needed[1:], digits, strict=True))
     )
+
+
+def _reaches(reach: Int, needed: Int) -> bool:
+    """The bounds of a quotient know only constant divisors, and `ceildiv(n, k) * k` has others."""
+    factors = (atom for monomial in sym.terms_of(reach) for atom in monomial)
+    return sym.proves_le(needed, reach) or any(
+        sym.lower_bound(k) > 0 and reach == sym.ceildiv(needed, k) * k for k in factors
+    )
+
+
+def _cover(writes: Sequence[Write]) -> bool:
+    """Whether the windows of all the writes, listed one by one, leave no gap."""
+    whole = writes[0].insert.result.type.extents if writes else ()
+    found = [listed(write, {}, _MOST_WINDOWS) for write in writes if not write.unknowns]
+    if not (known := [*filter(None, found)]) or sym.free_vars(whole) or not whole:
+        return False
+    starts, stops = (np.concatenate([windows[end] for windows in known]) for end in (0, 1))
+    edges = [np.unique([0, n, *starts[:, dim], *stops[:, dim]]) for dim, n in enumerate(whole)]
+    if math.prod(map(len, edges)) > _MOST_CELLS:
+        return False
+    covered = np.zeros([len(own) - 1 for own in edges], bool)
+    firsts, lasts = (
+        np.transpose([*map(np.searchsorted, edges, ends.T)]).tolist() for ends in (starts, stops)
+    )
+    for first, last in zip(firsts, lasts, strict=True):
+        covered[tuple(map(slice, first, last))] = True
+    return bool(covered.all())

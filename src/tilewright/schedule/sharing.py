@@ -5,48 +5,16 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tilewright import sym
-from tilewright.ir import BRANCH, LOOP, Node, Region
+from tilewright.ir import LOOP, Node
 from tilewright.ir.control import control_axes
 from tilewright.layout import MeshAxis, varying_axes
-from tilewright.ops.slicing import INSERT
+from tilewright.ops.writes import writes_to
 from tilewright.sym import Int
 
 
 def shared_results(node: Node, axis: MeshAxis) -> list[int]:
     """The positions of the results that all units write together."""
     return [at for at, result in enumerate(node.results) if axis not in result.type.varies]
-
-
-def writes_to(node: Node, at: int) -> list[Node] | None:
-    """The inserts that turn an operand into result `at`, if nothing else touches it on the way."""
-    if node.op is INSERT:
-        return [node]
-    if node.op not in (LOOP, BRANCH):
-        return None
-    writes: list[Node] = []
-    for region in node.regions:
-        chain = _chain(region, at)
-        if chain is None:
-            return None
-        writes += chain
-    return writes
-
-
-def _chain(region: Region, at: int) -> list[Node] | None:
-    writes: list[Node] = []
-    value = region.results[at]
-    while region.use_counts[value] == 1:
-        if value is region.params[at]:
-            return writes
-        if value.node is None or value not in region.defined:
-            break
-        position = value.node.results.index(value)
-        step = writes_to(value.node, position)
-        if step is None:
-            break
-        writes += step
-        value = value.node.operands[position]
-    return None
 
 
 def runs_alone(node: Node, axis: MeshAxis) -> bool:

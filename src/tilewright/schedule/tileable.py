@@ -15,8 +15,8 @@ from tilewright.ops.matmul import MATMUL
 from tilewright.ops.reduce import Reduction
 from tilewright.ops.slicing import INSERT
 from tilewright.ops.views import EXPAND, PERMUTE, RESHAPE, WINDOW
+from tilewright.ops.writes import writes_to
 from tilewright.schedule.grid import is_parallel
-from tilewright.schedule.sharing import writes_to
 
 _VIEWS = (EXPAND, PERMUTE, RESHAPE, WINDOW)
 _OTHERS = (*_VIEWS, MATMUL, GATHER, INSERT, EMPTY, FILL, IOTA, READ_INDEX, REQUIRE, LOOP, BRANCH)

@@ -117,6 +117,10 @@ class Plan(NamedTuple):
     """Check number `n` is `checks[n - 1]`. With none, no call needs to look at `status`."""
     origins: Mapping[int, Span] = MappingProxyType({})
     """The user's line behind each line of `source`, counted from 1."""
+    unproved: Mapping[Span | None, Span | None] = MappingProxyType({})
+    """Each grid in which only the program keeps the windows apart, and an insert of those."""
+    zeroed: Mapping[Span | None, Span | None] = MappingProxyType({})
+    """Each `tf.empty` that a grid may leave part of, and the grid's insert."""
 
     @property
     def kernels(self) -> tuple[Kernel, ...]:

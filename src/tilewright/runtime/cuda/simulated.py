@@ -5,15 +5,16 @@ from __future__ import annotations
 import contextlib
 import ctypes
 import dataclasses
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from tilewright import ptxsim
-from tilewright.backends.cuda.plan import ALIGNMENT, Kernel
+from tilewright.backends.cuda.plan import ALIGNMENT, Kernel, Plan
 from tilewright.errors import ExecutionError, Span
 from tilewright.lazy import Array
+from tilewright.ops.writes import OWN_WINDOWS
 from tilewright.runtime import memory
 from tilewright.runtime.cuda.packing import Dispatch
 from tilewright.runtime.cuda.runner import Runner
@@ -71,7 +72,7 @@ class Simulation:
     def run(self, buffers: list[Array], dims: tuple[int, ...]) -> None:
         self.counts = None
         runner = self._runner
-        queue = _Queue(self._module, runner.plan.origins, self.options)
+        queue = _Queue(self._module, runner.plan, self.options)
         weights = {
             at: queue.upload(x, runner.parameters[at], False) for at, x in self._weights.items()
         }
@@ -84,13 +85,13 @@ class _Queue:
 
     stops_at_once = True
 
-    def __init__(
-        self, module: ptxsim.Module, origins: Mapping[int, Span], options: Mapping[str, Any]
-    ) -> None:
+    def __init__(self, module: ptxsim.Module, plan: Plan, options: Mapping[str, Any]) -> None:
         self.launches: list[LaunchCounts] = []
-        self._module, self._origins, self._options = module, origins, options
+        self._module, self._plan, self._options = module, plan, options
         self._memory = ptxsim.Memory()
         self._kept: list[Array] = []
+        self._empties: dict[str, Span | None] = {}
+        """By name, the buffers that hold a `tf.empty` for a grid to write, and its line."""
 
     def allocate(self, sizes: Sequence[int], names: Sequence[str]) -> list[int]:
         return [self._map(size, name, True, False) for size, name in zip(sizes, names, strict=True)]
@@ -109,9 +110,10 @@ class _Queue:
             if buffer.initialized is not None and buffer.start <= address < buffer.end:
                 written = buffer.initialized[address - buffer.start :][: array.nbytes]
                 if not written.all():
-                    raise ExecutionError(
-                        f"the simulator found that no kernel wrote element "
-                        f"{written.argmin() // array.itemsize:,} of `{buffer.name}`",
+                    place = np.unravel_index(written.argmin() // array.itemsize, array.shape)
+                    element = f"element {[*map(int, place)]} of `{buffer.name}`"
+                    raise self._gap(buffer.name, f"nothing wrote {element}") or ExecutionError(
+                        f"the simulator found that no kernel wrote {element}",
                         span=self.launches[-1].kernel.span if self.launches else None,
                         help=_OUR_FAULT,
                     )
@@ -125,11 +127,46 @@ class _Queue:
         for dispatch in dispatches:
             kernel, params = dispatch.kernel, bytes(dispatch.pack(addresses, ptxsim.tensor_map))
             sizes = ((dispatch.blocks, 1, 1), (kernel.threads, 1, 1), kernel.shared_bytes)
-            with _reported(self._origins, kernel):
+            with _reported(self._plan.origins, kernel, self._mistake):
                 counts = self._module.launch(
                     kernel.name, *sizes, params, self._memory, **self._options
                 )
             self.launches.append(LaunchCounts(kernel, dispatch.blocks, counts))
+            if kernel.span in self._plan.zeroed:
+                self._forget_zeros(kernel, {addresses[slot] for _, slot in dispatch.pointers})
+
+    def _forget_zeros(self, kernel: Kernel, addresses: set[int]) -> None:
+        """The zeros of a `tf.empty` do not count as written, so that a grid's gaps show."""
+        for buffer in self._memory.buffers:
+            if buffer.start in addresses and buffer.writable:
+                self._memory.forget(buffer.start, buffer.end - buffer.start)
+                self._empties[buffer.name] = kernel.span
+
+    def _gap(self, buffer: str, finding: str) -> ExecutionError | None:
+        if buffer not in self._empties:
+            return None
+        made = self._empties[buffer]
+        return ExecutionError(
+            "the units of this mesh leave part of a `tf.empty` unwritten, and that part is used",
+            span=self._plan.zeroed[made],
+            notes=[f"the tensor is made at {made}", f"the simulator found: {finding}"],
+            help="cover the tensor, with `ceildiv(size, tile)` units along each axis; or start "
+            "from `tf.zeros` if the rest is meant to be 0",
+        )
+
+    def _mistake(self, fault: ptxsim.Fault, kernel: Kernel) -> ExecutionError | None:
+        """The fault as the program's own, if it is."""
+        buffer = next((x.name for x in self._memory.buffers if f"`{x.name}`" in fault.message), "")
+        if fault.kind == "uninitialized":
+            return self._gap(buffer, fault.message)
+        if fault.kind != "race" or not buffer or kernel.span not in self._plan.unproved:
+            return None
+        return ExecutionError(
+            "the windows that two units write here overlap",
+            span=self._plan.unproved[kernel.span],
+            notes=[f"the simulator found: {fault.message}"],
+            help=OWN_WINDOWS,
+        )
 
     def replay(
         self, dispatches: Sequence[Dispatch], addresses: Sequence[int], dims: tuple[int, ...]
@@ -142,7 +179,10 @@ class _Queue:
     def _map(self, size: int, name: str, writable: bool, initialized: bool) -> int:
         self._kept.append(raw := memory.allocate((size + 2 * _GRAIN,), np.dtype(np.uint8)))
         address = memory.address(raw) + -memory.address(raw) % _GRAIN
-        self._memory.map(address, size, name, writable, initialized)
+        taken = sum(each.name.split(" #")[0] == name for each in self._memory.buffers)
+        self._memory.map(
+            address, size, f"{name} #{taken + 1}" if taken else name, writable, initialized
+        )
         return address
 
 
@@ -152,12 +192,18 @@ def _where(site: ptxsim.Site) -> str:
 
 
 @contextlib.contextmanager
-def _reported(origins: Mapping[int, Span], kernel: Kernel | None) -> Iterator[None]:
+def _reported(
+    origins: Mapping[int, Span],
+    kernel: Kernel | None,
+    mistake: Callable[[ptxsim.Fault, Kernel], ExecutionError | None] | None = None,
+) -> Iterator[None]:
     """Turns a fault into an error at the user's line."""
     try:
         yield
     except ptxsim.Fault as fault:
         span, other = (site and origins.get(site.line or 0) for site in (fault.site, fault.other))
+        if kernel and mistake and (error := mistake(fault, kernel)):
+            raise error from fault
         notes = [f"in the kernel `{kernel.name}`"] if kernel else []
         notes += [f"at {_where(fault.site)}"] if fault.site else []
         if fault.other:
