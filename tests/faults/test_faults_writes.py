@@ -8,6 +8,7 @@ from numpy.testing import assert_array_equal
 
 import tilewright as tw
 from tilewright import DimVar, Mesh, Tensor, ceildiv, frontend, func, kernels, tf, tile
+from tilewright.devices import program as devices
 from tilewright.driver import cpu
 from tilewright.ir import print_function
 
@@ -151,6 +152,16 @@ def test_overlap_is_refused_at_open_sizes_and_across_trips():
             tw.compile(program)
         with pytest.raises(tw.ExecutionError, match="overlaps"):
             tw.interpret(program)(ROWS)
+
+
+def test_devices_whose_windows_overlap_are_refused():
+    @func
+    def racing(x: Rows):
+        with Mesh(("gpu",), (2,), ("d",)) as m:
+            return tf.insert_slice(x, x[m.d * 16 : m.d * 16 + 17] + m.d, (m.d * 16, 0))
+
+    with pytest.raises(tw.ProgramError, match=f"{HERE}overlap"):
+        devices.build(frontend.trace(racing), 2, None)
 
 
 def test_overlap_at_some_sizes_or_strides_is_an_error_at_those(backend):

@@ -13,6 +13,7 @@ from tilewright.devices.partition import Deliver, as_placed, partition
 from tilewright.devices.shards import Sharding
 from tilewright.ir import MESH, Function
 from tilewright.layout import MeshAxis, MeshView
+from tilewright.schedule.distribute import distribute
 from tilewright.schedule.inline import inline
 
 PASS_NAMES = ("partition", "chunk", "write_in_place", "overlap", "outline")
@@ -43,6 +44,8 @@ def build(
     """With no `chunking`, nothing is done while a collective is under way."""
     flat = inline(function)
     axes = mesh_axes(flat, count)
+    if any(set(axes) & node.attrs.get("shared", set()) for node in flat.body.walk()):
+        distribute(flat)  # refuses ranks whose windows overlap
     host, params, results = partition(flat, given, deliver)
     steps: tuple[Callable[[Function], Function], ...] = (
         lambda host: host,

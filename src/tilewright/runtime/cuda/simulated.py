@@ -110,8 +110,7 @@ class _Queue:
             if buffer.initialized is not None and buffer.start <= address < buffer.end:
                 written = buffer.initialized[address - buffer.start :][: array.nbytes]
                 if not written.all():
-                    place = np.unravel_index(written.argmin() // array.itemsize, array.shape)
-                    element = f"element {[*map(int, place)]} of `{buffer.name}`"
+                    element = f"element {written.argmin() // array.itemsize:,} of `{buffer.name}`"
                     raise self._gap(buffer.name, f"nothing wrote {element}") or ExecutionError(
                         f"the simulator found that no kernel wrote {element}",
                         span=self.launches[-1].kernel.span if self.launches else None,
