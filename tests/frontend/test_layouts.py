@@ -60,6 +60,29 @@ def test_interleaved_ownership_is_taken_as_blocks_with_a_warning(tmp_path):
     assert ["interleaves" in message for message, _ in function.warnings] == [True]
 
 
+@pytest.mark.parametrize("use", ["part + tf.cast(m.b, 'f32')", "tf.local(part)"])
+def test_interleaved_ownership_never_decides_a_value(tmp_path, use):
+    text = f"""
+    @func
+    def f(x: X):
+        with Mesh(("cta",), (2, 4), ("a", "b")) as m:
+            part = tf.reshard(x, (8, 4, 4 @ m.b), "smem")
+            return {use}  # here
+    """
+    assert "along `b` holds" in refusal(tmp_path, text, header=HEADER).message
+
+
+def test_the_other_axes_of_an_interleaved_layout_may_decide_one(tmp_path):
+    text = """
+    @func
+    def f(x: X):
+        with Mesh(("cta",), (2, 4), ("a", "b")) as m:
+            return tf.reshard(x, (8 @ m.a, 4, 4 @ m.b), "smem") + tf.cast(m.a, "f32")
+    """
+    x = normal(8, 16)
+    close(run(load_text(tmp_path, text, header=HEADER), x), x + np.arange(8)[:, None] // 4)
+
+
 @pytest.mark.parametrize(
     ("layout", "cause"),
     [

@@ -16,7 +16,7 @@ def select(path: Path, names: Mapping[str, Any], selector: str | None) -> Progra
     programs = {name: value for name, value in names.items() if isinstance(value, Program)}
     found: Any = names
     for step in re.sub(r"\[(\d+)\]", r".\1", selector).split(".") if selector else ():
-        found = _members(found).get(step)
+        found = members(found).get(step)
         if isinstance(found, Unsupported) and found.is_program:
             found.refuse()
     if isinstance(found, Program):
@@ -57,7 +57,7 @@ def selectors(names: Mapping[str, Any]) -> list[str]:
     ]
 
 
-def _members(owner: object) -> Mapping[str, Any]:
+def members(owner: object) -> Mapping[str, Any]:
     """What one more step of a selector can name."""
     if isinstance(owner, Module):
         children = {name: owner.heir(child) for name, child in owner.children.items()}

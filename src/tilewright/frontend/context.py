@@ -15,6 +15,7 @@ from tilewright.frontend import limits, partials
 from tilewright.frontend.dims import DimVar, EntryDims
 from tilewright.ir import Builder, Node, Op, Param, TensorType, Value
 from tilewright.ir.builder import Scope
+from tilewright.layout import Block, MeshAxis
 from tilewright.ops.specs import describe
 from tilewright.sym import Int, Var
 
@@ -28,6 +29,8 @@ class Tracing:
     """The units of each level that the program declares."""
     used: dict[str, Int] = field(default_factory=dict)
     """The units of each level that its meshes need."""
+    interleaved: set[MeshAxis] = field(default_factory=set)
+    """The mesh axes along which a layout interleaves elements that are held as blocks."""
     callees: dict[Hashable, Any] = field(default_factory=dict)
     stack: list[Any] = field(default_factory=list)
     ops: int = 0
@@ -58,6 +61,14 @@ class TracingBuilder(Builder):
         return node
 
     def emit_all(self, op: Op, *operands: Value, **attrs: Any) -> tuple[Value, ...]:
+        block = attrs.get("block")
+        if isinstance(block, Block) and block.axis in self._tracing.interleaved:
+            raise ProgramError(
+                f"this depends on which elements each unit along `{block.axis}` holds, and an "
+                "earlier layout interleaves them",
+                help="reshape the tensor so that the split factor is an axis of its own, or split "
+                "it into contiguous blocks with `N @ mesh.axis`",
+            )
         whole = partials.needs_whole(op, operands, attrs)
         taken = [self.finished(x) if at in whole else x for at, x in enumerate(operands)]
         return super().emit_all(op, *taken, **attrs)

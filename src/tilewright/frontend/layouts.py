@@ -16,6 +16,7 @@ from tilewright.errors import ProgramError, choose_from
 from tilewright.frontend import trees
 from tilewright.frontend.context import current, is_tracing
 from tilewright.frontend.values import AxisName, Coordinate, lift, resolved_axis, unwrap
+from tilewright.layout import Split as Cut
 from tilewright.ops.specs import Placed, Placement, describe, integer
 from tilewright.sym import Int
 
@@ -227,8 +228,8 @@ def _regrouped(factored: Placement, shape: Sequence[Int]) -> Placement | None:
     if not shape or sym.product(factored.shape[len(owners) :]) != 1:
         return None
     owners += [len(shape) - 1] * (len(factored.shape) - len(owners))
-    if _interleaves(factored, owners):
-        _warn_of_blocks()
+    if is_tracing():
+        _take_as_blocks(_interleaving(factored, owners))
     splits = tuple(split._replace(dim=owners[split.dim]) for split in factored.splits)
     return Placement(tuple(shape), splits)
 
@@ -250,24 +251,27 @@ def _straddling(factored: Placement, shape: Sequence[Int]) -> Placement | None:
         dim = next((dim for dim in dims if sym.mod(left[dim], units) == 0), first)
         left[dim] = sym.ceildiv(left[dim], units)
         splits.append(split._replace(dim=dim))
-    if splits:
-        _warn_of_blocks()
+    _take_as_blocks(splits)
     return Placement(tuple(shape), tuple(splits))
 
 
-def _warn_of_blocks() -> None:
-    if is_tracing():
+def _take_as_blocks(interleaving: Sequence[Cut]) -> None:
+    if interleaving and is_tracing():
+        current().tracing.interleaved.update(split.axis for split in interleaving)
         current().builder.warn(
             "this layout interleaves the units' elements; each unit is given one contiguous block "
             "of the same size instead"
         )
 
 
-def _interleaves(factored: Placement, owners: Sequence[int]) -> bool:
-    """Whether a unit keeps several values of a factor that lies outside a split one."""
-    return any(
-        size != sym.product(other.axis.size for other in factored.splits if other.dim == outer)
+def _interleaving(factored: Placement, owners: Sequence[int]) -> list[Cut]:
+    """The splits outside which lies a factor of which a unit keeps several values."""
+    return [
+        split
         for split in factored.splits
-        for outer, size in enumerate(factored.shape[: split.dim])
-        if owners[outer] == owners[split.dim]
-    )
+        if any(
+            size != sym.product(other.axis.size for other in factored.splits if other.dim == outer)
+            for outer, size in enumerate(factored.shape[: split.dim])
+            if owners[outer] == owners[split.dim]
+        )
+    ]
