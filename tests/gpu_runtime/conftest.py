@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from tilewright.runtime.cuda import api, device, loaded, nvrtc, stream
+from tilewright.runtime.cuda import api, device, nvrtc, releases, stream
 
 
 @pytest.fixture(autouse=True)
@@ -29,7 +29,6 @@ def _mock_library():
 
 
 def _forget():
-    loaded._CAPTURED.clear()
     stream.support.cache_clear()
     device._DEVICES.clear()
     api.driver.cache_clear()
@@ -52,7 +51,7 @@ def mock(monkeypatch):
 
     monkeypatch.setattr(nvrtc, "compile", recorded)
     monkeypatch.setattr(library, "driver", driver)
-    monkeypatch.setattr(device.Device, "_release", _only_under(library, device.Device._release))
+    monkeypatch.setattr(releases.Releases, "_try", _only_under(library, releases.Releases._try))
     _forget()
     yield driver
     _forget()

@@ -93,6 +93,10 @@ class FakeTorch:
         monkeypatch.setattr(
             torch.cuda, "current_stream", lambda _: SimpleNamespace(cuda_stream=self.stream)
         )
+        monkeypatch.setattr(torch.cuda, "is_initialized", lambda: True)
+        monkeypatch.setattr(
+            torch.cuda, "is_current_stream_capturing", lambda: self.stream in driver.captures
+        )
 
     def cuda(self, tensor):
         """With `reuses_memory`, the last block of the same size is taken, as if it were free."""

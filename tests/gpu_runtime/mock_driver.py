@@ -2,7 +2,7 @@
 
 It is as harsh as the driver's documentation allows. Work is done only when someone waits for its
 stream, new memory holds garbage, and a call with no current context, or one that a capture
-forbids, fails with the driver's own code.
+forbids, fails with the driver's own code and ruins the capture.
 """
 
 import collections
@@ -10,6 +10,7 @@ import ctypes
 import functools
 import itertools
 import re
+import struct
 import threading
 import traceback
 from ctypes import c_char_p, c_float, c_int, c_size_t, c_ubyte, c_uint, c_uint64, c_void_p
@@ -22,7 +23,7 @@ from tilewright import ptxsim
 from tilewright.runtime import toolchain
 from tilewright.runtime.simulator import simulator
 
-LEGACY = 1
+LEGACY, RELAXED = 1, 2
 _SHIM = """
 void *(*lookup)(const char *);
 int cuGetProcAddress_v2(const char *name, void **out, int version, long long flags, int *found) {
@@ -71,6 +72,10 @@ class Driver:
         self.objects = {}
         self.pending = collections.defaultdict(collections.deque)
         self.captures = {}
+        """The work of each stream that is capturing, in global mode and without blocking."""
+        self.ruined = False
+        self.user_objects = collections.defaultdict(list)
+        """The destructors that the graph of each capture holds, by the `id` of its work."""
         self.free_bytes = 1 << 30
         self.milliseconds = 0.0
         self.has_trapped = False
@@ -138,8 +143,13 @@ class Driver:
                 return region
         raise AssertionError(f"{size} bytes at {address:#x} are not device memory")
 
-    def _not_in_a_capture(self):
-        if any(stream not in self.objects for stream in self.captures):
+    def destroy_captured(self, nodes):
+        for destructor in self.user_objects.pop(id(nodes), ()):
+            destructor()
+
+    def _not_in_a_capture(self, unless_relaxed=True):
+        if self.captures and not (unless_relaxed and getattr(self._thread, "mode", 0) == RELAXED):
+            self.ruined = True
             raise Refusal("STREAM_CAPTURE_UNSUPPORTED")
 
     # Devices and contexts
@@ -211,7 +221,7 @@ class Driver:
 
     @api()
     def cuCtxSynchronize(self):
-        self._not_in_a_capture()
+        self._not_in_a_capture(unless_relaxed=False)
         self.wait(device=self.contexts[-1])
 
     # Memory
@@ -224,6 +234,7 @@ class Driver:
     @api(c_uint64)
     def cuMemFree(self, address):
         self._not_in_a_capture()
+        self.wait(device=self.contexts[-1])
         del self.memory[address]
 
     @api(P, c_size_t, P)
@@ -290,6 +301,8 @@ class Driver:
 
     @api(P)
     def cuModuleUnload(self, module):
+        self._not_in_a_capture()
+        self.wait(device=self.contexts[-1])
         del self.objects[module]
 
     @api(P, P, c_char_p)
@@ -310,7 +323,10 @@ class Driver:
 
     @api(P, *[c_uint] * 7, P, P, P)
     def cuLaunchKernel(self, handle, *rest):
-        grid, block, (shared, stream, table, extra) = rest[:3], rest[3:6], rest[6:]
+        shared, stream, table, extra = rest[6:]
+        self.enqueue(stream, self._kernel(handle, rest[:3], rest[3:6], shared, table, extra))
+
+    def _kernel(self, handle, grid, block, shared, table, extra):
         function, device = self.objects[handle], self.contexts[-1]
         if self.objects[function.module].device != device:
             raise Refusal("INVALID_HANDLE")
@@ -339,13 +355,9 @@ class Driver:
                     raise
                 self.has_trapped = True
 
-        self.enqueue(stream, work)
+        return work
 
     # Streams, graphs and events
-
-    @api(P, c_uint)
-    def cuStreamCreate(self, out, flags):
-        put(out, self.new(stream_flags=flags))
 
     @api(P)
     def cuStreamSynchronize(self, stream):
@@ -357,15 +369,45 @@ class Driver:
     def cuStreamIsCapturing(self, stream, out):
         put(out, stream in self.captures, c_int)
 
-    @api(P, c_int)
-    def cuStreamBeginCapture(self, stream, mode):
-        if stream in (None, LEGACY) or stream in self.captures:
-            raise Refusal("STREAM_CAPTURE_UNSUPPORTED")
-        self.captures[stream] = []
+    @api(P, needs_context=False)
+    def cuThreadExchangeStreamCaptureMode(self, mode):
+        before, self._thread.mode = getattr(self._thread, "mode", 0), c_int.from_address(mode).value
+        put(mode, before, c_int)
 
-    @api(P, P)
-    def cuStreamEndCapture(self, stream, out):
-        put(out, self.new(nodes=self.captures.pop(stream)))
+    @api(*[P] * 7)
+    def cuStreamGetCaptureInfo(self, stream, status, capture, graph, nodes, edges, count):
+        put(status, stream in self.captures, c_int)
+        for pointer in (capture, graph):
+            put(pointer, id(self.captures[stream]))
+        for pointer in filter(None, (nodes, edges, count)):
+            put(pointer, 0)
+
+    @api(P, P, P, c_uint, c_uint, needs_context=False)
+    def cuUserObjectCreate(self, out, pointer, destroy, references, flags):
+        assert (references, flags) == (1, 1)
+        put(out, self.new(destroy=functools.partial(ctypes.CFUNCTYPE(None, P)(destroy), pointer)))
+
+    @api(P, P, c_uint, c_uint, needs_context=False)
+    def cuGraphRetainUserObject(self, graph, handle, references, flags):
+        assert (references, flags) == (1, 1)
+        self.user_objects[graph].append(self.objects.pop(handle).destroy)
+
+    @api(P, c_uint)
+    def cuGraphCreate(self, out, flags):
+        put(out, self.new(nodes=[], last=[]))
+
+    @api(P, P, P, c_size_t, P)
+    def cuGraphAddKernelNode(self, out, handle, dependencies, count, params):
+        graph = self.objects[handle]
+        assert [P.from_address(dependencies + 8 * at).value for at in range(count)] == graph.last
+        function, *sizes, shared, table, extra = struct.unpack(
+            "P7IPP", ctypes.string_at(params, 56)
+        )
+        graph.nodes.append(
+            self._kernel(function, (*sizes[:3],), (*sizes[3:],), shared, table, extra)
+        )
+        graph.last = [next(_HANDLES)]
+        put(out, graph.last[0])
 
     @api(P, P, c_uint64)
     def cuGraphInstantiateWithFlags(self, out, graph, flags):
@@ -399,10 +441,14 @@ class Driver:
         if self.objects.pop(handle, None) is None:
             raise Refusal("INVALID_HANDLE")
 
-    cuStreamDestroy = cuGraphDestroy = cuGraphExecDestroy = cuEventDestroy = destroy
+    cuGraphDestroy = cuEventDestroy = destroy
+
+    def cuGraphExecDestroy(self, handle):
+        self._not_in_a_capture()
+        self.destroy(handle)
 
 
-for _name in ("cuStreamDestroy", "cuGraphDestroy", "cuGraphExecDestroy", "cuEventDestroy"):
+for _name in ("cuGraphDestroy", "cuGraphExecDestroy", "cuEventDestroy"):
     _PROTOTYPES[_name] = ((P,), True)
 
 

@@ -243,13 +243,14 @@ def test_a_repeated_call_becomes_one_graph(mock, fake_torch, torch):
         f(x, x, out=out)
         mock.wait()
         assert_array_equal(out.numpy(), 4 * ramp(70, k + 1))
-    assert (mock.calls["cuLaunchKernel"], mock.calls["cuGraphLaunch"]) == (6, 4)
+    assert (mock.calls["cuLaunchKernel"], mock.calls["cuGraphLaunch"]) == (4, 4)
     f(other, other, out=out)
     f(x[:9], x[:9], out=out[:9])
     mock.wait()
     assert_array_equal(out.numpy(), 4 * np.r_[ramp(9, 6), ramp(61, 9)])
-    assert (mock.count("executable"), mock.count("nodes"), mock.count("stream_flags")) == (1, 0, 0)
+    assert (mock.count("executable"), mock.count("nodes")) == (1, 0)
     del f
+    hand.add(OnGpu)(x, x)
     assert mock.count("executable") == 0
 
 
@@ -266,6 +267,8 @@ def capture(mock, call):
             mock.enqueue(STREAM, work, device=0)
         mock.wait()
 
+    replay.destroy = lambda: mock.destroy_captured(nodes)
+    assert not mock.ruined
     return result, replay
 
 
@@ -283,6 +286,64 @@ def test_the_callers_own_graph(mock, fake_torch, torch):
     x += 1
     replay()
     assert_array_equal(y.numpy(), 2 * (ramp(70, 1)[::2] + ramp(35)))
+
+
+@pytest.mark.parametrize("dropped_first", ["function", "graph"])
+def test_a_captured_function_goes_with_the_graph(mock, fake_torch, torch, dropped_first):
+    fake_torch.stream = STREAM
+    held, x = [hand.chain(OnGpu, weights={1: ramp(70)})], fake_torch.cuda(torch.arange(70.0))
+    held[0](x)
+    _, replay = capture(mock, lambda: (held[0](x), held[0](x)))
+    assert mock.calls["cuUserObjectCreate"] == 1
+    if dropped_first == "function":
+        held.clear()
+        hand.add(OnGpu)(x, x)
+        assert not mock.calls["cuMemFree"]
+        replay.destroy()
+        hand.add(OnGpu)(x, x)
+    else:
+        replay.destroy()
+        held.clear()
+    assert mock.calls["cuMemFree"] == 1
+
+
+@pytest.mark.parametrize("capturer", ["torch", "another library", "another thread"])
+def test_a_function_that_is_dropped_during_a_capture(mock, fake_torch, torch, capturer):
+    x, out = (fake_torch.cuda(torch.arange(70.0)) for _ in range(2))
+    kept, held = hand.add(OnGpu), [hand.chain(OnGpu, weights={1: ramp(70)})]
+    kept(x, x)
+    fake_torch.reuses_memory = True
+    for _ in range(4):
+        held[0](x, out=out)
+    held.append(transfer.to_device(ramp(9), current_device()))
+    fake_torch.stream = STREAM * (capturer == "torch")
+    with ThreadPoolExecutor(1) as pool:
+        in_thread = capturer == "another thread"
+        capture(mock, lambda: pool.submit(held.clear).result() if in_thread else held.clear())
+    assert mock.calls["cuMemFree"] == (0 if capturer == "torch" else 2)
+    kept(x, x)
+    assert [mock.calls[f"cu{x}"] for x in ("MemFree", "ModuleUnload", "GraphExecDestroy")] == [
+        2,
+        1,
+        1,
+    ]
+    assert_array_equal(out.numpy(), 4 * ramp(70))
+
+
+def test_a_graph_is_built_while_others_synchronize_or_capture(mock, fake_torch, torch, monkeypatch):
+    f, x, out = hand.chain(OnGpu), *(fake_torch.cuda(torch.arange(70.0)) for _ in range(2))
+    fake_torch.reuses_memory = True
+    f(x, x, out=out), f(x, x, out=out)
+    add_node = mock.cuGraphAddKernelNode
+    with monkeypatch.context() as patch:
+        patch.setattr(
+            mock, "cuGraphAddKernelNode", lambda *x: (mock.cuCtxSynchronize(), add_node(*x))
+        )
+        f(x, x, out=out)
+    capture(mock, lambda: [f(x[:9], x[:9], out=out[:9]) for _ in range(3)])
+    mock.wait()
+    assert mock.count("executable") == 2
+    assert_array_equal(out.numpy(), 4 * ramp(70))
 
 
 def test_a_check_that_fails_in_a_replay_stops_the_device(mock, fake_torch, torch):

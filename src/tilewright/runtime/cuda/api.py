@@ -20,7 +20,7 @@ _SIMULATE = (
 
 
 class Driver:
-    """`driver.cuName(...)` gives the function's results. Other names are the bindings' own."""
+    """`driver.cuName(...)` gives the function's result. Other names are the bindings' own."""
 
     def __init__(self, bindings: Any) -> None:
         self._bindings = bindings
@@ -31,6 +31,13 @@ class Driver:
             value = self._checked(name, value)
         setattr(self, name, value)
         return value
+
+    def results(self, name: str, *args: Any) -> Any:
+        """For a function that has several."""
+        status, *results = getattr(self._bindings, name)(*args)
+        if status:
+            raise _failure(name, status.name)
+        return results
 
     def _checked(self, name: str, function: Callable[..., tuple[Any, ...]]) -> Callable[..., Any]:
         def call(*args: Any) -> Any:

@@ -2,15 +2,13 @@
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import weakref
-from collections.abc import Callable
 from typing import Any
 
-from tilewright.errors import ExecutionError, ToolchainError
+from tilewright.errors import ToolchainError
 from tilewright.runtime.cuda import nvrtc
 from tilewright.runtime.cuda.api import driver
+from tilewright.runtime.cuda.releases import Releases
 
 _SHARED_WITHOUT_ASKING = 48 * 1024
 _DEVICES: dict[int, Device] = {}
@@ -26,6 +24,7 @@ class Device:
         self.name = cu.cuDeviceGetName(256, self._handle).partition(b"\0")[0].decode()
         major, minor = (self.attribute(f"COMPUTE_CAPABILITY_{n}") for n in ("MAJOR", "MINOR"))
         self.capability = 10 * major + minor
+        self.releases = Releases(cu, self)
 
     def attribute(self, name: str) -> int:
         key = getattr(self.cu.CUdevice_attribute, f"CU_DEVICE_ATTRIBUTE_{name}")
@@ -44,15 +43,6 @@ class Device:
 
     def __exit__(self, *_: object) -> None:
         self.cu.cuCtxPopCurrent()
-
-    def release_with(self, owner: object, release: Callable[[Any], None], handle: Any) -> None:
-        """Once `owner` is gone, releases the handle after the work that may still use it."""
-        weakref.finalize(owner, self._release, release, handle).atexit = False
-
-    def _release(self, release: Callable[[Any], None], handle: Any) -> None:
-        with contextlib.suppress(ExecutionError), self:
-            self.cu.cuCtxSynchronize()
-            release(handle)
 
     def __str__(self) -> str:
         return f"GPU {self.ordinal} ({self.name}, sm_{self.capability})"
@@ -75,7 +65,7 @@ class Allocation:
     def __init__(self, device: Device, size: int) -> None:
         with device:
             self.address = int(device.cu.cuMemAlloc(max(size, 1)))
-        device.release_with(self, device.cu.cuMemFree, self.address)
+        device.releases.soon_after(self, device.cu.cuMemFree, self.address)
 
 
 class Module:
@@ -91,7 +81,7 @@ class Module:
                 help=f"upgrade the driver to one for CUDA {needed}",
             )
         self._handle = cu.cuModuleLoadData(cubin)
-        device.release_with(self, cu.cuModuleUnload, self._handle)
+        device.releases.after(self, cu.cuModuleUnload, self._handle)
 
     def function(self, name: str, shared_bytes: int = 0) -> Any:
         cu = self._cu

@@ -1,19 +1,19 @@
 """CUDA graphs, which send several kernels for the cost of one launch.
 
 A graph fixes its addresses. Callers' allocators hand out the same few again and again, so a graph
-is made for each set that keeps coming back, and any other is launched kernel by kernel.
+is made for each set that keeps coming back, and any other is launched kernel by kernel. It is built
+node by node, since a capture would fail if another thread synchronized meanwhile.
 """
 
 from __future__ import annotations
 
-import contextlib
 import threading
-import weakref
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
-from tilewright.errors import ExecutionError
 from tilewright.runtime.cuda.device import Device
+from tilewright.runtime.cuda.releases import relaxed
+from tilewright.runtime.cuda.stream import Launch, Stream
 
 _CALLS_BEFORE_A_GRAPH = 2
 _MOST_KEPT = 64
@@ -30,8 +30,8 @@ class Graphs:
         self._entries: dict[Hashable, _Entry] = {}
         self._lock = threading.Lock()
 
-    def run(self, key: Hashable, send: Callable[[Any], None], stream: int) -> None:
-        """Has the effect of `send(stream)`. Equal keys must send the same work."""
+    def run(self, key: Hashable, launches: Callable[[], Iterable[Launch]], stream: Stream) -> None:
+        """Has the effect of sending the launches. Equal keys must have the same ones."""
         with self._lock:  # the driver does not let two threads use one graph
             entry = self._entries.pop(key) if key in self._entries else _Entry()
             self._entries[key] = entry
@@ -40,28 +40,27 @@ class Graphs:
             entry.calls += 1
             if entry.calls > _CALLS_BEFORE_A_GRAPH:
                 if entry.graph is None:
-                    entry.graph = self._record(send)
-                    weakref.finalize(entry, _destroy, self._device, entry.graph).atexit = False
-                self._device.cu.cuGraphLaunch(entry.graph, stream)
+                    entry.graph = self._build(launches())
+                    self._device.releases.after(entry, stream.cu.cuGraphExecDestroy, entry.graph)
+                stream.cu.cuGraphLaunch(entry.graph, stream.handle)
                 return
-        send(stream)
+        for launch in launches():
+            stream.send(launch)
 
-    def _record(self, send: Callable[[Any], None]) -> Any:
-        """Captures on a stream of its own, as the caller's may be one that cannot be captured."""
+    def _build(self, launches: Iterable[Launch]) -> Any:
+        """An executable graph, in which each kernel waits for the one before."""
         cu = self._device.cu
-        stream = cu.cuStreamCreate(cu.CUstream_flags.CU_STREAM_NON_BLOCKING)
-        with contextlib.ExitStack() as cleanup:
-            cleanup.callback(cu.cuStreamDestroy, stream)
-            cu.cuStreamBeginCapture(stream, cu.CUstreamCaptureMode.CU_STREAM_CAPTURE_MODE_RELAXED)
+        with relaxed(cu):
+            graph = cu.cuGraphCreate(0)
             try:
-                send(stream)
+                before: list[Any] = []
+                for launch in launches:
+                    node, pointers = cu.CUDA_KERNEL_NODE_PARAMS(), launch.pointers()
+                    node.func, node.sharedMemBytes = launch.function, launch.shared_bytes
+                    node.gridDimX, node.gridDimY, node.gridDimZ = launch.blocks, 1, 1
+                    node.blockDimX, node.blockDimY, node.blockDimZ = launch.threads, 1, 1
+                    node.kernelParams = pointers.buffer_info()[0]
+                    before = [cu.cuGraphAddKernelNode(graph, before, len(before), node)]
+                return cu.cuGraphInstantiate(graph, 0)
             finally:
-                graph = cu.cuStreamEndCapture(stream)
-                cleanup.callback(cu.cuGraphDestroy, graph)
-            return cu.cuGraphInstantiate(graph, 0)
-
-
-def _destroy(device: Device, graph: Any) -> None:
-    """The driver lets a launch that is under way finish first."""
-    with contextlib.suppress(ExecutionError), device:
-        device.cu.cuGraphExecDestroy(graph)
+                cu.cuGraphDestroy(graph)

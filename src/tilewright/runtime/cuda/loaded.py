@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import functools
 import threading
-from collections.abc import Mapping, Sequence
-from typing import Any
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
 
 from tilewright.backends.cuda.plan import Plan
 from tilewright.errors import ArgumentError
@@ -16,10 +16,7 @@ from tilewright.runtime.cuda.arrays import OWN, Kind
 from tilewright.runtime.cuda.device import Allocation, Device, Module
 from tilewright.runtime.cuda.graphs import Graphs
 from tilewright.runtime.cuda.packing import Dispatch
-from tilewright.runtime.cuda.stream import Stream, support
-
-_CAPTURED: set[Loaded] = set()
-"""A caller's graph may use this code and these weights at any time, so they are never released."""
+from tilewright.runtime.cuda.stream import Launch, Stream, support
 
 
 class Loaded:
@@ -79,7 +76,10 @@ class Loader:
     def on(self, stream: Stream) -> Loaded:
         with self._lock:
             if stream.device not in self._loaded:
+                tidy = stream.device.releases.forget_dead_graphs
+                tidy()
                 self._loaded[stream.device] = self._load(stream)
+                weakref.finalize(self, tidy).atexit = False
             return self._loaded[stream.device]
 
 
@@ -96,7 +96,7 @@ class DeviceQueue(Stream):
         super()._begin()
         self.loaded = self._loader.on(self)
         if self.is_capturing:
-            _CAPTURED.add(self.loaded)
+            self.device.releases.keep_for_capture(self.loaded, self.handle)
 
     def with_weights(self, addresses: list[int]) -> list[int]:
         """Puts the address of each weight in its place among those of the other arguments."""
@@ -105,7 +105,8 @@ class DeviceQueue(Stream):
         return addresses
 
     def launch(self, dispatches: Sequence[Dispatch], addresses: Sequence[int]) -> None:
-        self._send_all(dispatches, addresses, self.handle)
+        for launch in self._launches(dispatches, addresses):
+            self.send(launch)
 
     def replay(
         self, dispatches: Sequence[Dispatch], addresses: Sequence[int], dims: tuple[int, ...]
@@ -113,17 +114,19 @@ class DeviceQueue(Stream):
         if len(dispatches) < 2 or self.is_capturing:
             self.launch(dispatches, addresses)
         else:
-            send = functools.partial(self._send_all, dispatches, addresses)
-            self.loaded.graphs.run((*dims, *addresses), send, self.handle)
+            launches = functools.partial(self._launches, dispatches, addresses)
+            self.loaded.graphs.run((*dims, *addresses), launches, self)
 
     def defer_check(self, status: int) -> bool:
         if self.is_capturing:
             self.launch_on_words(support(self.device).trap_if_failed, 1, 1, [status])
         return self.is_capturing
 
-    def _send_all(self, dispatches: Sequence[Dispatch], addresses: Sequence[int], on: Any) -> None:
+    def _launches(
+        self, dispatches: Sequence[Dispatch], addresses: Sequence[int]
+    ) -> Iterator[Launch]:
         for dispatch in dispatches:
             kernel = dispatch.kernel
             sizes = (dispatch.blocks, kernel.threads, kernel.shared_bytes)
             packed = dispatch.pack(addresses, tensor_map)
-            self.send(on, self.loaded.functions[kernel.name], sizes, packed, dispatch.offsets)
+            yield Launch(self.loaded.functions[kernel.name], *sizes, packed, dispatch.offsets)

@@ -9,7 +9,7 @@ import math
 from array import array as Words
 from collections.abc import Sequence
 from importlib.resources import files
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -40,6 +40,20 @@ class Support:
 support = functools.cache(Support)
 
 
+class Launch(NamedTuple):
+    function: Any
+    blocks: int
+    threads: int
+    shared_bytes: int
+    packed: bytearray
+    offsets: Sequence[int]
+
+    def pointers(self) -> Words[int]:
+        """The driver takes a pointer to each parameter, and has copied them all when it returns."""
+        base = ctypes.addressof(ctypes.c_char.from_buffer(self.packed)) if self.packed else 0
+        return Words("Q", [base + offset for offset in self.offsets])
+
+
 class Stream:
     """Within `with stream:`, the device's context is current, and temporaries are alive."""
 
@@ -62,6 +76,8 @@ class Stream:
 
     def _begin(self) -> None:
         self.is_capturing = bool(self.cu.cuStreamIsCapturing(self.handle))
+        if self.device.releases.due and not self.is_capturing:
+            self.device.releases.flush()
 
     def __exit__(self, *_: object) -> None:
         try:
@@ -146,20 +162,10 @@ class Stream:
         self, function: Any, blocks: int, threads: int, words: Sequence[int]
     ) -> None:
         packed = bytearray(Words("q", words))
-        self.send(self.handle, function, (blocks, threads, 0), packed, range(0, len(packed), 8))
+        self.send(Launch(function, blocks, threads, 0, packed, range(0, len(packed), 8)))
 
-    def send(
-        self,
-        stream: Any,
-        function: Any,
-        sizes: tuple[int, int, int],
-        packed: bytearray,
-        offsets: Sequence[int],
-    ) -> None:
-        """`sizes` are the blocks, the threads and the shared bytes. The driver takes a pointer to
-        each parameter, and has copied them all by the time that it returns."""
-        blocks, threads, shared = sizes
-        base = ctypes.addressof(ctypes.c_char.from_buffer(packed)) if packed else 0
-        pointers = Words("Q", [base + offset for offset in offsets])
-        table = pointers.buffer_info()[0] if packed else 0
-        self.cu.cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, shared, stream, table, 0)
+    def send(self, launch: Launch) -> None:
+        function, blocks, threads, shared, _, _ = launch
+        pointers = launch.pointers()
+        table = pointers.buffer_info()[0]
+        self.cu.cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, shared, self.handle, table, 0)
