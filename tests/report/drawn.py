@@ -4,7 +4,8 @@ from pathlib import Path
 
 from commands import tilewright, write_program
 
-HYBRID = f"{Path(__file__).parents[2] / 'examples' / 'hybrid.py'}:Hybrid"
+EXAMPLES = Path(__file__).parents[2] / "examples"
+HYBRID = f"{EXAMPLES / 'hybrid.py'}:Hybrid"
 H200 = "nvidia.h200_sxm"
 
 

@@ -2,11 +2,12 @@
 
 import re
 import shutil
+from collections import Counter
 from pathlib import Path
 
 import pytest
 from commands import tilewright, write_program
-from drawn import H200, HYBRID, chain_program, draw, loop_program
+from drawn import EXAMPLES, H200, HYBRID, chain_program, draw, loop_program
 
 pytestmark = pytest.mark.usefixtures("scratch")
 OFFLINE = ["--disable-gpu", "--disable-quic", "--disable-background-networking"]
@@ -76,7 +77,10 @@ def test_hybrid_unfolds_and_links_to_its_source(visit):
     page.click("canvas", **at_bar(page, "exp"))
     assert chosen_line(page) == "mass = tf.exp(logits - higher)"
     assert "On the critical path" in page.inner_text("#tooltip")
-    assert "exp" in page.locator("#panels tr.chosen").first.inner_text()
+    assert page.locator("#panels tr.chosen td:first-child").all_inner_texts()[:2] == [
+        "model",
+        "exp",
+    ]
     page.click("text=Fit")
     assert "for other" not in drawn(page)
 
@@ -162,6 +166,13 @@ def test_a_comparison_switches_the_whole_page(visit):
     page = visit(source, "--dim", "n=10,1000", "--target", f"cpu,{H200}")
     assert page.locator("#comparison tbody tr").count() == 4
     assert page.locator("#comparison polyline").count() == 2
+    report = tilewright(
+        "analyze", source, "--dim", "n=10,1000", "--target", f"cpu,{H200}", "--json"
+    )
+    times = [each["totals"]["predicted_ns"] for each in report.json()["analyses"]]
+    ratios = page.locator("#comparison td:has-text('×')").all_inner_texts()
+    expected = [1, times[1] / times[0], 1, times[3] / times[2]]
+    assert [float(x[:-1].replace(",", "")) for x in ratios] == pytest.approx(expected, rel=0.01)
     assert "2 kFLOP" in page.inner_text("#totals")
     page.click("#source [data-line='5']")
     page.locator("#comparison tbody tr").last.click()
@@ -179,7 +190,7 @@ def test_users_text_stays_text(visit):
     chip = "version = 1\nextends = 'nvidia.l40s'\nname = '<i>x'\ndescription = '</p><img>'\n"
     Path("chip.toml").write_text(chip)
     page = visit(name, "--target", "chip.toml")
-    assert page.locator("#source .row code").all_text_contents() == text.split("\n")[:-1]
+    assert page.locator("#source .row code").all_text_contents() == text.split("\n")[2:-1]
     assert page.inner_text("h1") == "größe"
     assert page.locator("#about span").all_inner_texts() == ["<i>x", "as written", "</p><img>"]
     assert f"{name}:5" in page.inner_text("#panels")
@@ -208,3 +219,86 @@ def test_a_program_with_no_work(visit):
     assert "0 ns" in page.inner_text("#totals")
     page.click("#source [data-line='5']")
     assert page.inner_text("#selection") == "prog.py:5 takes no time of its own"
+
+
+def test_the_keys_work_on_a_fresh_page(visit):
+    page = visit(loop_program(1000), "--target", H200)
+    for key, share in (("+", 0.6), ("+", 0.36), ("-", 0.6), ("0", 1)):
+        page.keyboard.press(key)
+        assert page.evaluate("timeline.length / timeline.total") == pytest.approx(share)
+
+
+@pytest.mark.parametrize(
+    ("source", "dims", "kinds"),
+    [
+        ("tp_mlp.py", "tokens=4096", {"all_reduce"}),
+        ("parallel_block.py:block", "devices=8,tokens=4096", {"all_gather", "reduce_scatter"}),
+    ],
+)
+def test_collectives_have_their_names_and_the_text_reports_times(visit, source, dims, kinds):
+    words = (EXAMPLES / source, "--dim", dims, "--target", H200)
+    page, text = visit(*words), tilewright("analyze", *words).out
+    assert kinds <= set(drawn(page))
+    for kind in kinds:
+        page.hover("canvas", **at_bar(page, kind))
+        assert page.inner_text("#tooltip").startswith(kind)
+    assert set(page.locator("#devices .link-bar").all_inner_texts()) == kinds
+    for name in ("exposed", "hidden"):
+        time = re.search(rf"{name} communication +(\S+ \w+)", text)[1].replace("u", "µ")
+        assert page.inner_text(f"#totals .card:has-text('{name}') strong") == time
+    page.click("#devices tbody tr")
+    assert "tf.reshard(" in chosen_line(page)
+
+
+def is_on_screen(page, selector):
+    """Whether each match is whole within the window and within every list around it, sideways."""
+    return page.locator(selector).evaluate_all(
+        """(nodes) => nodes.length > 0 && nodes.every((node) => {
+            const own = node.getBoundingClientRect();
+            const list = node.closest(".scrolls, .listing").getBoundingClientRect();
+            const fits = own.right <= Math.min(innerWidth, list.right) + 1;
+            return own.width > 0 && fits && node.scrollWidth <= node.clientWidth + 1;
+        })"""
+    )
+
+
+def test_the_scheduled_llama(visit):
+    source = f"{EXAMPLES / 'llama' / 'model.py'}:SmolLM2"
+    page = visit(source, "--dim", "tokens=1,length=1024", "--target", H200, "--stage", "scheduled")
+    places = page.locator(".card:has(h2:text-is('Kernels')) tbody td:nth-child(2)")
+    shared, count = Counter(places.all_inner_texts()).most_common(1)[0]
+    assert count >= 3
+    rows = page.locator(".card:has(h2:text-is('Kernels')) tbody tr", has_text=shared)
+    for row in rows.all():
+        name = row.locator("td").first.inner_text().split()[0]
+        page.evaluate("scrollTo(0, document.body.scrollHeight)")
+        row.click()
+        assert name in drawn(page) and page.inner_text("#selection") == f"{name} · {shared}"
+        assert rows.and_(page.locator(".chosen")).all_inner_texts() == [row.inner_text()]
+        assert 0 <= page.locator("canvas").bounding_box()["y"] < 500
+        page.keyboard.press("Escape")
+        page.evaluate("document.querySelector('#panels .scrolls').scrollTop = 1e4")
+        page.click("canvas", **at_bar(page, name))
+        box = page.locator("#panels .scrolls").first.bounding_box()
+        assert "chosen" in row.get_attribute("class")
+        assert box["y"] <= row.bounding_box()["y"] < box["y"] + box["height"]
+
+    colours = "timeline.scene.boxes.map(({bar}) => [bar.name, FAMILY_NAMES[bar.family]])"
+    page.click(".card:has(h2:text-is('Critical path')) tr:has-text('load')")
+    assert "load" in drawn(page)
+    assert {family for name, family in page.evaluate(colours) if name == "load"} == {"move"}
+    assert is_on_screen(page, "#panels td.right")
+    advice = page.locator(".advice > p:first-child").all_inner_texts()
+    messages = [text.partition(": ")[2] for text in advice]
+    assert len(set(messages)) == len(messages) > 2
+    assert not any("tmp" in message for message in messages)
+
+
+def test_a_phone_shows_the_code_and_the_times(visit):
+    page = visit(HYBRID, "--dim", "seq_len=512,1024", "--target", f"{H200},nvidia.l40s")
+    page.set_viewport_size({"width": 390, "height": 844})
+    page.evaluate(NEXT_FRAME)
+    assert page.evaluate("document.documentElement.scrollWidth") == 390
+    for selector in ("#source code", "#source .time", "td.right:visible", "td:has-text('×')"):
+        assert is_on_screen(page, selector)
+    assert page.locator("#source code").first.bounding_box()["width"] > 200

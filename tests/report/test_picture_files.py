@@ -69,3 +69,42 @@ def test_the_page_refers_to_nothing_outside_itself():
     page = draw("html", "page.html", write_program(LINEAR), "--dim=n=8").read_text("utf-8")
     assert re.findall(r"https?://[^\"]*", page) == ["http://www.w3.org/2000/svg"]
     assert not re.search(r"\b(src|href)=|url\(|@import", page)
+
+
+AMONG_OTHERS = '''\
+"""private docstring"""
+from tilewright import Tensor, func, module, tf
+TOKEN = "private constant"
+def make():
+    key = "private local"
+    @func
+    def inner(x):
+        return tf.tanh(x @ x)
+    return inner  # private ending
+inner = make()
+# private comment
+@module(entry="outer")
+class Model:
+    @func
+    def unused(x: Tensor[(8,), "f32"]):
+        return x  # private method
+    @func
+    def outer(x: Tensor[(8,), "f32"]):
+        # its own comment
+        return inner(x) + x
+def main():
+    print("private function")
+'''
+
+
+@pytest.mark.parametrize("stage", ["written", "scheduled"])
+@pytest.mark.parametrize("form", [[], ["--json"]])
+def test_no_report_holds_the_files_other_code(stage, form):
+    Path("mixed.py").write_text(AMONG_OTHERS)
+    words = ("--stage", stage, "--html", "page.html", "--perfetto", "trace.json", *form)
+    status, out, err = tilewright("analyze", "mixed.py:Model", *words)
+    assert status == 0
+    page = Path("page.html").read_text("utf-8")
+    assert "private" not in out + err + page + Path("trace.json").read_text()
+    assert "# its own comment" in page and "def inner(x):" in page
+    assert "return tf.tanh(x @ x)" in out

@@ -6,10 +6,12 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from tilewright.analysis.cost import GMEM_READ, GMEM_WRITE, Key, flops
+from tilewright.analysis.dispatch import BUFFER
 from tilewright.analysis.figures import Figures
 from tilewright.analysis.kernels import Kernel
 from tilewright.analysis.liveness import Tile
 from tilewright.analysis.nest import copies, number
+from tilewright.analysis.spans import Record, place
 from tilewright.analysis.units import show_bytes, show_time
 from tilewright.errors import Span, plural
 from tilewright.ir import BRANCH, LOOP, Storage, Value
@@ -36,12 +38,16 @@ def advise(figures: Figures) -> list[Advice]:
     if not figures.function.dims:
         found += [*_overflows(figures), *_bounds(figures), *_rereads(figures), *_work(figures)]
         found += _unfused(figures)
-        for kernel in figures.kernels.values():
+        for kernel in sorted(figures.kernels.values(), key=figures.time_of, reverse=True):
             found += _limits(figures, kernel)
             if figures.time_of(kernel) >= _MATTERS * figures.predicted_ns and kernel.is_placed:
                 found += _filling(figures, kernel)
     order = ("error", "warning", "note")
-    return sorted(dict.fromkeys(found), key=lambda advice: order.index(advice.severity))
+    once: dict[object, Advice] = {}
+    for advice in found:  # of the kernels on one line, the costliest speaks for all
+        subject = advice.kind if advice.kind in ("idle", "imbalance") else advice.message
+        once.setdefault((subject, advice.span and advice.span[:2]), advice)
+    return sorted(once.values(), key=lambda advice: order.index(advice.severity))
 
 
 def label(value: Value) -> str:
@@ -49,9 +55,14 @@ def label(value: Value) -> str:
     return value.name or f"({value.node.op.name if value.node else 'carry'})"
 
 
-def _describe(tile: Tile) -> str:
-    line = f", line {tile.span.line}" if tile.span else ""
-    return f"`{label(tile.value)}`{line}: {tile.bytes:,} bytes, {tile.value.type}"
+def _record(tile: Tile) -> Record:
+    own = {"name": label(tile.value), "type": str(tile.value.type), "bytes": tile.bytes}
+    return own | place(tile.span)
+
+
+def _describe(tile: Record) -> str:
+    line = f", line {tile['line']}" if tile["line"] else ""
+    return f"`{tile['name']}`{line}: {tile['bytes']:,} bytes" + f", {tile['type']}".rstrip(", ")
 
 
 def _overflows(figures: Figures) -> Iterator[Advice]:
@@ -63,13 +74,16 @@ def _overflows(figures: Figures) -> Iterator[Advice]:
         if capacity is None or size <= capacity:
             continue
         owner = "a device" if storage == "gmem" else "a block"
+        tiles = [*map(_record, scope.peak_tiles(storage)[:_TILES_NAMED])]
+        if storage == "gmem" and figures.devices:
+            tiles = figures.devices.report().get("tiles", tiles)
         yield Advice(
             "warning" if storage == "rmem" else "error",
             "overflow",
             f"{owner} needs {size:,} bytes of {storage} here; {target.name} has {capacity:,}",
             scope.peak_span(storage) or figures.function.span,
             "use smaller tiles, or split them over more units",
-            tuple(map(_describe, scope.peak_tiles(storage)[:_TILES_NAMED])),
+            tuple(map(_describe, tiles[:_TILES_NAMED])),
         )
 
 
@@ -123,6 +137,8 @@ def _filling(figures: Figures, kernel: Kernel) -> Iterator[Advice]:
 def _rereads(figures: Figures) -> Iterator[Advice]:
     least = _MATTERS * number(figures.cost.get(GMEM_READ, 0))
     for buffer in figures.footprints.buffers:
+        if buffer.value.node and buffer.value.node.op is BUFFER:
+            continue  # the compiler's own, which no line of the program names
         if buffer.traffic >= max(least, 2 * buffer.distinct) and buffer.distinct:
             kernel = figures.kernels.get(buffer.reader.kernel or buffer.reader)
             if kernel and not kernel.is_placed and kernel.launches <= buffer.instances:

@@ -206,6 +206,12 @@ def _source_lines(function: FunctionType) -> list[str]:
         return []
 
 
+def function_lines(lines: list[str]) -> list[range]:
+    """The line numbers of each function in a file's text, from its first decorator."""
+    found = _definitions(ByIdentity(lines)).items()
+    return [range(first, (node.end_lineno or first) + 1) for (_, first), node in found]
+
+
 @functools.lru_cache(maxsize=16)
 def _definitions(lines: ByIdentity) -> dict[tuple[str, int], ast.FunctionDef]:
     """The functions of a file by name and first line, which is that of the first decorator."""

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
-import linecache
 from typing import Any
 
 from tilewright.analysis.units import show_bytes, show_count, show_time
+from tilewright.report.listing import own_lines
 from tilewright.report.table import table
 
 Record = dict[str, Any]
 _COUNTS = {"flops": show_count, "gmem_read_bytes": show_bytes, "gmem_write_bytes": show_bytes}
+_SIGNS = {"exact": "", "upper_bound": "<=", "estimate": "~"}
 _LONGEST_GAP = 12
 _MOST_LINES = 400
 
@@ -26,27 +27,27 @@ def annotated_source(report: Record) -> list[str]:
         lines = sorted(lines, key=lambda line: -line.get("predicted_ns", 0))[:_MOST_LINES]
     marked |= {(line["file"], line["line"]): line for line in lines}
     files: dict[str, list[list[object]]] = {}
-    last = 0
+    shown, last = own_lines([report]), 0
     for (file, number), line in sorted(marked.items(), key=lambda item: item[0]):
-        rows = files.setdefault(file, [])
-        if rows and number - last <= _LONGEST_GAP and not is_cut:
-            rows += [_row(report, file, between, {}) for between in range(last + 1, number)]
-        elif rows and number > last + 1:
+        rows, text, gap = files.setdefault(file, []), shown[file], range(last + 1, number)
+        if rows and len(gap) < _LONGEST_GAP and not is_cut and all(n in text for n in gap):
+            rows += [_row(report, text, between, {}) for between in gap]
+        elif rows and gap:
             rows.append(["", "", "", "", "", "..."])
-        rows.append(_row(report, file, number, line))
+        rows.append(_row(report, text, number, line))
         last = number
     header = [">FLOPs", ">read", ">written", ">time", ">line"]
     return [text for file, rows in files.items() for text in table([*header, file], rows)] + note
 
 
-def _row(report: Record, file: str, number: int, line: Record) -> list[object]:
-    text = linecache.getline(file, number).expandtabs(4).rstrip() or line.get("text", "")
+def _row(report: Record, own: dict[int, str], number: int, line: Record) -> list[object]:
+    text = own.get(number, "").expandtabs(4).rstrip()
     if report["open_dims"]:
         names = zip(("FLOPs", "read", "written"), _COUNTS, strict=True)
         formulas = [f"{name} {line[key]}" for name, key in names if line.get(key)]
         comment = f"  # {'; '.join(formulas)}" if formulas else ""
         return ["", "", "", "", str(number), text + comment]
-    bound = "<=" if line.get("precision", "exact") != "exact" else ""
+    bound = _SIGNS[line.get("precision", "exact")]
     cells = [bound + show(line[key]) if line.get(key) else "" for key, show in _COUNTS.items()]
     ns = line.get("predicted_ns") if "performance" in report else None
     return [*cells, show_time(ns) if ns else "", str(number), text]

@@ -13,8 +13,18 @@ _COPIED = ("kind", "name", "file", "line", "start_ns", "end_ns", "critical", "la
 
 def bars(report: Record) -> Record:
     """The root bar. A bar has `children` or a `lane`. A loop's children are its first trip, and it
-    has `trips` and `stride_ns` only if more follow. `live` is the most bytes in each storage."""
-    return _bar(report["performance"]["timeline"], report["memory"]["over_time"])
+    has `trips` and `stride_ns` only if more follow. `live` is the most bytes in each storage.
+    A bar of the link has the name of the collective that its `op` becomes."""
+    root = _bar(report["performance"]["timeline"], report["memory"]["over_time"])
+    kinds: dict[tuple[str, int], dict[str, None]] = {}
+    for each in report.get("devices", {}).get("collectives", ()):
+        kinds.setdefault((each["file"], each["line"]), {})[each["kind"]] = None
+    pending = [root] if kinds else []
+    for bar in pending:
+        pending += bar.get("children", ())
+        if bar.get("lane") == "link" and (own := kinds.get((bar["file"], bar["line"]))):
+            bar |= {"op": bar["name"], "name": " / ".join(own)}
+    return root
 
 
 def title(report: Record) -> str:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
-from tilewright.analysis.units import show_bytes
+from tilewright.analysis.units import QUALIFIERS, show_bytes
 from tilewright.report.table import table
 from tilewright.report.text import advice_lines
 
@@ -18,13 +18,33 @@ def comparison(reports: Sequence[Record]) -> str:
     storages = list(dict.fromkeys(s for r in reports for s in r["totals"]["peak_bytes"] or ()))
     header = ["target", *(f">{dim}" for dim in first["dims"]), "", ">FLOPs", ">gmem read"]
     header += [">gmem written", *(f">peak {storage}" for storage in storages)]
-    header += [">roofline ns", "bound by", ">predicted ns"]
-    lines = [f"{name}, as {first['stage']}", *table(header, [_row(r, storages) for r in reports])]
+    header += [">roofline ns", "bound by", ">predicted ns", ">ratio"]
+    rows = [
+        [*_row(report, storages), _show(ratio) if ratio and "performance" in report else ""]
+        for report, ratio in zip(reports, ratios(reports), strict=True)
+    ]
+    lines = [f"{name}, as {first['stage']}", *table(header, rows)]
     for report in reports:
         if serious := [item for item in report["advice"] if item["severity"] != "note"]:
             sizes = "".join(f", {dim}={size}" for dim, size in report["dims"].items())
             lines += ["", f"On {report['target']}{sizes}", *advice_lines(serious)]
     return "\n".join(lines) + "\n"
+
+
+def ratios(reports: Sequence[Record]) -> list[float | None]:
+    """Each predicted time over the first's. With several targets, the first's at the same sizes."""
+    has_targets = any(report["dims"] == reports[0]["dims"] for report in reports[1:])
+    firsts: dict[str, int | None] = {}
+    found = []
+    for report in reports:
+        ns = report["totals"]["predicted_ns"]
+        first = firsts.setdefault(repr(report["dims"]) if has_targets else "", ns)
+        found.append(ns / first if first else None)
+    return found
+
+
+def _show(ratio: float) -> str:
+    return f"{ratio:,.0f}x" if ratio >= 999.5 else f"{ratio:.3g}x"
 
 
 def _row(report: Record, storages: list[str]) -> list[object]:
@@ -34,7 +54,7 @@ def _row(report: Record, storages: list[str]) -> list[object]:
     return [
         report["target"],
         *map(str, report["dims"].values()),
-        "" if report["precision"] == "exact" else "at most",
+        QUALIFIERS[report["precision"]],
         *(counts[key] for key in ("flops", "gmem_read_bytes", "gmem_write_bytes")),
         *(show_bytes(peaks[storage]) if storage in peaks else "" for storage in storages),
         roofline.get("ideal_ns", ""),

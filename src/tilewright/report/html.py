@@ -5,17 +5,22 @@ from __future__ import annotations
 import base64
 import hashlib
 import html
+import itertools
 import json
-import linecache
 from collections.abc import Sequence
 from importlib.resources import files
 from string import Template
 
 from tilewright._version import __version__
 from tilewright.report.bars import Record, bars, title
+from tilewright.report.compare import ratios
+from tilewright.report.listing import own_lines
 
 VERSION = 1
-_SCRIPTS = ("text", "layout", "scene", "painter", "timeline", "plots", "source", "panels", "main")
+_SCRIPTS = (
+    *("text", "layout", "scene", "painter", "timeline"),
+    *("plots", "source", "panels", "devices", "main"),
+)
 _MOST_KERNELS = 400
 _KEPT = ("target", "target_description", "stage", "dims", "precision", "totals", "roofline")
 _COSTS = ("flops", "gmem_read_bytes", "gmem_write_bytes", "predicted_ns")
@@ -26,10 +31,10 @@ def html_report(reports: Sequence[Record]) -> str:
     data = {
         "version": VERSION,
         "title": title(reports[0]),
-        "analyses": [*map(_analysis, reports)],
-        "sources": _sources(reports),
+        "analyses": [*map(_analysis, reports, ratios(reports))],
+        "sources": [_source(file, lines) for file, lines in own_lines(reports).items() if lines],
     }
-    style = _asset("page.css")
+    style = "\n".join(_asset(f"{name}.css") for name in ("page", "plots", "source"))
     script = '"use strict";\n' + "\n".join(_asset(f"{name}.js") for name in _SCRIPTS)
     return Template(_asset("page.html")).substitute(
         title=html.escape(title(reports[0])),
@@ -49,11 +54,13 @@ def _digest(text: str) -> str:
     return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
 
 
-def _analysis(report: Record) -> Record:
+def _analysis(report: Record, ratio: float | None) -> Record:
     performance = report["performance"]
     kernels, numbers = _alike(report["kernels"])
     return {key: report[key] for key in _KEPT} | {
-        "advice": report["advice"],
+        "ratio": ratio,
+        "devices": report.get("devices"),
+        "advice": _advice(report["advice"]),
         "timeline": bars(report),
         "kernel_numbers": numbers,
         "storages": list(report["memory"]["over_time"]),
@@ -83,15 +90,24 @@ def _alike(kernels: Sequence[Record]) -> tuple[list[Record], list[int]]:
     return [groups[key] for key in order], [numbers[key] for key in keys]
 
 
-def _sources(reports: Sequence[Record]) -> list[Record]:
-    """Each file that holds a function. Of one that is gone, the lines that the report quotes."""
-    quoted: dict[str, dict[int, str]] = {}
-    for report in reports:
-        for place in (*report["functions"], *report["lines"]):
-            if place["file"]:
-                quoted.setdefault(place["file"], {})[place["line"]] = place.get("text", "")
-    sources = []
-    for file, lines in quoted.items():
-        text = linecache.getlines(file) or [lines.get(n + 1, "") for n in range(max(lines))]
-        sources.append({"file": file, "lines": [line.rstrip("\r\n") for line in text]})
-    return sources
+def _advice(items: Sequence[Record]) -> list[Record]:
+    """What is said of several lines of a file, once."""
+    groups: dict[str, Record] = {}
+    for item in items:
+        own = item | {"span": None}
+        groups.setdefault(repr(own | {"line": None}), own | {"lines": []})["lines"].append(
+            item["line"]
+        )
+    return [*groups.values()]
+
+
+def _source(file: str, lines: dict[int, str]) -> Record:
+    """Each run of lines, without the indentation of a class or a function around it."""
+    blocks = []
+    for _, run in itertools.groupby(enumerate(lines), lambda pair: pair[1] - pair[0]):
+        numbers = [number for _, number in run]
+        first = lines[numbers[0]]
+        margin = first[: len(first) - len(first.lstrip())]
+        text = [lines[number].removeprefix(margin) for number in numbers]
+        blocks.append({"first": numbers[0], "lines": text})
+    return {"file": file, "blocks": blocks}

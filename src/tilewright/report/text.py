@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
-from tilewright.analysis.units import show_bytes, show_count, show_time
+from tilewright.analysis.units import QUALIFIERS, show_bytes, show_count, show_time
 from tilewright.errors import Span, plural, render
 from tilewright.report.annotate import annotated_source
 from tilewright.report.devices import device_tables
@@ -75,7 +75,7 @@ def _more(items: list[Any]) -> list[str]:
 
 def _summary(report: Record) -> list[str]:
     totals, counts = report["totals"], report.get("formulas") or report["totals"]
-    bound = "at most" if report["precision"] != "exact" else ""
+    bound = QUALIFIERS[report["precision"]]
     rows: list[list[object]] = [
         ["FLOPs", bound, counts["flops"], ""],
         ["gmem bytes read", bound, counts["gmem_read_bytes"], ""],
@@ -132,8 +132,8 @@ def _memory(report: Record) -> Iterator[list[str]]:
         rows.append([storage, moved["read"], moved["write"], *shares])
         if storage == "gmem" and "peaks" in part:
             distinct = part["distinct_read_bytes"], part["distinct_write_bytes"]
-            bound = "" if part["distinct_precision"] == "exact" else ", at most"
-            rows.append([f"  distinct{bound}", *distinct, "", ""])
+            bound = QUALIFIERS[part["distinct_precision"]]
+            rows.append([f"  distinct{bound and ', '}{bound}", *distinct, "", ""])
     header = _right(report, "read", "written", f"read {unit}", f"written {unit}")
     yield table(["bytes", *header], rows) or ["  no traffic"]
     rows = [

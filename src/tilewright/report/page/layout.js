@@ -12,34 +12,43 @@ const ROUNDING_NS = 0.01;
 const FAMILIES = {
   matmul: /matmul|conv|mma/,
   reduce: /reduce|softmax|norm|argm|topk|cumsum/,
-  move: /^(reshard|insert|gather|scatter|index_|concat|repeat|permute|fill|iota|assemble)/,
+  move:
+    /^(load|store|reshard|insert|gather|scatter|index_|concat|repeat|permute|fill|iota|assemble)/,
+  collective: /^all_/,
   launch: /^launch$/,
   elementwise: /^/,
 };
 const FAMILY_NAMES = Object.keys(FAMILIES);
+const LANE_FAMILIES = { copy: "move", link: "collective" };
 
-const familyOf = (op) => FAMILY_NAMES.findIndex((name) => FAMILIES[name].test(op));
+const familyOf = (op, lane) =>
+  FAMILY_NAMES.findIndex((name) =>
+    lane in LANE_FAMILIES ? name === LANE_FAMILIES[lane] : FAMILIES[name].test(op),
+  );
 const kernelOf = (analysis, bar) => analysis.kernels[analysis.kernel_numbers[bar.kernel]];
 const duration = (bar) => bar.end_ns - bar.start_ns;
 
 /**
  * Adds to each bar, for each band: `rows`, how many it needs; `row`, its first, counted from its
  * trip's; `tripRows` and `ways`, the rows of one trip and how many trips lie side by side.
- * `busy[lane][family]` is the time in such ops, and `floor` the fewest live bytes.
+ * `busy[lane][family]` is the time in such ops, and `floor` the fewest live bytes. `group` is the
+ * number of the kernel that it is in, where kernels that are alike count as one.
  */
-function arrange(bar) {
+function arrange(bar, kernelNumbers, group) {
+  bar.group = kernelNumbers[bar.kernel] ?? group;
   if (bar.kind === "launch") bar.lane = "compute";
   bar.busy = LANES.map(() => FAMILY_NAMES.map(() => 0));
   bar.rows = BANDS.map((band) => Number(band === (bar.lane ?? "program")));
   bar.row = BANDS.map(() => 0);
   bar.floor = bar.live;
   if (bar.lane) {
-    bar.family = familyOf(bar.name);
+    bar.family = familyOf(bar.name, bar.lane);
+    bar.op ??= bar.name;
     bar.busy[LANES.indexOf(bar.lane)][bar.family] = duration(bar);
     return;
   }
   for (const child of bar.children) {
-    arrange(child);
+    arrange(child, kernelNumbers, bar.group);
     bar.floor = bar.floor.map((size, at) => Math.min(size, child.floor[at]));
     bar.busy.forEach((times, lane) => {
       child.busy[lane].forEach((ns, family) => (times[family] += ns * (bar.trips ?? 1)));
@@ -74,9 +83,16 @@ function stack(bar, band) {
   bar.rows[band] = band ? Math.min(rows, MOST_LANE_ROWS) : rows;
 }
 
-/** The bars from the root down to the longest one at a line of the source, or null. */
+/** A bar that holds others stands for them, unless one op or one kernel among them is chosen. */
+function isChosen(bar, place) {
+  if (!isAt(bar, place)) return false;
+  if (place.op) return Boolean(bar.op);
+  return bar.kind !== "launch" && (place.group === undefined || bar.group !== undefined);
+}
+
+/** The bars from the root down to the longest one that is chosen, or null. */
 function findBar(bar, place) {
-  if (isAt(bar, place) && bar.kind !== "launch") return [bar];
+  if (isChosen(bar, place)) return [bar];
   let best = null;
   for (const child of bar.children ?? []) {
     const path = findBar(child, place);

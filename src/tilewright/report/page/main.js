@@ -4,8 +4,13 @@ const report = JSON.parse(byId("data").textContent);
 const timeline = new Timeline();
 let selection = new Selection();
 
+for (const { kernels, critical_path: steps, kernel_numbers: groups } of report.analyses) {
+  kernels.forEach((kernel, group) => Object.assign(kernel, { group }));
+  for (const step of steps) Object.assign(step, { group: groups[step.kernel], op: step.name });
+}
+
 function showAnalysis(analysis) {
-  const { place } = selection;
+  const { file, line } = selection.place ?? {};
   selection = new Selection();
   const chips = [analysis.target, ...showDims(analysis.dims), `as ${analysis.stage}`];
   byId("about").replaceChildren(
@@ -21,9 +26,10 @@ function showAnalysis(analysis) {
   byId("tooltip").hidden = true;
   byId("totals").replaceChildren(...totalCards(analysis));
   timeline.show(analysis, selection);
+  byId("devices").replaceChildren(...devicesCard(analysis, selection));
   byId("panels").replaceChildren(...panels(analysis, selection));
   new Source(report.sources, analysis, selection);
-  selection.choose(place, timeline);
+  selection.choose({ file, line }, timeline);
 }
 
 addEventListener("keydown", (event) => event.key === "Escape" && selection.choose(null));

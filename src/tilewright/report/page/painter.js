@@ -59,7 +59,7 @@ class Painter {
     for (const { row, x } of scene.seams) {
       this.fill("muted", x - 1, this.bands[0].top + (row + 1) * ROW_HEIGHT - 5, 1, 4);
     }
-    for (const box of scene.boxes) if (isAt(box.bar, chosen)) this.outline(box);
+    for (const box of scene.boxes) if (isChosen(box.bar, chosen)) this.outline(box);
     this.storages.forEach((storage, at) => this.memory(storage, at));
   }
 
@@ -185,7 +185,8 @@ class Painter {
   /** The darker part is what stays live throughout a pixel's time. */
   memory({ top, height, peak }, at) {
     const color = peak.fits ? "memory" : "critical";
-    const y = (size) => top + height - (size / (peak.peak_bytes || 1)) * (height - 2);
+    const highest = Math.max(peak.peak_bytes, this.analysis.timeline.live[at], 1);
+    const y = (size) => top + height - (size / highest) * (height - 2);
     const [most, fewest] = [this.scene.most[at].map(y), this.scene.fewest[at].map(y)];
     for (const heights of [most, fewest]) this.area(color, heights, top + height, 0.18);
     this.steps(most);

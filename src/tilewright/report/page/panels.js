@@ -1,6 +1,7 @@
 // The totals, the lists beside the source, and the comparison of several analyses.
 
 const MOST_ADVICE = 200;
+const MOST_LINES_NAMED = 6;
 
 const card = (title, note, ...content) =>
   element(
@@ -17,19 +18,19 @@ function meter(part, whole) {
   );
 }
 
-/** `columns` are [heading, cell] pairs. A heading that starts with ">" aligns right. */
+/** A column is [heading, cell, classes]. It may align `right`; one that `wraps` gives way to the
+ * others, and an `extra` one is left out on a narrow screen. */
 function table(columns, items, finish) {
-  const cell = (tag, heading, content) =>
-    element(heading.startsWith(">") ? `${tag}.right` : tag, content);
+  const cell = (tag, classes, content) => element(classes ? `${tag}.${classes}` : tag, content);
   const head = element(
     "tr",
-    columns.map(([heading]) => cell("th", heading, heading.replace(/^>/, ""))),
+    columns.map(([heading, , classes]) => cell("th", classes, heading)),
   );
   const rows = items.map((item) =>
     finish(
       element(
         "tr",
-        columns.map(([heading, show]) => cell("td", heading, show(item))),
+        columns.map(([, show, classes]) => cell("td", classes, show(item))),
       ),
       item,
     ),
@@ -54,24 +55,29 @@ function kernelFacts(kernel) {
   ];
 }
 
-function totalCards({ totals, roofline, precision, peaks, launches }) {
-  const bound = precision === "exact" ? "" : "≤ ";
-  const tile = (name, value, note, isBad = false) =>
-    element(
-      "div.card",
-      element("span.muted", name),
-      element(isBad ? "strong.bad" : "strong", value),
-      element("span.muted", note),
-    );
+const totalCard = (name, value, note, isBad = false) =>
+  element(
+    "div.card",
+    element("span.muted", name),
+    element(isBad ? "strong.bad" : "strong", value),
+    element("span.muted", note),
+  );
+
+function totalCards(analysis) {
+  const { totals, roofline, peaks, launches } = analysis;
   const launched = `${showTrips(launches)} ${launches === 1 ? "launch" : "launches"}`;
-  const written = `${bound}${showBytes(totals.gmem_write_bytes)} written`;
+  const work = qualified(analysis, showCount(totals.flops, "FLOP"));
+  const [read, written] = [totals.gmem_read_bytes, totals.gmem_write_bytes].map((size) =>
+    qualified(analysis, showBytes(size)),
+  );
   return [
-    tile("Predicted time", showTime(totals.predicted_ns), `in ${launched}`),
-    tile("Roofline", showTime(totals.roofline_ns), `bound by ${roofline.bound_by}`),
-    tile("Work", bound + showCount(totals.flops, "FLOP"), showWhole(totals.flops)),
-    tile("Read from gmem", bound + showBytes(totals.gmem_read_bytes), written),
+    totalCard("Predicted time", showTime(totals.predicted_ns), `in ${launched}`),
+    ...communicationTotals(analysis),
+    totalCard("Roofline", showTime(totals.roofline_ns), `bound by ${roofline.bound_by}`),
+    totalCard("Work", work, showWhole(totals.flops)),
+    totalCard("Read from gmem", read, `${written} written`),
     ...peaks.map((peak) =>
-      tile(`Peak ${peak.memory_level}`, showBytes(peak.peak_bytes), fitting(peak), !peak.fits),
+      totalCard(`Peak ${peak.memory_level}`, showBytes(peak.peak_bytes), fitting(peak), !peak.fits),
     ),
   ];
 }
@@ -86,10 +92,13 @@ function adviceCard({ advice }, selection) {
     const details = [...item.notes, item.help]
       .filter(Boolean)
       .map((text) => element("p.muted", withCode(text)));
-    const prefix = [showPlace(item), item.severity !== "note" && item.severity]
+    const more = item.lines.length - MOST_LINES_NAMED;
+    const line = item.lines.slice(0, MOST_LINES_NAMED).join(", ") + (more > 0 ? ", …" : "");
+    const prefix = [showPlace({ ...item, line }), item.severity !== "note" && item.severity]
       .filter(Boolean)
       .join(" · ");
-    const message = element("p", element("span.muted", `${prefix} `), withCode(item.message));
+    const lead = element("span.muted", prefix && `${prefix}: `);
+    const message = element("p", lead, withCode(item.message));
     return selection.link(element(`div.advice.${item.severity}`, message, details), item);
   });
   const note =
@@ -97,21 +106,22 @@ function adviceCard({ advice }, selection) {
   return items.length && card("Advice", note, element("div.scrolls", items));
 }
 
-const PLACE_COLUMN = ["line", showPlace];
+const PLACE_COLUMN = ["line", showPlace, "wraps"];
 
 function timeColumns(ns, total) {
   return [
-    [">time", (item) => showTime(ns(item))],
-    [">share", (item) => showShare(ns(item), total)],
+    ["time", (item) => showTime(ns(item)), "right"],
+    ["share", (item) => showShare(ns(item), total), "right"],
   ];
 }
 
-function criticalCard({ critical_path: steps, totals }, selection) {
+function criticalCard({ critical_path: steps, kernels, totals }, selection) {
+  const kernelOfStep = ({ group }) => kernels[group]?.ops && ` in ${kernels[group].name}`;
   const columns = [
-    ["op", (step) => step.name],
+    ["op", (step) => [step.name, element("span.muted", kernelOfStep(step))], "wraps"],
     PLACE_COLUMN,
     ...timeColumns((step) => step.ns, totals.predicted_ns),
-    ["", (step) => meter(step.ns, steps[0].ns)],
+    ["", (step) => meter(step.ns, steps[0].ns), "extra"],
   ];
   const list = table(columns, steps, (row, step) => selection.link(row, step));
   return steps.length && card("Critical path", "longest first, over all trips", list);
@@ -119,10 +129,10 @@ function criticalCard({ critical_path: steps, totals }, selection) {
 
 function kernelCard({ kernels, kernel_count: count, totals }, selection) {
   const columns = [
-    ["kernel", kernelName],
+    ["kernel", kernelName, "wraps"],
     PLACE_COLUMN,
     ...timeColumns((kernel) => kernel.predicted_ns, totals.predicted_ns),
-    ["bound by", (kernel) => kernel.roofline.bound_by],
+    ["bound by", (kernel) => kernel.roofline.bound_by, "extra"],
   ];
   const finish = (row, kernel) =>
     selection.link(withTooltip(row, [kernel.name, ...kernelFacts(kernel)]), kernel);
@@ -132,10 +142,10 @@ function kernelCard({ kernels, kernel_count: count, totals }, selection) {
 
 function peakCard({ peaks }, selection) {
   const columns = [
-    ["tile", (tile) => tile.name],
-    ["type", (tile) => tile.type],
-    [">line", (tile) => String(tile.line ?? "")],
-    [">size", (tile) => showBytes(tile.bytes)],
+    ["tile", (tile) => tile.name, "wraps"],
+    ["type", (tile) => tile.type, "wraps"],
+    ["line", (tile) => String(tile.line ?? ""), "right"],
+    ["size", (tile) => showBytes(tile.bytes), "right"],
   ];
   const parts = peaks.flatMap((peak) => {
     const heading = `${peak.memory_level}: ${showBytes(peak.peak_bytes)}, ${fitting(peak)}`;
@@ -156,7 +166,7 @@ function panels(analysis, selection) {
     "a dot for each kernel, sized by its time",
     rooflinePlot(analysis, selection),
   );
-  const lists = [adviceCard, criticalCard, kernelCard, peakCard].map((make) =>
+  const lists = [kernelCard, adviceCard, criticalCard, peakCard].map((make) =>
     make(analysis, selection),
   );
   return [roofline, ...lists.filter(Boolean)];
@@ -175,34 +185,37 @@ function comparison(analyses, current, open) {
   };
   const overflows = ({ peaks }) =>
     peaks.filter((peak) => !peak.fits).map((peak) => peak.memory_level);
-  const bounded = (analysis, text) => (analysis.precision === "exact" ? text : `≤ ${text}`);
+  const varies = (show) => analyses.some((a) => show(a) !== show(current));
+  const size = (name) => (a) => showWhole(a.dims[name]);
+  const traffic = ({ totals }) => showBytes(totals.gmem_read_bytes + totals.gmem_write_bytes);
+  const fits = (a) =>
+    overflows(a).length ? element("span.bad", `not in ${overflows(a).join(", ")}`) : "yes";
   const columns = [
-    ["target", (a) => [swatch(a), a.target]],
-    ...Object.keys(current.dims).map((name) => [`>${name}`, (a) => showWhole(a.dims[name])]),
-    [">FLOPs", (a) => bounded(a, showCount(a.totals.flops))],
-    [
-      ">traffic",
-      (a) => bounded(a, showBytes(a.totals.gmem_read_bytes + a.totals.gmem_write_bytes)),
-    ],
-    [">peak gmem", (a) => showBytes(a.totals.peak_bytes.gmem)],
-    [
-      "fits",
-      (a) =>
-        overflows(a).length ? element("span.bad", `not in ${overflows(a).join(", ")}`) : "yes",
-    ],
-    [">roofline", (a) => showTime(a.totals.roofline_ns)],
-    ["bound by", (a) => a.roofline.bound_by],
-    [">predicted", (a) => showTime(a.totals.predicted_ns)],
-    ["", (a) => meter(a.totals.predicted_ns, slowest(a))],
+    ["target", (a) => [swatch(a), a.target], "wraps"],
+    ...Object.keys(current.dims).map((name) => [
+      name,
+      size(name),
+      varies(size(name)) ? "right" : "right.extra",
+    ]),
+    ["predicted", (a) => showTime(a.totals.predicted_ns), "right"],
+    ["ratio", (a) => a.ratio && `${scaled(a.ratio, 1, [""])}×`, "right"],
+    ["", (a) => meter(a.totals.predicted_ns, slowest(a)), "extra"],
+    ["roofline", (a) => showTime(a.totals.roofline_ns), "right.extra"],
+    ["bound by", (a) => a.roofline.bound_by, "extra"],
+    ["FLOPs", (a) => qualified(a, showCount(a.totals.flops)), "right.extra"],
+    ["traffic", (a) => qualified(a, traffic(a)), "right.extra"],
+    ["peak gmem", (a) => showBytes(a.totals.peak_bytes.gmem), "right.extra"],
+    ["fits", fits, analyses.some((a) => overflows(a).length) ? "wraps" : "extra"],
   ];
   const finish = (row, analysis) => {
     row.classList.toggle("chosen", analysis === current);
     return clickable(row, () => open(analysis));
   };
+  const base = byTarget ? "target at the same sizes" : "row";
   const heading = element(
     "div.heading",
     element("h2", "Comparison"),
-    element("span.muted", "click a row to see it below"),
+    element("span.muted", `a ratio is to the first ${base}; click a row to see it below`),
   );
   return [
     element("div", heading, table(columns, analyses, finish)),

@@ -20,7 +20,8 @@ class Scene {
     this.mix = LANES.map(() => FAMILY_NAMES.map(() => columns(0)));
     this.most = root.live.map(() => columns(-1));
     this.fewest = root.live.map(() => columns(Infinity));
-    this.visit(root, 0, [0, 0, 0], root.end_ns, null);
+    const origin = BANDS.map(() => 0);
+    this.visit(root, 0, origin, root.end_ns, null);
     this.most.forEach((most, at) => this.bridge(most, this.fewest[at]));
   }
 

@@ -40,6 +40,13 @@ function tokenize(lines) {
   return result;
 }
 
+/** A row for each line that the page holds, and one with no `line` for each gap between them. */
+const rowsOf = ({ blocks }) =>
+  blocks.flatMap(({ first, lines }, at) => [
+    ...(at ? [{}] : []),
+    ...tokenize(lines).map((tokens, row) => ({ line: first + row, tokens })),
+  ]);
+
 class Source {
   constructor(sources, analysis, selection) {
     Object.assign(this, { sources, analysis, selection });
@@ -68,37 +75,39 @@ class Source {
     this.picker.selectedIndex = this.sources.indexOf(source);
     this.costs = new Map(own(this.analysis.lines).map((cost) => [cost.line, cost]));
     this.advice = own(this.analysis.advice);
-    source.tokens ??= tokenize(source.lines);
+    source.rows ??= rowsOf(source);
     this.watcher?.disconnect();
     this.watcher = new IntersectionObserver(
       (changes) => changes.forEach((change) => change.isIntersecting && this.fill(change.target)),
       { root: this.listing, rootMargin: "400px" },
     );
     this.chunks = [];
-    for (let first = 0; first < source.lines.length; first += CHUNK_LINES) {
-      const height = `${Math.min(CHUNK_LINES, source.lines.length - first) * LINE_HEIGHT}px`;
+    for (let first = 0; first < source.rows.length; first += CHUNK_LINES) {
+      const height = `${Math.min(CHUNK_LINES, source.rows.length - first) * LINE_HEIGHT}px`;
       this.chunks.push(filled(element("div"), { style: { height } }, []));
       this.watcher.observe(this.chunks.at(-1));
     }
     this.chunks.slice(0, EAGER_CHUNKS).forEach((chunk) => this.fill(chunk));
-    const names = ["time", "FLOPs", "read", "written", "line"].map((name) => element("span", name));
+    const counts = ["FLOPs", "read", "written"].map((name) => element("span.extra", name));
+    const names = [element("span", "time"), ...counts, element("span", "line")];
     this.listing.replaceChildren(element("div.row.names", names), element("div", this.chunks));
   }
 
   fill(chunk) {
     if (chunk.firstChild) return;
     const first = this.chunks.indexOf(chunk) * CHUNK_LINES;
-    const lines = this.source.tokens.slice(first, first + CHUNK_LINES);
-    chunk.append(...lines.map((tokens, at) => this.row(first + at + 1, tokens)));
+    const rows = this.source.rows.slice(first, first + CHUNK_LINES);
+    chunk.append(...rows.map((row) => (row.line ? this.row(row) : element("div.gap"))));
+    chunk.style.height = "";
   }
 
-  row(line, tokens) {
+  row({ line, tokens }) {
     const cost = this.costs.get(line) ?? {};
-    const bound = cost.precision === "exact" ? "" : "≤";
-    const count = (value, show) => element("span", value && bound + show(value));
+    const count = (value, show) =>
+      element("span.extra", value && SIGNS[cost.precision] + show(value));
     const time = element("span.time", cost.predicted_ns && showTime(cost.predicted_ns));
     time.style.setProperty("--share", `${(100 * cost.predicted_ns) / this.slowest || 0}%`);
-    const advice = this.advice.filter((item) => item.line === line);
+    const advice = this.advice.filter((item) => item.lines.includes(line));
     const mark = element("span.mark", advice.length && "●");
     if (advice.length) {
       mark.classList.add(...advice.map((item) => item.severity));
@@ -131,13 +140,15 @@ class Source {
     const source = this.sources.find((candidate) => candidate.file === file);
     if (!source) return;
     if (source !== this.source) this.open(source);
-    const chunk = this.chunks[Math.floor((line - 1) / CHUNK_LINES)];
-    if (chunk) this.fill(chunk);
+    const at = source.rows.findIndex((row) => row.line === line);
+    if (at < 0) return;
+    const chunk = this.chunks[Math.floor(at / CHUNK_LINES)];
+    this.fill(chunk);
     const { top, height } = this.listing.getBoundingClientRect();
     const seen = clamp(innerHeight - top, 4 * LINE_HEIGHT, height);
-    const offset = line * LINE_HEIGHT - this.listing.scrollTop;
+    const offset = chunk.children[at % CHUNK_LINES].getBoundingClientRect().top - top;
     if (offset < LINE_HEIGHT || offset > seen - 2 * LINE_HEIGHT) {
-      this.listing.scrollTop = (line - Math.floor(seen / 2 / LINE_HEIGHT)) * LINE_HEIGHT;
+      this.listing.scrollTop += offset - Math.floor(seen / 2 / LINE_HEIGHT) * LINE_HEIGHT;
     }
   }
 }

@@ -24,6 +24,8 @@ const showCount = (count, unit = "") =>
 const showTrips = (trips) => (Number.isInteger(trips) ? showWhole(trips) : trips.toFixed(1));
 const showDims = (dims) => Object.entries(dims).map(([name, n]) => `${name} = ${showWhole(n)}`);
 const showPlace = ({ file, line }) => (file ? `${file.split(/[\\/]/).pop()}:${line}` : "");
+const SIGNS = { exact: "", upper_bound: "≤", estimate: "≈" };
+const qualified = ({ precision }, text) => `${SIGNS[precision]} ${text}`.trimStart();
 
 function showShare(part, whole = 1) {
   const percent = whole ? (100 * part) / whole : 0;
@@ -86,13 +88,27 @@ function clickable(node, action) {
   return node;
 }
 
-/** A thing has a `line` in its file, or several `lines`. */
+/** A thing has a `line` in its file, or several `lines`. Those that share a line are told apart by
+ * their kernel's `group` and their `op`, where both they and the place have one. */
 function isAt(thing, place) {
-  if (!place || thing.file !== place.file) return false;
+  if (!place) return false;
+  const bothHave = (key) => thing[key] !== undefined && place[key] !== undefined;
+  if (["group", "op"].some((key) => bothHave(key) && thing[key] !== place[key])) return false;
+  if (thing.lines && bothHave("group")) return true;
+  if (thing.file !== place.file) return false;
   return thing.lines ? thing.lines.includes(place.line) : thing.line === place.line;
 }
 
-/** The chosen line of the source, which every view follows. */
+/** Scrolls the list that holds a node, and never the page. */
+function scrollWithin(node) {
+  const list = node.closest(".scrolls");
+  if (!list || list.querySelector(".chosen") !== node) return;
+  const [outer, own] = [list, node].map((each) => each.getBoundingClientRect());
+  if (own.top < outer.top + own.height || own.bottom > outer.bottom)
+    list.scrollTop += own.top - outer.top - (outer.height - own.height) / 2;
+}
+
+/** The chosen line of the source, or kernel or op on it, which every view follows. */
 class Selection {
   place = null;
   #listeners = [];
@@ -103,7 +119,8 @@ class Selection {
 
   /** `origin` is the view that was clicked, which should stay where it is. */
   choose(place, origin = null) {
-    this.place = place?.file ? { file: place.file, line: place.line } : null;
+    const { file, line, group, op } = place ?? {};
+    this.place = file ? { file, line, group, op } : null;
     for (const listener of this.#listeners) listener(this.place, origin);
   }
 
@@ -111,7 +128,13 @@ class Selection {
   link(node, place, origin = null) {
     if (!place.file) return node;
     node.classList.toggle("chosen", isAt(place, this.place));
-    this.follow((chosen) => node.classList.toggle("chosen", isAt(place, chosen)));
-    return clickable(node, () => this.choose(isAt(place, this.place) ? this.place : place, origin));
+    this.follow((chosen, from) => {
+      const isOn = node.classList.toggle("chosen", isAt(place, chosen));
+      if (isOn && from !== node.closest(".scrolls")) scrollWithin(node);
+    });
+    return clickable(node, () => {
+      const line = place.lines?.includes(this.place?.line) ? this.place.line : place.line;
+      this.choose({ ...place, line }, origin ?? node.closest(".scrolls"));
+    });
   }
 }

@@ -3,6 +3,8 @@
 const HINT =
   "Ctrl + scroll or double-click to zoom, and loops unfold. Drag to pan. Click for the line.";
 const DRAG_PX = 4;
+/** A bar this wide shows its name. */
+const NAMED_PX = 40;
 
 class Timeline {
   #isWaiting = false;
@@ -23,7 +25,7 @@ class Timeline {
     matchMedia("(prefers-color-scheme: dark)").onchange = () => this.redraw();
     new ResizeObserver(() => this.redraw()).observe(this.canvas);
     this.canvas.addEventListener("wheel", (event) => this.onWheel(event), { passive: false });
-    this.canvas.onkeydown = (event) => this.onKey(event);
+    addEventListener("keydown", (event) => this.onKey(event));
     this.canvas.onpointerdown = (event) => this.onPress(event);
     this.canvas.onpointermove = (event) => this.onMove(event);
     this.canvas.onpointerup = (event) => this.onRelease(event);
@@ -34,7 +36,7 @@ class Timeline {
 
   show(analysis, selection) {
     const root = analysis.timeline;
-    if (!root.rows) arrange(root);
+    if (!root.rows) arrange(root, analysis.kernel_numbers);
     Object.assign(this, { analysis, selection, root, total: root.end_ns || 1 });
     this.painter = new Painter(this.canvas, analysis);
     selection.follow((place, origin) => this.onChoice(place, origin));
@@ -79,9 +81,14 @@ class Timeline {
   onChoice(place, origin) {
     const path = place && findBar(this.root, place);
     const absent = place && !path ? " takes no time of its own" : "";
-    byId("selection").textContent = place ? showPlace(place) + absent : HINT;
-    const isSeen = (box) => isAt(box.bar, place) && box.right - box.left > 6;
-    if (path && origin !== this && !this.scene.boxes.some(isSeen)) this.reveal(path);
+    const name = path && (place.op || place.group !== undefined) ? `${path.at(-1).name} · ` : "";
+    byId("selection").textContent = place ? name + showPlace(place) + absent : HINT;
+    if (path && origin !== this) {
+      const leastPx = name ? NAMED_PX : 6;
+      const isSeen = (box) => isChosen(box.bar, place) && box.right - box.left > leastPx;
+      if (!this.scene.boxes.some(isSeen)) this.reveal(path);
+      if (name) byId("timeline").scrollIntoView({ block: "nearest" });
+    }
     this.redraw();
   }
 
@@ -92,7 +99,7 @@ class Timeline {
     const loops = path.slice(0, -1).filter((outer) => outer.trips);
     const limits = loops.map((loop) => (loop.stride_ns * width) / unfoldingWidth(loop) / 2);
     const context = loops.length ? 2.5 * loops.at(-1).tripNs : Infinity;
-    const close = least([(duration(bar) * width) / 40, context, ...limits]);
+    const close = least([(duration(bar) * width) / NAMED_PX, context, ...limits]);
     const length = bar.lane ? close : Math.min(close, 1.2 * duration(bar));
     const start = bar.start_ns - Math.max(0, length - duration(bar)) / 2;
     this.look(start, length);
@@ -116,6 +123,9 @@ class Timeline {
 
   onKey(event) {
     if (event.ctrlKey || event.metaKey || event.altKey) return;
+    // Lists and the source scroll by the arrows, and the file picker takes every key.
+    const isOurs = [this.canvas, document.body].includes(event.target);
+    if (event.target.tagName === "SELECT" || (event.key.startsWith("Arrow") && !isOurs)) return;
     if (["+", "=", "w"].includes(event.key)) this.zoom(0.6);
     else if (["-", "s"].includes(event.key)) this.zoom(1 / 0.6);
     else if (["ArrowLeft", "a"].includes(event.key)) this.pan(-100);
