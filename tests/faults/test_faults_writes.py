@@ -1,9 +1,12 @@
 """Writes that drop elements, race, or leave gaps."""
 
+import ctypes
 import re
+import struct
 
 import numpy as np
 import pytest
+from commands import tilewright
 from numpy.testing import assert_array_equal
 
 import tilewright as tw
@@ -298,3 +301,30 @@ def test_a_tensor_that_is_proved_written_is_not_zeroed(program):
     cpu.build(frontend.trace(program), observe=passes.__setitem__)
     assert "empty=True" in print_function(passes["simplify"])
     assert "empty=True" not in print_function(passes["drop_overwritten"])
+
+
+def test_an_exported_library_refuses_a_row_outside(tmp_path):
+    source = tmp_path / "cache.py"
+    source.write_text(
+        "from tilewright import *\n@func\n"
+        'def store(cache: Tensor[(8,), "i64"], at: Tensor[(), "i64"]):\n'
+        '    return tf.insert_slice(cache, tf.ones((2,), "i64"), (at,))\n'
+    )
+    assert tilewright("export", source, "-o", tmp_path, "--donate", "cache").status == 0
+    library, handle = ctypes.CDLL(str(next(tmp_path.glob("libstore.*")))), ctypes.c_void_p()
+    library.store_error.restype = ctypes.c_char_p
+    assert library.store_create(ctypes.byref(handle), 1) == 0
+    memory, shape, i64 = np.zeros(12, "i8"), np.array([8]), 8
+
+    def store(at):
+        tensors = [
+            struct.pack("PiiP", x.ctypes.data, i64, x.ndim, shape.ctypes.data)
+            for x in (memory[2:-2], at)
+        ]
+        return library.store_run(handle, *tensors)
+
+    for at in (7, -1):
+        assert store(np.array(at)) != 0
+        assert f"cache.py:4: a window of 2 at offset {at} " in library.store_error().decode()
+    assert store(np.array(6)) == 0 and memory.nonzero()[0].tolist() == [8, 9]
+    library.store_destroy(handle)
