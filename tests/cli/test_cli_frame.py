@@ -1,6 +1,7 @@
 """Usage, exit statuses, and output files: what all commands share."""
 
 import argparse
+import io
 import os
 import subprocess
 import sys
@@ -10,7 +11,7 @@ import pytest
 from commands import LINEAR, tilewright, write_program
 
 import tilewright as tw
-from tilewright.cli import COMMANDS, common
+from tilewright.cli import COMMANDS, common, main
 from tilewright.errors import ArgumentError
 
 pytestmark = pytest.mark.usefixtures("scratch")
@@ -214,3 +215,11 @@ def test_output_to_a_pipe_does_not_replace_it():
     common.write_output("pipe", "text", protect=[])
     assert os.read(reader, 99) == b"text"
     os.close(reader)
+
+
+@pytest.mark.parametrize("errors", ["strict", "surrogateescape"])
+def test_an_ascii_terminal_gets_escapes(monkeypatch, errors):
+    Path("chip.toml").write_text('version = 1\nextends = "nvidia.l40s"\nname = "café"\n', "utf-8")
+    monkeypatch.setattr(sys, "stdout", out := io.TextIOWrapper(io.BytesIO(), "ascii", errors))
+    assert main(["targets", "chip.toml"]) == 0
+    assert b"caf\\xe9" in out.buffer.getvalue()

@@ -29,7 +29,7 @@ _FAILED, _BAD_USAGE, _OUR_BUG, _INTERRUPTED, _PIPE_CLOSED = 1, 2, 70, 130, 141
 
 def main(argv: Sequence[str] | None = None) -> int:
     """Runs one command and gives its exit status. It never raises."""
-    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.errors == "strict":
+    if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         with warnings.catch_warnings():
