@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 from tilewright.analysis import records
 from tilewright.analysis.advice import advise, label
@@ -12,6 +12,7 @@ from tilewright.analysis.figures import Figures
 from tilewright.analysis.footprint import Buffer
 from tilewright.analysis.kernels import Kernel, Roofline, whole_ns
 from tilewright.analysis.nest import number
+from tilewright.analysis.sites import Site
 from tilewright.analysis.spans import ONCE, Record, SpanTree, place, tidy
 from tilewright.ir import Value
 from tilewright.target.caches import own_cache_bandwidth
@@ -49,10 +50,11 @@ def document(
         lists = {"functions": records.functions(figures, module, operands, {})}
     else:
         kernels = sorted(figures.kernels.values(), key=lambda kernel: -figures.time_of(kernel))
-        tree = SpanTree(figures, {kernel: at for at, kernel in enumerate(kernels)})
+        numbers = {kernel: at for at, kernel in enumerate(kernels)}
+        tree = SpanTree(figures, numbers)
         parts["memory"] |= _memory(figures) | {"over_time": tree.memory()}
         parts["roofline"] = _whole_roofline(figures)
-        parts["performance"] = _performance(figures) | {"timeline": tree.root}
+        parts["performance"] = _performance(figures, numbers) | {"timeline": tree.root}
         lists = {
             "functions": records.functions(figures, module, operands, tree.intervals),
             "kernels": [_kernel(figures, kernel) for kernel in kernels],
@@ -189,7 +191,8 @@ def _whole_roofline(figures: Figures) -> Record:
     }
 
 
-def _performance(figures: Figures) -> Record:
+def _performance(figures: Figures, numbers: Mapping[Kernel, int]) -> Record:
+    by_site: dict[Site | None, int] = {kernel.site: at for kernel, at in numbers.items()}
     kernels, timings = figures.kernels.values(), figures.timeline.timings
     launches = sum(kernel.launches for kernel in kernels)
     barriers = sum(timings[kernel].barrier_ns * kernel.launches for kernel in kernels)
@@ -201,6 +204,7 @@ def _performance(figures: Figures) -> Record:
         "barrier_ns": tidy(barriers),
         "critical_path": [
             {"name": "launch" if site.inner else site.name, **place(site.node.span), "ns": tidy(ns)}
+            | {"kernel": by_site.get(site.kernel)}
             for site, ns in slowest
         ],
     }

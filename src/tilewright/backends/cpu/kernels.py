@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from tilewright import sym
-from tilewright.backends.cpu.body import Body, KernelText
+from tilewright.backends.cpu.body import Body, KernelText, Pointer
 from tilewright.backends.cpu.choices import Choices, Chooser, MatmulChoices, SweepChoices, for_sweep
 from tilewright.backends.cpu.costs import turned_loads
 from tilewright.backends.cpu.isa import Isa
@@ -17,8 +18,9 @@ from tilewright.backends.cpu.rows import row_kernel
 from tilewright.backends.cpu.strips import strip_kernel
 from tilewright.backends.cpu.sweep import streamable
 from tilewright.backends.cpu.turns import turn_kernel
+from tilewright.lower.families import generalized
 from tilewright.lower.nest import Nest
-from tilewright.sym import Int
+from tilewright.sym import Int, Var
 
 _SMALL_MATRIX = 1 << 12
 """With no more elements than this, an operand does not earn a kernel for each number of rows."""
@@ -37,18 +39,36 @@ class Written(NamedTuple):
     choices: Choices
 
 
-def write_kernel(nest: Nest, isa: Isa, choose: Chooser, weights: Weights | None) -> Written:
-    nest = nest.without_kept_jumps().coalesced()
-    product = find_product(nest, isa.lanes)
-    choices = choose(product or nest, isa)
+def write_kernels(
+    nests: Sequence[Nest], isa: Isa, choose: Chooser, weights: Weights | None
+) -> dict[Nest, Written]:
+    members, written = generalized(nests, offsets=False), {}
+    for nest in nests:
+        plain = nest.without_kept_jumps().coalesced()
+        choices = choose(find_product(plain, isa.lanes) or plain, isa)
+        general, values = members.get(nest, (plain, {}))
+        variants = _write(general, isa, choices, weights)
+        written[nest] = Written([_bound(variant, values) for variant in variants], choices)
+    return written
+
+
+def _bound(variant: Variant, values: Mapping[Var, int]) -> Variant:
+    arguments = [
+        x if isinstance(x, Pointer) else sym.substitute(x, values) for x in variant.text.arguments
+    ]
+    return variant._replace(text=variant.text._replace(arguments=arguments))
+
+
+def _write(nest: Nest, isa: Isa, choices: Choices, weights: Weights | None) -> list[Variant]:
     if isinstance(choices, SweepChoices):
         stem = "reduce" if nest.reduced else "map"
-        return Written([Variant(1, stem, _sweep(nest, isa, choices))], choices)
+        return [Variant(1, stem, _sweep(nest, isa, choices))]
+    product = find_product(nest, isa.lanes)
     assert product is not None
     product = product.transposed() if choices.transposes else product
     if weights and choices.packs_weights:
         product = weights.bind(product, choices.tile_vectors * isa.lanes)
-    return Written(_matmul_variants(product, isa, choices), choices)
+    return _matmul_variants(product, isa, choices)
 
 
 def is_product(nest: Nest, isa: Isa) -> bool:

@@ -8,7 +8,9 @@ and each dimension. `tw_prepare` takes the same array, and packs the weights.
 from __future__ import annotations
 
 import functools
+import itertools
 import re
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
@@ -17,10 +19,11 @@ from tilewright.backends.cpu import spelling, text
 from tilewright.backends.cpu.body import KernelText, Pointer
 from tilewright.backends.cpu.choices import Choices, Chooser, default_choices
 from tilewright.backends.cpu.isa import Isa
-from tilewright.backends.cpu.kernels import Written, write_copy, write_kernel
+from tilewright.backends.cpu.kernels import Written, write_copy, write_kernels
 from tilewright.backends.cpu.matmul.weights import Weights
 from tilewright.backends.cpu.pieces import assemble
 from tilewright.backends.cpu.prelude import prelude
+from tilewright.backends.cpu.tables import tabulated
 from tilewright.errors import Span
 from tilewright.ir import Node
 from tilewright.ir.printer import Namer
@@ -65,9 +68,9 @@ class CProgram:
 
 def generate(program: host.HostProgram, isa: Isa, choose: Chooser = default_choices) -> CProgram:
     weights = Weights()
-    early = [write_kernel(launch.nest, isa, choose, None) for launch in program.preparation]
-    nests = (s.nest for s in host.walk(program.body) if isinstance(s, host.Launch))
-    written = {nest: write_kernel(nest, isa, choose, weights) for nest in nests}
+    early = [*write_kernels([s.nest for s in program.preparation], isa, choose, None).values()]
+    nests = [s.nest for s in host.walk(program.body) if isinstance(s, host.Launch)]
+    written = write_kernels(nests, isa, choose, weights)
     made = (launch.nest.out.buffer for launch in program.preparation)
     packed = {buffer: sym.upper_bound(buffer.sizes[0]) for buffer in made if buffer}
     for buffer, packing in weights.packings.items():
@@ -98,6 +101,8 @@ class _Writer:
         self.namer = Namer()
         self.declarations: dict[str, str] = {}
         """The C type of each variable that is in scope."""
+        self.addresses: dict[str, str] = {}
+        """The value of each buffer that the present C function declares."""
         self.functions: dict[str, str] = {}
         self.kernel_names: dict[str, str] = {}
         self.hosts: set[str] = set()
@@ -115,6 +120,8 @@ class _Writer:
         name = self.name(thing)
         again = name in self.declarations
         self.declarations[name] = type
+        if isinstance(thing, Buffer):
+            self.addresses[name] = f"({value})"
         return f"{'' if again else type}{name} = {value};"
 
     def number(self, value: Int) -> str:
@@ -147,7 +154,7 @@ class _Writer:
                 self.declare(thing, f"{'(char *)' * isinstance(thing, Buffer)}words[{at}]")
             )
         slots, size = self.frame(program.frame, program.body)
-        statements = [line for statement in program.body for line in self.statement(statement)]
+        statements = self.body(program.body)
         unread = frozenset(at for at, x in enumerate(program.arguments) if x not in self.touched)
         context = "tw_context context = {(void *)raw[0], raw[1], raw + 2, TW_QUANTUM, 0};"
         start = [context, "tw_context *const cx = &context;", *unpack]
@@ -160,7 +167,7 @@ class _Writer:
             ),
         ]
         if packed:
-            copies = [self.dispatch(kernel)[1] for kernel in early]
+            copies = tabulated([[self.dispatch(kernel)[1]] for kernel in early], self.addresses)
             entry += [
                 "",
                 *text.block("int tw_prepare(int64_t *raw)", [*start, *copies, "return 0;"]),
@@ -180,16 +187,21 @@ class _Writer:
         """The lines that find each temporary in `scratch`, and the size of them all."""
         arena = plan_arena(frame, body, _room)
         lines = [self.declare(buffer, f"scratch + {at}") for buffer, at in arena.offsets.items()]
-        sizes = [text.integer(min(arena.fixed_bytes, 1 << 62))]
+        end = fixed = text.integer(min(arena.fixed_bytes, 1 << 62))
+        counts: Counter[str] = Counter()
         for slot in arena.slots:
-            lines += [self.declare(buffer, f"scratch + {' + '.join(sizes)}") for buffer in slot]
+            lines += [self.declare(buffer, f"scratch + {end}") for buffer in slot]
             largest = sym.maximum(0, *(size for buffer in slot for size in buffer.sizes))
-            sizes.append(f"tw_slot({self.number(largest)})")
-        return lines, " + ".join(sizes)
+            counts[f"tw_slot({self.number(largest)})"] += 1
+            end = " + ".join([fixed, *(text.product([str(n), x]) for x, n in counts.items())])
+        return lines, end
 
     def body(self, statements: Sequence[host.Statement]) -> list[str]:
         outer = dict(self.declarations)
-        lines = [line for statement in statements for line in self.statement(statement)]
+        lines: list[str] = []
+        for are_launches, run in itertools.groupby(statements, lambda x: type(x) is host.Launch):
+            each = [*map(self.statement, run)]
+            lines += tabulated(each, self.addresses) if are_launches else itertools.chain(*each)
         self.declarations = outer
         return lines
 
@@ -269,7 +281,7 @@ class _Writer:
             if not (isinstance(inner[0], host.For) and inner[0].is_parallel):
                 break
             loops.append(inner[0])
-        outer = dict(self.declarations)
+        outer, addresses, self.addresses = dict(self.declarations), self.addresses, {}
         slots, size = self.frame(frame, loop.body)
         counts = [f"tw_max(0, {self.number(level.stop)})" for level in loops]
         indices = [
@@ -283,7 +295,7 @@ class _Writer:
             *text.block("for (int64_t unit = begin; unit < end; unit++)", trip),
             "return 0;",
         ]
-        self.declarations = outer
+        self.declarations, self.addresses = outer, addresses
         used = dict.fromkeys(word for word in re.findall(r"\w+", " ".join(lines)) if word in outer)
         name = f"mesh{len(self.functions)}"
         if loop.is_parallel and (steps := tuple(self.kernels[first:])):

@@ -6,6 +6,9 @@ from collections.abc import Iterable
 
 from tilewright.errors import Span
 
+_LONGEST_QUOTE = 120
+"""A line is quoted at each kernel that it makes, and a long one may make thousands."""
+
 
 def block(header: str, lines: Iterable[str]) -> list[str]:
     return [f"{header} {{".lstrip(), *(f"  {line}" for line in lines), "}"]
@@ -41,5 +44,7 @@ def comment(span: Span | None) -> list[str]:
     """The user's line, in a form that cannot end the comment that holds it."""
     if span is None:
         return []
-    text = "".join(c if c.isprintable() else " " for c in span.text.strip())
+    line = span.text.strip()
+    line = line if len(line) <= _LONGEST_QUOTE else f"{line[:_LONGEST_QUOTE]}..."
+    text = "".join(c if c.isprintable() else " " for c in line)
     return [f"/* line {span.line}: {text.replace('*/', '* /').replace('/*', '/ *')} */"]

@@ -18,6 +18,7 @@ from tilewright.backends.cuda.prelude import prelude
 from tilewright.errors import Span
 from tilewright.ir import BRANCH, DType, Node, Region, TensorType
 from tilewright.lower import host
+from tilewright.lower.families import generalized
 from tilewright.lower.memory import Buffer, View
 from tilewright.lower.nest_tiles import NestTiler
 from tilewright.lower.placed import held_in_memory, held_in_tiles
@@ -66,6 +67,8 @@ class _Planner:
         self.source: list[SourceLine] = []
         self.names: dict[str, str] = {}
         self.helpers: set[str] = set()
+        nests = (s.nest for s in host.walk(program.body) if isinstance(s, host.Launch))
+        self.members = generalized(nests, offsets=True)
 
     def finished(self) -> plan.Plan:
         program = self.program
@@ -135,17 +138,21 @@ class _Planner:
 
     def nest_kernel(self, launch: host.Launch) -> list[plan.Step]:
         b = TileBuilder(self.chip)
-        b.span = launch.span
+        b.span = None if launch.nest in self.members else launch.span  # members share a text
         choices = self.choose(launch, self.choices)
         tiler = NestTiler(b, choices)
-        tiling = tiler.tiling(launch.nest)
+        nest, values = self.members.get(launch.nest, (launch.nest, {}))
+        tiling = tiler.tiling(nest)
         if sym.upper_bound(tiling.count) < 1:
             return []
         block = Var("block", 0, tiling.count - 1, VarKind.COORDINATE)
         tiler.tile(tiling, block)
         program = TileProgram(block, tiling.count, b.finish(), choices, notes=(str(tiling),))
         stem = "matmul" if launch.nest.matmul else "reduce" if launch.nest.reduced else "map"
-        return self.launch(program, stem, launch.span, launch.summary, launch.boundary)
+        steps = self.launch(program, stem, launch.span, launch.summary, launch.boundary)
+        for var, value in values.items():  # a loop of one trip is how a plan gives a value
+            steps = [plan.For(var, value, value + 1, 1, steps)]
+        return steps
 
     def scalar_kernel(self, statements: Sequence[host.Statement]) -> list[plan.Step]:
         b = TileBuilder(self.chip)
