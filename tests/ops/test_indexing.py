@@ -62,7 +62,10 @@ def test_scatters_go_in_order(backend, dtype):
     f = backend(program(body, ((M, 19), dtype), ((N,), "i64"), ((N, 19), dtype)))
     for rows, count in [(0, 0), (4, 0), (1, 3), (6, 25)]:
         given = draw(dtype, rows, 19), indices(rows or 1, count, dtype="i8"), draw(dtype, count, 19)
-        added, copied = scattered(*given, adds=True), scattered(*given, adds=False)
+        dst, index, src = given
+        wide = np.float32 if dtype == "bf16" else dst.dtype
+        added = scattered(dst.astype(wide), index, src.astype(wide), adds=True).astype(dst.dtype)
+        copied = scattered(*given, adds=False)
         for result, wanted in zip(f(*given), (added, added, copied, given[0].copy()), strict=True):
             same(result, wanted)
 

@@ -8,13 +8,14 @@ from typing import Any
 
 from tilewright import sym
 from tilewright.errors import ProgramError
-from tilewright.ir import Attrs, Builder, Count, Node, TensorType, Value, Work
+from tilewright.ir import Attrs, Builder, Count, DType, Node, TensorType, Value, Work
 from tilewright.ir.op import Evaluate
 from tilewright.ir.types import show_shape
 from tilewright.lazy import Array, np
-from tilewright.ops import blocks, gather, shapes, specs, views
+from tilewright.ops import blocks, gather, generate, shapes, specs, views
 from tilewright.ops import elementwise as ew
 from tilewright.ops.composite import Composite, repeat
+from tilewright.ops.numerics import convert
 from tilewright.ops.slicing import INSERT, as_index, insert_slice
 from tilewright.sym import Int
 
@@ -30,6 +31,10 @@ class _Scatter(Composite, gather.Indexing):
     def infer(self, operands: Sequence[TensorType], attrs: Attrs) -> tuple[TensorType, ...]:
         return (operands[0],)
 
+    def _sums_wide(self, type: TensorType) -> bool:
+        """Narrow floats are summed in f32 and rounded once: in bf16, 256 + 1 is 256."""
+        return self.adds and type.dtype.is_float and type.dtype.bits < 32
+
     def evaluate(
         self, node: Node, operands: Sequence[Array], number: Evaluate
     ) -> tuple[Array, ...]:
@@ -37,7 +42,12 @@ class _Scatter(Composite, gather.Indexing):
         dim, result = node.attrs["dim"], dst.copy()
         gather.check_index_array(index, dst.shape[dim])
         slices, updates = np.moveaxis(result, dim, 0), np.moveaxis(src, dim, 0)
-        if self.adds:
+        if self._sums_wide(node.result.type):
+            places, slots = np.unique(index, return_inverse=True)
+            sums = slices[places].astype(np.float32)
+            np.add.at(sums, slots, updates.astype(np.float32))
+            slices[places] = convert(sums, node.result.type.dtype)
+        elif self.adds:
             np.add.at(slices, index.astype(np.int64), updates)
         else:
             places, last = np.unique(index[::-1], return_index=True)
@@ -54,6 +64,8 @@ class _Scatter(Composite, gather.Indexing):
 
     def expand(self, b: Builder, operands: Sequence[Value], attrs: Attrs) -> Sequence[Value]:
         (dst, index, src), dim = operands, attrs["dim"]
+        if self._sums_wide(dst.type):
+            return [_add_wide(b, dst, index, src, dim)]
         extent, one = dst.type.extents[dim], src.type.resized(dim, 1, 1)
         gather.require_in_range(b, index, extent)
 
@@ -73,6 +85,21 @@ class _Scatter(Composite, gather.Indexing):
 
 INDEX_ADD = _Scatter("index_add", adds=True)
 INDEX_COPY = _Scatter("index_copy", adds=False)
+
+
+def _add_wide(b: Builder, dst: Value, index: Value, src: Value, dim: int) -> Value:
+    """Unless there are more indices than slices, only the slices that they name are widened: each
+    is summed at the position of its last index, which is also the write that stays."""
+    dtype, extent, src = dst.type.dtype, dst.type.extents[dim], ew.as_dtype(b, src, DType.f32)
+    if sym.proves_le(extent, index.type.extents[0]):
+        sums = b.emit(INDEX_ADD, ew.as_dtype(b, dst, DType.f32), index, src, dim=dim)
+        return ew.as_dtype(b, sums, dtype)
+    positions = generate.positions(b, index.type, 0, gather.index_dtype(index.type.shape[0]))
+    last = generate.fill(b, replace(dst.type.taking([dim]), dtype=positions.type.dtype), 0)
+    last = b.emit(INDEX_COPY, last, index, positions, dim=0)
+    sums = ew.as_dtype(b, gather.lookup(b, dst, index, dim), DType.f32)
+    sums = b.emit(INDEX_ADD, sums, gather.lookup(b, last, index, 0), src, dim=dim)
+    return b.emit(INDEX_COPY, dst, index, ew.as_dtype(b, sums, dtype), dim=dim)
 
 
 def index_add(b: Builder, dst: Value, index: Value, src: Value, dim: int = 0) -> Value:
