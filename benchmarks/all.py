@@ -45,6 +45,8 @@ TABLES = [
     Table("llama-accuracy", "llama.py tokens perplexity simulated", (*_MODEL, "cuda")),
     Table("torch", "torch_models.py", ("torch", "transformers")),
     Table("torch-compile-time", "torch_models.py --compile-time", ("torch", "transformers")),
+    Table("torch-generate", "torch_generate.py", ("torch", "transformers")),
+    Table("torch-views", "torch_views.py", ("torch",)),
     Table("gpu", "gpu_kernels.py", ("torch",), needs_gpu=True),
     Table("gpu-code", "gpu_code.py --triton {triton}", ("cuda",)),
     Table("tuned", "tuned_suite.py --db {database}", (*_PEERS, "sklearn")),

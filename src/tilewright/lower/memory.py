@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 from tilewright import sym
 from tilewright.ir import DType, Node, TensorType
-from tilewright.ops.views import EXPAND, PERMUTE, RESHAPE, WINDOW
+from tilewright.ops.views import EXPAND, PERMUTE, RESHAPE, STRIDED, WINDOW
 from tilewright.sym import Int
 
 
@@ -98,6 +98,8 @@ def apply_view(node: Node, source: View) -> View | None:
         strides = [0 if dim is None else source.strides[dim] for dim in attrs["dims"]]
     elif node.op is EXPAND:
         strides = [0 if n == 1 else s for s, n in zip(source.strides, type.shape, strict=True)]
+    elif node.op is STRIDED:
+        strides = [stride * source.strides[0] for stride in attrs["strides"]]
     else:
         assert node.op is RESHAPE
         strides = [0] * node.result.type.rank

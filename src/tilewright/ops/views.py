@@ -114,10 +114,26 @@ class Expand(Op):
         return (np.broadcast_to(operands[0], [*map(number, node.attrs["extents"])]),)
 
 
+class Strided(Op):
+    """Element `[i, j]` is element `i * strides[0] + j * strides[1]` of a vector that has it."""
+
+    is_view = True
+
+    def infer(self, operands: Sequence[TensorType], attrs: Attrs) -> tuple[TensorType, ...]:
+        return (TensorType.whole(operands[0].dtype, attrs["shape"]),)
+
+    def evaluate(
+        self, node: Node, operands: Sequence[Array], number: Evaluate
+    ) -> tuple[Array, ...]:
+        shape, strides = ([*map(number, node.attrs[key])] for key in ("shape", "strides"))
+        return (operands[0][np.tensordot(strides, np.indices(shape), 1)],)
+
+
 WINDOW = Window("window")
 PERMUTE = Permute("permute")
 RESHAPE = Reshape("reshape")
 EXPAND = Expand("expand")
+STRIDED = Strided("strided")
 
 
 def window(

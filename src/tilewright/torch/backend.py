@@ -15,8 +15,12 @@ from tilewright.errors import ArgumentError, ProgramError, choose_from
 from tilewright.torch.coverage import Report
 from tilewright.torch.custom import KERNELS
 from tilewright.torch.decompose import decompositions
+from tilewright.torch.eager_writes import drop_whole_slices
+from tilewright.torch.frozen import weights_to_bind
 from tilewright.torch.graphs import with_segments
-from tilewright.torch.partition import Partition, partition
+from tilewright.torch.partition import COPY, Partition, partition
+from tilewright.torch.strides import is_view
+from tilewright.torch.translate import example
 
 _OWN_OPTIONS = ("freeze", "strict", "report")
 _COMPILE_OPTIONS = ("threads", "isa", "matmul_strategy", "target", "simulate")
@@ -41,23 +45,60 @@ def backend(
             "the option `report` must be a Report", help="make one with `tilewright.torch.Report()`"
         )
 
-    def compiler(graph: Any, _: Sequence[Any], *, is_inference: bool = False) -> Any:
-        frozen = _weights(graph) if is_inference and options.get("freeze") else set()
-        return make_boxed_func(compile_graph(graph, options, frozen).forward)
+    def compiler(stage: str, graph: Any, _: Sequence[Any]) -> Any:
+        freezes = stage == "inference" and options.get("freeze")
+        frozen = weights_to_bind(graph.graph) if freezes else set()
+        return make_boxed_func(compile_graph(graph, options, frozen, stage).forward)
 
     return aot_autograd(
-        fw_compiler=compiler,
-        bw_compiler=compiler,
-        inference_compiler=functools.partial(compiler, is_inference=True),
+        fw_compiler=functools.partial(compiler, "forward"),
+        bw_compiler=functools.partial(compiler, "backward"),
+        inference_compiler=functools.partial(compiler, "inference"),
         decompositions=decompositions(),
-        partition_fn=min_cut_rematerialization_partition,
+        partition_fn=_forward_and_backward,
+        keep_inference_input_mutations=True,
     )(module, example_inputs)
 
 
-def compile_graph(module: Any, options: Mapping[str, Any], frozen: set[Any]) -> Any:
-    """Takes a functional ATen graph whose nodes have their fake values."""
+def _forward_and_backward(
+    joint: Any, inputs: Any, *, num_fwd_outputs: int, **options: Any
+) -> tuple[Any, Any]:
+    """PyTorch may save an input for the backward pass though the forward pass overwrites it, and
+    then computes gradients from the new value. This saves a copy of the old one."""
+    forward, backward = min_cut_rematerialization_partition(
+        joint, inputs, num_fwd_outputs=num_fwd_outputs, **options
+    )
+    graph, output = forward.graph, forward.graph.output_node()
+    written, written_later = (
+        {node.args[0].name for node in each.graph.find_nodes(op="call_function", target=COPY)}
+        for each in (forward, backward)
+    )
+
+    def kept(node: Any) -> Any:
+        base = node
+        while is_view(base):
+            base = base.args[0]
+        if base.name not in written - written_later:
+            return node
+        with graph.inserting_before(max(node, *graph.find_nodes(op="placeholder")).next):
+            clone = graph.call_function(torch.ops.aten.clone.default, (node,))
+        clone.meta["val"] = example(node).clone()
+        return clone
+
+    (results,) = output.args
+    output.args = ((*results[:num_fwd_outputs], *map(kept, results[num_fwd_outputs:])),)
+    forward.recompile()
+    return forward, backward
+
+
+def compile_graph(
+    module: Any, options: Mapping[str, Any], frozen: set[Any], stage: str = "inference"
+) -> Any:
+    """Takes an ATen graph whose nodes have their fake values. It is functional, but for writes to
+    its inputs at the end."""
+    drop_whole_slices(module.graph)
     module.graph.eliminate_dead_code()
-    parts = partition(module.graph, {"cpu", "cuda"})
+    parts = partition(module.graph, {"cpu", "cuda"}, stage)
     for node in [node for node in parts.left if node.target in KERNELS]:
         del parts.left[node]
     if options.get("strict") and parts.left:
@@ -66,18 +107,6 @@ def compile_graph(module: Any, options: Mapping[str, Any], frozen: set[Any]) -> 
         options["report"].add(parts)
     passed = {name: value for name, value in options.items() if name in _COMPILE_OPTIONS}
     return with_segments(module, parts, frozen, passed)
-
-
-def _weights(module: Any) -> set[Any]:
-    """The parameters and buffers that the graph does not write."""
-    metadata = torch._guards.TracingContext.get().fw_metadata
-    inputs = module.graph.find_nodes(op="placeholder")
-    if len(inputs) != len(metadata.input_info):  # tokens and subclasses renumber the inputs
-        return set()
-    kept = set(metadata.static_input_indices) - set(metadata.mutated_inp_runtime_indices)
-    return {
-        inputs[at] for at in kept if all(isinstance(n, int) for n in inputs[at].meta["val"].shape)
-    }
 
 
 def _refusal(parts: Partition) -> ProgramError:

@@ -9,7 +9,8 @@ from typing import Any
 
 import torch
 
-from tilewright.torch.partition import Partition, symbol_sources
+from tilewright.torch.eager_writes import write_in_place
+from tilewright.torch.partition import COPY, Partition, symbol_sources
 from tilewright.torch.segment import Runner, Segment
 from tilewright.torch.translate import example
 
@@ -39,11 +40,16 @@ def with_segments(
     writer = _Writer(symbol_sources(module.graph))
     for at in range(max(parts.ready.values()) + 1):
         for node in stages[at]:
-            writer.copy(node)
+            if node.target is COPY and parts.writes.get(node.args[1]) is node.args[0]:
+                writer.new[node] = writer.new[node.args[0]]
+            else:
+                writer.copy(node)
         if outputs := [node for node in members[at] if node in wanted]:
-            segment = Segment(f"segment{at}", [n for n in nodes if n in insides[at]], outputs)
+            ordered = [node for node in nodes if node in insides[at]]
+            segment = Segment(f"segment{at}", ordered, outputs, parts.writes, parts.spans)
             writer.call(segment, Runner(segment, frozen, options))
     writer.copy(nodes[-1])
+    write_in_place(writer.graph)
     return torch.fx.GraphModule(module, writer.graph)
 
 

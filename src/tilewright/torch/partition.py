@@ -16,11 +16,13 @@ import torch
 from tilewright.frontend.dims import EntryDims
 from tilewright.torch.rules.shapes import CONSTANTS
 from tilewright.torch.rules.table import overloads
-from tilewright.torch.strides import dense_order, is_view
+from tilewright.torch.strides import dense_order, is_view, readers
 from tilewright.torch.translate import Translator, example, tensors_in
 from tilewright.torch.types import Sizes, Unsupported
 
 _CONSTANTS = frozenset(overloads(CONSTANTS))
+COPY = torch.ops.aten.copy_.default
+"""At the end of a graph, it gives an input its new value."""
 
 
 @dataclass
@@ -35,11 +37,20 @@ class Partition:
     """Why each op stays in PyTorch."""
     ready: dict[Any, int] = field(default_factory=dict)
     """How many segments must have run before PyTorch has, or can compute, each node."""
+    writes: dict[Any, Any] = field(default_factory=dict)
+    """The nodes that their segment computes in the memory of an input, and that input."""
+    spans: set[Any] = field(default_factory=set)
+    """The inputs with gaps or repeats that segments read where they lie."""
 
 
-def partition(graph: Any, devices: set[str]) -> Partition:
-    """`devices` are the kinds whose tensors we can compile for."""
+def partition(graph: Any, devices: set[str], stage: str = "inference") -> Partition:
+    """`devices` are the kinds whose tensors we can compile for. `stage` is "inference", "forward"
+    or "backward"."""
     parts, probe = Partition(), _Probe(graph, devices)
+    if stage != "backward":  # whose inputs' strides no guard checks
+        parts.spans = {*filter(probe.has_known_gaps, graph.find_nodes(op="placeholder"))}
+    copies = graph.find_nodes(op="call_function", target=COPY)
+    copied = {node.args[1] for node in copies}
     usable: dict[Any, int] = {}  # the first segment that can read each node
     last_effect = 0
     for node in graph.nodes:
@@ -55,6 +66,9 @@ def partition(graph: Any, devices: set[str]) -> Partition:
         usable[node] = parts.ready[node] = max((parts.ready[x] for x in inputs), default=0)
         if node.op != "call_function":
             continue
+        if _writes_input(node):  # after everything that reads the old value
+            usable[node] = parts.ready[node] = last_effect = max(parts.ready.values())
+            continue
         if probe.is_known_size(example(node)):
             usable[node] = 0
             parts.sizes.add(node)
@@ -68,12 +82,38 @@ def partition(graph: Any, devices: set[str]) -> Partition:
                 usable[node] = parts.ready[node] = last_effect = max(last_effect, usable[node])
             continue
         usable[node] = max((usable[x] for x in inputs), default=0)
-        if is_view(node) or (node.target in _CONSTANTS and not tensors_in([*map(example, inputs)])):
+        is_constant = node.target in _CONSTANTS and not tensors_in([*map(example, inputs)])
+        if (is_view(node) or is_constant) and node not in copied:
             parts.floating.add(node)
         else:
             usable[node] = probe.first_on_its_device(node, usable[node])
             parts.segments[node], parts.ready[node] = usable[node], usable[node] + 1
+    for copy in copies if not probe.reads_strides else ():
+        if _may_write_early(parts, copy, stage):
+            parts.writes[copy.args[1]] = copy.args[0]
     return parts
+
+
+def _writes_input(node: Any) -> bool:
+    schema = getattr(node.target, "_schema", None)
+    return bool(schema and schema.is_mutable and getattr(node.args[0], "op", "") == "placeholder")
+
+
+def _may_write_early(parts: Partition, copy: Any, stage: str) -> bool:
+    """Whether the segment that computes an input's new value may overwrite the old one."""
+    target, new = copy.args[:2]
+    if new not in parts.segments or new in parts.writes or target.op != "placeholder":
+        return False
+    if example(new).dtype != example(target).dtype or example(new).device != example(target).device:
+        return False
+    # Without gradients, an output that is a view of the new value is meant to alias the input.
+    if stage != "inference" and any(reader.op == "output" for reader in readers(new)):
+        return False
+    return all(
+        parts.segments.get(reader, parts.ready[reader]) <= parts.segments[new]
+        for reader in readers(target)
+        if reader is not copy and reader.op != "output" and reader not in parts.sizes
+    )
 
 
 def _has_effect(node: Any) -> bool:
@@ -123,6 +163,14 @@ class _Probe:
         except Unsupported:
             return False
         return sizes.symbols.keys() <= self.inputs
+
+    def has_known_gaps(self, node: Any) -> bool:
+        tensor = example(node)
+        if not isinstance(tensor, torch.Tensor) or tensor.is_nested:
+            return False
+        if tensor.layout is not torch.strided or dense_order(tensor) is not None:
+            return False
+        return all(isinstance(n, int) or self.is_known_size(n) for n in tensor.stride())
 
     def refusal(self, node: Any) -> str:
         translator = Translator(Sizes(EntryDims({}).lookup))

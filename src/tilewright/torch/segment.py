@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import operator
 import weakref
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,44 +12,106 @@ import torch
 from tilewright.driver.compile import compile
 from tilewright.frontend.dims import EntryDims
 from tilewright.frontend.imported import Imported
-from tilewright.ir import DType, Function, TensorType
+from tilewright.ir import DType, Function, TensorType, Value
 from tilewright.ops import views
+from tilewright.torch.frozen import Snapshot
 from tilewright.torch.narrow import narrow
-from tilewright.torch.strides import inverse, order_of
+from tilewright.torch.reinplace import put_back
+from tilewright.torch.strides import dense_order, inverse, order_of, span_length
 from tilewright.torch.translate import Translator, example, tensors_in
 from tilewright.torch.types import Sizes
 
 
 class _Oriented(Translator):
-    """Takes each tensor with its axes in the order in which it lies."""
+    """Takes each tensor as it lies: with its axes in that order, or as its span."""
+
+    def __init__(self, sizes: Sizes, spans: Collection[Any]) -> None:
+        super().__init__(sizes)
+        self.spans = spans
+        self.latest: dict[Any, Any] = {}
 
     def take(self, node: Any) -> Any:
+        if node in self.spans:
+            return self.take_span(node)
         order = order_of(example(node))
         if order is None:
             return super().take(node)
         stored = self.parameter(node.name, self.sizes.type(example(node)).taking(order))
         return views.permute(self.b, stored, inverse(order))
 
+    def take_span(self, node: Any) -> Value:
+        type, strides = self.sizes.type(example(node)), example(node).stride()
+        steps = tuple(map(self.sizes.size, strides))
+        shape = tuple(1 if step == 0 else n for n, step in zip(type.shape, steps, strict=True))
+        length = self.sizes.size(span_length(example(node)))
+        span = self.parameter(node.name, TensorType.whole(type.dtype, [length]))
+        distinct = self.b.emit(views.STRIDED, span, shape=shape, strides=steps)
+        return views.expand(self.b, distinct, type)
+
+    def store(self, input: Any, node: Any) -> Value | None:
+        """The span of `input` with `node` in its place, if that is an update of its latest value.
+        Later nodes read it there."""
+        old, new = self.latest.get(input, self.values[input]), self.values[node]
+        span = put_back(self.b, old, new) if isinstance(new, Value) else None
+        if span:
+            self.values[node] = self.b.emit(views.STRIDED, span, **old.node.attrs)
+            self.latest[input] = self.values[node]
+        return span
+
+
+class _Write(NamedTuple):
+    """A result that is the new value of an input, by their positions."""
+
+    result: int
+    input: int
+    is_donated: bool
+    """If so, the result crosses as the input does."""
+
 
 class Segment(Imported):
     """Its parameters are those of `inputs`, then an empty tensor for each of `symbols`, whose
-    size tells the program the symbol's value."""
+    size tells the program the symbol's value. `targets` and `spans` are a `Partition`'s `writes`
+    and `spans`."""
 
-    def __init__(self, name: str, nodes: Sequence[Any], outputs: Sequence[Any]) -> None:
-        self.name, self._nodes, self.outputs = name, nodes, outputs
+    def __init__(
+        self,
+        name: str,
+        nodes: Sequence[Any],
+        outputs: Sequence[Any],
+        targets: Mapping[Any, Any],
+        spans: Collection[Any],
+    ) -> None:
+        self.name, self._nodes, self.spans = name, nodes, spans
+        # A donated parameter goes to the first result of its type.
+        self.outputs = sorted(outputs, key=lambda node: node not in targets)
+        self._targets = {node: targets[node] for node in self.outputs if node in targets}
         self.device = tensors_in(example(outputs[0]))[0].device
         self.inputs: list[Any] = []
         self.symbols: list[Any] = []
+        self.writes: list[_Write] = []
         self.build(EntryDims({}))
 
     def build(self, dims: EntryDims) -> Function:
-        translator = _Oriented(Sizes(dims.lookup))
+        translator = _Oriented(Sizes(dims.lookup), self.spans)
+        versions = {}  # of each written span, by the nodes that lead to its new value
+        for node, target in self._targets.items():
+            translator.operand(target)
+            while target in self.spans and node in self._nodes and node.all_input_nodes:
+                versions[node], node = target, node.all_input_nodes[0]
+        spans = {}
         for node in self._nodes:
             translator.translate(node)
-        results = []
-        for node in self.outputs:
-            order, value = order_of(example(node)), translator.values[node]
-            results.append(views.permute(translator.b, value, order) if order else value)
+            if node in versions and (span := translator.store(versions[node], node)):
+                spans[versions[node], node] = span
+        results, self.writes = [], []
+        for at, node in enumerate(self.outputs):
+            value, target = translator.values[node], self._targets.get(node)
+            order = order_of(example(target or node))
+            ordered = views.permute(translator.b, value, order) if order else value
+            results.append(spans.get((target, node), ordered))
+            if target:
+                is_donated = (target, node) in spans or dense_order(example(target)) is not None
+                self.writes.append(_Write(at, translator.sources.index(target), is_donated))
         axes = {size for _, value in translator.params for size in value.type.shape}
         self.inputs = translator.sources
         self.symbols = [s for s, var in translator.sizes.symbols.items() if var not in axes]
@@ -60,12 +123,12 @@ class Segment(Imported):
 
 class _Binding(NamedTuple):
     function: Any
-    stamps: list[tuple[int, int]]
+    snapshot: Snapshot
     watchers: list[Any]
 
 
-def _stamp(weight: Any) -> tuple[int, int]:
-    return weight.data_ptr(), 0 if weight.is_inference() else weight._version
+def _span(tensor: Any) -> Any:
+    return tensor.as_strided((span_length(tensor),), (1,))
 
 
 class Runner:
@@ -80,51 +143,90 @@ class Runner:
         self._segment, self._options = segment, options
         self._frozen = [at for at, node in enumerate(segment.inputs) if node in frozen]
         self._open = [at for at, node in enumerate(segment.inputs) if node not in frozen]
-        self._orders = [order_of(example(node)) for node in segment.inputs]
+        self._crossings: dict[int, Callable[[Any], Any]] = {
+            at: _span if node in segment.spans else operator.methodcaller("permute", order)
+            for at, node in enumerate(segment.inputs)
+            if (order := order_of(example(node))) or node in segment.spans
+        }
         self._restorations = [
             (at, inverse(order))
             for at, node in enumerate(segment.outputs)
-            if (order := order_of(example(node)))
+            if at >= len(segment.writes) and (order := order_of(example(node)))
         ]
+        self._donated = [write.input for write in segment.writes if write.is_donated]
+        self._donated_spans = [at for at in self._donated if segment.inputs[at] in segment.spans]
         self._bindings: dict[tuple[int, ...], _Binding] = {}
 
     def __call__(self, *args: Any) -> Sequence[Any]:
+        stored = [*args]
+        for at in self._donated:  # AOTAutograd counts the write, where autograd is to see it
+            stored[at] = stored[at].data
+        for at, cross in self._crossings.items():
+            stored[at] = cross(stored[at])
+        for at in self._donated_spans:
+            if any(_overlap(stored[at], stored[other]) for other in self._donated if other != at):
+                stored[at] = stored[at].clone()
         weights = [args[at] for at in self._frozen]
         key = tuple(map(id, weights))
         binding = self._bindings.get(key)
-        if binding is None or binding.stamps != [*map(_stamp, weights)]:
-            binding = self._bindings[key] = self._bind(key, args, weights)
+        if binding is None or (weights and not binding.snapshot.matches(weights)):
+            binding = self._bindings[key] = self._bind(key, stored, weights)
         device = self._segment.device
-        arrays = [self._stored(args, at) for at in self._open]
-        for size in args[len(self._orders) :]:
+        arrays = [stored[at] for at in self._open]
+        for size in args[len(self._segment.inputs) :]:
             arrays.append(torch.empty((size, 0), dtype=torch.uint8, device=device))
         results = [
             x if isinstance(x, torch.Tensor) else _as_tensor(x, device)
             for x in binding.function(*arrays)
         ]
+        if self._segment.writes:
+            self._finish_writes(args, stored, results)
         for at, order in self._restorations:
             results[at] = results[at].permute(order).detach()
         return results
 
-    def _stored(self, args: Sequence[Any], at: int) -> Any:
-        order = self._orders[at]
-        return args[at].permute(order) if order else args[at]
+    def _finish_writes(self, args: Sequence[Any], stored: list[Any], results: list[Any]) -> None:
+        """Copies each new value that the program left anywhere but in its input."""
+        writes = self._segment.writes
+        late = [
+            write
+            for write in writes
+            if results[write.result] is not stored[write.input]
+            or stored[write.input].data_ptr() != args[write.input].data_ptr()
+        ]
+        if late:  # then their memory may hold other results
+            taken = {id(stored[write.input]) for write in late}
+            results[:] = [x.clone() if id(x) in taken else x for x in results]
+        for at, input, is_donated in late:
+            new, target = results[at], args[input].data
+            if input in self._donated_spans:
+                new = new.as_strided(target.shape, target.stride())
+            elif is_donated and input in self._crossings:
+                target = self._crossings[input](target)
+            target.copy_(new)
+        for write in writes:
+            results[write.result] = args[write.input]
 
-    def _bind(self, key: tuple[int, ...], args: Sequence[Any], weights: Sequence[Any]) -> _Binding:
+    def _bind(self, key: tuple[int, ...], stored: list[Any], weights: Sequence[Any]) -> _Binding:
         segment, options = self._segment, dict(self._options)
         if segment.device.type == "cuda":
             options.setdefault("target", "cuda")
         elif not options.get("simulate"):
             options.setdefault("threads", torch.get_num_threads())
-        named = {segment.inputs[at].name: self._stored(args, at) for at in self._frozen}
+        options["weights"] = {segment.inputs[at].name: stored[at] for at in self._frozen}
+        options["donate"] = [segment.inputs[at].name for at in self._donated]
         bindings = self._bindings
         watchers = [weakref.ref(weight, lambda _: bindings.pop(key, None)) for weight in weights]
-        return _Binding(
-            compile(segment, weights=named, **options), [*map(_stamp, weights)], watchers
-        )
+        function = compile(segment, **options)  # first, since it refuses a weight with no memory
+        return _Binding(function, Snapshot(weights), watchers)
+
+
+def _overlap(first: Any, second: Any) -> bool:
+    """Whether the spans of two tensors do, as those of interleaved views."""
+    return bool(-first.nbytes < first.data_ptr() - second.data_ptr() < second.nbytes)
 
 
 def _as_tensor(array: Any, device: Any) -> Any:
     """A result of a program that was given no tensor."""
     dtype = getattr(torch, array.dtype.name)
-    return torch.from_numpy(array.view(f"i{array.itemsize}")).view(dtype).to(device)
+    return torch.from_numpy(array.view(f"i{array.itemsize}")).view(dtype).to(device, copy=True)

@@ -1,10 +1,11 @@
 """Compiled code takes and gives row-major arrays. A tensor that PyTorch lays out in another order
-crosses as a permuted view of one, so neither side copies it and it keeps eager's strides."""
+crosses as a permuted view of one, so neither side copies it and it keeps eager's strides. An
+input with gaps or repeats crosses as its span: the vector from its first element to its last."""
 
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -17,6 +18,14 @@ def is_view(node: Any) -> bool:
     if node.target is operator.getitem:
         return is_view(node.args[0])
     return node.target is _UNSAFE_VIEW or getattr(node.target, "is_view", False)
+
+
+def readers(node: Any) -> Iterator[Any]:
+    """The nodes that read or rename its memory."""
+    for user in node.users:
+        yield user
+        if is_view(user):
+            yield from readers(user)
 
 
 def dense_order(tensor: Any) -> tuple[int, ...] | None:
@@ -48,6 +57,13 @@ def order_of(tensor: Any) -> tuple[int, ...] | None:
     """The order in which a tensor crosses, or None if it does so as it is."""
     order = dense_order(tensor) if isinstance(tensor, torch.Tensor) else None
     return None if order is None or order == tuple(sorted(order)) else order
+
+
+def span_length(tensor: Any) -> Any:
+    if isinstance(tensor.numel(), int) and tensor.numel() == 0:
+        return 0
+    pairs = zip(tensor.shape, tensor.stride(), strict=True)
+    return 1 + sum((size - 1) * stride for size, stride in pairs)
 
 
 def inverse(order: Sequence[int]) -> list[int]:

@@ -1,15 +1,19 @@
-"""Gathers and scatters. Several indices become one, into the axes that they index, merged."""
+"""Gathers and scatters. Several indices become one: into the axes that they index, merged, or
+where that would copy the tensor, into its memory."""
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from tilewright import sym
 from tilewright.ir import DType, Value
+from tilewright.lower.memory import View
 from tilewright.ops import elementwise as ew
 from tilewright.ops import gather, generate, scatter, shapes, views
 from tilewright.sym import Int
+from tilewright.torch.addresses import Addresses, locate, own_view, read, write
 from tilewright.torch.rules.table import Context, axis, rule
 from tilewright.torch.types import Unsupported
 
@@ -29,15 +33,51 @@ def _index_select(cx: Context, x: Value, dim: int, index: Value) -> Value:
 
 
 class _Places(NamedTuple):
-    """What `x[indices]` reads: the slices `flat` of axis `dim` of `table`."""
+    """What `x[indices]` reads."""
 
-    table: Value
-    dim: int
-    flat: Value
-    shape: tuple[Int, ...]
-    """Of `x[indices]`."""
-    order: list[int]
-    """The axes of `x`, as `table` has them before it merges the indexed ones."""
+    x: Value
+    indices: dict[int, Value]
+    """By axis, each in range."""
+    spread: tuple[Int, ...]
+    """The shape that they broadcast to."""
+
+    @property
+    def around(self) -> tuple[list[int], list[int]]:
+        """The axes of `x` that the result has before those of the indices, and after."""
+        rest = [dim for dim in range(self.x.type.rank) if dim not in self.indices]
+        at = min(self.indices) if self.are_adjacent else 0
+        return rest[:at], rest[at:]
+
+    @property
+    def are_adjacent(self) -> bool:
+        return max(self.indices) - min(self.indices) < len(self.indices)
+
+    @property
+    def shape(self) -> tuple[Int, ...]:
+        before, after = ([self.x.type.shape[dim] for dim in dims] for dims in self.around)
+        return (*before, *self.spread, *after)
+
+    def merged(self, cx: Context) -> tuple[Value, Value, int] | None:
+        """A table, a vector of indices and their axis. None if the table would be a copy."""
+        sizes, strides, dims = self.x.type.shape, locate(self.x)[1].strides, [*self.indices]
+        pairs = itertools.pairwise(dim for dim in dims if sizes[dim] != 1)
+        if not self.are_adjacent or any(strides[i] != strides[j] * sizes[j] for i, j in pairs):
+            return None
+        flat = self.indices[dims[0]]
+        for dim in dims[1:]:
+            flat = ew.ADD(cx.b, ew.MUL(cx.b, flat, sizes[dim]), self.indices[dim])
+        count = sym.product(sizes[dim] for dim in dims)
+        table = cx.reshape(self.x, [*sizes[: dims[0]], count, *sizes[dims[-1] + 1 :]])
+        return table, _flat(cx, flat), dims[0]
+
+    def addresses(self, cx: Context, view: View) -> Addresses:
+        before, after = ([view.strides[dim] for dim in dims] for dims in self.around)
+        indices = [
+            (cx.reshape(index, (*index.type.shape, *[1] * len(after))), view.strides[dim])
+            for dim, index in self.indices.items()
+        ]
+        strides = [*before, *[0] * len(self.spread), *after]
+        return Addresses(self.shape, view.offset, strides, indices)
 
 
 def _places(cx: Context, x: Value, indices: Sequence[Value | None]) -> _Places:
@@ -45,35 +85,23 @@ def _places(cx: Context, x: Value, indices: Sequence[Value | None]) -> _Places:
     given = {dim: index for dim, index in enumerate(indices) if index is not None}
     if any(index.type.dtype in (DType.bool, DType.u8) for index in given.values()):
         raise Unsupported("it selects by a mask, so its sizes depend on the data")
-    rest = [dim for dim in range(x.type.rank) if dim not in given]
-    at = min(given) if max(given) - min(given) < len(given) else 0
     spread = shapes.broadcast("index", [index.type for index in given.values()]).shape
-    merged: Value | None = None
-    for dim, index in given.items():
-        extent, index = x.type.shape[dim], cx.cast(index, DType.i64)
+    for dim in given:
+        extent, index = x.type.shape[dim], cx.cast(given[dim], DType.i64)
         is_from_end = ew.AND(b, ew.CMP_LT(b, index, 0), ew.CMP_GE(b, index, -extent))
-        index = ew.where(b, is_from_end, ew.ADD(b, index, extent), index)
+        given[dim] = ew.where(b, is_from_end, ew.ADD(b, index, extent), index)
         if sym.product(spread) != 0:
-            gather.require_in_range(b, index, extent)
-        merged = index if merged is None else ew.ADD(b, ew.MUL(b, merged, extent), index)
-    assert merged is not None
-    before, after = ([x.type.shape[dim] for dim in dims] for dims in (rest[:at], rest[at:]))
-    order = [*rest[:at], *given, *rest[at:]]
-    count = sym.product(x.type.shape[dim] for dim in given)
-    table = cx.reshape(views.permute(b, x, order), [*before, count, *after])
-    return _Places(table, at, _flat(cx, merged), (*before, *spread, *after), order)
+            gather.require_in_range(b, given[dim], extent)
+    return _Places(x, given, spread)
 
 
 @rule("index.Tensor _unsafe_index.Tensor")
 def _index(cx: Context, x: Value, indices: Sequence[Value | None]) -> Value:
     places = _places(cx, x, indices)
-    return cx.reshape(gather.lookup(cx.b, places.table, places.flat, places.dim), cx.out.shape)
-
-
-def _write(cx: Context, x: Value, flat: Value, source: Value, dim: int, *, adds: bool) -> Value:
-    shape = x.type.resized(dim, flat.type.shape[0], flat.type.shape[0]).shape
-    write = scatter.index_add if adds else scatter.index_copy
-    return write(cx.b, x, flat, cx.reshape(cx.cast(source, x.type.dtype), shape), dim)
+    if merged := places.merged(cx):
+        return cx.reshape(gather.lookup(cx.b, *merged), cx.out.shape)
+    base, view = locate(x)
+    return read(cx.b, base, places.addresses(cx, view))
 
 
 @rule("index_put _unsafe_index_put")
@@ -85,40 +113,45 @@ def _index_put(
         mask = cx.reshape(mask, (*mask.type.shape, *[1] * (x.type.rank - mask.type.rank)))
         value = cx.cast(cx.reshape(values, ()), x.type.dtype)
         return ew.where(cx.b, mask, ew.ADD(cx.b, x, value) if accumulate else value, x)
-    table, dim, flat, shape, order = _places(cx, x, indices)
-    values = cx.reshape(values, values.type.shape[max(0, values.type.rank - len(shape)) :])
-    table = _write(cx, table, flat, cx.expand(values, shape), dim, adds=accumulate)
-    result = cx.reshape(table, [x.type.shape[dim] for dim in order])
-    return views.permute(cx.b, result, [*map(order.index, range(len(order)))])
+    places = _places(cx, x, indices)
+    values = cx.reshape(values, values.type.shape[max(0, values.type.rank - len(places.shape)) :])
+    values = cx.expand(cx.cast(values, x.type.dtype), places.shape)
+    if not (merged := places.merged(cx)):
+        return write(cx.b, x, places.addresses(cx, own_view(x)), values, adds=accumulate)
+    table, flat, dim = merged
+    values = cx.reshape(values, table.type.resized(dim, *flat.type.shape * 2).shape)
+    update = scatter.index_add if accumulate else scatter.index_copy
+    return cx.reshape(update(cx.b, table, flat, values, dim), x.type.shape)
 
 
-def _elements(cx: Context, x: Value, dim: int, index: Value) -> Value:
-    """Where each element that `gather` reads lies in `x`, in row-major order."""
-    b, x, index = cx.b, cx.lifted(x), cx.cast(cx.lifted(index), DType.i64)
-    gather.require_in_range(b, index, x.type.shape[axis(x, dim)])
-    places = cx.cast(0, DType.i64)
-    for at, extent in enumerate(x.type.shape):
-        own = index if at == axis(x, dim) else generate.positions(b, index.type, at, DType.i64)
-        places = ew.ADD(b, ew.MUL(b, places, extent), own) if at else own
-    return _flat(cx, places)
+def _elements(cx: Context, x: Value, view: View, dim: int, index: Value) -> Addresses:
+    """What `gather` reads of `x`, which lies at `view`. An index that was expanded along the last
+    axes names whole rows."""
+    dim, shape = axis(x, dim), cx.lifted(index).type.shape
+    if index.node and index.node.op is views.EXPAND:
+        index = index.node.operands[0]
+    index = cx.cast(index, DType.i64)
+    gather.require_in_range(cx.b, index, x.type.shape[dim])
+    strides = [0 if at == dim else stride for at, stride in enumerate(view.strides)]
+    return Addresses(shape, view.offset, strides, [(index, view.strides[dim])])
 
 
 @rule("gather")
 def _gather(cx: Context, x: Value, dim: int, index: Value, sparse_grad: bool = False) -> Value:
     if index.type.elements == 0:
         return generate.fill(cx.b, cx.out, 0)
-    found = gather.lookup(cx.b, _flat(cx, x), _elements(cx, x, dim, index), 0)
-    return cx.reshape(found, cx.out.shape)
+    base, view = locate(x := cx.lifted(x))
+    return cx.reshape(read(cx.b, base, _elements(cx, x, view, dim, index)), cx.out.shape)
 
 
 @rule("scatter.src scatter.value", takes_scalars=True)
 def _scatter(cx: Context, x: Value, dim: int, index: Value, src: Any, adds: bool = False) -> Value:
     if index.type.elements == 0:
         return x
-    source, like = cx.cast(src, x.type.dtype), cx.lifted(index).type
+    x, source, like = cx.lifted(x), cx.cast(src, x.type.dtype), cx.lifted(index).type
     source = views.window(cx.b, source, like) if source.type.rank else cx.expand(source, like.shape)
-    flat = _write(cx, _flat(cx, x), _elements(cx, x, dim, index), source, 0, adds=adds)
-    return cx.reshape(flat, cx.out.shape)
+    addresses = _elements(cx, x, own_view(x), dim, index)
+    return cx.reshape(write(cx.b, x, addresses, source, adds=adds), cx.out.shape)
 
 
 rule("scatter_add")(lambda cx, x, dim, index, src: _scatter(cx, x, dim, index, src, adds=True))

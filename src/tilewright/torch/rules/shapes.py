@@ -13,6 +13,8 @@ from tilewright.ops import generate, join, slicing, views
 from tilewright.ops.specs import is_index
 from tilewright.ops.unfold import Walk, unfold
 from tilewright.sym import Int
+from tilewright.torch.addresses import locate
+from tilewright.torch.reinplace import put_back
 from tilewright.torch.rules.table import Context, axes, axis, rule
 from tilewright.torch.strides import dense_order, is_view
 from tilewright.torch.types import Unsupported
@@ -147,12 +149,21 @@ def _slice_scatter(
     end: Any = None,
     step: Int = 1,
 ) -> Value:
-    dim, source = axis(x, dim), cx.cast(source, x.type.dtype)
-    first, count = _start(start, x.type.shape[dim]), source.type.shape[dim]
+    dim = axis(x, dim)
+    return _insert(cx, x, source, dim, _start(start, x.type.shape[dim]), _constant_step(step))
+
+
+def _insert(cx: Context, x: Value, source: Value, dim: int, first: Int, step: int = 1) -> Value:
+    source, count = cx.cast(source, x.type.dtype), source.type.shape[dim]
     if count == 0:
         return x
+    if (part := cx.part(x, dim, first, count, step)) is x:
+        return source
+    is_outermost = locate(x)[0].type.elements == x.type.elements
+    if is_outermost and (whole := put_back(cx.b, part, source)):
+        return whole
     if step != 1 and count != 1:
-        source = _spread(cx, x, source, dim, first, _constant_step(step))
+        source = _spread(cx, x, source, dim, first, step)
     offsets = tuple(first * (at == dim) for at in range(x.type.rank))
     return cx.b.emit(slicing.INSERT, x, source, offsets=offsets)
 
@@ -169,7 +180,8 @@ def _spread(cx: Context, x: Value, source: Value, dim: int, first: Int, step: in
 @rule("select_scatter")
 def _select_scatter(cx: Context, x: Value, source: Value, dim: int, index: Int) -> Value:
     dim = axis(x, dim)
-    return _slice_scatter(cx, x, cx.reshape(source, x.type.resized(dim, 1, 1).shape), dim, index)
+    source = cx.reshape(source, x.type.resized(dim, 1, 1).shape)
+    return _insert(cx, x, source, dim, _from_either_end(index, x.type.shape[dim]))
 
 
 @rule("cat")

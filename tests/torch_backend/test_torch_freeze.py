@@ -1,0 +1,102 @@
+"""With `freeze`, a call uses the weights as they are, however they were written."""
+
+import pytest
+
+torch = pytest.importorskip("torch")
+
+from torch import nn  # noqa: E402
+from torch.testing import assert_close  # noqa: E402
+
+import tilewright as tw  # noqa: E402
+from tilewright.torch import segment  # noqa: E402
+
+LARGE = 200
+"""A square weight of this size is only sampled."""
+
+
+@pytest.fixture
+def bindings(monkeypatch):
+    """The names of the weights that each build binds. Builds are interpreted, to be quick."""
+    bound = []
+
+    def compile(program, weights, **_):
+        bound.append([*weights])
+        return tw.interpret(program, weights=weights)
+
+    monkeypatch.setattr(segment, "compile", compile)
+    return bound
+
+
+def checker(model, x):
+    fast = torch.compile(model, backend="tilewright", options={"freeze": True})
+
+    @torch.no_grad()
+    def check():
+        assert_close(fast(x), model(x), atol=1e-4, rtol=1e-4)
+
+    check()
+    return check
+
+
+@pytest.mark.parametrize("optimizer", [torch.optim.AdamW, torch.optim.SGD, torch.optim.Adagrad])
+def test_a_fused_optimizer_that_moves_one_element(optimizer, bindings):
+    model = nn.Linear(LARGE, LARGE)
+    check = checker(model, torch.randn(3, LARGE))
+    model.weight.grad = torch.zeros(LARGE, LARGE)
+    model.weight.grad[3, 70] = 1
+    optimizer(model.parameters(), lr=0.5, weight_decay=0, fused=True).step()
+    check()
+    check()
+    assert len(bindings) == 2
+
+
+def test_batch_norm_in_train_mode():
+    model = nn.Sequential(nn.Conv2d(2, 4, 3), nn.BatchNorm2d(4)).eval()
+    x = torch.randn(2, 2, 6, 6)
+    check = checker(model, x)
+    model.train()(x + 3)
+    model.eval()
+    check()
+
+
+@pytest.mark.parametrize("size", [8, LARGE])
+def test_writes_that_pytorch_does_not_count(size, bindings):
+    model = nn.Linear(size, size + 5)
+    array = model.weight.detach().numpy()
+    check = checker(model, torch.randn(3, size))
+    model.weight.data.mul_(2)
+    check()
+    model.weight.data[size + 2] = 0
+    check()
+    array[:, 6] += 1
+    check()
+    model.bias.data[4] = 9
+    check()
+    check()
+    assert len(bindings) == 5
+
+
+def test_one_element_of_an_inference_tensor(bindings):
+    with torch.inference_mode():
+        model = nn.Linear(64, 64).bfloat16()
+        model.bias.zero_()
+        check = checker(model, torch.eye(64, dtype=torch.bfloat16))
+        model.weight[5, 9] = 4
+        check()
+
+
+def test_a_table_that_is_only_looked_up_is_read_where_it_lies(bindings):
+    model = nn.Sequential(nn.Embedding(4000, 8), nn.Linear(8, 8, bias=False))
+    check = checker(model, torch.tensor([17]))
+    model[0].weight.data[17, 3] = 5
+    check()
+    assert [*map(len, bindings)] == [1]
+
+
+def test_a_bound_weight_can_be_resized_and_filled_again(bindings):
+    model = nn.Linear(8, 8)
+    check = checker(model, torch.randn(3, 8))
+    model.weight.untyped_storage().resize_(0)
+    model.weight.untyped_storage().resize_(8 * 8 * 4)
+    model.weight.data.normal_()
+    check()
