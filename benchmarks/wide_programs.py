@@ -31,6 +31,10 @@ def programs(count: int) -> dict[str, tuple[str, str]]:
         ),
         "results": (one, f"return {listed('x + {}.5')}"),
         "sums": (one, f"return {listed('tf.sum(x * {}.5, 1)')}"),
+        "gathers": (
+            f"{one}, " + listed('i{}: Tensor[(4,), "i32"]'),
+            f"return {listed('x[i{}]')}",
+        ),
         "chain": (one, f"{listed('x = x * 0.5 + {}.5', '; ')}; return x"),
     }
 

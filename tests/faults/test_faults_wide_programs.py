@@ -103,3 +103,16 @@ def test_shared_kernels_are_priced_for_their_own_sizes(tmp_path, target):
     program = load(tmp_path, types, f"return {listed(20, 'x{0} + {0}.5')}")
     totals = tw.analyze(program, target=target, stage="scheduled").totals
     assert totals["gmem_write_bytes"] == 4 * 64 * 210
+
+
+@pytest.mark.parametrize("dtype", ["i32", "i64"])
+def test_a_long_run_with_checks_of_indices(tmp_path, dtype):
+    body = f"return {listed(70, 'x0[x1[{0} : {0} + 2]]')}"
+    f = tw.compile(load(tmp_path, ['(9, 2), "f32"', f'(71,), "{dtype}"'], body))
+    x, rows = RANDOM.standard_normal((9, 2), np.float32), RANDOM.integers(0, 9, 71)
+    rows = rows.astype(tw.ir.DType[dtype].numpy)
+    np.testing.assert_array_equal(f(x, rows), [x[rows[at : at + 2]] for at in range(70)])
+    rows[50] = 77
+    with pytest.raises(tw.ExecutionError, match="77"):
+        f(x, rows)
+    assert f.source.count("return tw_fail") == 1

@@ -199,9 +199,9 @@ class _Writer:
     def body(self, statements: Sequence[host.Statement]) -> list[str]:
         outer = dict(self.declarations)
         lines: list[str] = []
-        for are_launches, run in itertools.groupby(statements, lambda x: type(x) is host.Launch):
+        for is_straight, run in itertools.groupby(statements, lambda x: not host.blocks(x)):
             each = [*map(self.statement, run)]
-            lines += tabulated(each, self.addresses) if are_launches else itertools.chain(*each)
+            lines += tabulated(each, self.addresses) if is_straight else itertools.chain(*each)
         self.declarations = outer
         return lines
 
