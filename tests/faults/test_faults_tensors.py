@@ -139,6 +139,15 @@ def test_a_tangent_is_never_dropped(torch):
             f(forward_ad.make_dual(x, x))
 
 
+@pytest.mark.filterwarnings("ignore:Dynamo does not know how to trace the builtin")
+def test_a_call_inside_torch_compile_is_one_step(torch):
+    f, graphs = tw.compile(double), []
+    g = torch.compile(lambda x: (x + f(x)).sum(), backend=lambda m, _: graphs.append(m) or m)
+    assert g(torch.ones(3)) == g(torch.ones(3)) == 9 and len(graphs) == 1
+    with pytest.raises(tw.ArgumentError, match="custom_op"):
+        g(torch.ones(3, requires_grad=True)).backward()
+
+
 def test_a_donated_tensor_takes_rows_that_require_a_gradient(torch):
     f, cache = tw.compile(store, donate="cache"), torch.zeros(4)
     row = torch.ones(1, requires_grad=True)

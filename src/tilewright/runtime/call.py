@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeAlias
 
@@ -91,9 +92,13 @@ class Runnable:
 
         `out` takes an array for each result. If a parameter is named `out`, write `out_`.
         """
+        if not keywords and (result := self._direct(self._recent_plans, args, out)) is not None:
+            return result
+        compiler: Any = sys.modules.get("torch.compiler")  # another thread may be importing it
+        if getattr(compiler, "is_dynamo_compiling", bool)():
+            # Dynamo would trace our work on addresses as if it were the user's program.
+            return compiler.disable(Runnable.__call__)(self, *args, out=out, **keywords)
         if not keywords:
-            if (result := self._direct(self._recent_plans, args, out)) is not None:
-                return result
             found = out is None and self._dense and self._dense(args)
             if found and (familiar := self._familiar.get(found[0])):
                 plan, makers, kind = familiar

@@ -16,10 +16,10 @@ from tilewright.ir import Function
 
 def guard(function: Function, given: Sequence[Any], results: Sequence[Any]) -> None:
     """`given` are the arguments and the arrays in `out`. The results are marked in place."""
-    forward = sys.modules.get("torch.autograd.forward_ad")
+    forward: Any = sys.modules.get("torch.autograd.forward_ad")
     if forward is None:
         return
-    if forward._current_level >= 0:
+    if getattr(forward, "_current_level", -1) >= 0:  # another thread may be importing it
         tensors = (x for x in given if isinstance(x, sys.modules["torch"].Tensor))
         if any(forward.unpack_dual(x).tangent is not None for x in tensors):
             _refuse(function)
