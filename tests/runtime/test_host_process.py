@@ -15,6 +15,7 @@ from numpy.testing import assert_array_equal
 
 import tilewright as tw
 from tilewright import DimVar, Tensor, func, tf
+from tilewright.sym import Sym
 
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 N = DimVar("n", 1, 1 << 24)
@@ -217,3 +218,19 @@ def test_openmp_binds_the_caller_and_not_the_pool(tmp_path):
     if not find_library("gomp"):
         pytest.skip("needs libgomp")
     assert printed_by(tmp_path, BOUND, OMP_PROC_BIND="true") == ["1", "True", "True"]
+
+
+def test_dropped_programs_leave_no_expressions_behind():
+    def variables_after(sizes):
+        for most in sizes:
+
+            @func
+            def tail(x: Tensor[(DimVar("n", 2, most),), "f32"]):
+                return x[1:] * 2
+
+            assert tw.interpret(tail)(np.ones(2, "f")) == [2]
+        while gc.collect():
+            pass
+        return sum(issubclass(type(x), Sym) for x in gc.get_objects())
+
+    assert variables_after(range(10, 12)) >= variables_after(range(20, 40))

@@ -16,6 +16,7 @@ from tilewright.lazy import Array
 from tilewright.runtime import arrays, signature
 from tilewright.runtime.call import Runnable
 from tilewright.runtime.memory import address, dense_copy, shape_only
+from tilewright.sym.memo import clear_memos
 
 if TYPE_CHECKING:
     from tilewright.driver.cpu import Build
@@ -245,6 +246,7 @@ def _bind(
     check_named(dims, weights)
     weights = weights or {}
     with BUILDING:
+        clear_memos()
         function = frontend.trace(program, dims)
         parameters = signature.named(function, weights, "to bind a weight to")
         views = [(p, *p.view(weights[p.name])) for p in parameters]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -10,6 +9,7 @@ from typing import Any
 from tilewright import sym
 from tilewright.errors import ProgramError
 from tilewright.sym import Int
+from tilewright.sym.memo import memoized
 
 MAX_OPS = 100_000
 """The ops of one trace. The trips of a loop and further calls of a function add none."""
@@ -41,7 +41,7 @@ def check_ops(count: int) -> None:
         raise ProgramError(f"the program has more than {MAX_OPS:,} ops", help=_USE_A_LOOP)
 
 
-@functools.lru_cache(maxsize=1024)
+@memoized(1024)
 def check_shape(shape: tuple[Int, ...]) -> None:
     least = [max(1, sym.lower_bound(size)) for size in shape]
     if max(least, default=1) > MAX_SIZE or math.prod(least) > MAX_ELEMENTS:

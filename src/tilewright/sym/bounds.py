@@ -7,10 +7,10 @@ or `max` splits into cases, and a variable gives way to its own bound, latest va
 
 from __future__ import annotations
 
-import functools
 import math
 
 from tilewright.sym.expr import Apply, Int, Sym, Var, from_terms, key_of, product, terms_of
+from tilewright.sym.memo import memoized
 
 _MAX_CASE_SPLITS = 7
 
@@ -49,7 +49,7 @@ def _atom_divisor(atom: Sym) -> int:
     return 1
 
 
-@functools.lru_cache(maxsize=1 << 16)
+@memoized(1 << 16)
 def _lower(value: Int, splits: int) -> int:
     if isinstance(value, int):
         return value
@@ -118,7 +118,7 @@ def _interval(value: Int) -> tuple[int, int]:
     return least, most
 
 
-@functools.lru_cache(maxsize=1 << 14)
+@memoized(1 << 14)
 def _atom_interval(atom: Sym) -> tuple[int, int]:
     if isinstance(atom, Var):
         return lower_bound(atom.lo), upper_bound(atom.hi)

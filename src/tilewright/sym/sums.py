@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -20,6 +19,7 @@ from tilewright.sym.functions import (
     positive,
     substitute,
 )
+from tilewright.sym.memo import memoized
 from tilewright.sym.piecewise import NoClosedForm, Ratio, as_line, by_factor, counter, interval_sum
 from tilewright.sym.relax import bound_above
 
@@ -44,7 +44,7 @@ class Range(NamedTuple):
         return free_vars(self[1:])
 
 
-@functools.lru_cache(maxsize=1 << 12)
+@memoized(1 << 12)
 def _trips(start: Int, stop: Int, step: Int) -> Int:
     if upper_bound(step) < 0:
         start, stop, step = -start, -stop, -step
@@ -57,7 +57,7 @@ class Total(NamedTuple):
     """If not, `value` is an upper bound."""
 
 
-@functools.lru_cache(maxsize=1 << 14)
+@memoized(1 << 14)
 def total(value: Int, ranges: tuple[Range, ...]) -> Total:
     """The sum of `value` over a nest, outermost first. Bounds may use the variables before them."""
     if (peeled := _peel(value, ranges)) is not None:
@@ -183,7 +183,7 @@ def _closed_form(value: Int, loop: Range) -> Ratio:
     return result
 
 
-@functools.lru_cache(maxsize=1 << 12)
+@memoized(1 << 12)
 def _term_sum(term: Int, loop: Range) -> Ratio:
     if term == 1:
         return Ratio(loop.trips)
