@@ -7,8 +7,9 @@ the region's results, each value also has a *wish*: the place where it would nee
 
 from __future__ import annotations
 
+import itertools
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
 from tilewright import sym
 from tilewright.errors import InternalError, Span
@@ -124,7 +125,11 @@ class _Block:
         self.frame = frame
         self.owned = owned
         self.in_parallel = in_parallel
-        self.temporaries: dict[Buffer, None] = {}
+        self.temporaries: dict[Buffer, int] = {}
+        """Each has the number of its allocation."""
+        self.numbers = itertools.count()
+        self.due: dict[int, list[Buffer]] = defaultdict(list)
+        """For each position, the buffers that may have no reader after it."""
         self.holders: dict[Buffer, dict[Value, int]] = defaultdict(dict)
         """The values in each buffer, and the position of the last node that needs each."""
         self.wishes: dict[Value, View] = {}
@@ -142,11 +147,11 @@ class _Block:
         for self.at, node in enumerate(region.nodes):
             self.span = node.span
             self.lower(node)
-            self.release()
+            self.release(self.due.pop(self.at, ()))
         self.span = span
         self.deliver(targets)
         self.at = len(region.nodes)
-        self.release()
+        self.release([*self.temporaries])
         return self.statements
 
     def plan(self, targets: Sequence[View]) -> None:
@@ -163,7 +168,8 @@ class _Block:
 
     def hold(self, value: Value, view: View) -> None:
         self.views[value] = view
-        self.holders[view.buffer][value] = self.region.last_uses.get(value, self.at)
+        self.holders[view.buffer][value] = last_use = self.region.last_uses.get(value, self.at)
+        self.due[last_use].append(view.buffer)
 
     def readers(self, buffer: Buffer, *, including_now: bool = False) -> list[Value]:
         """The values in a buffer that are read after the present node, or by it too."""
@@ -172,15 +178,17 @@ class _Block:
             del held[value]
         return [value for value, last_use in held.items() if including_now or last_use > self.at]
 
-    def release(self) -> None:
-        for buffer in [buffer for buffer in self.temporaries if not self.readers(buffer)]:
+    def release(self, buffers: Iterable[Buffer]) -> None:
+        unread = {x for x in buffers if x in self.temporaries and not self.readers(x)}
+        for buffer in sorted(unread, key=self.temporaries.__getitem__):
             del self.temporaries[buffer], self.holders[buffer]
             self.owned.remove(buffer)
             self.frame.free.append(buffer)
 
     def allocate(self, type: TensorType, shape: Sequence[Int] | None = None) -> View:
         buffer = self.frame.take(_bytes(type), self.depth)
-        self.temporaries[buffer] = None
+        self.temporaries[buffer] = next(self.numbers)
+        self.due[self.at].append(buffer)
         self.owned.add(buffer)
         return View.dense(buffer, type.dtype, type.stored_shape if shape is None else shape)
 
@@ -211,6 +219,7 @@ class _Block:
         source, place = self.views[value], self.allocate(value.type)
         self.copy(source, place, value.type)
         del self.holders[source.buffer][value]
+        self.due[self.at].append(source.buffer)
         self.hold(value, place)
 
     def copy(self, source: View, target: View, type: TensorType) -> None:
