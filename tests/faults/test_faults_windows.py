@@ -183,6 +183,7 @@ MISPLACING = {
     "where": lambda x, w, i: tf.where(tf.arange(8)[:, None] > 2, w, 0.0),
     "another axis": lambda x, w, i: x.T[:, i - 1 : i + 7] * x.T[:, i : i + 8],
     "matmul": lambda x, w, i: x[:8].T @ tf.exp(w * 0.0),
+    "a running sum": lambda x, w, i: w * tf.cumsum(tf.ones((8, 4)), 0),
     "a callee": lambda x, w, i: _plus(x[:8], w),
     "a halo": lambda x, w, i: w[1:] - w[:-1],
     "an element": lambda x, w, i: w[2],

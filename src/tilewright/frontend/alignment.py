@@ -185,6 +185,8 @@ class _Aligner(Rewriter):
             return [tuple(rule(node, *own) for own in zip(dims, skipped, *given, strict=True))]
         if op is views.RESHAPE:
             return [self.reshaped(node, given[0])]
+        if op is CUMSUM and given[0][attrs["dim"]] is None:
+            return [tuple(0 if dim == attrs["dim"] else own for dim, own in enumerate(given[0]))]
         if op is PAD:  # padding by a run-time width is taken to stand for what was left out
             pairs = zip(given[0], attrs["before"], strict=True)
             return [tuple(_less(shift, 0 if sym.is_static(n) else n) for shift, n in pairs)]

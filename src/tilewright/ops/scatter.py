@@ -16,7 +16,8 @@ from tilewright.ops import blocks, gather, generate, shapes, specs, views
 from tilewright.ops import elementwise as ew
 from tilewright.ops.composite import Composite, repeat
 from tilewright.ops.numerics import convert
-from tilewright.ops.slicing import INSERT, as_index, insert_slice
+from tilewright.ops.slicing import INSERT, insert_clipped
+from tilewright.ops.subscripts import as_index
 from tilewright.sym import Int
 
 
@@ -160,4 +161,4 @@ def cache_update(b: Builder, cache: Value, cur_pos: Any, s: Any, new: Value) -> 
     )
     part[1] = sym.maximum(0, sym.minimum(rows, given))
     offsets = [start if dim == 1 else 0 for dim in range(cache.type.rank)]
-    return insert_slice(b, cache, views.narrow(b, new, part), offsets)
+    return insert_clipped(b, cache, views.narrow(b, new, part), offsets, is_checked=True)

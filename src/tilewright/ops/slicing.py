@@ -19,8 +19,7 @@ from tilewright.ops.elementwise import unify
 from tilewright.ops.gather import gather_axis
 from tilewright.ops.offsets import Side, require_inside
 from tilewright.ops.reshape import stretch
-from tilewright.ops.subscripts import Cut, TileWindow, cut, unclipped
-from tilewright.ops.subscripts import as_index as as_index
+from tilewright.ops.subscripts import Cut, TileWindow, as_index, cut, unclipped
 from tilewright.sym import Int
 
 
