@@ -9,6 +9,7 @@ machine: the whole takes about an hour on two cores.
 
 import argparse
 import importlib.util
+import os
 import shutil
 import subprocess
 import sys
@@ -60,6 +61,7 @@ TABLES = [
     Table("host-model", "host_model.py --seed 3"),
     Table("analyze", "analyze_time.py"),
     Table("tilefoundry", "tilefoundry_models.py", ("tilefoundry",)),
+    Table("tilefoundry-repository", "tilefoundry_repository.py {checkout}", _MODEL[:2]),
     Table("simulator", "simulator_speed.py", ("cuda", "pytest")),
 ]
 
@@ -81,6 +83,7 @@ def main() -> int:
     names = [table.name for table in TABLES]
     parser.add_argument("names", nargs="*", help=f"default: all of {', '.join(names)}")
     parser.add_argument("--timings", help="a CSV file of GPU timings, as gpu_model.py describes")
+    parser.add_argument("--checkout", help="TileFoundry's repository, at commit 77af814")
     parser.add_argument("--llama-bench", default=shutil.which("llama-bench"), help="its path")
     own = sys.executable if importlib.util.find_spec("triton") else None
     parser.add_argument("--triton", default=own, help="a Python that has Triton")
@@ -90,13 +93,16 @@ def main() -> int:
         parser.error(f"no table is called {unknown[0]}; choose from {', '.join(names)}")
     with tempfile.TemporaryDirectory() as folder:
         given["database"] = str(Path(folder, "tuning.sqlite"))
+        env = os.environ | {"TILEWRIGHT_DB": str(Path(folder, "none.sqlite"))}  # not the user's
         for table in (table for table in TABLES if table.name in wanted):
             print(f"\n## {table.name}\n", flush=True)
             if needs := [*missing(table, given)]:
                 print(f"Skipped: it needs {', '.join(needs)}.")
                 continue
             script, *words = (word.format(**given) for word in table.command.split())
-            if subprocess.run([sys.executable, HERE / script, *words], check=False).returncode:
+            if subprocess.run(
+                [sys.executable, HERE / script, *words], check=False, env=env
+            ).returncode:
                 failed.append(table.name)
     if failed:
         print(f"Failed: {', '.join(failed)}", file=sys.stderr)
