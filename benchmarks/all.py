@@ -18,7 +18,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from tilewright.runtime.cuda.api import has_gpu
+from tilewright.backends.cuda.runtime.api import has_gpu
 
 HERE = Path(__file__).parent
 _PEERS = ("torch", "threadpoolctl")

@@ -22,7 +22,7 @@ from timing import duration, machine, print_header, print_row
 
 import tilewright as tw
 from tilewright import ConstTensor, Mesh, Tensor, func, tf
-from tilewright.driver.devices.local import LocalRanks
+from tilewright.cli.local_ranks import LocalRanks
 
 RANKS, MODEL, HIDDEN = 2, 1024, 4096
 CLONE_NEWNET = 0x40000000

@@ -19,10 +19,10 @@ import numpy as np
 
 import tilewright as tw
 from tilewright import frontend, kernels
-from tilewright.driver import cuda, gpu
-from tilewright.lower.tiles import Choices
+from tilewright.backends.cuda import backend, compiled
+from tilewright.backends.cuda.lowering.tiles import Choices
+from tilewright.backends.cuda.runtime import nvrtc, resources
 from tilewright.runtime import arrays
-from tilewright.runtime.cuda import nvrtc, resources
 from tilewright.target import load_target
 
 TARGETS = {80: "nvidia.a100_sxm", 90: "nvidia.h200_sxm"}
@@ -115,8 +115,8 @@ def ours(case):
     target = load_target(TARGETS[case.capability])
     function = frontend.trace(case.program, case.dims)
     choices = Choices(warps=case.warps, stages=case.stages)
-    code = gpu.GpuCode(cuda.build(function, target, options=choices), target)
-    f = gpu.Simulated(function, {}, arrays.NUMPY, code, frozenset())
+    code = compiled.GpuCode(backend.build(function, target, options=choices), target)
+    f = compiled.Simulated(function, {}, arrays.NUMPY, code, frozenset())
     rng, params = np.random.default_rng(0), frontend.trace(case.program, case.sizes).body.params
     inputs = [rng.standard_normal(x.type.shape).astype(x.type.dtype.numpy) for x in params]
     actual, expected = (g(*inputs).astype(np.float32) for g in (f, tw.interpret(case.program)))

@@ -22,12 +22,12 @@ from timing import duration, print_header, print_row
 
 import tilewright as tw
 from tilewright import kernels, tf
-from tilewright.driver.cuda import chip_of
-from tilewright.driver.gpu import find_target
-from tilewright.lower.tile_sizes import attention_tiles, matmul_tile
-from tilewright.lower.tiles import Chip
-from tilewright.runtime.cuda import timing
-from tilewright.runtime.cuda.device import current_device
+from tilewright.backends.cuda.backend import chip_of
+from tilewright.backends.cuda.compiled import find_target
+from tilewright.backends.cuda.lowering.tile_sizes import attention_tiles, matmul_tile
+from tilewright.backends.cuda.lowering.tiles import Chip
+from tilewright.backends.cuda.runtime import timing
+from tilewright.backends.cuda.runtime.device import current_device
 
 M, N, K, BATCH, LENGTH = (tw.DimVar(name, 1, 1 << 16) for name in (*"mnk", "batch", "length"))
 EPS = 1e-6

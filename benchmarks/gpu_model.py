@@ -25,8 +25,8 @@ from tilewright.analysis import Analysis
 from tilewright.analysis.figures import Figures
 from tilewright.analysis.fused import fused_ns
 from tilewright.analysis.kernels import Kernel
+from tilewright.analysis.scheduled import as_scheduled
 from tilewright.analysis.timeline import Timing
-from tilewright.driver.scheduled import as_scheduled
 from tilewright.frontend import trace
 from tilewright.ir import Function
 from tilewright.target import Figure, Target, load_target

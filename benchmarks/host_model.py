@@ -20,8 +20,8 @@ import numpy as np
 from timing import duration, machine, print_header, print_row
 
 import tilewright as tw
-from tilewright.driver.calibrate import calibrate
-from tilewright.driver.calibrate_timing import settle
+from tilewright.calibration.measure import calibrate
+from tilewright.calibration.timing import settle
 from tilewright.target import load_target
 
 DTYPES = {"f32": np.float32, "bf16": ml_dtypes.bfloat16, "f16": np.float16, "i32": np.int32}

@@ -55,10 +55,11 @@ def forked(function, *args):
 
 def survey(file):
     """A model's functions and `forward` methods, and the modules that its file imports."""
-    from tilewright.compat import loader, selection
     from tilewright.errors import ProgramError
     from tilewright.frontend import Module, trace
     from tilewright.frontend.modules import Method
+    from tilewright.loader import files as loader
+    from tilewright.loader import selection
 
     before = set(sys.modules)
     names = loader.run_file(file)

@@ -23,9 +23,10 @@ import timing  # noqa: F401  (it hides the tuning database)
 from tilefoundry_models import forked
 
 from tilewright import cli
-from tilewright.compat import loader, selection
 from tilewright.errors import TilewrightError
 from tilewright.frontend import Func, Module, ModuleList, trace
+from tilewright.loader import files as loader
+from tilewright.loader import selection
 
 FILES = ("tests/fixtures/**/*.py", "tests/models/**/model.py", "examples/**/model.py")
 HOST_METHODS = ("init_caches", "append_cache", "prepare_inputs_for_generation")

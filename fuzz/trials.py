@@ -12,7 +12,7 @@ from cases import make_case
 from engines import ENGINES
 
 import tilewright as tw
-from tilewright.driver.workload import Workload
+from tilewright.pipeline.workload import Workload
 from tilewright.schedule.decisions import trace_of
 
 _protect = ctypes.CDLL(None).mprotect

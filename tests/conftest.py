@@ -53,7 +53,7 @@ def backend(request):
 @pytest.fixture
 def nvrtc():
     """Skips the test without the cuda extra."""
-    from tilewright.runtime.cuda.nvrtc import is_installed
+    from tilewright.backends.cuda.runtime.nvrtc import is_installed
 
     if not is_installed():
         pytest.skip("needs NVRTC, from the cuda extra")
@@ -62,8 +62,8 @@ def nvrtc():
 @pytest.fixture
 def gpu():
     """Skips the test on a machine with no NVIDIA GPU."""
+    from tilewright.backends.cuda.runtime.api import driver
     from tilewright.errors import ToolchainError
-    from tilewright.runtime.cuda.api import driver
 
     try:
         driver()

@@ -8,9 +8,9 @@ import pytest
 
 import tilewright as tw
 from tilewright import frontend
-from tilewright.driver import cuda, gpu
+from tilewright.backends.cuda import backend, compiled
+from tilewright.backends.cuda.runtime import api, nvrtc
 from tilewright.runtime import arrays
-from tilewright.runtime.cuda import api, nvrtc
 from tilewright.target import load_target
 
 A100 = "nvidia.a100_sxm"
@@ -36,16 +36,18 @@ def simulate(program, target=A100, **options):
 def build(program, target=A100, dims=None, choices=None):
     need_nvrtc()
     chip = load_target(target)
-    return gpu.GpuCode(cuda.build(frontend.trace(program, dims), chip, options=choices), chip)
+    return compiled.GpuCode(
+        backend.build(frontend.trace(program, dims), chip, options=choices), chip
+    )
 
 
 def scheduled(program, target, choices=None):
     """As `simulate`, under these choices."""
     need_nvrtc()
     function, chip = frontend.trace(program), load_target(target)
-    code = gpu.GpuCode(cuda.build(function, chip, options=choices), chip)
+    code = compiled.GpuCode(backend.build(function, chip, options=choices), chip)
     arguments = (function, {}, arrays.NUMPY, code, frozenset())
-    return _with_gpu(gpu.Simulated(*arguments), lambda: gpu.OnGpu(*arguments))
+    return _with_gpu(compiled.Simulated(*arguments), lambda: compiled.OnGpu(*arguments))
 
 
 def opcodes(f):
@@ -56,7 +58,7 @@ def opcodes(f):
 def _with_gpu(simulated, make_real):
     if not api.has_gpu():
         return simulated
-    own, present = simulated._code.target, gpu.find_target("cuda", needs_gpu=True)
+    own, present = simulated._code.target, compiled.find_target("cuda", needs_gpu=True)
     wanted, capability = (target.get("chip.capability") for target in (own, present))
     fits = own.get("smem.bytes") <= present.get("smem.bytes")
     runs = wanted == capability or wanted < min(90, capability)

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tilewright.compat import load
+from tilewright.loader import load
 
 _PRELUDE = """\
 from tilewright import ConstTensor, DimVar, Mesh, Tensor, Topology, func, module, tf, tile

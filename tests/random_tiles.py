@@ -15,7 +15,7 @@ from typing import NamedTuple
 import ml_dtypes  # noqa: F401  (gives NumPy the names below)
 import numpy as np
 
-from tilewright.compat import load
+from tilewright.loader import load
 
 _EXACT_UP_TO = {"f32": 1 << 24, "f16": 2048, "bf16": 256, "fp8e4m3": 16, "fp8e5m2": 8}
 _EXACT_UP_TO |= {"i8": 127, "i16": 32767, "i32": 1 << 24, "i64": 1 << 24}

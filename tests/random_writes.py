@@ -9,7 +9,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tilewright.compat import load
+from tilewright.loader import load
 
 _SIDE = 5
 

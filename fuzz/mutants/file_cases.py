@@ -13,13 +13,13 @@ import tilewright
 from mutants import raw
 from mutants.verdicts import OUTPUT, Case
 from tilewright.cli import main
-from tilewright.driver.workload import Workload
 from tilewright.frontend import trace
-from tilewright.runtime.database import Database
-from tilewright.runtime.records import OK, Record, Trial
+from tilewright.pipeline.workload import Workload
 from tilewright.target import load_target, target_names
 from tilewright.target.loading import calibration_path
 from tilewright.target.spec import FIELDS
+from tilewright.tuning.database import Database
+from tilewright.tuning.records import OK, Record, Trial
 
 _PROGRAM = b"""\
 from tilewright import Mesh, Tensor, Topology, func, tf

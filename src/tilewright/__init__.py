@@ -4,7 +4,6 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 from tilewright._version import __version__
-from tilewright.compat import load
 from tilewright.errors import (
     ArgumentError,
     ExecutionError,
@@ -30,6 +29,7 @@ from tilewright.frontend import (
     tf,
     tile,
 )
+from tilewright.loader import load
 
 if TYPE_CHECKING:
     from tilewright.driver.analyze import analyze

@@ -14,7 +14,7 @@ from random_graphs import random_graph
 
 import tilewright as tw
 from tilewright import frontend
-from tilewright.driver import cuda
+from tilewright.backends.cuda import backend
 
 CAUSAL = (
     'tf.softmax(tf.where(tf.arange(300)[:, None] >= tf.arange(300), tf.matmul(x, y, b_layout="NK"),'
@@ -65,7 +65,7 @@ def test_its_bytes_are_those_that_the_kernels_move(tmp_path, name):
 
 def test_the_copy_engine_and_a_load_that_two_blocks_share(tmp_path, monkeypatch):
     check_against_the_simulator(plain(tmp_path, *PLAIN["causal attention"]), H200)
-    monkeypatch.setattr(cuda, "Choices", functools.partial(cuda.Choices, cluster=True))
+    monkeypatch.setattr(backend, "Choices", functools.partial(backend.Choices, cluster=True))
     target = tmp_path / "small.toml"
     target.write_text(f'version = 1\nextends = "{H200}"\n[chip]\nunits = 2\n')
     source = plain(tmp_path, "x @ y", "f16", (500, 128), (128, 512))

@@ -7,9 +7,10 @@ from pathlib import Path
 import pytest
 from commands import LINEAR, tilewright, write_program
 
-from tilewright.driver import calibrate, calibrate_timing
-from tilewright.driver.calibrate_probes import REPEATS
-from tilewright.driver.calibrate_timing import Settled
+from tilewright.calibration import measure
+from tilewright.calibration import timing as calibrate_timing
+from tilewright.calibration.probes import REPEATS
+from tilewright.calibration.timing import Settled
 from tilewright.target import calibration_path, load_target
 from tilewright.target.host import HostCpu, host_cpu
 
@@ -38,7 +39,7 @@ def ideal_ns(probe):
 
 
 def test_it_recovers_the_figures_of_an_ideal_machine():
-    target = calibrate.fit(CHIP, {p: ideal_ns(p) for p in calibrate.Probes(CHIP).all()})
+    target = measure.fit(CHIP, {p: ideal_ns(p) for p in measure.Probes(CHIP).all()})
     expected = {
         "chip.units": 4,
         "vector.f32": 500e9,
@@ -62,9 +63,9 @@ def test_it_recovers_the_figures_of_an_ideal_machine():
 @pytest.mark.parametrize("timing", [ideal_ns, lambda _: 1000.0, lambda p: 1e9 / p.elements])
 def test_any_timings_give_a_file_that_loads(tmp_path, cores, timing):
     chip = CHIP._replace(cores=cores, l2_bytes=2 * MIB, l3_bytes=0, clock_hz=0)
-    target = calibrate.fit(chip, {p: timing(p) for p in calibrate.Probes(chip).all()})
+    target = measure.fit(chip, {p: timing(p) for p in measure.Probes(chip).all()})
     path = tmp_path / "chip.toml"
-    path.write_text(calibrate.to_toml(target), "utf-8")
+    path.write_text(measure.to_toml(target), "utf-8")
     loaded = load_target(path)
     assert (loaded.kind, loaded.figures) == ("cpu", target.figures)
     assert loaded.description.startswith('A "quoted" \\ CPU®,')
@@ -94,10 +95,8 @@ def config(scratch, monkeypatch):
 def ideal(monkeypatch):
     """Replaces the measurement with the ideal machine's, which is idle until a test says not."""
     machine = {"is_disturbed": False}
-    monkeypatch.setattr(calibrate, "_calls", lambda chosen: chosen)
-    monkeypatch.setattr(
-        calibrate, "settle", lambda ps: [Settled(ideal_ns(p), **machine) for p in ps]
-    )
+    monkeypatch.setattr(measure, "_calls", lambda chosen: chosen)
+    monkeypatch.setattr(measure, "settle", lambda ps: [Settled(ideal_ns(p), **machine) for p in ps])
     return machine
 
 

@@ -7,8 +7,8 @@ import pytest
 from commands import LINEAR, tilewright, write_program
 
 import tilewright as tw
+from tilewright.backends.cpu import backend
 from tilewright.cli import bench
-from tilewright.driver import cpu
 from tilewright.target import Figure, Target
 
 pytestmark = pytest.mark.usefixtures("scratch")
@@ -64,7 +64,7 @@ def test_emit_gives_the_code_that_runs():
 def test_emit_shows_the_ir_beside_the_source():
     source = write_program(LINEAR)
     passes = tilewright("emit", source, "--passes").out.split()
-    assert passes == ["frontend", *cpu.PASS_NAMES]
+    assert passes == ["frontend", *backend.PASS_NAMES]
     every = tilewright("emit", source, "--after", "all").out
     headings = [line for line in every.splitlines() if line.startswith("# after ")]
     assert [line.split()[2].rstrip(":") for line in headings] == passes

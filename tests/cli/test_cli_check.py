@@ -7,10 +7,11 @@ from commands import LINEAR, tilewright, write_program
 
 import tilewright as tw
 from tilewright import frontend
-from tilewright.driver import compare, cpu
-from tilewright.driver.check import Reference
+from tilewright.backends.cpu import backend
+from tilewright.checking import compare
+from tilewright.checking.reference import Reference
+from tilewright.checking.rounding import rounding_noise
 from tilewright.driver.compile import Compiled
-from tilewright.driver.rounding import rounding_noise
 
 pytestmark = pytest.mark.usefixtures("scratch")
 
@@ -71,8 +72,8 @@ def test_right_code_passes_at_each_size(more):
 def test_a_miscompiled_program_fails(monkeypatch, right, wrong):
     words = ("check", write_program(right), "--dim", "n=37")
     assert tilewright(*words).status == 0
-    other, build = traced(right.replace(*wrong), "wrong.py", n=37), cpu.build
-    monkeypatch.setattr(cpu, "build", lambda function, **options: build(other, **options))
+    other, build = traced(right.replace(*wrong), "wrong.py", n=37), backend.build
+    monkeypatch.setattr(backend, "build", lambda function, **options: build(other, **options))
     status, out, _ = tilewright(*words)
     assert status == 1
     assert "worst at [" in out

@@ -15,9 +15,9 @@ from random_ops import random_ops
 
 import tilewright as tw
 from tilewright import frontend, interp
-from tilewright.driver import blockwise, compare, room
-from tilewright.driver.check import Reference
-from tilewright.driver.jitter import jittered
+from tilewright.checking import blockwise, compare, room
+from tilewright.checking.jitter import jittered
+from tilewright.checking.reference import Reference
 
 pytestmark = pytest.mark.usefixtures("scratch")
 SEEDS = range(int(os.environ.get("TILEWRIGHT_TEST_SEEDS", 20)))

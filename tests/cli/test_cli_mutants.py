@@ -118,7 +118,7 @@ def test_expected_results_that_are_no_numbers_are_named():
 
 
 def test_a_database_with_lists_nested_too_deeply_is_damaged():
-    from tilewright.runtime.database import Database
+    from tilewright.tuning.database import Database
 
     with Database(Path("a.db")), sqlite3.connect("a.db") as sql:
         sql.execute("INSERT INTO tasks VALUES ('', '', '', ?, '[]', '')", ["[" * 100_000])

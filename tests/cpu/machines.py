@@ -12,10 +12,10 @@ import numpy as np
 import pytest
 
 import tilewright as tw
+from tilewright.backends.cpu import backend, native
 from tilewright.backends.cpu.isa import FLAGS, ISAS
-from tilewright.driver import cpu
 from tilewright.frontend import trace
-from tilewright.runtime import arrays, native
+from tilewright.runtime import arrays
 from tilewright.runtime.call import Runnable
 from tilewright.target.host import host_cpu
 
@@ -89,7 +89,7 @@ def neon(program, weights=None, threads=2, features=frozenset()):
         at: weights[p.name] for at, p in enumerate(function.params) if p.name in (weights or ())
     }
     with mock.patch.dict(ISAS, neon=ISAS["neon"].extended(features)):
-        build = cpu.build(function, bound=frozenset(bound), isa="neon")
+        build = backend.build(function, bound=frozenset(bound), isa="neon")
     folder = _workshop().name
     binary = Path(tempfile.mkdtemp(dir=folder), "program")
     command = [_CROSS_CC, "-static", "-pthread", *FLAGS, *build.isa.flags, "-o", binary]

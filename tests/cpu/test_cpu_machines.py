@@ -11,7 +11,7 @@ from numpy.testing import assert_array_equal
 from programs import close, normal
 
 from tilewright import ConstTensor, DimVar, Tensor, func, tf
-from tilewright.driver import cpu
+from tilewright.backends.cpu import backend
 from tilewright.frontend import trace
 from tilewright.runtime.toolchain import find_compiler
 
@@ -68,7 +68,7 @@ def test_products(build):
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs a compiler for x86")
 @pytest.mark.parametrize("program", [sweeps, products], ids=["sweeps", "products"])
 def test_avx512_builds_on_any_x86_host(program, tmp_path):
-    build = cpu.build(trace(program, None), isa="avx512")
+    build = backend.build(trace(program, None), isa="avx512")
     command = [*find_compiler(), *build.flags, "-O1", "-xc", "-c", "-", "-o", tmp_path / "kernel.o"]
     done = subprocess.run(command, input=build.source, text=True, capture_output=True)
     assert (done.returncode, done.stderr) == (0, "")

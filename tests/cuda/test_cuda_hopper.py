@@ -9,9 +9,9 @@ from test_cuda_kernels import attend
 from test_cuda_products import product
 
 from tilewright import DimVar, Mesh, Tensor, func, kernels, tf, tile
+from tilewright.backends.cuda.lowering.tiles import Choices
 from tilewright.backends.cuda.plan import Launch, walk
-from tilewright.lower.tiles import Choices
-from tilewright.runtime.cuda import packing
+from tilewright.backends.cuda.runtime import packing
 
 H200 = "nvidia.h200_sxm"
 FOUR_UNITS = 'version = 1\nextends = "nvidia.h200_sxm"\n[chip]\nunits = 4\n'

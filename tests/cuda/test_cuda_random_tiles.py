@@ -9,7 +9,7 @@ from gpus import A100, scheduled
 from random_tiles import random_tiles
 
 import tilewright as tw
-from tilewright.lower.tiles import Choices
+from tilewright.backends.cuda.lowering.tiles import Choices
 
 SEEDS = range(int(os.environ.get("TILEWRIGHT_TEST_SEEDS", 6)))
 TWO_UNITS = 'version = 1\nextends = "nvidia.h200_sxm"\n[chip]\nunits = 2\n'

@@ -11,7 +11,7 @@ def local_ranks(_temporary_cache):
     """Starts ranks of a test's own."""
     if not importlib.util.find_spec("torch"):
         pytest.skip("needs PyTorch")
-    from tilewright.driver.devices import local
+    from tilewright.cli import local_ranks as local
 
     local.IMPORTED_ONCE += ["torch.distributed.tensor", "pytest", "unittest.mock"]
     return local.LocalRanks

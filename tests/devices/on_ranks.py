@@ -32,9 +32,9 @@ def in_group(count, native, case, *args):
 
 
 def interpreted():
-    from tilewright.driver.devices.pieces import Backend
-    from tilewright.runtime.devices import memory
-    from tilewright.runtime.devices.machine import Piece
+    from tilewright.distributed.runtime import tensors as memory
+    from tilewright.distributed.runtime.machine import Piece
+    from tilewright.distributed.runtime.pieces import Backend
 
     def piece(self, function, bound, donated):
         ir.verify(function)

@@ -167,7 +167,7 @@ def one_is_killed():
 
 
 def test_when_one_rank_is_killed_the_others_say_so_and_none_is_left(local_ranks, monkeypatch):
-    monkeypatch.setattr("tilewright.driver.devices.local.GRACE_SECONDS", 20)
+    monkeypatch.setattr("tilewright.cli.local_ranks.GRACE_SECONDS", 20)
     pool = local_ranks(3)
     first, killed, last = map(str, pool.outcomes(one_is_killed))
     assert "rank 1 was killed by SIGKILL" in killed

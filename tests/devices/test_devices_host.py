@@ -8,8 +8,8 @@ from commands import tilewright
 
 import tilewright as tw
 from tilewright import Mesh, Tensor, func, tf
-from tilewright.devices.chunks import Chunking
-from tilewright.devices.program import build
+from tilewright.distributed.chunks import Chunking
+from tilewright.distributed.program import build
 from tilewright.frontend import trace
 from tilewright.ir import LOOP
 

@@ -11,7 +11,7 @@ import pytest
 from commands import LINEAR, tilewright, write_program
 from exported import HERE, build_and_run, export, run
 
-from tilewright.export.spelling import included
+from tilewright.backends.abi.spelling import included
 from tilewright.ir import DType
 
 MESSAGES = [

@@ -11,8 +11,8 @@ from numpy.testing import assert_array_equal
 
 import tilewright as tw
 from tilewright import DimVar, Mesh, Tensor, ceildiv, frontend, func, kernels, tf, tile
-from tilewright.devices import program as devices
-from tilewright.driver import cpu
+from tilewright.backends.cpu import backend as cpu
+from tilewright.distributed import program as devices
 from tilewright.ir import print_function
 
 N = DimVar("n", 1, 4096)

@@ -9,7 +9,7 @@ from programs import close, normal, run
 from sources import load_text, refusal
 
 import tilewright as tw
-from tilewright.driver.check import Reference
+from tilewright.checking.reference import Reference
 from tilewright.frontend import limits, trace
 
 

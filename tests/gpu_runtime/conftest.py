@@ -7,7 +7,7 @@ import sys
 
 import pytest
 
-from tilewright.runtime.cuda import api, device, nvrtc, releases, stream
+from tilewright.backends.cuda.runtime import api, device, nvrtc, releases, stream
 
 
 @pytest.fixture(autouse=True)

@@ -3,12 +3,12 @@
 import numpy as np
 
 from tilewright import ConstTensor, DimVar, Tensor, frontend, func, sym, tf
+from tilewright.backends.cuda import compiled
 from tilewright.backends.cuda.plan import For, If, Kernel, Launch, Plan, Scalar
-from tilewright.driver import gpu
 from tilewright.errors import Span
 from tilewright.ir import DType
+from tilewright.lower.buffers import Buffer, View
 from tilewright.lower.host import Check, Read
-from tilewright.lower.memory import Buffer, View
 from tilewright.runtime.arrays import NUMPY
 from tilewright.target import load_target
 
@@ -88,7 +88,7 @@ class Hand:
         workspace = {self.tmp: 4 * self.n}
         parts = (buffers, (self.n,), workspace, body, aliases or {}, self.status, 3, checks)
         plan = Plan(SOURCE, architecture, *parts, {ADD_LINE: LINE})
-        return gpu.GpuCode(plan, load_target("nvidia.a100_sxm"))
+        return compiled.GpuCode(plan, load_target("nvidia.a100_sxm"))
 
     def finish(self, kind, body, weights=None, **options):
         donated = frozenset(options.get("aliases", {}).values())

@@ -12,10 +12,10 @@ from hand_plans import ramp
 from numpy.testing import assert_array_equal
 
 import tilewright as tw
-from tilewright.driver.gpu import OnGpu
+from tilewright.backends.cuda.compiled import OnGpu
+from tilewright.backends.cuda.runtime import exchange, transfer
+from tilewright.backends.cuda.runtime.device import current_device
 from tilewright.ir import DType
-from tilewright.runtime.cuda import exchange, transfer
-from tilewright.runtime.cuda.device import current_device
 
 STREAM = 0x77000
 

@@ -9,7 +9,7 @@ from device_arrays import Packed, on_device
 from numpy.testing import assert_array_equal
 
 import tilewright as tw
-from tilewright.runtime.cuda.api import has_gpu
+from tilewright.backends.cuda.runtime.api import has_gpu
 
 pytestmark = pytest.mark.usefixtures("scratch")
 

@@ -7,8 +7,8 @@ import pytest
 
 import tilewright as tw
 from tilewright.backends.cuda.plan import Kernel
+from tilewright.backends.cuda.runtime import nvrtc, resources
 from tilewright.errors import InternalError
-from tilewright.runtime.cuda import nvrtc, resources
 from tilewright.target import load_target
 
 SOURCE = """

@@ -6,9 +6,9 @@ import pytest
 from hand_plans import LINE, ramp
 
 import tilewright as tw
+from tilewright.backends.cuda.compiled import OnGpu, Simulated
 from tilewright.backends.cuda.plan import Scalar
-from tilewright.driver.gpu import OnGpu, Simulated
-from tilewright.runtime.cuda import packing
+from tilewright.backends.cuda.runtime import packing
 
 
 @pytest.fixture(params=[Simulated, OnGpu])

@@ -6,10 +6,10 @@ import numpy as np
 from programs import normal
 
 from tilewright import Tensor, frontend, func, tf
-from tilewright.driver import cuda
+from tilewright.backends.cuda import backend
+from tilewright.backends.cuda.trial import GpuCode, _room
 from tilewright.target import load_target
-from tilewright.tuning.gpu_rig import GpuCode, _room
-from tilewright.tuning.rig import Data, Rig
+from tilewright.tuning.harness import Data, Rig
 from tilewright.tuning.worker import _Packer
 
 
@@ -20,7 +20,7 @@ def rows(table: Tensor[(9, 40), "f32"], at: Tensor[(5,), "i32"]):
 
 def test_a_candidate_is_checked_and_timed_and_inherits_no_result(mock, request):
     request.addfinalizer(_room.cache_clear)
-    plan = cuda.build(frontend.trace(rows), load_target("nvidia.a100_sxm"))
+    plan = backend.build(frontend.trace(rows), load_target("nvidia.a100_sxm"))
     right = pickle.loads(_Packer.pack(GpuCode(plan, is_simulated=False)))
     idle = right._replace(plan=right.plan._replace(body=[]))
     table, at = normal(9, 40), np.array([8, 0, 3, 3, 1], np.int32)

@@ -6,7 +6,7 @@ from numpy.testing import assert_array_equal
 
 import tilewright as tw
 from tilewright import DimVar, Mesh, Tensor, Topology, func, tf, tile
-from tilewright.driver import cpu
+from tilewright.backends.cpu import backend
 from tilewright.frontend import trace
 from tilewright.lower.arena import plan_arena
 
@@ -132,7 +132,7 @@ def test_temporaries_that_are_never_live_together_share_memory():
             x = ((x @ x) @ (x @ x.T) @ w) @ w.T
         return x
 
-    program, x_bytes = cpu.build(trace(chain, None)).host, 64 * 64 * 4
+    program, x_bytes = backend.build(trace(chain, None)).host, 64 * 64 * 4
     arena = plan_arena(program.frame, program.body, lambda size: size)
     assert arena.fixed_bytes <= 4 * x_bytes < sum(slot.sizes[0] for slot in program.frame.slots)
     x, w = (

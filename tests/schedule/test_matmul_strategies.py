@@ -7,7 +7,7 @@ from numpy.testing import assert_array_equal
 
 import tilewright as tw
 from tilewright import ConstTensor, DimVar, Tensor, func, tf
-from tilewright.driver import cpu
+from tilewright.backends.cpu import backend
 from tilewright.frontend import trace
 from tilewright.lower import host
 from tilewright.schedule.strategy import apply_strategy
@@ -61,7 +61,7 @@ def test_dispatches_on_a_gpu(strategy, dispatches, target):
 
 
 def test_the_unpack_writes_straight_into_the_result():
-    program = cpu.build(apply_strategy(trace(ragged, None), "pack")).host
+    program = backend.build(apply_strategy(trace(ragged, None), "pack")).host
     *_, product, unpack = (statement.nest for statement in host.walk(program.body))
     assert [product.extents[axis] for axis in product.kept] == [8, 16, 128, 256]
     assert unpack.out.buffer is program.arguments[-1]

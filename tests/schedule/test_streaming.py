@@ -9,7 +9,7 @@ from programs import close, normal
 
 import tilewright as tw
 from tilewright import DimVar, Tensor, frontend, func, sym, tf
-from tilewright.driver import cpu
+from tilewright.backends.cpu import backend
 
 S, L = DimVar("s", 1, 1 << 15), DimVar("l", 1, 1 << 15)
 HEADS, WIDTH, SCALE = 2, 32, 32**-0.5
@@ -55,7 +55,7 @@ def scratch_bytes(program, size):
     """Of the larger back end, with every open dimension at `size`."""
     function = frontend.trace(program)
     sizes = dict.fromkeys(function.dims, size)
-    slots = [*(n for slot in cpu.build(function).host.frame.slots for n in slot.sizes)]
+    slots = [*(n for slot in backend.build(function).host.frame.slots for n in slot.sizes)]
     plan = build(program).plan
     on_gpu = sum(sym.evaluate(n, dict.fromkeys(plan.dims, size)) for n in plan.workspace.values())
     return max(sum(sym.evaluate(n, sizes) for n in slots), on_gpu)

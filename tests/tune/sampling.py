@@ -14,8 +14,8 @@ from programs import close, normal
 
 import tilewright as tw
 from tilewright import Tensor, func
+from tilewright.backends.cuda.compiled import GpuCode
 from tilewright.driver.compile import prepare
-from tilewright.driver.gpu import GpuCode
 from tilewright.target import Figure, load_target
 from tilewright.tuning.space import Space
 

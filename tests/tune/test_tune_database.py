@@ -14,9 +14,9 @@ from commands import tilewright
 from sampling import matmul, space_of
 
 import tilewright as tw
-from tilewright.runtime.database import Database
-from tilewright.runtime.exchange import entries_of
-from tilewright.runtime.records import Record, Trial, default_path
+from tilewright.tuning.database import Database
+from tilewright.tuning.exchange import entries_of
+from tilewright.tuning.records import Record, Trial, default_path
 
 PROGRAM = matmul(24, 16, 16)
 SCHEDULE = "tilewright schedule 1\nmatmul0.unroll = 7\n"
@@ -195,8 +195,8 @@ def test_a_bad_line_is_located_and_nothing_is_merged(path, change):
 WRITER = """
 import sys
 from pathlib import Path
-from tilewright.runtime.database import Database
-from tilewright.runtime.records import Trial
+from tilewright.tuning.database import Database
+from tilewright.tuning.records import Trial
 with Database(Path(sys.argv[1])) as database:
     for at in range(20):
         database.add_trials("key", [Trial("", f"{sys.argv[2]} {at}", "ok", 1.0, False)])

@@ -18,9 +18,9 @@ from sampling import matmul, space_of
 
 import tilewright as tw
 from tilewright import DimVar, Tensor, func, tf
-from tilewright.runtime.database import Database
-from tilewright.runtime.records import Record
 from tilewright.tuning import machines, proposals
+from tilewright.tuning.database import Database
+from tilewright.tuning.records import Record
 
 ENTRY = "int tw_entry(int64_t *raw) {"
 SABOTAGE = {

@@ -73,7 +73,7 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _present_gpu() -> Target:
-    from tilewright.driver import gpu
+    from tilewright.backends.cuda import compiled as gpu
 
     return gpu.find_target(gpu.PRESENT, needs_gpu=True)
 
@@ -81,8 +81,8 @@ def _present_gpu() -> Target:
 def _measure(
     args: argparse.Namespace, program: Any, given: Given, dims: Mapping[str, int], target: Target
 ) -> dict[str, Any]:
+    from tilewright.checking.inputs import Inputs, Recipe
     from tilewright.driver.analyze import analyze
-    from tilewright.driver.inputs import Inputs, Recipe
 
     function, sizes = given.trace(program, dims)
     compiled: Any = None
@@ -156,9 +156,9 @@ def _sample_on_ranks(
 def _sample_on_gpu(
     bind: _Bind, inputs: list[Array], results: list[Array], seconds: float
 ) -> tuple[list[float], int]:
-    from tilewright.runtime.cuda import timing
-    from tilewright.runtime.cuda.device import current_device
-    from tilewright.runtime.cuda.transfer import to_device
+    from tilewright.backends.cuda.runtime import timing
+    from tilewright.backends.cuda.runtime.device import current_device
+    from tilewright.backends.cuda.runtime.transfer import to_device
 
     device = current_device()
     call = bind(*([to_device(array, device) for array in group] for group in (inputs, results)))

@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from tilewright.driver.calibrate import calibrate, to_toml
+    from tilewright.calibration.measure import calibrate, to_toml
     from tilewright.report.targets import target_sheet
     from tilewright.target import calibration_path
 

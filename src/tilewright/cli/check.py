@@ -14,8 +14,8 @@ from tilewright.cli.common import UsageError
 from tilewright.errors import ArgumentError, plural
 
 if TYPE_CHECKING:
-    from tilewright.driver.check import Reference
-    from tilewright.driver.compare import Verdict
+    from tilewright.checking.compare import Verdict
+    from tilewright.checking.reference import Reference
     from tilewright.ir import Function
     from tilewright.lazy import Array
 
@@ -71,8 +71,8 @@ def run(args: argparse.Namespace) -> int:
     tests, combinations = _parse_tests(args.tests), common.each_dims(args)
 
     from tilewright import frontend
+    from tilewright.checking.reference import Reference
     from tilewright.cli.given import Given
-    from tilewright.driver.check import Reference
 
     gpu = options.gpu_target(args)
     program, source = common.load_program(args)
@@ -187,7 +187,7 @@ def _read_expected(specs: Sequence[str], entry: Function) -> tuple[list[Array], 
 def _output(
     at: int, actual: Array, expected: Array, reference: Reference, tests: Sequence[_Test]
 ) -> dict[str, Any]:
-    from tilewright.driver import compare
+    from tilewright.checking import compare
 
     chosen = [test for test in tests if test.result in (None, at)]
     if actual.shape != expected.shape:

@@ -97,10 +97,10 @@ def each_dims(args: argparse.Namespace) -> list[dict[str, int]]:
 
 def load_program(args: argparse.Namespace) -> tuple[Any, Path]:
     """The selected program and its file. What the file prints goes to stderr, clear of reports."""
-    from tilewright import compat
+    from tilewright import loader
 
     with contextlib.redirect_stdout(sys.stderr):
-        return compat.load(args.source), Path(compat.split_selector(args.source)[0])
+        return loader.load(args.source), Path(loader.split_selector(args.source)[0])
 
 
 def check_output(path: str | Path, *, protect: Iterable[Path]) -> None:

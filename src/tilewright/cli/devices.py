@@ -13,13 +13,13 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from tilewright.cli import common
-from tilewright.driver.devices.local import LocalRanks, require_torch
-from tilewright.driver.nested import flattened
+from tilewright.cli.local_ranks import LocalRanks, require_torch
 from tilewright.errors import TilewrightWarning, ToolchainError
 from tilewright.lazy import Array
+from tilewright.runtime.nested import flattened
 
 if TYPE_CHECKING:
-    from tilewright.driver.devices.sharded import Sharded
+    from tilewright.distributed.runtime.sharded import Sharded
 
 _FEWEST_SAMPLES = 3
 

@@ -8,9 +8,9 @@ from collections.abc import Mapping
 from tilewright import frontend
 from tilewright.cli import common, options
 from tilewright.cli.common import UsageError
-from tilewright.devices.program import PASS_NAMES, build
+from tilewright.distributed.options import chunking, sized_for
+from tilewright.distributed.program import PASS_NAMES, build
 from tilewright.driver.compile import is_cpu, warn_about
-from tilewright.driver.devices.options import chunking, sized_for
 from tilewright.errors import choose_from
 from tilewright.ir import Function, print_function
 from tilewright.schedule.strategy import apply_strategy

@@ -13,8 +13,8 @@ from tilewright.cli.common import UsageError
 from tilewright.errors import choose_from, plural
 
 if TYPE_CHECKING:
+    from tilewright.backends.cpu.backend import Build
     from tilewright.backends.cuda.plan import Plan
-    from tilewright.driver.cpu import Build
     from tilewright.ir import Function
     from tilewright.target import Target
 
@@ -76,8 +76,8 @@ def run(args: argparse.Namespace) -> int:
 
     from tilewright import frontend
     from tilewright.driver.compile import warn_about
-    from tilewright.driver.workload import Workload
     from tilewright.ir import print_function
+    from tilewright.pipeline.workload import Workload
 
     gpu = options.gpu_target(args, runs=False)
     format = _format(args, gpu)
@@ -158,12 +158,12 @@ def _format(args: argparse.Namespace, gpu: Target | None) -> str:
 
 def _pass_names(gpu: Target | None) -> tuple[str, ...]:
     if gpu:
-        from tilewright.driver import cuda
+        from tilewright.backends.cuda import backend
 
-        return cuda.PASS_NAMES
-    from tilewright.driver import cpu
+        return backend.PASS_NAMES
+    from tilewright.backends.cpu import backend
 
-    return cpu.PASS_NAMES
+    return backend.PASS_NAMES
 
 
 def _dispatch(kernel: Any) -> dict[str, Any]:
@@ -182,8 +182,8 @@ def _for_cpu(build: Build) -> _Emitted:
 
 
 def _for_gpu(plan: Plan, target: Target, format: str, is_json: bool) -> _Emitted:
-    from tilewright.cli import gpu_text
-    from tilewright.driver.gpu import GpuCode
+    from tilewright.backends.cuda import listing as gpu_text
+    from tilewright.backends.cuda.compiled import GpuCode
 
     code = GpuCode(plan, target)
     makers: dict[str, Callable[[], str | bytes]] = {

@@ -169,8 +169,8 @@ def gpu_target(args: argparse.Namespace, *, runs: bool = True) -> Target | None:
         if getattr(args, option, None) is not None:
             raise UsageError(f"--{option} is for the target `cpu`", help="leave it out for a GPU")
 
-    from tilewright.driver import gpu
-    from tilewright.runtime.cuda.api import driver
+    from tilewright.backends.cuda import compiled as gpu
+    from tilewright.backends.cuda.runtime.api import driver
 
     needs_gpu = runs and not simulate
     target = gpu.find_target(args.target or gpu.PRESENT, needs_gpu=needs_gpu)
@@ -189,7 +189,7 @@ def compile_for(
     """The program as the options ask, with its weights bound, and the arguments that are left."""
     from tilewright import frontend, sym
     from tilewright.driver.compile import compile
-    from tilewright.driver.nested import flattened
+    from tilewright.runtime.nested import flattened
 
     weights = {p.name: arguments[p.name] for p in function.params if p.is_const}
     if args.dynamic:
@@ -218,7 +218,7 @@ def with_devices(args: argparse.Namespace, program: Any, dims: dict[str, int]) -
         if args.chunks is not None:
             raise UsageError("--chunks needs --devices", help="say how many devices there are")
         return dims
-    from tilewright.driver.devices.options import sized_for
+    from tilewright.distributed.options import sized_for
 
     return sized_for(program, dims, args.devices)
 
@@ -237,7 +237,7 @@ def describe_counts(report: Mapping[str, Any]) -> str:
         return f"  {plural(len(sent), 'rank')} sent {counts} bytes\n"
     if "simulated" not in report:
         return ""
-    from tilewright.cli.gpu_text import counts_text
+    from tilewright.backends.cuda.listing import counts_text
 
     return counts_text(report["simulated"])
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import difflib
 
-from tilewright.driver.workload import Workload
 from tilewright.ir import Function, print_function
+from tilewright.pipeline.workload import Workload
 from tilewright.schedule.decisions import trace_of
 from tilewright.schedule.trace import Trace
 

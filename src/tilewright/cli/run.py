@@ -46,11 +46,11 @@ def run(args: argparse.Namespace) -> int:
         )
 
     from tilewright import frontend
+    from tilewright.checking.inputs import Inputs, Recipe
     from tilewright.cli import tensor_files
     from tilewright.cli.given import Given
     from tilewright.driver.compile import interpret
-    from tilewright.driver.inputs import Inputs, Recipe
-    from tilewright.driver.nested import flattened
+    from tilewright.runtime.nested import flattened
 
     options.gpu_target(args)
     program, source = common.load_program(args)
@@ -100,7 +100,7 @@ def run(args: argparse.Namespace) -> int:
 def _summary(name: str, array: Array) -> dict[str, Any]:
     import numpy as np
 
-    from tilewright.driver.compare import chunks
+    from tilewright.checking.compare import chunks
 
     parts = (x[np.isfinite(x)].astype(np.float64) for _, x in chunks(array))
     rows = np.array([(x.size, x.min(), x.sum(), x.max()) for x in parts if x.size])

@@ -58,9 +58,9 @@ def run(args: argparse.Namespace) -> int:
     combinations = common.each_dims(args)
     _check_usage(args, len(combinations))
 
-    from tilewright.runtime import exchange
-    from tilewright.runtime.database import Database
-    from tilewright.runtime.records import default_path
+    from tilewright.tuning import exchange
+    from tilewright.tuning.database import Database
+    from tilewright.tuning.records import default_path
 
     database = Path(args.db).expanduser() if args.db else default_path()
     protect = [database, *map(Path, args.merge)]
@@ -108,7 +108,7 @@ def _check_outputs(args: argparse.Namespace, database: Path, protect: Sequence[P
 def _tune(
     args: argparse.Namespace, program: Any, given: Given, dims: dict[str, int], database: Path
 ) -> tuple[dict[str, int], Tuned]:
-    from tilewright.driver.inputs import Inputs, Recipe
+    from tilewright.checking.inputs import Inputs, Recipe
     from tilewright.report import tuning
     from tilewright.tuning.tune import tune
 

@@ -19,7 +19,7 @@ def any_target(target: str | os.PathLike[str] | Target) -> Target:
     """As `load_target`, and `cuda` is the GPU that code would be generated for."""
     if not isinstance(target, str) or target != "cuda":
         return load_target(target)
-    from tilewright.driver.gpu import find_target
+    from tilewright.backends.cuda.compiled import find_target
 
     return find_target(target, needs_gpu=False)
 
@@ -51,11 +51,11 @@ def analyze(
     count = next((level.size for level in function.topologies if level.level == "gpu"), 1)
     devices = None
     if isinstance(count, int) and count > 1 and not function.dims:
-        from tilewright.driver.devices.analyze import analyze_devices
+        from tilewright.distributed.analyze import analyze_devices
 
         devices = analyze_devices(function, count, chip, stage)
     if stage == "scheduled":
-        from tilewright.driver.scheduled import as_scheduled
+        from tilewright.analysis.scheduled import as_scheduled
 
         function = as_scheduled(function, chip)
     sizes = {getattr(name, "name", name): int(size) for name, size in (dims or {}).items()}

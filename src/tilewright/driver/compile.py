@@ -8,7 +8,6 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from tilewright import frontend, interp
-from tilewright.driver.nested import nested
 from tilewright.driver.recipe import PackedRecipe, Recipe
 from tilewright.errors import ArgumentError, TilewrightWarning, render
 from tilewright.ir import Function
@@ -16,13 +15,14 @@ from tilewright.lazy import Array
 from tilewright.runtime import arrays, signature
 from tilewright.runtime.call import Runnable
 from tilewright.runtime.memory import address, dense_copy, shape_only
+from tilewright.runtime.nested import nested
 from tilewright.sym.memo import clear_memos
 
 if TYPE_CHECKING:
-    from tilewright.driver.cpu import Build
-    from tilewright.driver.devices.sharded import Sharded
-    from tilewright.driver.gpu import OnGpu, Simulated
-    from tilewright.driver.workload import Workload
+    from tilewright.backends.cpu.backend import Build
+    from tilewright.backends.cuda.compiled import OnGpu, Simulated
+    from tilewright.distributed.runtime.sharded import Sharded
+    from tilewright.pipeline.workload import Workload
     from tilewright.target import Target
 
 BUILDING = threading.RLock()
@@ -127,10 +127,10 @@ def compile(
     with True of the default group. `overlap` is then False, True, or a number of chunks.
     """
     if devices is not None and devices is not False:
-        from tilewright.driver.devices.local import require_torch
+        from tilewright.cli.local_ranks import require_torch
 
         require_torch()
-        from tilewright.driver.devices.sharded import compile_sharded
+        from tilewright.distributed.runtime.sharded import compile_sharded
 
         chip = _chip(target, threads, isa, simulate, not simulate)
         given = (dims, weights, donate, overlap, matmul_strategy, schedule)
@@ -144,10 +144,10 @@ def compile(
     if workload.gpu is None:
         flat = Compiled(bound, build, workload.donated, threads)
     else:
-        from tilewright.driver import gpu
+        from tilewright.backends.cuda import compiled
 
-        kind = gpu.Simulated if simulate else gpu.OnGpu
-        code = gpu.GpuCode(build, workload.gpu)
+        kind = compiled.Simulated if simulate else compiled.OnGpu
+        code = compiled.GpuCode(build, workload.gpu)
         flat = kind(bound.function, bound.weights, bound.kind, code, workload.donated)
     flat.recipe = flat.recipe or Recipe.of(
         compile,
@@ -177,11 +177,11 @@ def prepare(
     needs_gpu: bool,
 ) -> tuple[Workload, Bound]:
     """Checks the options of `compile`, and traces the program under them."""
-    from tilewright.driver.workload import Workload
+    from tilewright.pipeline.workload import Workload
 
     chip = _chip(target, threads, isa, simulate, needs_gpu)
     if chip and isinstance(weights, Mapping):
-        from tilewright.runtime.cuda.transfer import to_host
+        from tilewright.backends.cuda.runtime.transfer import to_host
 
         weights = {name: to_host(x, f"argument `{name}`") for name, x in weights.items()}
     bound = _bind(program, dims, weights, stacklevel=4)
@@ -199,9 +199,11 @@ def _chip(
                 "the threads and the instruction set are options of the target `cpu`",
                 help="leave them out for a GPU",
             )
-        from tilewright.driver import gpu
+        from tilewright.backends.cuda import compiled
 
-        return gpu.find_target(gpu.PRESENT if target is None else target, needs_gpu=needs_gpu)
+        return compiled.find_target(
+            compiled.PRESENT if target is None else target, needs_gpu=needs_gpu
+        )
     if threads is not None and (type(threads) is not int or threads < 1):
         raise ArgumentError(
             f"`threads` must be a positive integer, not {threads!r}",

@@ -8,12 +8,13 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from tilewright import frontend
-from tilewright.backends.cpu.text import identifier
+from tilewright.backends.abi.wrapper import Sources
+from tilewright.backends.c_text import identifier
+from tilewright.backends.cpu import export as cpu
+from tilewright.backends.cuda import export as cuda
 from tilewright.driver.compile import warn_about
-from tilewright.driver.workload import Workload
 from tilewright.errors import ArgumentError
-from tilewright.export import cpu, cuda
-from tilewright.export.wrapper import Sources
+from tilewright.pipeline.workload import Workload
 from tilewright.runtime import signature, toolchain
 from tilewright.target import Target
 

@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from tilewright.driver.nested import flattened
 from tilewright.errors import ArgumentError
 from tilewright.frontend.dims import EntryDims
 from tilewright.frontend.imported import Imported
@@ -21,9 +20,10 @@ from tilewright.ir import Function
 from tilewright.lazy import Array
 from tilewright.runtime import arrays
 from tilewright.runtime.memory import dense_copy
+from tilewright.runtime.nested import flattened
 
 if TYPE_CHECKING:
-    from tilewright.driver.cpu import Build
+    from tilewright.backends.cpu.backend import Build
 
 
 class _Traced(Imported):

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from tilewright import sym
 from tilewright.lower import host
-from tilewright.lower.memory import Buffer, Frame
+from tilewright.lower.buffers import Buffer, Frame
 
 
 class Arena(NamedTuple):

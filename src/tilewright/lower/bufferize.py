@@ -26,8 +26,8 @@ from tilewright.ir import (
     trip_count,
 )
 from tilewright.lower import host
+from tilewright.lower.buffers import Buffer, Frame, View, apply_view, invert_view
 from tilewright.lower.index import copy_nest, kernel_nest
-from tilewright.lower.memory import Buffer, Frame, View, apply_view, invert_view
 from tilewright.ops.gather import GATHER
 from tilewright.ops.generate import EMPTY
 from tilewright.ops.slicing import INSERT

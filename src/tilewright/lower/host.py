@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeAlias
 
 from tilewright.errors import Span
 from tilewright.ir import Node, Value
-from tilewright.lower.memory import Buffer, Frame, View
+from tilewright.lower.buffers import Buffer, Frame, View
 from tilewright.lower.nest import Nest
 from tilewright.sym import Int, Var
 

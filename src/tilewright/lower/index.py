@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from tilewright import sym
 from tilewright.ir import DType, Node, TensorType, Value
-from tilewright.lower.memory import View
+from tilewright.lower.buffers import View
 from tilewright.lower.nest import CONSTANT, INDEX, LOAD, Access, Jump, Nest, Term
 from tilewright.ops.elementwise import CAST, MUL
 from tilewright.ops.gather import GATHER

@@ -11,7 +11,7 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 
 from tilewright.lower import host
-from tilewright.lower.memory import Buffer
+from tilewright.lower.buffers import Buffer
 from tilewright.lower.nest import AFTER, LOAD, STORE, Nest, Term
 from tilewright.ops.matmul import MATMUL
 

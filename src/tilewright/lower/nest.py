@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeAlias
 
 from tilewright import sym
 from tilewright.ir import DType, Op
-from tilewright.lower.memory import Buffer
+from tilewright.lower.buffers import Buffer
 from tilewright.ops.matmul import MATMUL
 from tilewright.ops.reduce import Reduction
 from tilewright.sym import Int

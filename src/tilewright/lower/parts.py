@@ -8,7 +8,7 @@ from dataclasses import replace
 from tilewright import sym
 from tilewright.ir import DType
 from tilewright.lower import host
-from tilewright.lower.memory import Frame
+from tilewright.lower.buffers import Frame
 from tilewright.lower.nest import LOAD, Access, Nest, Strides, Term
 from tilewright.ops import elementwise as ew
 from tilewright.ops.matmul import MATMUL

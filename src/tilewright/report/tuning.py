@@ -10,8 +10,8 @@ from typing import TextIO
 from tilewright.analysis.units import show_time
 from tilewright.errors import plural
 from tilewright.report.table import percent, table
-from tilewright.runtime.records import Trial
 from tilewright.tuning.outcome import Progress, Tuned
+from tilewright.tuning.records import Trial
 
 _BAR, _SPARKS = 24, 48
 _LEVELS = "▁▂▃▄▅▆▇█"

@@ -22,7 +22,7 @@ from tilewright.runtime.memory import (
 from tilewright.runtime.signature import Signature, Sizes
 
 if TYPE_CHECKING:
-    from tilewright.runtime.native import Executable
+    from tilewright.backends.cpu.native import Executable
 
 Engine: TypeAlias = Callable[[list[Array], tuple[int, ...]], None]
 """Takes a dense buffer for each unbound parameter and each result, and the open dimensions."""

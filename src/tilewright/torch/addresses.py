@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from tilewright import sym
 from tilewright.ir import Builder, DType, TensorType, Value
-from tilewright.lower.memory import Buffer, View, apply_view
+from tilewright.lower.buffers import Buffer, View, apply_view
 from tilewright.ops import elementwise as ew
 from tilewright.ops import gather, generate, scatter, views
 from tilewright.ops.reshape import reshape

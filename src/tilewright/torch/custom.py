@@ -11,11 +11,11 @@ import torch
 
 from tilewright import frontend, sym
 from tilewright.driver.compile import compile
-from tilewright.driver.nested import flattened
 from tilewright.errors import ArgumentError
 from tilewright.ir import Function, Value
 from tilewright.ir.rewrite import Rewriter
 from tilewright.runtime import dims
+from tilewright.runtime.nested import flattened
 from tilewright.runtime.signature import parameters, require_dims
 from tilewright.sym import Apply, Int, Var
 from tilewright.torch.rules import RULES, Context, Rule

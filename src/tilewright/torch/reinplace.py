@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from tilewright import sym
 from tilewright.ir import Builder, DType, Node, Value
-from tilewright.lower.memory import View, apply_view
+from tilewright.lower.buffers import View, apply_view
 from tilewright.ops import elementwise as ew
 from tilewright.ops import gather, scatter, views
 from tilewright.ops.slicing import INSERT

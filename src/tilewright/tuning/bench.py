@@ -9,14 +9,14 @@ from dataclasses import dataclass
 from queue import SimpleQueue
 from typing import Any
 
-from tilewright.driver.check import Reference
-from tilewright.driver.workload import Workload
+from tilewright.checking.reference import Reference
 from tilewright.errors import ArgumentError
 from tilewright.lazy import Array
+from tilewright.pipeline.workload import Workload
 from tilewright.runtime import cache
 from tilewright.runtime.memory import dense_copy, is_dense
+from tilewright.tuning.harness import Code, Data
 from tilewright.tuning.machines import Machine
-from tilewright.tuning.rig import Code, Data
 from tilewright.tuning.space import Candidate
 from tilewright.tuning.worker import Failure, Worker, describe
 

@@ -5,14 +5,14 @@ from __future__ import annotations
 from dataclasses import replace
 from typing import Any, Protocol
 
+from tilewright.backends.cpu import estimate
 from tilewright.backends.cpu.isa import find_isa
-from tilewright.driver.workload import Workload
 from tilewright.errors import ArgumentError
+from tilewright.pipeline.workload import Workload
 from tilewright.schedule.decisions import Site
 from tilewright.target import Target, load_target
 from tilewright.target.host import host_cpu
-from tilewright.tuning import cpu_model
-from tilewright.tuning.rig import Code, CpuCode
+from tilewright.tuning.harness import Code, CpuCode
 from tilewright.tuning.space import Candidate
 from tilewright.tuning.worker import Failure
 
@@ -45,7 +45,7 @@ class _Cpu:
             )
 
     def cost(self, site: Site) -> float:
-        return cpu_model.seconds(site, self._target, self._isa, self._threads)
+        return estimate.seconds(site, self._target, self._isa, self._threads)
 
     def code(self, lowered: Any) -> Code:
         program = replace(lowered.code, kernels=())
@@ -57,24 +57,24 @@ class _Cpu:
 
 class _Gpu:
     def __init__(self, target: Target, simulate: bool) -> None:
-        from tilewright.driver.cuda import chip_of
+        from tilewright.backends.cuda.backend import chip_of
 
         self._target, self._chip = target, chip_of(target)
         self.is_predicted = simulate or not _is_present(target)
 
     def cost(self, site: Site) -> float:
-        from tilewright.tuning import gpu_model
+        from tilewright.backends.cuda import estimate
 
-        return gpu_model.seconds(site, self._target, self._chip)
+        return estimate.seconds(site, self._target, self._chip)
 
     def code(self, lowered: Any) -> Code:
-        from tilewright.tuning.gpu_rig import GpuCode
+        from tilewright.backends.cuda.trial import GpuCode
 
         return GpuCode(lowered, self.is_predicted)
 
     def predict(self, candidate: Candidate, lowered: Any, built: Any) -> float:
-        from tilewright.runtime.cuda.resources import resources
-        from tilewright.tuning import gpu_model
+        from tilewright.backends.cuda import estimate
+        from tilewright.backends.cuda.runtime.resources import resources
 
         used = {kernel: resources(built, kernel, self._target) for kernel in lowered.kernels}
         for kernel, own in used.items():
@@ -85,15 +85,15 @@ class _Gpu:
             kind = site.name.rstrip("0123456789")
             same = [used[k] for k in used if k.span == site.span and k.name.startswith(kind)]
             compiled = same[0] if len(same) == 1 else None
-            total += gpu_model.seconds(site, self._target, self._chip, compiled)
+            total += estimate.seconds(site, self._target, self._chip, compiled)
         return total
 
 
 def _is_present(target: Target) -> bool:
     """Whether this machine's GPU is the chip that the target describes."""
-    from tilewright.runtime.cuda.api import has_gpu
-    from tilewright.runtime.cuda.device import current_device
-    from tilewright.runtime.cuda.present import target_of
+    from tilewright.backends.cuda.runtime.api import has_gpu
+    from tilewright.backends.cuda.runtime.device import current_device
+    from tilewright.backends.cuda.runtime.present import target_of
 
     if not has_gpu():
         return False

@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from tilewright.runtime.records import OK, Trial
+from tilewright.tuning.records import OK, Trial
 
 
 class Progress(NamedTuple):

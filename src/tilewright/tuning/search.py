@@ -10,12 +10,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 from tilewright.errors import TilewrightError
-from tilewright.runtime.database import Database
-from tilewright.runtime.records import OK, Record, Trial
 from tilewright.schedule import trace
 from tilewright.tuning.bench import Bench, Entry
+from tilewright.tuning.database import Database
 from tilewright.tuning.outcome import Dispatch, Progress, Tuned
 from tilewright.tuning.proposals import METHODS
+from tilewright.tuning.records import OK, Record, Trial
 from tilewright.tuning.space import Candidate, Space, wishes_of
 from tilewright.tuning.worker import Failure
 

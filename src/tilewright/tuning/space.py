@@ -12,8 +12,8 @@ import random
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
-from tilewright.driver.workload import Workload
 from tilewright.errors import TilewrightError
+from tilewright.pipeline.workload import Workload
 from tilewright.schedule.decisions import Answer, Question, Site, by_default, nearest, trace_of
 from tilewright.schedule.trace import Option, Trace
 

@@ -11,18 +11,18 @@ from pathlib import Path
 from typing import Any
 
 from tilewright.driver.compile import BUILDING, prepare
-from tilewright.driver.workload import Workload
 from tilewright.errors import ArgumentError, choose_from
 from tilewright.lazy import Array
+from tilewright.pipeline.workload import Workload
 from tilewright.runtime import signature
-from tilewright.runtime.database import Database
 from tilewright.runtime.memory import dense_copy
-from tilewright.runtime.records import default_path
 from tilewright.target.host import host_cpu
 from tilewright.tuning.bench import Bench
+from tilewright.tuning.database import Database
 from tilewright.tuning.machines import machine_for
 from tilewright.tuning.outcome import Progress, Tuned
 from tilewright.tuning.proposals import METHODS
+from tilewright.tuning.records import default_path
 from tilewright.tuning.search import Budget, Search
 from tilewright.tuning.space import Space
 
@@ -93,7 +93,7 @@ def _views(workload: Workload, inputs: Any) -> list[tuple[signature.Parameter, A
         )
     inputs = inputs or {}
     if workload.gpu:
-        from tilewright.runtime.cuda.transfer import to_host
+        from tilewright.backends.cuda.runtime.transfer import to_host
 
         inputs = {name: to_host(value, f"argument `{name}`") for name, value in inputs.items()}
     parameters = signature.named(workload.function, inputs, "to give an input to")

@@ -120,7 +120,7 @@ def _ending(status: int) -> str:
 def serve() -> None:
     import resource
 
-    from tilewright.tuning.rig import Rig
+    from tilewright.tuning.harness import Rig
 
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     line, rig = Connection(int(sys.argv[1])), Rig()

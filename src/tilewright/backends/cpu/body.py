@@ -9,11 +9,12 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tilewright import sym
-from tilewright.backends.cpu import spelling, text
+from tilewright.backends import c_text
+from tilewright.backends.cpu import spelling
 from tilewright.backends.cpu.guards import guarded_load, lane_range
 from tilewright.backends.cpu.isa import Isa
 from tilewright.ir import DType
-from tilewright.lower.memory import Buffer
+from tilewright.lower.buffers import Buffer
 from tilewright.lower.nest import AFTER, CONSTANT, INDEX, LOAD, STORE, Access, Jump, Nest, Term
 from tilewright.ops import elementwise as ew
 from tilewright.sym import Int
@@ -86,7 +87,7 @@ class Body:
         advance = ""
         for digit, count in reversed([*counts.items()]):
             is_top = len(below) == len(counts) - 1
-            start = f"begin / ({text.product(below)})" if below else "begin"
+            start = f"begin / ({c_text.product(below)})" if below else "begin"
             self.add(f"int64_t {digit} = {start}{'' if is_top else f' % {count}'};")
             advance += f"{digit}++" if is_top else f"++{digit} < {count} ? 0 : ({digit} = 0, "
             below.append(count)
@@ -96,7 +97,7 @@ class Body:
 
     def number(self, value: Int) -> str:
         if isinstance(value, int):
-            return text.integer(value)
+            return c_text.integer(value)
         return self._arguments.setdefault(value, f"n{len(self._arguments)}")
 
     def extent(self, axis: int) -> str:
@@ -132,7 +133,7 @@ class Body:
         self._scopes.append(_Scope(indices or {}, lanes or self.lanes))
         yield
         inner = self._scopes.pop()
-        self.add(*text.block(header, inner.lines))
+        self.add(*c_text.block(header, inner.lines))
 
     @property
     def lanes(self) -> str:
@@ -147,7 +148,7 @@ class Body:
         for axis, stride in enumerate(access.strides):
             if stride is not None and stride != 0:
                 index = at[axis] if at and axis in at else self.index(axis)
-                parts.append(text.product([index, self.number(stride)]))
+                parts.append(c_text.product([index, self.number(stride)]))
         parts += [f"{self._count(j, at or {})} * {self.number(j.stride)}" for j in access.jumps]
         return " + ".join(parts)
 
@@ -275,13 +276,13 @@ class Body:
         }
         unpack = [f"{type}const {name} = args->{name};" for name, type in declared.items()]
         members = " ".join([*(f"{type}{name};" for name, type in declared.items()), *fields])
-        task = text.task_header("@_task")
+        task = c_text.task_header("@_task")
         lines = [
             f"typedef struct {{ {members} }} @_args;",
-            *text.block(
+            *c_text.block(
                 task, ["const @_args *args = raw;", *unpack, *self._scopes[0].lines, "return 0;"]
             ),
-            *text.block("static int @(tw_context *cx, @_args *args)", [*unpack, *launch]),
+            *c_text.block("static int @(tw_context *cx, @_args *args)", [*unpack, *launch]),
         ]
         return KernelText("\n".join(lines), list(self._arguments), self.helpers)
 

@@ -17,7 +17,7 @@ from tilewright.backends.cpu.matmul.weights import Weights
 from tilewright.backends.cpu.rows import row_kernel
 from tilewright.backends.cpu.strips import strip_kernel
 from tilewright.backends.cpu.sweep import streamable
-from tilewright.backends.cpu.turns import turn_kernel
+from tilewright.backends.cpu.transposes import turn_kernel
 from tilewright.lower.families import generalized
 from tilewright.lower.nest import Nest
 from tilewright.sym import Int, Var

@@ -15,7 +15,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from tilewright import sym
-from tilewright.backends.cpu import spelling, text
+from tilewright.backends import c_text
+from tilewright.backends.cpu import spelling
 from tilewright.backends.cpu.body import KernelText, Pointer
 from tilewright.backends.cpu.choices import Choices, Chooser, default_choices
 from tilewright.backends.cpu.isa import Isa
@@ -29,7 +30,7 @@ from tilewright.ir import Node
 from tilewright.ir.printer import Namer
 from tilewright.lower import host
 from tilewright.lower.arena import plan_arena
-from tilewright.lower.memory import Buffer, Frame
+from tilewright.lower.buffers import Buffer, Frame
 from tilewright.lower.nest import Nest
 from tilewright.sym import Int, Var
 
@@ -111,7 +112,7 @@ class _Writer:
         self.touched: set[Buffer] = set()
 
     def name(self, thing: Var | Buffer) -> str:
-        return self.namer(thing, text.identifier(thing.name)) + "_"
+        return self.namer(thing, c_text.identifier(thing.name)) + "_"
 
     def declare(self, thing: Var | Buffer, value: str) -> str:
         type = (
@@ -126,7 +127,7 @@ class _Writer:
 
     def number(self, value: Int) -> str:
         if isinstance(value, int):
-            return text.integer(value)
+            return c_text.integer(value)
         suffix = "_wide" * any(map(_is_wide, value.vars))
 
         def call(function: str, args: Sequence[str]) -> str:
@@ -159,9 +160,11 @@ class _Writer:
         context = "tw_context context = {(void *)raw[0], raw[1], raw + 2, TW_QUANTUM, 0};"
         start = [context, "tw_context *const cx = &context;", *unpack]
         entry = [
-            *text.block(text.task_header("program"), [*unpack, *slots, *statements, "return 0;"]),
+            *c_text.block(
+                c_text.task_header("program"), [*unpack, *slots, *statements, "return 0;"]
+            ),
             "",
-            *text.block(
+            *c_text.block(
                 "int tw_entry(int64_t *raw)",
                 [*start, f"return cx->launch(cx, program, raw, 1, 1, {size});"],
             ),
@@ -170,7 +173,7 @@ class _Writer:
             copies = tabulated([[self.dispatch(kernel)[1]] for kernel in early], self.addresses)
             entry += [
                 "",
-                *text.block("int tw_prepare(int64_t *raw)", [*start, *copies, "return 0;"]),
+                *c_text.block("int tw_prepare(int64_t *raw)", [*start, *copies, "return 0;"]),
             ]
         code, pieces = assemble(self.functions, self.hosts, "\n".join(entry))
         return CProgram(
@@ -187,13 +190,13 @@ class _Writer:
         """The lines that find each temporary in `scratch`, and the size of them all."""
         arena = plan_arena(frame, body, _room)
         lines = [self.declare(buffer, f"scratch + {at}") for buffer, at in arena.offsets.items()]
-        end = fixed = text.integer(min(arena.fixed_bytes, 1 << 62))
+        end = fixed = c_text.integer(min(arena.fixed_bytes, 1 << 62))
         counts: Counter[str] = Counter()
         for slot in arena.slots:
             lines += [self.declare(buffer, f"scratch + {end}") for buffer in slot]
             largest = sym.maximum(0, *(size for buffer in slot for size in buffer.sizes))
             counts[f"tw_slot({self.number(largest)})"] += 1
-            end = " + ".join([fixed, *(text.product([str(n), x]) for x, n in counts.items())])
+            end = " + ".join([fixed, *(c_text.product([str(n), x]) for x, n in counts.items())])
         return lines, end
 
     def body(self, statements: Sequence[host.Statement]) -> list[str]:
@@ -215,11 +218,11 @@ class _Writer:
                 else self.loop(statement)
             )
         if isinstance(statement, host.If):
-            lines = text.block(
+            lines = c_text.block(
                 f"if ({self.number(statement.condition)})", self.body(statement.then)
             )
             return lines + (
-                text.block("else", self.body(statement.otherwise)) if statement.otherwise else []
+                c_text.block("else", self.body(statement.otherwise)) if statement.otherwise else []
             )
         if isinstance(statement, host.Read):
             buffer, dtype, offset, _ = statement.source
@@ -244,7 +247,7 @@ class _Writer:
         self.kernels.append(
             Kernel(name, launch.span, launch.summary, launch.boundary, kernel.choices)
         )
-        return [*text.comment(launch.span), line]
+        return [*c_text.comment(launch.span), line]
 
     def dispatch(self, kernel: Written) -> tuple[str, str]:
         """The name of a kernel's most general variant, and the line that runs the right one."""
@@ -270,7 +273,7 @@ class _Writer:
         start, stop, step = map(self.number, (loop.start, loop.stop, loop.step))
         toward = ">" if sym.upper_bound(loop.step) < 0 else "<"
         header = f"for ({self.declare(loop.var, start)} {name} {toward} {stop}; {name} += {step})"
-        lines = text.block(header, [_POLL, *self.body(loop.body)])
+        lines = c_text.block(header, [_POLL, *self.body(loop.body)])
         self.declarations = outer
         return lines
 
@@ -285,14 +288,14 @@ class _Writer:
         slots, size = self.frame(frame, loop.body)
         counts = [f"tw_max(0, {self.number(level.stop)})" for level in loops]
         indices = [
-            self.declare(level.var, f"unit / ({text.product(counts[at + 1 :])}) % {counts[at]}")
+            self.declare(level.var, f"unit / ({c_text.product(counts[at + 1 :])}) % {counts[at]}")
             for at, level in enumerate(loops)
         ]
         first = len(self.kernels)
         trip = [_POLL, *indices, *self.body(loops[-1].body)]
         lines = [
             *slots,
-            *text.block("for (int64_t unit = begin; unit < end; unit++)", trip),
+            *c_text.block("for (int64_t unit = begin; unit < end; unit++)", trip),
             "return 0;",
         ]
         self.declarations, self.addresses = outer, addresses
@@ -302,11 +305,11 @@ class _Writer:
             self.kernels[first:] = [_as_one(name, steps)]
         members = " ".join(f"{outer[word]}{word};" for word in used)
         unpack = [f"{outer[word]}{word} = ((const {name}_args *)raw)->{word};" for word in used]
-        task = text.block(text.task_header(name), [*unpack, *lines])
+        task = c_text.block(c_text.task_header(name), [*unpack, *lines])
         self.functions[name] = "\n".join([f"typedef struct {{ {members} }} {name}_args;", *task])
         self.hosts.add(name)
         threads = "cx->threads" if loop.is_parallel else "1"
         arguments = (
-            f"&({name}_args){{{', '.join(used)}}}, {text.product(counts)}, {threads}, {size}"
+            f"&({name}_args){{{', '.join(used)}}}, {c_text.product(counts)}, {threads}, {size}"
         )
         return [f"if (cx->launch(cx, {name}, {arguments})) return 1;"]

@@ -6,7 +6,8 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 
 from tilewright import sym
-from tilewright.backends.cpu import spelling, text
+from tilewright.backends import c_text
+from tilewright.backends.cpu import spelling
 from tilewright.backends.cpu.body import FULL, Beyond, Body, KernelText
 from tilewright.backends.cpu.choices import SweepChoices
 from tilewright.backends.cpu.costs import is_costly, vector_cycles
@@ -60,7 +61,7 @@ class Accumulator:
 
     def result(self, total: str) -> str:
         if self.op is MEAN:
-            count = text.product(
+            count = c_text.product(
                 f"(double){self.body.extent(axis)}" for axis in self.body.nest.reduced
             )
             total = f"{total} / tw_float({count})"
@@ -109,7 +110,7 @@ def vectors(body: Body, start: str, stop: str, emit: Callable[[int], None], ways
 
 
 def unit_count(counts: Sequence[str]) -> str:
-    return text.product(f"(int64_t){count}" for count in counts)
+    return c_text.product(f"(int64_t){count}" for count in counts)
 
 
 def streamable(nest: Nest, choices: SweepChoices) -> list[Access]:
@@ -152,7 +153,7 @@ def launch(
 ) -> KernelText:
     """`cut` sets the extra `fields`, once `threads` is known."""
     nest = body.nest
-    elements = text.product(f"(double){body.extent(axis)}" for axis in range(len(nest.extents)))
+    elements = c_text.product(f"(double){body.extent(axis)}" for axis in range(len(nest.extents)))
     if body.streamed:
         body.begin_with(f"const int streams = 4 * {elements} >= {choices.stream_bytes};")
         body.add("tw_end_streams(streams);")

@@ -10,7 +10,7 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 
-from tilewright.backends.cpu import text
+from tilewright.backends import c_text
 
 _LONGEST_RUN = 256
 _INTEGER = re.compile(r"\b(\d+)(?:LL)?\b")
@@ -52,14 +52,14 @@ def _loop(lines: Sequence[str], comments: Sequence[list[str]]) -> list[str]:
             rows[at] = "".join(f"{word}, " for word in (case, *(pieces[at][n] for n in varying)))
         words = (f"row[{varying.index(n)}]" if n in varying else x for n, x in enumerate(first))
         body = [*comments[members[0]], "".join(words), f"row += {len(varying)};", "break;"]
-        cases += text.block(f"case {case}:", body)
+        cases += c_text.block(f"case {case}:", body)
     loop = "for (const int64_t *row = table; row < table + sizeof table / sizeof *table;)"
-    return text.block(
+    return c_text.block(
         "",
         [
             "static const int64_t table[] = {",
             *(f"  {row}".rstrip() for row in rows),
             "};",
-            *text.block(loop, text.block("switch (*row++)", cases)),
+            *c_text.block(loop, c_text.block("switch (*row++)", cases)),
         ],
     )

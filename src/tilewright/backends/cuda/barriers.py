@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from tilewright.backends.cuda.code import Block, Line, Statement, lines_of
 from tilewright.backends.cuda.shared import SharedTile, overlap
-from tilewright.lower.memory import Buffer
+from tilewright.lower.buffers import Buffer
 
 
 class _Pending(NamedTuple):

@@ -12,17 +12,7 @@ from tilewright.backends.cuda.hopper.stores import store_box
 from tilewright.backends.cuda.hopper.wgmma import emit_wgmma
 from tilewright.backends.cuda.indices import TYPES, bits_of
 from tilewright.backends.cuda.layouts import seen_by
-from tilewright.backends.cuda.moves import Access
-from tilewright.backends.cuda.pipeline import Pipeline, prefetched
-from tilewright.backends.cuda.products import emit_product, hoist_left_operand
-from tilewright.backends.cuda.reductions import emit_reduction
-from tilewright.backends.cuda.traffic import Load
-from tilewright.backends.cuda.values import Registers, Values
-from tilewright.errors import InternalError
-from tilewright.ir import BRANCH, LOOP, READ_INDEX, REQUIRE, DType, Node, Region, Value
-from tilewright.layout.threads import ThreadLayout
-from tilewright.lower.memory import Buffer
-from tilewright.lower.tiles import (
+from tilewright.backends.cuda.lowering.tiles import (
     GLOBAL,
     GUARDED,
     LET,
@@ -33,6 +23,16 @@ from tilewright.lower.tiles import (
     capacity,
     renaming,
 )
+from tilewright.backends.cuda.moves import Access
+from tilewright.backends.cuda.pipeline import Pipeline, prefetched
+from tilewright.backends.cuda.products import emit_product, hoist_left_operand
+from tilewright.backends.cuda.reductions import emit_reduction
+from tilewright.backends.cuda.traffic import Load
+from tilewright.backends.cuda.values import Registers, Values
+from tilewright.errors import InternalError
+from tilewright.ir import BRANCH, LOOP, READ_INDEX, REQUIRE, DType, Node, Region, Value
+from tilewright.layout.threads import ThreadLayout
+from tilewright.lower.buffers import Buffer
 from tilewright.ops import elementwise as ew
 from tilewright.ops.gather import GATHER
 from tilewright.ops.generate import FILL

@@ -10,13 +10,13 @@ from typing import Any, TypeAlias
 
 from tilewright import sym
 from tilewright.backends.cuda.indices import TYPES, Indices, bits_of
+from tilewright.backends.cuda.lowering.tiles import Choices
 from tilewright.backends.cuda.plan import TensorMap
 from tilewright.backends.cuda.traffic import Traffic
 from tilewright.errors import Span
 from tilewright.ir import Node
 from tilewright.layout.threads import Digits, ThreadLayout, coordinate, weighted
-from tilewright.lower.memory import Buffer
-from tilewright.lower.tiles import Choices
+from tilewright.lower.buffers import Buffer
 from tilewright.sym import Int, Var
 from tilewright.sym.bounds import known_divisor
 

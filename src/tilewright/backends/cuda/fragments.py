@@ -11,9 +11,9 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from tilewright.backends.cuda.lowering.tiles import capacity, global_view
 from tilewright.ir import DType, Node
 from tilewright.layout.threads import LANE_DIGITS, WARP, Digit, ThreadLayout, primes, split
-from tilewright.lower.tiles import capacity, global_view
 
 BLOCK_DIGITS = 3
 """The register digits within one 16 × 16 block of a result."""

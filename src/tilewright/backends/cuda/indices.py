@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 
 from tilewright import sym
-from tilewright.backends.cpu import text
+from tilewright.backends import c_text
 from tilewright.ir.printer import Namer
 from tilewright.sym import Apply, Int, Poly, Sym, Var, VarKind
 from tilewright.sym.bounds import known_divisor
@@ -39,7 +39,7 @@ class Indices:
 
     def fresh(self, stem: str) -> str:
         """A name that is the user's, as far as C++ allows, and none of C++'s."""
-        return self.namer(object(), text.identifier(stem)) + "_"
+        return self.namer(object(), c_text.identifier(stem)) + "_"
 
     def own(self, name: str, most: int, multiple_of: int = 1) -> Var:
         """A variable that the generated text declares under this very name."""
@@ -69,14 +69,14 @@ class Indices:
 
     def text(self, value: Int) -> str:
         if isinstance(value, int):
-            return text.integer(value)
+            return c_text.integer(value)
         terms = sorted(sym.terms_of(value).items(), key=lambda term: term[1] < 0)
         reaches = [abs(factor) * math.prod(map(_reach, atoms)) for atoms, factor in terms]
         result = ""
         for (atoms, factor), reach in zip(terms, reaches, strict=True):
             parts = [*map(self._atom, atoms)]
             if abs(factor) != 1 or not parts:
-                parts.append(text.integer(abs(factor)))
+                parts.append(c_text.integer(abs(factor)))
             width = _width(reach if result else sum(reaches))
             if width > (bits_of(atoms[0]) if atoms else _width(abs(factor))):
                 parts[0] = f"({TYPES[width]}){parts[0]}"

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 from tilewright import sym
-from tilewright.backends.cpu import text
+from tilewright.backends import c_text
 from tilewright.backends.cuda import shared
 from tilewright.backends.cuda.barriers import insert_barriers
 from tilewright.backends.cuda.body import BodyWriter
@@ -16,14 +16,14 @@ from tilewright.backends.cuda.hopper.feed import Ring, fed_loops
 from tilewright.backends.cuda.hopper.producer import block_threads, specialize
 from tilewright.backends.cuda.indices import TYPES, Indices, bits_of
 from tilewright.backends.cuda.layouts import Layouts, choose_threads
+from tilewright.backends.cuda.lowering.tiles import Chip, TileProgram, strided
 from tilewright.backends.cuda.plan import Argument, Scalar, Work
 from tilewright.backends.cuda.shared import SharedTile
 from tilewright.backends.cuda.values import Values
 from tilewright.errors import Span
 from tilewright.ir import Node
 from tilewright.layout.threads import WARP
-from tilewright.lower.memory import Buffer
-from tilewright.lower.tiles import Chip, TileProgram, strided
+from tilewright.lower.buffers import Buffer
 from tilewright.ops.reduce import Reduction
 from tilewright.sym import Int, Var
 
@@ -214,7 +214,7 @@ def _render(
             continue
         if span and (not shown[0] or span[:2] != shown[0][:2]):
             shown[0] = span
-            yield from ((indent + comment, None) for comment in text.comment(span))
+            yield from ((indent + comment, None) for comment in c_text.comment(span))
         if isinstance(statement, Line):
             yield indent + statement.text, span
         else:

@@ -13,10 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from tilewright.backends.cuda import moves
 from tilewright.backends.cuda.code import Code
 from tilewright.backends.cuda.fragments import WARPGROUP, Fragments, fragments, warpgroup_fragments
-from tilewright.ir import Node, Region, TensorType, Value
-from tilewright.layout.threads import WARP, ThreadLayout, blocked
-from tilewright.lower.memory import View
-from tilewright.lower.tiles import (
+from tilewright.backends.cuda.lowering.tiles import (
     GLOBAL,
     GUARDED,
     PRODUCT,
@@ -26,6 +23,9 @@ from tilewright.lower.tiles import (
     capacity,
     renaming,
 )
+from tilewright.ir import Node, Region, TensorType, Value
+from tilewright.layout.threads import WARP, ThreadLayout, blocked
+from tilewright.lower.buffers import View
 from tilewright.ops.elementwise import Elementwise
 from tilewright.ops.gather import GATHER
 from tilewright.ops.generate import FILL

@@ -12,11 +12,11 @@ from dataclasses import replace
 from tilewright import sym
 from tilewright.backends.cuda import moves
 from tilewright.backends.cuda.indices import TYPES, bits_of
+from tilewright.backends.cuda.lowering.tiles import GLOBAL, capacity
 from tilewright.backends.cuda.moves import Place
 from tilewright.backends.cuda.values import Values
 from tilewright.ir import LOOP, REQUIRE, Node, Value, trip_count
-from tilewright.lower.memory import Buffer
-from tilewright.lower.tiles import GLOBAL, capacity
+from tilewright.lower.buffers import Buffer
 from tilewright.sym import Int, Var
 
 _LEAST_BYTES = 2048

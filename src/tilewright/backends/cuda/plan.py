@@ -11,12 +11,12 @@ from dataclasses import dataclass, field
 from types import MappingProxyType
 from typing import NamedTuple, TypeAlias
 
+from tilewright.backends.cuda.lowering.tiles import TileProgram
 from tilewright.backends.cuda.traffic import Traffic
 from tilewright.errors import Span
 from tilewright.ir import Node
+from tilewright.lower.buffers import Buffer
 from tilewright.lower.host import Check, Read
-from tilewright.lower.memory import Buffer
-from tilewright.lower.tiles import TileProgram
 from tilewright.sym import Int, Var
 
 ALIGNMENT = 16

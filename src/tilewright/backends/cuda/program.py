@@ -14,15 +14,22 @@ from tilewright import sym
 from tilewright.backends.cuda import plan
 from tilewright.backends.cuda.indices import ASSUMED_MULTIPLE
 from tilewright.backends.cuda.kernel import KernelText, SourceLine, write_kernel
+from tilewright.backends.cuda.lowering.nest_tiles import NestTiler
+from tilewright.backends.cuda.lowering.placed import held_in_memory, held_in_tiles
+from tilewright.backends.cuda.lowering.tiles import (
+    TAKE,
+    Chip,
+    Choices,
+    TileBuilder,
+    TileProgram,
+    strided,
+)
 from tilewright.backends.cuda.prelude import prelude
 from tilewright.errors import Span
 from tilewright.ir import BRANCH, DType, Node, Region, TensorType
 from tilewright.lower import host
+from tilewright.lower.buffers import Buffer, View
 from tilewright.lower.families import generalized
-from tilewright.lower.memory import Buffer, View
-from tilewright.lower.nest_tiles import NestTiler
-from tilewright.lower.placed import held_in_memory, held_in_tiles
-from tilewright.lower.tiles import TAKE, Chip, Choices, TileBuilder, TileProgram, strided
 from tilewright.sym import Int, Var, VarKind
 
 _MOST_BLOCKS = (1 << 31) - 1

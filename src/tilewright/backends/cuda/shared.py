@@ -19,7 +19,7 @@ from tilewright.backends.cuda.code import Code, Line, Statement, lines_of
 from tilewright.errors import Span
 from tilewright.ir import DType
 from tilewright.layout.threads import Digit, ThreadLayout, reachable, weighted
-from tilewright.lower.memory import Buffer, View
+from tilewright.lower.buffers import Buffer, View
 from tilewright.sym import Int
 
 _CHUNK, _LINE = 16, 128

@@ -14,11 +14,11 @@ from typing import NamedTuple
 
 from tilewright import sym
 from tilewright.backends.cuda.fragments import fragments
+from tilewright.backends.cuda.lowering.nest_tiles import NestTiler, Tiling
+from tilewright.backends.cuda.lowering.tiles import PRODUCT, Chip, Choices, TileBuilder
 from tilewright.ir import LOOP, DType, Node, TensorType, Value
 from tilewright.layout.threads import WARP
 from tilewright.lower.nest import Nest
-from tilewright.lower.nest_tiles import NestTiler, Tiling
-from tilewright.lower.tiles import PRODUCT, Chip, Choices, TileBuilder
 from tilewright.ops.matmul import MATMUL
 from tilewright.schedule.decisions import AUTO, Picker, ladder
 from tilewright.schedule.trace import Option

@@ -9,10 +9,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from tilewright.backends.cuda.lowering.tiles import Guard
 from tilewright.ir import Node, Region, TensorType
 from tilewright.layout.threads import ThreadLayout, count
-from tilewright.lower.memory import View
-from tilewright.lower.tiles import Guard
+from tilewright.lower.buffers import View
 
 
 class Load(NamedTuple):

@@ -12,12 +12,19 @@ from tilewright import sym
 from tilewright.backends.cuda import moves, spelling
 from tilewright.backends.cuda.code import Code
 from tilewright.backends.cuda.layouts import Layouts
+from tilewright.backends.cuda.lowering.tiles import (
+    GLOBAL,
+    RAMP,
+    Guard,
+    capacity,
+    global_view,
+    renaming,
+)
 from tilewright.backends.cuda.moves import Access, Place
 from tilewright.backends.cuda.shared import ENGINE_ALIGNMENT, SharedTile
 from tilewright.ir import DType, Node, TensorType, Value
 from tilewright.layout.threads import ThreadLayout, blocked
-from tilewright.lower.memory import View, apply_view
-from tilewright.lower.tiles import GLOBAL, RAMP, Guard, capacity, global_view, renaming
+from tilewright.lower.buffers import View, apply_view
 from tilewright.ops.generate import FILL
 from tilewright.sym import Int
 

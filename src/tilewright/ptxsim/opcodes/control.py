@@ -16,7 +16,7 @@ from tilewright.ptxsim.opcodes.form import (
     decodes,
     values,
 )
-from tilewright.ptxsim.opcodes.memory import SHARED
+from tilewright.ptxsim.opcodes.load_store import SHARED
 
 _WORD_AND_PREDICATE = Slot(Type.U32, "both")
 _MBARRIER = FEATURE["mbarrier"]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from tilewright.ptxsim.encoding import COMBINE, FEATURE, FLAG, QUEUE, SPACE, Type
 from tilewright.ptxsim.opcodes.form import ABSENT, ADDRESS, WORD, Form, Opcode, Slot, decodes
-from tilewright.ptxsim.opcodes.memory import SHARED, cache_policy
+from tilewright.ptxsim.opcodes.load_store import SHARED, cache_policy
 
 _COPY, _BULK_READ, _BULK_WRITE = (1 << QUEUE[name] for name in ("copy", "bulk_read", "bulk_write"))
 _BULK = FEATURE["mbarrier"] | FEATURE["async_proxy"]

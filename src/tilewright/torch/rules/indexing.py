@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from tilewright import sym
 from tilewright.ir import DType, Value
-from tilewright.lower.memory import View
+from tilewright.lower.buffers import View
 from tilewright.ops import elementwise as ew
 from tilewright.ops import gather, generate, scatter, shapes, views
 from tilewright.sym import Int

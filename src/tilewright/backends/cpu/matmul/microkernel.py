@@ -4,7 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from tilewright.backends.cpu import spelling, text
+from tilewright.backends import c_text
+from tilewright.backends.cpu import spelling
 from tilewright.backends.cpu.body import FULL
 from tilewright.backends.cpu.matmul.dots import Dot
 
@@ -53,8 +54,8 @@ class Tile(NamedTuple):
             f"{total} {', '.join(sums)};",
             *(f"const int64_t a{row} = {self._row(row)} * a_pitch;" for row in range(self.rows)),
             *self._main_loop(),
-            *(text.block(self._loop(1), self._step(0)) if self.has_rest else ()),
-            *(text.block("if (from)", self._add_earlier()) if self.resumes else ()),
+            *(c_text.block(self._loop(1), self._step(0)) if self.has_rest else ()),
+            *(c_text.block("if (from)", self._add_earlier()) if self.resumes else ()),
             *(line for row in range(self.rows) for line in self._store(row)),
         ]
         header = (
@@ -63,7 +64,7 @@ class Tile(NamedTuple):
             f"const {total} *from, uint32_t *to, int64_t to_pitch"
         )
         header += ", const char *out, int64_t out_pitch, const char *soon" * self.prefetches
-        return "\n".join(text.block(f"{header})", lines))
+        return "\n".join(c_text.block(f"{header})", lines))
 
     def _row(self, row: int) -> str:
         return str(row) if row < self.least else f"tw_min({row}, high - 1)"
@@ -75,21 +76,21 @@ class Tile(NamedTuple):
     def _main_loop(self) -> list[str]:
         steps = [line for k in range(self.unroll) for line in self._step(k)]
         if not self.prefetches:
-            return text.block(self._loop(self.unroll), steps)
+            return c_text.block(self._loop(self.unroll), steps)
         across = range(0, self.vectors * self.lanes, _LINE_WORDS)
         fetches = [
             f"__builtin_prefetch({row} + {4 * at});" for row in ("out", "held") for at in across
         ]
         advance = f"out += out_pitch, held += {4 * self.from_vectors * self.lanes};"
         trip = [
-            *text.block("if (unfetched-- > 0)", [*fetches, advance]),
+            *c_text.block("if (unfetched-- > 0)", [*fetches, advance]),
             f"__builtin_prefetch(soon, 0, 2), soon += {4 * self.unroll};",
             *steps,
         ]
         return [
             "const char *held = from ? (const char *)from : (const char *)b;",
             f"int unfetched = {self.rows};",
-            *text.block(self._loop(self.unroll), trip),
+            *c_text.block(self._loop(self.unroll), trip),
         ]
 
     def _step(self, k: int) -> list[str]:
@@ -102,7 +103,7 @@ class Tile(NamedTuple):
             splat = f"const {dot.vector} x = tw_splat({dot.vector}, a[a{row} + {k * self.a_step}]);"
             adds = " ".join(dot.add(f"c{row}_{v}", "x", f"b{v}") for v in vectors)
             lines.append(f"{{ {splat} {adds} }}")
-        return text.block("", lines)
+        return c_text.block("", lines)
 
     def _add_earlier(self) -> list[str]:
         return [
@@ -116,4 +117,4 @@ class Tile(NamedTuple):
             f"tw_store32(to + {row} * to_pitch + {v * self.lanes}, (tw_v32)c{row}_{v}, {FULL});"
             for v in range(self.vectors)
         ]
-        return stores if row < self.least else text.block(f"if ({row} < high)", stores)
+        return stores if row < self.least else c_text.block(f"if ({row} < high)", stores)

@@ -11,7 +11,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 from tilewright import sym
-from tilewright.backends.cpu import spelling, sweep, text
+from tilewright.backends import c_text
+from tilewright.backends.cpu import spelling, sweep
 from tilewright.backends.cpu.body import FULL, Beyond, Body, KernelText
 from tilewright.backends.cpu.choices import MatmulChoices
 from tilewright.backends.cpu.isa import Isa
@@ -88,7 +89,7 @@ class _Thin:
         sources = [*filter(None, map(product.source, rights))]
         each = sum(source.dtype.itemsize for source in sources) / _BYTES_PER_CYCLE
         each += len(product.operands) * self.room / (2 * self.lanes)
-        cycles = text.product([f"(double){tasks}", columns, self.depth, f"{each:.3}"])
+        cycles = c_text.product([f"(double){tasks}", columns, self.depth, f"{each:.3}"])
         width = str(2 * _NARROWEST if self.lanes > 8 else _NARROWEST)
         if not all(product.is_along_depth(r) or is_in_panels(product.source(r)) for r in rights):
             most = max(_NARROWEST, min(2048, 4 * _SUM_WORDS // self.room))
@@ -182,7 +183,9 @@ class _Thin:
             soon = f"({soon} + ({soon} >= deep) * {others} * deep)"
         with self.row_groups(left):
             body.add(f"{type} {', '.join(f'{name} = {{0}}' for name in slots)};")
-            body.add(*text.block("if (top)", (f"{name} = {slot};" for name, slot in slots.items())))
+            body.add(
+                *c_text.block("if (top)", (f"{name} = {slot};" for name, slot in slots.items()))
+            )
             with self.down_band(unrolls):
                 body.add(*(f"const {type} x{r} = tw_splat({type}, a{r}[at]);" for r in rows))
                 for v in range(vectors):

@@ -8,7 +8,8 @@ wait in scratch; after the last step, each band of rows feeds the fused elementw
 from __future__ import annotations
 
 from tilewright import sym
-from tilewright.backends.cpu import spelling, sweep, text
+from tilewright.backends import c_text
+from tilewright.backends.cpu import spelling, sweep
 from tilewright.backends.cpu.body import FULL, Body, KernelText
 from tilewright.backends.cpu.choices import MatmulChoices
 from tilewright.backends.cpu.isa import Isa
@@ -92,7 +93,7 @@ class _Tiled:
         """Chooses the threads and the blocks, once the sizes are known."""
         product, choices, group = self.product, self.choices, self.dot.group
         extents = (f"(double){self.body.extent(axis)}" for axis in range(len(self.nest.extents)))
-        products = text.product([*extents, str(len(product.operands))])
+        products = c_text.product([*extents, str(len(product.operands))])
         cycles = f"{products} * (0.5 / {FULL} + 0.25 / {self.rows})"
         budget = choices.panel_bytes * group // (4 * self.wide * len(product.rights))
         column_cost = 2 if "panels0" in self.areas else 1

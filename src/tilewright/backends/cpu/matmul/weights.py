@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from tilewright import sym
 from tilewright.backends.cpu.matmul.product import Product, loads, plain_load
-from tilewright.lower.memory import Buffer
+from tilewright.lower.buffers import Buffer
 from tilewright.lower.nest import LOAD, Access, Jump, Nest, Term
 from tilewright.sym import Int
 

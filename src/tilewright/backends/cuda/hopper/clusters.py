@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 
 from tilewright import sym
 from tilewright.backends.cuda.hopper.feed import Load
+from tilewright.backends.cuda.lowering.tiles import LET, TileProgram
 from tilewright.ir import BRANCH, LOOP, Node
-from tilewright.lower.tiles import LET, TileProgram
 from tilewright.sym import Var
 
 _MOST_BLOCKS = 1 << 14

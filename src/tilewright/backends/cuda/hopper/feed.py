@@ -13,14 +13,14 @@ from typing import NamedTuple
 from tilewright.backends.cuda.code import Code, Line, lines_of
 from tilewright.backends.cuda.fragments import WARPGROUP
 from tilewright.backends.cuda.hopper.tensor_maps import Box, Unsuitable, box_of
+from tilewright.backends.cuda.lowering.tiles import GLOBAL, PRODUCT
 from tilewright.backends.cuda.moves import Place
 from tilewright.backends.cuda.pipeline import loads_ahead
 from tilewright.backends.cuda.shared import ENGINE_ALIGNMENT, SharedTile
 from tilewright.backends.cuda.values import Registers, Values
 from tilewright.ir import LOOP, READ_INDEX, REQUIRE, Node, Region, Value
 from tilewright.layout.threads import WARP, ThreadLayout
-from tilewright.lower.memory import Buffer, View
-from tilewright.lower.tiles import GLOBAL, PRODUCT
+from tilewright.lower.buffers import Buffer, View
 from tilewright.ops.reduce import Reduction
 from tilewright.sym import Var
 

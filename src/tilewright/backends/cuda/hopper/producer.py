@@ -9,9 +9,9 @@ from tilewright.backends.cuda import spelling, traffic
 from tilewright.backends.cuda.code import Block, Code, Line, Statement
 from tilewright.backends.cuda.fragments import WARPGROUP
 from tilewright.backends.cuda.hopper.feed import Load, Ring
+from tilewright.backends.cuda.lowering.tiles import LET, global_view
 from tilewright.ir import BRANCH, LOOP, READ_INDEX, Region
 from tilewright.layout.threads import WARP
-from tilewright.lower.tiles import LET, global_view
 from tilewright.sym import Var
 
 _PRODUCER_REGISTERS, _ALL_REGISTERS = 40, 65536

@@ -14,7 +14,7 @@ from tilewright.backends.cuda.indices import Indices
 from tilewright.backends.cuda.plan import TensorMap
 from tilewright.backends.cuda.shared import SharedTile
 from tilewright.ir import TensorType
-from tilewright.lower.memory import View
+from tilewright.lower.buffers import View
 from tilewright.sym import Apply, Int, Var
 from tilewright.sym.bounds import exact_quotient
 

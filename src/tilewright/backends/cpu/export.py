@@ -1,0 +1,65 @@
+"""A program for a CPU as one C file, which holds its kernels and a pool of threads."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection
+
+from tilewright.backends.abi.spelling import included, literal
+from tilewright.backends.abi.wrapper import Device, Parameter, Sources, Wrapper
+from tilewright.backends.cpu.isa import FLAGS, Isa
+from tilewright.backends.cpu.native import pool_source
+from tilewright.backends.cpu.prelude import header
+from tilewright.backends.cpu.program import CProgram
+from tilewright.ir import Function
+from tilewright.lower.host import HostProgram
+
+_X86_FEATURES = {
+    **{
+        f"-m{name}": name for name in ("avx2", "fma", "avx512f", "avx512dq", "avx512bw", "avx512vl")
+    },
+    "vpdpwssd": "avx512vnni",
+    "vdpbf16ps": "avx512bf16",
+}
+
+
+def sources(
+    name: str,
+    function: Function,
+    donated: Collection[int],
+    host: HostProgram,
+    code: CProgram,
+    isa: Isa,
+) -> Sources:
+    flags = (*FLAGS, *isa.flags, "-pthread")
+    device = Device(
+        alignment=1,
+        state=["int threads;", "void *packed[ABI_PACKED + 1];"],
+        to_create=[Parameter("int ", "threads", "0 for one on each core that the process may use")],
+        guard=_guard(isa),
+    )
+    wrapper = Wrapper(name, function, donated, host.aliases, host.dims, device)
+    sizes = ", ".join(map(str, [*code.packed_bytes, 0]))
+    parts = [
+        # Only what the header declares is visible, so that a process can link several programs.
+        re.sub(r"(?m)^(?=\w+ tw_(launch|trim|cpus)\b)", "static ", pool_source()),
+        "static int tw_entry(int64_t *), tw_prepare(int64_t *);",
+        code.source.replace(header("abi.h"), "", 1),
+        f'#include "{name}.h"',
+        wrapper.tables(code.status_words, code.checks, packed=len(code.packed_bytes)),
+        f"static const size_t abi_packed_bytes[] = {{{sizes}}};",
+        included("cores.h"),
+        included("cpu.h"),
+        wrapper.definitions(),
+    ]
+    how = f"Compile {name}.c with {' '.join(flags)}, and link with -pthread -lm."
+    return Sources(wrapper.header(how), "\n\n".join(parts) + "\n", ".c", flags)
+
+
+def _guard(isa: Isa) -> list[str]:
+    lines = []
+    for feature in filter(None, map(_X86_FEATURES.get, (*isa.flags, *isa.dots))):
+        message = literal(f"this processor lacks {feature}: export with another --isa")
+        lacks = f"!__builtin_cpu_supports({literal(feature)})"
+        lines.append(f"if ({lacks}) return abi_fail(TILEWRIGHT_BAD_DEVICE, {message});")
+    return ["__builtin_cpu_init();", *lines] if lines else []

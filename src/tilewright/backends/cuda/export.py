@@ -1,0 +1,143 @@
+"""A plan as one CUDA file: its kernels, and the host code that launches them."""
+
+from __future__ import annotations
+
+import itertools
+from collections.abc import Collection, Iterable, Sequence
+
+from tilewright import sym
+from tilewright.backends.abi.spelling import failure, included, number
+from tilewright.backends.abi.wrapper import Device, Parameter, Sources, Wrapper
+from tilewright.backends.c_text import block
+from tilewright.backends.cuda import plan as steps
+from tilewright.backends.cuda.plan import ALIGNMENT, Plan
+from tilewright.ir import Function
+from tilewright.lower.buffers import Buffer
+from tilewright.lower.host import Check, Read
+from tilewright.sym import Int, Var
+
+_DEVICE = Device(ALIGNMENT, to_run=[Parameter("void *", "stream", "a cudaStream_t, or null")])
+_MAP_TYPES = {1: "UINT8", 2: "UINT16", 4: "UINT32", 8: "UINT64"}
+
+
+def sources(name: str, function: Function, donated: Collection[int], plan: Plan) -> Sources:
+    flags = ("-std=c++17", "-O2", "-w", f"-arch={plan.architecture}")
+    if not plan.architecture[-1].isdecimal():  # else nvcc also compiles for the plain architecture
+        virtual = plan.architecture.replace("sm_", "compute_")
+        flags = (*flags[:-1], f"-gencode=arch={virtual},code={plan.architecture}")
+    wrapper = Wrapper(name, function, donated, plan.aliases, plan.dims, _DEVICE)
+    parts = [
+        f'#include "{name}.h"',
+        # Only what the header declares is visible, so that a process can link several programs.
+        "namespace {\nnamespace kernels {\n"
+        + plan.source.replace('extern "C" __global__', "__global__")
+        + "}\n}",
+        wrapper.tables(max(1, plan.status_words), plan.checks, temporaries=len(plan.workspace)),
+        included("cuda.h"),
+        _Launcher(plan, dict(wrapper.dims)).function(),
+        wrapper.definitions(),
+    ]
+    how = f"Compile {name}.cu with nvcc {' '.join(flags)}. All data is on the current GPU."
+    return Sources(wrapper.header(how), "\n\n".join(parts) + "\n", ".cu", flags)
+
+
+class _Launcher:
+    def __init__(self, plan: Plan, names: dict[Var, str]) -> None:
+        self.plan, self.names, self.serials = plan, names, itertools.count()
+        buffers = [*plan.arguments, *plan.workspace, plan.status]
+        self.buffers = {buffer: f"call.buffers[{at}]" for at, buffer in enumerate(buffers)}
+        launches = (step for step in steps.walk(plan.body) if isinstance(step, steps.Launch))
+        self.uses_status = any(plan.status in launch.arguments for launch in launches)
+        self.check = ["ABI_TRY(call.check());"] if self.uses_status and plan.checks else []
+
+    def number(self, value: Int) -> str:
+        return number(value, self.names)
+
+    def declare(self, var: Var) -> str:
+        self.names[var] = f"index{next(self.serials)}"
+        return self.names[var]
+
+    def function(self) -> str:
+        sizes = [*self.plan.workspace.values(), 8 * self.plan.status_words * self.uses_status]
+        start = (
+            "static int abi_execute(const abi_state *, void *stream, "
+            "const tilewright_tensor *const *x, const abi_int *dims)"
+        )
+        body = [
+            "abi_call call{(cudaStream_t)stream};",
+            self.array("abi_int", "sizes", sizes),
+            "ABI_TRY(call.begin(x, sizes));",
+            *self.body(self.plan.body),
+            *self.check,
+            "return 0;",
+        ]
+        return "\n".join(block(start, body))
+
+    def array(self, type: str, name: str, values: Iterable[Int]) -> str:
+        items = ", ".join(f"({type})({self.number(value)})" for value in values)
+        return f"const {type} {name}[] = {{{items or 0}}};"
+
+    def body(self, body: Sequence[steps.Step]) -> list[str]:
+        return [line for step in body for line in self.step(step)]
+
+    def step(self, step: steps.Step) -> list[str]:
+        if isinstance(step, steps.Launch):
+            return self.launch(step)
+        if isinstance(step, steps.For):
+            start, stop, stride = map(self.number, (step.start, step.stop, step.step))
+            name, toward = self.declare(step.var), ">" if sym.upper_bound(step.step) < 0 else "<"
+            header = f"for (abi_int {name} = {start}; {name} {toward} {stop}; {name} += {stride})"
+            return block(header, self.body(step.body))
+        if isinstance(step, steps.If):
+            then = block(f"if ({self.number(step.condition)})", self.body(step.then))
+            return [*then, *block("else", self.body(step.otherwise))]
+        if isinstance(step, Check):
+            attrs = step.require.attrs
+            report = failure(step.require, [*map(self.number, attrs["values"])])
+            return [f"if (!({self.number(attrs['condition'])})) {report}"]
+        return self.read(step)
+
+    def read(self, step: Read) -> list[str]:
+        buffer, dtype, offset, _ = step.source
+        name = self.declare(step.var)
+        type = f"{'u' * (dtype.numpy_name[0] != 'i')}int{8 * dtype.itemsize}_t"
+        place = f"{self.buffers[buffer]} + (int64_t)({self.number(offset * dtype.itemsize)})"
+        return [
+            *self.check,
+            f"{type} {name}_read;",
+            f"ABI_TRY(call.read(&{name}_read, {place}, {dtype.itemsize}));",
+            f"const abi_int {name} = {name}_read;",
+        ]
+
+    def launch(self, launch: steps.Launch) -> list[str]:
+        kernel, lines, places = launch.kernel, [], []
+        for at, argument in enumerate(launch.arguments):
+            if isinstance(argument, Buffer):
+                places.append(f"&{self.buffers[argument]}")
+                continue
+            places.append(f"&a{at}")
+            if isinstance(argument, steps.Scalar):
+                type = f"int{argument.bits}_t"
+                lines.append(f"{type} a{at} = ({type})({self.number(argument.value)});")
+            else:
+                lines += self.tensor_map(argument, f"a{at}")
+        shape = f"blocks, {kernel.threads}, {kernel.shared_bytes}"
+        lines += [
+            f"void *arguments[] = {{{', '.join(places) or 'nullptr'}}};",
+            f"ABI_TRY(call.launch((const void *)kernels::{kernel.name}, {shape}, arguments));",
+        ]
+        return block(f"if (const abi_int blocks = {self.number(launch.blocks)}; blocks > 0)", lines)
+
+    def tensor_map(self, map: steps.TensorMap, name: str) -> list[str]:
+        arguments = [
+            f"&{name}, CU_TENSOR_MAP_DATA_TYPE_{_MAP_TYPES[map.itemsize]}, {len(map.sizes)}",
+            f"{self.buffers[map.buffer]} + (int64_t)({self.number(map.offset)})",
+            f"sizes, strides, box, CU_TENSOR_MAP_SWIZZLE_{map.box[0] * map.itemsize}B",
+        ]
+        lines = [
+            self.array("cuuint64_t", "sizes", map.sizes),
+            self.array("cuuint64_t", "strides", map.strides),
+            self.array("cuuint32_t", "box", map.box),
+            f"ABI_TRY(abi_map({', '.join(arguments)}));",
+        ]
+        return [f"CUtensorMap {name};", *block("", lines)]

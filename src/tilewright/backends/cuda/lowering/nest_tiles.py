@@ -1,0 +1,329 @@
+"""Cuts loop nests into tiles."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+from tilewright import sym
+from tilewright.backends.cuda.lowering.tile_sizes import elementwise_tile, matmul_tile, usual
+from tilewright.backends.cuda.lowering.tiles import GUARDED, TAKE, Choices, Guard, TileBuilder
+from tilewright.errors import InternalError
+from tilewright.ir import BRANCH, LOOP, READ_INDEX, REQUIRE, DType, Region, TensorType, Value
+from tilewright.lower import host
+from tilewright.lower.buffers import Buffer, View
+from tilewright.lower.nest import AFTER, CONSTANT, INDEX, LOAD, STORE, Access, Nest, Term
+from tilewright.ops import elementwise as ew
+from tilewright.ops import reduce, shapes
+from tilewright.ops.slicing import INSERT
+from tilewright.sym import Int, Var, VarKind
+
+
+class Tiling(NamedTuple):
+    nest: Nest
+    sizes: list[int]
+    product: tuple[int, int] | None = None
+    """The loops along the rows and the columns of its matmul."""
+
+    def tiles(self, axis: int) -> Int:
+        return sym.maximum(0, sym.ceildiv(self.nest.extents[axis], self.sizes[axis]))
+
+    @property
+    def count(self) -> Int:  # type: ignore[override]
+        return sym.product(map(self.tiles, self.nest.kept))
+
+    def __str__(self) -> str:
+        return "tiles of " + " × ".join(map(str, self.sizes))
+
+
+class NestTiler:
+    def __init__(
+        self, b: TileBuilder, choices: Choices, bases: Mapping[Buffer, Int] | None = None
+    ) -> None:
+        """`bases` moves a buffer's start, in units of 16 bytes. With it, one block runs many
+        nests, and may read what it wrote."""
+        self.b = b
+        self.choices = choices
+        self.bases = bases
+
+    def tiling(self, nest: Nest) -> Tiling:
+        nest = nest.coalesced()
+        if (matmul := nest.matmul) is None:
+            return Tiling(nest, [*(self.choices.sizes or elementwise_tile(nest))])
+        left, right = (nest.axes[operand] for operand in matmul.args)
+        rows, columns = (
+            max(own - other - {*nest.reduced}, key=lambda axis: usual(nest.extents[axis]))
+            for own, other in ((left, right), (right, left))
+        )
+        axes = (rows, columns, *nest.reduced)
+        batches = sym.product(n for axis, n in enumerate(nest.extents) if axis not in axes)
+        dtype = max((operand.dtype for operand in matmul.args), key=lambda dtype: dtype.bits)
+        m, n, k = (nest.extents[axis] for axis in axes)
+        siblings = sum(term.op is matmul.op for term in nest.terms)
+        tile = self.choices.tile or matmul_tile((m, n, k), batches, dtype, self.b.chip, siblings)
+        sizes = dict(zip(axes, tile, strict=True))
+        return Tiling(
+            nest, [sizes.get(axis, 1) for axis in range(len(nest.extents))], (rows, columns)
+        )
+
+    def view(self, view: View) -> View:
+        base = (self.bases or {}).get(view.buffer, 0)
+        return view._replace(offset=view.offset + base * (16 // view.dtype.itemsize))
+
+    def tile(self, tiling: Tiling, number: Int) -> None:
+        """Computes and stores one of a nest's tiles."""
+        _Tile(self, tiling, number).run()
+
+    def statements(self, body: Sequence[host.Statement]) -> None:
+        """What a host program would launch, done by one block."""
+        b = self.b
+        for statement in body:
+            if isinstance(statement, host.Launch):
+                b.span = statement.span
+                tiling = self.tiling(statement.nest)
+                var = Var("tile", 0, tiling.count - 1, VarKind.LOOP)
+                with b.region() as scope:
+                    self.tile(tiling, var)
+                attrs = {"var": var, "start": 0, "stop": tiling.count, "step": 1}
+                b.append(LOOP, (), attrs, (), [scope.close(())])
+            elif isinstance(statement, host.For):
+                attrs = {key: getattr(statement, key) for key in ("var", "start", "stop", "step")}
+                b.append(LOOP, (), attrs, (), [self._region(statement.body)])
+            elif isinstance(statement, host.If):
+                arms = [self._region(statement.then), self._region(statement.otherwise)]
+                b.append(BRANCH, (), {"condition": statement.condition}, (), arms)
+            elif isinstance(statement, host.Read):
+                self.read(statement.var, statement.source)
+            else:
+                assert isinstance(statement, host.Check)
+                b.span = statement.require.span
+                b.append(REQUIRE, (), statement.require.attrs, ())
+
+    def read(self, var: Var, source: View) -> None:
+        scalar = self.b.load(
+            self.view(source)._replace(strides=()), TensorType.whole(source.dtype, ())
+        )
+        self.b.append(READ_INDEX, [scalar], {"var": var}, ())
+
+    def _region(self, body: Sequence[host.Statement]) -> Region:
+        with self.b.region() as scope:
+            self.statements(body)
+        return scope.close(())
+
+
+class _Tile:
+    def __init__(self, tiler: NestTiler, tiling: Tiling, number: Int) -> None:
+        self.tiler, self.b = tiler, tiler.b
+        self.tiling, self.nest, self.sizes = tiling, tiling.nest, tiling.sizes
+        self.dims = list(tiling.product or (a for a, size in enumerate(self.sizes) if size > 1))
+        """The loop along each axis of a tile."""
+        self.starts: dict[int, Int] = dict.fromkeys(self.nest.reduced, 0)
+        self.walked = [
+            axis
+            for axis in self.nest.reduced
+            if self.sizes[axis] == 1 or not sym.proves_le(self.nest.extents[axis], self.sizes[axis])
+        ]
+        self.values: dict[Term, Value] = {}
+        self.locate(number)
+
+    def start(self, axis: int, name: str, kind: VarKind) -> Var:
+        size = self.sizes[axis]
+        last = sym.floordiv(self.nest.extents[axis] - 1, size) * size
+        self.starts[axis] = var = Var(name, 0, last, kind, multiple_of=size)
+        return var
+
+    def locate(self, number: Int) -> None:
+        tiles, product = self.tiling.tiles, self.tiling.product or ()
+        places: dict[int, Int] = {}
+        for axis in reversed([*(a for a in self.nest.kept if a not in product), *product]):
+            places[axis], number = sym.mod(number, tiles(axis)), sym.floordiv(number, tiles(axis))
+        group = self.tiler.choices.group
+        if product and min(map(usual, map(tiles, product))) > group:
+            rows, columns = product
+            first = sym.floordiv(places[rows], group) * group
+            inside = sym.mod(places[rows], group) * tiles(columns) + places[columns]
+            height = sym.minimum(group, tiles(rows) - first)
+            places[rows] = first + sym.mod(inside, height)
+            places[columns] = sym.floordiv(inside, height)
+        names = dict(zip(product, ("row", "column"), strict=False))
+        for axis in self.nest.kept:
+            if tiles(axis) == 1:
+                self.starts[axis] = 0
+            else:
+                var = self.start(axis, names.get(axis, "start"), VarKind.COORDINATE)
+                self.b.let(var, places[axis] * self.sizes[axis])
+
+    def type(self, dtype: DType, axes: frozenset[int], dims: Sequence[int]) -> TensorType:
+        def extent(axis: int) -> Int:
+            return sym.minimum(self.sizes[axis], self.nest.extents[axis] - self.starts[axis])
+
+        shape = tuple(self.sizes[axis] if axis in axes else 1 for axis in dims)
+        return TensorType(dtype, shape, tuple(extent(axis) if axis in axes else 1 for axis in dims))
+
+    def place(self, access: Access, dims: Sequence[int]) -> tuple[Int, tuple[Int, ...]]:
+        strides = [0 if stride is None else stride for stride in access.strides]
+        moves = (self.starts[axis] * strides[axis] for axis in access.axes)
+        return sum(moves, access.offset), tuple(strides[axis] for axis in dims)
+
+    def view(self, access: Access, dims: Sequence[int]) -> View:
+        assert access.buffer is not None
+        return self.tiler.view(View(access.buffer, access.dtype, *self.place(access, dims)))
+
+    def guards(self, access: Access, dims: Sequence[int]) -> tuple[Guard, ...]:
+        return tuple(Guard(*self.place(index, dims), limit) for index, limit in access.guards)
+
+    def run(self) -> None:
+        nest = self.nest
+        if nest.matmul:
+            self.multiply([term for term in nest.terms if term.reduces])
+        pending = [term for term in nest.terms if term.reduces and not nest.matmul]
+        while pending and self.walked:
+            ready = [term for term in pending if not self.awaits(term, pending)]
+            self.reduce_in_passes(ready)
+            pending = [term for term in pending if term not in ready]
+
+        def store(_: Sequence[Value]) -> list[Value]:
+            self.store(self.value(nest.root), nest.out)
+            return []
+
+        self.walk([axis for axis in self.walked if axis in nest.out.axes], [], store)
+
+    def store(self, value: Value, out: Access) -> None:
+        type = self.type(out.dtype, out.axes | {*self.nest.kept}, self.dims)
+        view, guards = self.view(out, self.dims), self.guards(out, self.dims)
+        self.b.store(value, view, type, guards, once=self.tiler.bases is None)
+
+    def awaits(self, term: Term, pending: Sequence[Term]) -> bool:
+        needed = {*term.args}
+        for earlier in reversed(self.nest.terms):
+            needed.update(earlier.args if earlier in needed else ())
+        return not needed.isdisjoint(pending)
+
+    def walk(
+        self,
+        axes: Sequence[int],
+        inits: Sequence[Value],
+        step: Callable[[Sequence[Value]], Sequence[Value]],
+    ) -> Sequence[Value]:
+        """Applies `step` to the carries at each tile along `axes`."""
+        if not axes:
+            return step(inits)
+        axis, outside = axes[0], dict(self.values)
+        var = self.start(axis, "depth" if self.nest.matmul else "at", VarKind.LOOP)
+        params = [Value(init.type, init.name) for init in inits]
+        with self.b.region(params) as scope:
+            body = scope.close(self.walk(axes[1:], params, step))
+        self.values, self.starts[axis] = outside, 0
+        attrs = {"var": var, "start": 0, "stop": self.nest.extents[axis], "step": self.sizes[axis]}
+        attrs["prefetches"] = bool(self.nest.matmul)
+        results = self.b.append(LOOP, inits, attrs, [init.type for init in inits], [body]).results
+        for result, init in zip(results, inits, strict=True):
+            result.name = init.name
+        return results
+
+    def multiply(self, terms: Sequence[Term]) -> None:
+        """Sibling products share one loop, and the tiles that they have in common."""
+        rows, columns = self.dims
+        (depth,) = self.nest.reduced
+
+        def step(totals: Sequence[Value]) -> list[Value]:
+            sides = []
+            for side, dims in enumerate(([rows, depth], [depth, columns])):
+                self.values, self.dims, whole = {}, dims, frozenset(dims)
+                own = {x: self.value(x) for x in dict.fromkeys(term.args[side] for term in terms)}
+                sides.append(
+                    {
+                        x: self.b.stretch(v, self.type(x.dtype, whole, self.dims))
+                        for x, v in own.items()
+                    }
+                )
+            self.values, self.dims = {}, [rows, columns]
+            return [
+                self.b.product(sides[0][term.args[0]], sides[1][term.args[1]], total.type, total)
+                for term, total in zip(terms, totals, strict=True)
+            ]
+
+        totals = [
+            self.b.fill(0, self.type(t.dtype, frozenset(self.dims), self.dims)) for t in terms
+        ]
+        for total in totals:
+            total.name = "total"
+        totals = list(self.walk(self.walked, totals, step))
+        self.values = dict(zip(terms, totals, strict=True))
+
+    def reduce_in_passes(self, terms: Sequence[Term]) -> None:
+        """Each thread keeps running values of its own, and they meet once, at the end."""
+        b, nest = self.b, self.nest
+        ops = [term.op for term in terms if isinstance(term.op, reduce.Reduction)]
+        inits = []
+        for term, op in zip(terms, ops, strict=True):
+            dtype = DType.f32 if term.dtype.is_float else term.dtype
+            type = self.type(dtype, nest.axes[term.args[0]] | {*nest.reduced}, self.dims)
+            for dim in self.reduced_dims:
+                type = type.resized(dim, type.shape[dim], type.shape[dim])
+            inits.append(b.fill(op.identity(dtype), type))
+
+        def step(totals: Sequence[Value]) -> list[Value]:
+            results = []
+            for term, op, total in zip(terms, ops, totals, strict=True):
+                x = b.cast(self.spread(term), total.type.dtype)
+                both = b.emit(op.combine, total, ew.ABS(b, x) if op is reduce.ABS_MAX else x)
+                results.append(b.emit(INSERT, total, both, offsets=(0,) * both.type.rank))
+            return results
+
+        for term, op, total in zip(terms, ops, self.walk(self.walked, inits, step), strict=True):
+            total = b.emit(reduce.SUM if op is reduce.MEAN else op, total, dims=self.reduced_dims)
+            if op is reduce.MEAN:
+                count = sym.product(nest.extents[axis] for axis in nest.reduced)
+                total = b.emit(ew.DIV, total, b.fill(count, TensorType.whole(DType.f32, ())))
+            self.values[term] = b.cast(total, term.dtype)
+
+    @property
+    def reduced_dims(self) -> tuple[int, ...]:
+        return tuple(dim for dim, axis in enumerate(self.dims) if axis in self.nest.reduced)
+
+    def spread(self, reduction: Term) -> Value:
+        """The operand of a reduction, along all the reduced loops."""
+        x = self.value(reduction.args[0])
+        along = self.type(x.type.dtype, frozenset(self.nest.reduced), self.dims)
+        return self.b.stretch(x, shapes.broadcast("reduce", [x.type, along]))
+
+    def load(self, term: Term, dims: Sequence[int], axes: frozenset[int]) -> Value:
+        assert term.access is not None and term.access.buffer is not None
+        view, type = self.view(term.access, dims), self.type(term.dtype, axes, dims)
+        if guards := self.guards(term.access, dims):
+            value = self.b.add(GUARDED, (), type, view=view, guards=guards, fill=term.value)
+        else:
+            value = self.b.load(view, type)
+        value.name = term.access.buffer.name + "_tile"
+        return value
+
+    def value(self, term: Term) -> Value:
+        if term not in self.values:
+            self.values[term] = self.compute(term)
+        return self.values[term]
+
+    def compute(self, term: Term) -> Value:
+        b, op, access = self.b, term.op, term.access
+        if op is CONSTANT:
+            return b.fill(term.value, self.type(term.dtype, frozenset(), self.dims))
+        if op is INDEX and access:
+            return b.ramp(
+                *self.place(access, self.dims), self.type(term.dtype, access.axes, self.dims)
+            )
+        if isinstance(op, reduce.Reduction):
+            return b.emit(op, self.spread(term), dims=self.reduced_dims)
+        operands = [*map(self.value, term.args)]
+        if op is STORE and access:
+            self.store(operands[0], access)
+        if op in (STORE, AFTER):
+            return operands[-1]
+        if op is LOAD and access:
+            table = self.load(term, self.dims, access.axes)
+            if not operands:
+                return table
+            type = shapes.broadcast("take", [table.type, operands[0].type])
+            return b.add(TAKE, [table, operands[0]], type, stride=term.value)
+        if not isinstance(op, ew.Elementwise):
+            raise InternalError(f"`{op.name}` has no tile form")
+        return b.emit(op, *operands, dtype=term.dtype)

@@ -1,0 +1,74 @@
+"""Gives a loop's ragged last trip a loop of its own, so that the others need no masks."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from tilewright import sym
+from tilewright.backends.cuda.lowering.tiles import PRODUCT
+from tilewright.ir import LOOP, Node, Region, TensorType, Value
+from tilewright.ir.rewrite import Rewriter
+from tilewright.ops.reduce import Reduction
+from tilewright.sym import Int, Var
+
+
+def peel(body: Region) -> Region:
+    """Only where masks would stand between tensor-core instructions."""
+    return _Peeler().region(body)
+
+
+class _Peeler(Rewriter):
+    def rewrite(self, node: Node, operands: list[Value]) -> Sequence[Value]:
+        if node.op is not LOOP or not _gains(node):
+            return super().rewrite(node, operands)
+        var, start, stop, step = (node.attrs[key] for key in ("var", "start", "stop", "step"))
+        whole = start + sym.maximum(0, sym.floordiv(stop - start, step)) * step
+        full = Var(var.name, var.lo, stop - step, var.kind, multiple_of=var.multiple_of)
+        results = self.loop(node, operands, full, start, whole)
+        if not sym.is_multiple(stop - start, step):
+            last = Var(var.name, var.lo, var.hi, var.kind, multiple_of=var.multiple_of)
+            results = self.loop(node, results, last, whole, stop, is_tail=True)
+        return results
+
+    def loop(
+        self, node: Node, inits: Sequence[Value], var: Var, start: Int, stop: Int, **more: bool
+    ) -> Sequence[Value]:
+        copier = _Substituter({node.attrs["var"]: var})
+        copier.new = self.new
+        attrs = {**node.attrs, "var": var, "start": start, "stop": stop, **more}
+        types = [result.type for result in node.results]
+        results = self.b.append(LOOP, inits, attrs, types, [copier.region(node.regions[0])]).results
+        for new, old in zip(results, node.results, strict=True):
+            new.name = old.name
+        return results
+
+
+def _gains(loop: Node) -> bool:
+    var, step, nodes = loop.attrs["var"], loop.attrs["step"], loop.regions[0].nodes
+    return (
+        isinstance(step, int)
+        and step > 1
+        and any(node.op is PRODUCT for node in nodes)
+        and not any(node.regions or "var" in node.attrs for node in nodes)
+        and any(isinstance(node.op, Reduction) and var in node.variables for node in nodes)
+    )
+
+
+class _Substituter(Rewriter):
+    def __init__(self, bindings: Mapping[Var, Int]) -> None:
+        super().__init__()
+        self.bindings = bindings
+
+    def changed(self, item: Any) -> Any:
+        if isinstance(item, TensorType):
+            return replace(item, extents=self.changed(item.extents))
+        if isinstance(item, tuple):
+            return getattr(type(item), "_make", tuple)(map(self.changed, item))
+        return sym.substitute(item, self.bindings) if isinstance(item, sym.Sym) else item
+
+    def rewrite(self, node: Node, operands: list[Value]) -> Sequence[Value]:
+        attrs = {key: self.changed(item) for key, item in node.attrs.items()}
+        types = [self.changed(result.type) for result in node.results]
+        return self.b.append(node.op, operands, attrs, types).results

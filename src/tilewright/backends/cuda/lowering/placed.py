@@ -1,0 +1,166 @@
+"""The tile program of a grid that the user placed."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+from tilewright import sym
+from tilewright.backends.cuda.lowering.nest_tiles import NestTiler
+from tilewright.backends.cuda.lowering.peel import peel
+from tilewright.backends.cuda.lowering.tiles import Chip, Choices, TileBuilder, TileProgram
+from tilewright.ir import LOOP, DType, Node, Region, Value
+from tilewright.ir.rewrite import Rewriter
+from tilewright.layout import MeshAxis
+from tilewright.lower import host
+from tilewright.lower.buffers import Buffer, View
+from tilewright.ops import elementwise as ew
+from tilewright.ops.generate import EMPTY, FILL, IOTA
+from tilewright.ops.matmul import MATMUL
+from tilewright.ops.slicing import INSERT
+from tilewright.schedule.grid import grid_loops
+from tilewright.sym import Int, Var, VarKind
+
+_MOST_FOR_A_THREAD = 256
+"""The largest tile of a grid whose units may be single threads."""
+
+
+def _bind_units(b: TileBuilder, unit: Int, levels: Sequence[tuple[Var, Int]]) -> None:
+    for var, size in reversed(levels):
+        b.let(var, unit if var is levels[0][0] else sym.mod(unit, size))
+        unit = sym.floordiv(unit, size)
+
+
+def _unit_count(levels: Sequence[tuple[Var, Int]]) -> Int:
+    return sym.product(sym.maximum(0, size) for _, size in levels)
+
+
+def held_in_tiles(grid: host.Grid, chip: Chip, choices: Choices) -> TileProgram:
+    loops = grid_loops(grid.loop)
+    levels = [(loop.attrs["var"], loop.attrs["stop"]) for loop in loops]
+    block = Var("block", 0, _unit_count(levels) - 1, VarKind.COORDINATE)
+    converter = _Converter(chip)
+    b = converter.b
+    b.span = grid.loop.span
+    _bind_units(b, block, levels)
+    for value, view in grid.inputs.items():
+        converter.new[value] = b.load(view, value.type)
+        converter.new[value].name = value.name
+    # Not the loop's operands: one of them may start two outputs, or be read as an input too.
+    converter.outputs.update(zip(grid.loop.regions[0].params, grid.outputs, strict=True))
+    for loop in loops[1:]:
+        converter.pass_outputs(loop)
+    converter.nodes(loops[-1].regions[0])
+    per_thread = grid.loop.attrs["tiles"] <= _MOST_FOR_A_THREAD and any(
+        isinstance(var, MeshAxis) and var.level == "thread" for var, _ in levels
+    )
+    return TileProgram(block, _unit_count(levels), peel(b.finish()), choices, per_thread)
+
+
+class _Converter(Rewriter):
+    b: TileBuilder
+
+    def __init__(self, chip: Chip) -> None:
+        super().__init__()
+        self.b = TileBuilder(chip)
+        self.outputs: dict[Value, View] = {}
+        self.sums: dict[Node, Node] = {}
+        """The matmul that each addition takes in as an accumulation."""
+
+    def pass_outputs(self, node: Node) -> list[int]:
+        """Hands each output on through a loop or a branch. Gives the other carries."""
+        tiles = []
+        for at, operand in enumerate(node.operands):
+            if view := self.outputs.get(operand):
+                carriers = (node.results[at], *(region.params[at] for region in node.regions))
+                self.outputs.update(dict.fromkeys(carriers, view))
+            else:
+                tiles.append(at)
+        return tiles
+
+    def nodes(self, region: Region) -> None:
+        for node in region.nodes:
+            for term in node.operands if node.op is ew.ADD else ():
+                is_own = term in region.defined and region.use_counts[term] == 1
+                is_alike = term.type.dtype.bits >= 32 and term.type.same_elements(node.result.type)
+                if is_own and is_alike and term.node and term.node.op is MATMUL:
+                    self.sums[node] = term.node
+        absorbed = set(self.sums.values())
+        for node in region.nodes:
+            if node not in absorbed:
+                self.visit(node)
+
+    def visit(self, node: Node) -> None:
+        self.b.span = node.span
+        if node.regions:
+            self.control(node)
+        elif node.op is INSERT and (view := self.outputs.get(node.operands[0])):
+            (update,) = self.lookup(node.operands[1:])
+            self.b.store(update, view.shifted(node.attrs["offsets"]), update.type)
+            self.outputs[node.result] = view
+        else:
+            super().visit(node)
+
+    def control(self, node: Node) -> None:
+        kept = self.pass_outputs(node)
+
+        def pick(values: Sequence[Value]) -> tuple[Value, ...]:
+            return tuple(values[at] for at in kept)
+
+        regions = [
+            self.region(Region(pick(r.params), r.nodes, pick(r.results))) for r in node.regions
+        ]
+        self.b.span = node.span
+        results, attrs = pick(node.results), {**node.attrs, "prefetches": True}
+        inits = self.lookup(pick(node.operands))
+        copy = self.b.append(node.op, inits, attrs, [result.type for result in results], regions)
+        for old, new in zip(results, copy.results, strict=True):
+            new.name, self.new[old] = old.name, new
+
+    def rewrite(self, node: Node, operands: list[Value]) -> Sequence[Value]:
+        b, op, attrs = self.b, node.op, node.attrs
+        if not node.results:
+            return super().rewrite(node, operands)
+        type = node.result.type
+        if matmul := self.sums.get(node):
+            other = operands[1 - node.operands.index(matmul.result)]
+            b.span = matmul.span
+            left, right = self.lookup(matmul.operands)
+            return [b.product(left, right, type, other)]
+        if op is MATMUL:
+            return [b.cast(b.product(operands[0], operands[1], type, None), type.dtype)]
+        if op in (FILL, EMPTY):
+            return [b.fill(attrs.get("value", 0), type)]
+        if op is IOTA:
+            wide = replace(type, dtype=DType.i64)
+            return [b.cast(b.ramp(attrs["start"], [attrs["step"]], wide), type.dtype)]
+        return [b.emit(op, *operands, **attrs)]
+
+
+def held_in_memory(
+    loop: host.For, chip: Chip, choices: Choices
+) -> tuple[TileProgram, dict[Buffer, Int]]:
+    """For a grid with values too large for tiles. Each block works through them a tile at a time,
+    and keeps them in memory of its own; the second result gives the bytes of that memory."""
+    assert loop.frame is not None
+    loops = [loop]
+    while len(inner := loops[-1].body) == 1 and isinstance(inner[0], host.For):
+        if not inner[0].is_parallel:
+            break
+        loops.append(inner[0])
+    levels = [(level.var, level.stop) for level in loops]
+    units = _unit_count(levels)
+    count = sym.minimum(sym.static_bound(units), 2 * chip.units if loop.is_parallel else 1)
+    block = Var("block", 0, count - 1, VarKind.COORDINATE)
+    sizes = {slot: sym.ceildiv(sym.maximum(0, *slot.sizes), 16) for slot in loop.frame.slots}
+    b = TileBuilder(chip)
+    tiler = NestTiler(b, choices, {slot: block * size for slot, size in sizes.items()})
+    unit = Var("unit", 0, units - 1, VarKind.LOOP)
+    with b.region() as scope:
+        _bind_units(b, unit, levels)
+        tiler.statements(loops[-1].body)
+        body = scope.close(())
+    b.append(LOOP, (), {"var": unit, "start": block, "stop": units, "step": count}, (), [body])
+    note = "a value is too large for a tile, so each block keeps its values in global memory"
+    program = TileProgram(block, count, b.finish(), choices, notes=(note,))
+    return program, {slot: count * size * 16 for slot, size in sizes.items()}

@@ -1,0 +1,116 @@
+"""The default tile for each loop of a nest on a GPU."""
+
+from __future__ import annotations
+
+import math
+from typing import NamedTuple
+
+from tilewright import sym
+from tilewright.backends.cuda.lowering.tiles import Chip
+from tilewright.ir import DType
+from tilewright.lower.nest import Access, Nest
+from tilewright.schedule.streaming import Tiles
+from tilewright.sym import Int
+
+_MAP_ELEMENTS = 2048
+_PASS_ELEMENTS = 4096
+_LONGEST_HELD_ROW = 16384
+_LINE_BYTES = 128
+_USUAL_SIZE = 4096
+"""What a symbolic size is taken to be, if it may be that large."""
+_LOAD_WEIGHT = 48
+"""A row or column that a tile loads costs as much as this many of its elements."""
+
+
+def usual(size: Int) -> int:
+    return max(1, size if isinstance(size, int) else min(sym.upper_bound(size), _USUAL_SIZE))
+
+
+def _innermost_first(access: Access) -> list[int]:
+    def stride(axis: int) -> float:
+        step = access.strides[axis]
+        return usual(step) if step is not None and step != 0 else math.inf
+
+    return sorted(range(len(access.strides) - 1, -1, -1), key=stride)
+
+
+def _fitted(size: Int, room: int) -> int:
+    """The whole axis if it fits, else a power of two."""
+    most = max(1, sym.upper_bound(size))
+    return most if most <= room else 1 << max(1, room).bit_length() - 1
+
+
+def elementwise_tile(nest: Nest) -> list[int]:
+    """For a nest with no matmul. A reduced loop that is longer than its tile takes passes."""
+    loads = [term.access for term in nest.terms if term.access and term.access.buffer]
+    main = max(loads if nest.reduced else (), key=lambda a: len(a.axes), default=nest.out)
+    order = _innermost_first(main)
+    tile, room = [1] * len(nest.extents), _MAP_ELEMENTS
+    crossing = [axis for a in (*loads, nest.out) for axis in order[1:] if a.strides[axis] == 1
+                if a.strides[order[0]] not in (None, 0)]  # fmt: skip
+    if nest.reduced:
+        row = math.prod(max(1, sym.upper_bound(nest.extents[axis])) for axis in nest.reduced)
+        is_fixed = all(isinstance(nest.extents[axis], int) for axis in nest.reduced)
+        room = row if row <= (_LONGEST_HELD_ROW if is_fixed else _PASS_ELEMENTS) else _PASS_ELEMENTS
+        if order[0] not in nest.reduced:
+            tile[order[0]] = _fitted(nest.extents[order[0]], _LINE_BYTES // main.dtype.itemsize)
+            room = _PASS_ELEMENTS // tile[order[0]]
+        for axis in (axis for axis in order if axis in nest.reduced):
+            tile[axis] = _fitted(nest.extents[axis], room)
+            room //= tile[axis]
+        order = [axis for axis in order if axis not in nest.reduced]
+    elif crossing:  # a transpose: both sides get whole lines
+        tile[crossing[0]] = _fitted(nest.extents[crossing[0]], 32)
+    for axis in order:
+        room = _MAP_ELEMENTS * tile[axis] // math.prod(tile)
+        tile[axis] = max(tile[axis], _fitted(nest.extents[axis], room))
+    return tile
+
+
+class MatmulTile(NamedTuple):
+    rows: int
+    columns: int
+    depth: int
+
+
+def matmul_tile(
+    sizes: tuple[Int, Int, Int], batches: Int, dtype: DType, chip: Chip, siblings: int = 1
+) -> MatmulTile:
+    """The tile with which the chip's last wave ends soonest."""
+    rows, columns, depth = map(usual, sizes)
+    on_tensor_cores = dtype.bits <= 16
+    sides = (16, 32, 64, 128, 256) if on_tensor_cores else (16, 32, 64, 128)
+
+    def stage_bytes(m: int, n: int, k: int) -> int:
+        return (m + n * siblings) * k * dtype.itemsize
+
+    def cost(tile: tuple[int, int]) -> tuple[int, int]:
+        m, n = tile
+        blocks = usual(batches) * -(-rows // m) * -(-columns // n)
+        return -(-blocks // chip.units) * (m * n + _LOAD_WEIGHT * (m + n)), m
+
+    step = 64 // dtype.itemsize
+    is_doubled = not on_tensor_cores or (dtype.bits == 8 and chip.capability == 90)
+    most = 128 * 256 // siblings // (1 + is_doubled)
+    fitting = [
+        (m, n)
+        for m in sides
+        for n in sides
+        if m * n <= most and max(3 * stage_bytes(m, n, step), 2 * m * n) <= chip.shared_bytes
+    ]
+    m, n = min(fitting or [(16, 16)], key=cost)
+    if on_tensor_cores and depth > step and 3 * stage_bytes(m, n, 2 * step) <= chip.shared_bytes:
+        step *= 2
+        if chip.capability == 90 and depth >= 8 * step and stage_bytes(m, n, 2 * step) <= 49152:
+            step *= 2  # a small tile's trip is too short to hide its barriers
+    return MatmulTile(m, n, min(step, -(-depth // 16) * 16))
+
+
+def attention_tiles(chip: Chip, dtype: DType, width: int) -> Tiles:
+    """Two stages of keys and values must fit, and the running sums must stay in registers."""
+    if dtype.bits > 16:
+        return Tiles(32, 32)
+    if chip.capability == 90 and width <= 128 and chip.shared_bytes >= 7 * 128 * 256:
+        return Tiles(128, 128)
+    fits = 4 * 64 * width * dtype.itemsize <= chip.shared_bytes
+    return Tiles(128 if width <= 128 else 64, 64 if fits and width <= 128 else 32)

@@ -1,0 +1,293 @@
+"""Tile programs: what one thread block does.
+
+A tile is a value of bounded size, which the block's threads hold between them. Elementwise ops,
+reductions, views, inserts, loops and branches keep their meaning; the ops here add global memory.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from tilewright import sym
+from tilewright.ir import LOOP, Builder, DType, Function, Node, Op, Region, TensorType, Value
+from tilewright.ir.control import Statement
+from tilewright.lower.buffers import View, apply_view
+from tilewright.ops import elementwise as ew
+from tilewright.ops import views
+from tilewright.ops.generate import FILL
+from tilewright.schedule.prune import prune
+from tilewright.sym import Int, Var, VarKind
+
+GLOBAL = Op("global")
+"""The elements at `view`. They do not change while the value is in use."""
+STORE = Statement("store")
+"""Writes its operand to `view`. With `once`, nothing that follows touches the same elements."""
+GUARDED = Op("guarded")
+"""The elements at `view` that meet the `guards`, and `fill` elsewhere. A store has guards too."""
+LET = Statement("let")
+"""Binds `var` to `value`."""
+RAMP = Op("ramp")
+"""An integer that is `start` plus each coordinate times its entry of `steps`."""
+TAKE = Op("take")
+"""The first operand, which is global, read `stride` elements on for each unit of the second."""
+PRODUCT = Op("matmul")
+"""The matrix product of two tiles of one rank and depth, plus the third operand if there is one."""
+
+
+@dataclass(frozen=True)
+class Chip:
+    capability: int
+    units: int
+    shared_bytes: int
+    """For one block."""
+    threads: int
+
+    def multiplies(self, dtype: DType, into: DType) -> bool:
+        """Whether tensor cores take these operands."""
+        if dtype in (DType.fp8e4m3, DType.fp8e5m2):
+            return self.capability >= 89
+        return dtype in (DType.f16, DType.bf16) or (
+            dtype in (DType.i8, DType.u8) and into is DType.i32
+        )
+
+
+@dataclass(frozen=True)
+class Choices:
+    """What a schedule fixes. The compiler picks whatever is None."""
+
+    tile: tuple[int, int, int] | None = None
+    """M, N and K of an unplaced matmul."""
+    warps: int | None = None
+    stages: int | None = None
+    wgmma: bool | None = None
+    """This and those below need Hopper, and give way where a shape does not allow them."""
+    tma: bool | None = None
+    """A producer warp loads the tiles through the copy engine."""
+    persistent: bool | None = None
+    cluster: bool | None = None
+    """Pairs of blocks share the loads that they have in common."""
+    sizes: tuple[int, ...] | None = None
+    """The tile along each loop of a nest without a matmul."""
+    group: int = 8
+    """Blocks that run together take this many rows of matmul tiles, so that they share operands."""
+    by_rows: bool = False
+    """Each warp takes whole rows of a product, even where nothing needs that."""
+    vector_bytes: int = 16
+    """The longest run of a tile that one thread holds."""
+    swizzles: bool = True
+
+
+class Guard(NamedTuple):
+    """`start` plus each coordinate times its step must be at least 0, and below `limit`."""
+
+    start: Int
+    steps: tuple[Int, ...]
+    limit: Int
+
+
+class TileProgram(NamedTuple):
+    """Runs `body` for each `block` below `count`."""
+
+    block: Var
+    count: Int  # type: ignore[assignment]
+    body: Region
+    choices: Choices = Choices()
+    per_thread: bool = False
+    """Each of the `count` units is one thread."""
+    notes: tuple[str, ...] = ()
+
+
+def strided(program: TileProgram, blocks: Int) -> TileProgram:
+    """The same work on fewer blocks, each of which takes every `blocks`th unit of it."""
+    first = Var("first", 0, blocks - 1, VarKind.COORDINATE)
+    attrs = {"var": program.block, "start": first, "stop": program.count, "step": blocks}
+    attrs["over_blocks"] = True
+    span = next((node.span for node in program.body.walk() if node.span), None)
+    body = Region((), (Node(LOOP, (), attrs, (), [program.body], span),), ())
+    return program._replace(block=first, count=blocks, body=body)
+
+
+def capacity(type: TensorType) -> tuple[int, ...]:
+    pairs = zip(type.shape, type.extents, strict=True)
+    return tuple(max(1, min(map(sym.upper_bound, pair))) for pair in pairs)
+
+
+def renaming(node: Node) -> list[int | None] | None:
+    """For a view that leaves each element with its thread, the operand's axis behind each of its
+    own; None marks an axis along which it repeats."""
+    if node.op is views.PERMUTE:
+        return list(node.attrs["dims"])
+    if node.op not in (views.EXPAND, views.WINDOW):
+        return None
+    old, new = node.operands[0].type.shape, node.result.type.shape
+    if node.op is views.EXPAND:
+        return [None if size == 1 else dim for dim, size in enumerate(old)]
+    stays = set(node.attrs["starts"]) <= {0} and set(node.attrs["steps"]) <= {1}
+    units_stay = all((a == 1) == (b == 1) for a, b in zip(old, new, strict=True))
+    return list(range(len(old))) if stays and units_stay else None
+
+
+class _Ramp(NamedTuple):
+    start: Int
+    steps: tuple[Int, ...]
+
+    def fits(self, type: TensorType, dtype: DType) -> bool:
+        reaches = [step * (n - 1) for step, n in zip(self.steps, capacity(type), strict=True)]
+        least = sym.lower_bound(self.start) + sum(min(0, sym.lower_bound(r)) for r in reaches)
+        most = sym.upper_bound(self.start) + sum(max(0, sym.upper_bound(r)) for r in reaches)
+        return dtype.lowest <= least and most <= dtype.highest
+
+
+def _as_ramp(x: Value, rank: int) -> _Ramp | None:
+    node, steps = x.node, (0,) * x.type.rank
+    if node is None or node.op not in (RAMP, FILL) or x.type.dtype not in (DType.i32, DType.i64):
+        return None
+    if node.op is RAMP:
+        steps = tuple(
+            0 if n == 1 else s for n, s in zip(x.type.shape, node.attrs["steps"], strict=True)
+        )
+    ramp = _Ramp(node.attrs["start" if node.op is RAMP else "value"], steps)
+    return (
+        ramp._replace(steps=(0,) * (rank - len(steps)) + steps)
+        if ramp.fits(x.type, x.type.dtype)
+        else None
+    )
+
+
+_COMPARISONS = (ew.CMP_EQ, ew.CMP_NE, ew.CMP_LT, ew.CMP_LE, ew.CMP_GT, ew.CMP_GE)
+
+
+class TileBuilder(Builder):
+    """Folds views of global memory into addresses, and index arithmetic into ramps."""
+
+    def __init__(self, chip: Chip) -> None:
+        super().__init__()
+        self.chip = chip
+
+    def add(self, op: Op, operands: Sequence[Value], like: TensorType, **attrs: Any) -> Value:
+        return self.append(op, operands, attrs, [like]).result
+
+    def finish(self) -> Region:
+        return prune(Function("", (), self.scope.close(()))).body
+
+    def let(self, var: Var, value: Int) -> Var:
+        self.append(LET, (), {"var": var, "value": value}, ())
+        return var
+
+    def load(self, view: View, type: TensorType) -> Value:
+        return self.add(GLOBAL, (), type, view=view)
+
+    def store(
+        self,
+        value: Value,
+        view: View,
+        type: TensorType,
+        guards: tuple[Guard, ...] = (),
+        *,
+        once: bool = False,
+    ) -> None:
+        attrs = {"view": view, "guards": guards, "once": once}
+        self.append(STORE, [self.stretch(value, type)], attrs, ())
+
+    def fill(self, value: float | Int, type: TensorType) -> Value:
+        return self.add(FILL, (), type, type=type, value=value)
+
+    def ramp(self, start: Int, steps: Sequence[Int], type: TensorType) -> Value:
+        return self.add(RAMP, (), type, start=start, steps=tuple(steps))
+
+    def stretch(self, x: Value, like: TensorType) -> Value:
+        if x.type.same_elements(replace(like, dtype=x.type.dtype)):
+            return x
+        return self.emit(views.EXPAND, x, shape=like.shape, extents=like.extents)
+
+    def cast(self, x: Value, dtype: DType) -> Value:
+        return x if x.type.dtype is dtype else self.emit(ew.CAST, x, dtype=dtype)
+
+    def emit(self, op: Op, *operands: Value, **attrs: Any) -> Value:
+        (type,) = op.infer([operand.type for operand in operands], attrs)
+        node = Node(op, operands, attrs, [type], (), self.span)
+        fold = self._view if op.is_view else self._arithmetic
+        if folded := fold(node):
+            return folded
+        self.scope.nodes.append(node)
+        return node.result
+
+    def _view(self, node: Node) -> Value | None:
+        (source,), type = node.operands, node.result.type
+        if source.node and source.node.op is FILL:
+            return self.fill(source.node.attrs["value"], type)
+        if ramp := _as_ramp(source, source.type.rank):
+            moved = apply_view(node, View(None, type.dtype, *ramp))  # type: ignore[arg-type]
+            return moved and self.ramp(moved.offset, moved.strides, type)
+        kept = [dim for dim in node.attrs.get("dims", ()) if dim is not None]
+        if kept != sorted(kept):  # a transpose shares its operand's copy in shared memory
+            return None
+        view = global_view(source)
+        view = view and apply_view(node, view)
+        return view and self.load(view, type)
+
+    def _arithmetic(self, node: Node) -> Value | None:
+        op, type = node.op, node.result.type
+        ramps = [ramp for x in node.operands if (ramp := _as_ramp(x, type.rank))]
+        if not ramps or len(ramps) != len(node.operands):
+            return None
+        first, last = ramps[0], ramps[-1]
+        if op is ew.MUL and not (
+            any(s != 0 for s in first.steps) and any(s != 0 for s in last.steps)
+        ):
+            steps = (
+                a * last.start + b * first.start
+                for a, b in zip(first.steps, last.steps, strict=True)
+            )
+            ramp = _Ramp(first.start * last.start, tuple(steps))
+        elif op in (ew.ADD, ew.SUB, *_COMPARISONS):
+            sign = 1 if op is ew.ADD else -1
+            steps = (a + sign * b for a, b in zip(first.steps, last.steps, strict=True))
+            ramp = _Ramp(first.start + sign * last.start, tuple(steps))
+        elif op is ew.CAST:
+            ramp = first
+        else:
+            return None
+        if type.dtype in (DType.i32, DType.i64):
+            return self.ramp(*ramp, type) if ramp.fits(type, type.dtype) else None
+        if not ramp.fits(type, DType.i32):
+            return None
+        narrow = replace(type, dtype=DType.i32)
+        zero = [self.fill(0, narrow)] * (op is not ew.CAST)
+        return self.add(op, [self.ramp(*ramp, narrow), *zero], type, **node.attrs)
+
+    def product(self, left: Value, right: Value, like: TensorType, onto: Value | None) -> Value:
+        """The product in f32, or in the integer dtype of `like`."""
+        dtype = DType.f32 if like.dtype.is_float else like.dtype
+        operands = [views.pad_rank(self, _unwidened(x), like.rank) for x in (left, right)]
+        own = {x.type.dtype for x in operands}
+        if len(own) > 1 or not self.chip.multiplies(operands[0].type.dtype, dtype):
+            exact = own <= {DType.f16, DType.fp8e4m3, DType.fp8e5m2, DType.f4e2m1}
+            operands = [self.cast(x, DType.f16 if exact else dtype) for x in operands]
+        left, right = operands
+        rows, columns = like.rank - 2, like.rank - 1
+        depth = [
+            sym.minimum(getattr(left.type, part)[columns], getattr(right.type, part)[rows])
+            for part in ("shape", "extents")
+        ]
+        operands = [
+            views.window(self, x, x.type.resized(dim, *depth))
+            for x, dim in ((left, columns), (right, rows))
+        ]
+        return self.add(PRODUCT, operands + ([onto] if onto else []), replace(like, dtype=dtype))
+
+
+def global_view(x: Value) -> View | None:
+    """Where a value lies, if it is in global memory."""
+    if x.node and x.node.op is views.PERMUTE and (view := global_view(x.node.operands[0])):
+        return apply_view(x.node, view)
+    return x.node.attrs["view"] if x.node and x.node.op is GLOBAL else None
+
+
+def _unwidened(x: Value) -> Value:
+    node = x.node
+    if node and node.op is ew.CAST and x.type.dtype is DType.f32:
+        return node.operands[0] if node.operands[0].type.dtype.is_float else x
+    return x

@@ -1,0 +1,66 @@
+"""CUDA graphs, which send several kernels for the cost of one launch.
+
+A graph fixes its addresses. Callers' allocators hand out the same few again and again, so a graph
+is made for each set that keeps coming back, and any other is launched kernel by kernel. It is built
+node by node, since a capture would fail if another thread synchronized meanwhile.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any
+
+from tilewright.backends.cuda.runtime.device import Device
+from tilewright.backends.cuda.runtime.releases import relaxed
+from tilewright.backends.cuda.runtime.stream import Launch, Stream
+
+_CALLS_BEFORE_A_GRAPH = 2
+_MOST_KEPT = 64
+
+
+class _Entry:
+    calls = 0
+    graph: Any = None
+
+
+class Graphs:
+    def __init__(self, device: Device) -> None:
+        self._device = device
+        self._entries: dict[Hashable, _Entry] = {}
+        self._lock = threading.Lock()
+
+    def run(self, key: Hashable, launches: Callable[[], Iterable[Launch]], stream: Stream) -> None:
+        """Has the effect of sending the launches. Equal keys must have the same ones."""
+        with self._lock:  # the driver does not let two threads use one graph
+            entry = self._entries.pop(key) if key in self._entries else _Entry()
+            self._entries[key] = entry
+            if len(self._entries) > _MOST_KEPT:
+                del self._entries[next(iter(self._entries))]
+            entry.calls += 1
+            if entry.calls > _CALLS_BEFORE_A_GRAPH:
+                if entry.graph is None:
+                    entry.graph = self._build(launches())
+                    self._device.releases.after(entry, stream.cu.cuGraphExecDestroy, entry.graph)
+                stream.cu.cuGraphLaunch(entry.graph, stream.handle)
+                return
+        for launch in launches():
+            stream.send(launch)
+
+    def _build(self, launches: Iterable[Launch]) -> Any:
+        """An executable graph, in which each kernel waits for the one before."""
+        cu = self._device.cu
+        with relaxed(cu):
+            graph = cu.cuGraphCreate(0)
+            try:
+                before: list[Any] = []
+                for launch in launches:
+                    node, pointers = cu.CUDA_KERNEL_NODE_PARAMS(), launch.pointers()
+                    node.func, node.sharedMemBytes = launch.function, launch.shared_bytes
+                    node.gridDimX, node.gridDimY, node.gridDimZ = launch.blocks, 1, 1
+                    node.blockDimX, node.blockDimY, node.blockDimZ = launch.threads, 1, 1
+                    node.kernelParams = pointers.buffer_info()[0]
+                    before = [cu.cuGraphAddKernelNode(graph, before, len(before), node)]
+                return cu.cuGraphInstantiate(graph, 0)
+            finally:
+                cu.cuGraphDestroy(graph)

@@ -1,0 +1,132 @@
+"""A plan on real GPUs: its code and weights on each, and the queue that launches its kernels."""
+
+from __future__ import annotations
+
+import functools
+import threading
+import weakref
+from collections.abc import Iterator, Mapping, Sequence
+
+from tilewright.backends.cuda.plan import Plan
+from tilewright.backends.cuda.runtime import nvrtc
+from tilewright.backends.cuda.runtime.api import tensor_map
+from tilewright.backends.cuda.runtime.arrays import OWN, Kind
+from tilewright.backends.cuda.runtime.device import Allocation, Device, Module
+from tilewright.backends.cuda.runtime.graphs import Graphs
+from tilewright.backends.cuda.runtime.packing import Dispatch
+from tilewright.backends.cuda.runtime.stream import Launch, Stream, support
+from tilewright.errors import ArgumentError
+from tilewright.lazy import Array
+
+
+class Loaded:
+    """A plan on one device."""
+
+    def __init__(self, plan: Plan, cubin: bytes, weights: Mapping[int, Array], on: Stream) -> None:
+        on.refuse_capture(
+            "it is the first on this GPU, and must load the program",
+            "call the function once before the capture",
+        )
+        device = on.device
+        architecture = architecture_for(plan, device)
+        if architecture != plan.architecture:
+            cubin = nvrtc.compile(plan.source, architecture).cubin
+        self._module = Module(device, cubin)
+        self.functions = {
+            k.name: self._module.function(k.name, k.shared_bytes) for k in plan.kernels
+        }
+        self.graphs = Graphs(device)
+        support(device)
+        self._memory = {at: Allocation(device, array.nbytes) for at, array in weights.items()}
+        self.weights = {at: self._memory[at].address for at in sorted(weights)}
+        for at, array in weights.items():
+            on.write(self.weights[at], array)
+        if weights:
+            device.cu.cuStreamSynchronize(on.handle)  # other streams may use them at once
+
+
+def architecture_for(plan: Plan, device: Device) -> str:
+    """The plan's own if the device runs that; the device's if it is newer and the code is not
+    tied to one chip."""
+    number = plan.architecture.removeprefix("sm_")
+    is_tied, capability = not number.isdecimal(), int(number.rstrip("af"))
+    remedy = 'compile it for the target "cuda", which is the GPU that is present'
+    if device.capability < capability or (is_tied and device.capability != capability):
+        raise ArgumentError(f"{device} cannot run code for {plan.architecture}", help=remedy)
+    most = device.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
+    for kernel in plan.kernels:
+        if kernel.shared_bytes > most:
+            raise ArgumentError(
+                f"a block needs {kernel.shared_bytes:,} bytes of shared memory; "
+                f"{device} allows {most:,}",
+                span=kernel.span,
+                help=remedy,
+            )
+    return plan.architecture if device.capability == capability else f"sm_{device.capability}"
+
+
+class Loader:
+    """Puts a plan on each device at its first call there."""
+
+    def __init__(self, plan: Plan, cubin: bytes, weights: Mapping[int, Array]) -> None:
+        self._load = functools.partial(Loaded, plan, cubin, weights)
+        self._loaded: dict[Device, Loaded] = {}
+        self._lock = threading.Lock()
+
+    def on(self, stream: Stream) -> Loaded:
+        with self._lock:
+            if stream.device not in self._loaded:
+                tidy = stream.device.releases.forget_dead_graphs
+                tidy()
+                self._loaded[stream.device] = self._load(stream)
+                weakref.finalize(self, tidy).atexit = False
+            return self._loaded[stream.device]
+
+
+class DeviceQueue(Stream):
+    """The runner's queue on a real device."""
+
+    stops_at_once = False
+
+    def __init__(self, loader: Loader, device: Device, handle: int, kind: Kind = OWN) -> None:
+        super().__init__(device, handle, kind)
+        self._loader = loader
+
+    def _begin(self) -> None:
+        super()._begin()
+        self.loaded = self._loader.on(self)
+        if self.is_capturing:
+            self.device.releases.keep_for_capture(self.loaded, self.handle)
+
+    def with_weights(self, addresses: list[int]) -> list[int]:
+        """Puts the address of each weight in its place among those of the other arguments."""
+        for position, address in self.loaded.weights.items():
+            addresses.insert(position, address)
+        return addresses
+
+    def launch(self, dispatches: Sequence[Dispatch], addresses: Sequence[int]) -> None:
+        for launch in self._launches(dispatches, addresses):
+            self.send(launch)
+
+    def replay(
+        self, dispatches: Sequence[Dispatch], addresses: Sequence[int], dims: tuple[int, ...]
+    ) -> None:
+        if len(dispatches) < 2 or self.is_capturing:
+            self.launch(dispatches, addresses)
+        else:
+            launches = functools.partial(self._launches, dispatches, addresses)
+            self.loaded.graphs.run((*dims, *addresses), launches, self)
+
+    def defer_check(self, status: int) -> bool:
+        if self.is_capturing:
+            self.launch_on_words(support(self.device).trap_if_failed, 1, 1, [status])
+        return self.is_capturing
+
+    def _launches(
+        self, dispatches: Sequence[Dispatch], addresses: Sequence[int]
+    ) -> Iterator[Launch]:
+        for dispatch in dispatches:
+            kernel = dispatch.kernel
+            sizes = (dispatch.blocks, kernel.threads, kernel.shared_bytes)
+            packed = dispatch.pack(addresses, tensor_map)
+            yield Launch(self.loaded.functions[kernel.name], *sizes, packed, dispatch.offsets)

@@ -1,0 +1,106 @@
+"""A launch's arguments as the bytes that its kernel reads. Every device gets the same bytes."""
+
+from __future__ import annotations
+
+import struct
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple
+
+from tilewright import sym
+from tilewright.backends.cuda.plan import Kernel, Launch, Scalar, TensorMap
+from tilewright.errors import ArgumentError
+from tilewright.lower.buffers import Buffer
+from tilewright.sym import Var
+
+_MOST_BLOCKS = 2**31 - 1
+_ADDRESS = struct.Struct("<Q")
+_MAP_BYTES, _MAP_ALIGNMENT = 128, 64
+_UNSIGNED_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}
+_SWIZZLES = {32: 1, 64: 2, 128: 3}
+_LINES_OF_128 = 2
+
+Encoder = Callable[..., bytes]
+
+
+class Tiled(NamedTuple):
+    """The arguments of `cuTensorMapEncodeTiled`, with the numbers of its enumerations."""
+
+    data_type: int
+    rank: int
+    address: int
+    sizes: tuple[int, ...]
+    strides: tuple[int, ...]
+    box: tuple[int, ...]
+    element_strides: tuple[int, ...]
+    interleave: int
+    swizzle: int
+    l2_promotion: int
+    fill: int
+
+
+def _tiled(map: TensorMap, values: Mapping[Var, int]) -> Tiled:
+    sizes, strides = (tuple(sym.evaluate(n, values) for n in ns) for ns in (map.sizes, map.strides))
+    return Tiled(
+        _UNSIGNED_TYPES[map.itemsize],
+        len(sizes),
+        sym.evaluate(map.offset, values),
+        sizes,
+        strides,
+        map.box,
+        element_strides=(1,) * len(sizes),
+        interleave=0,
+        swizzle=_SWIZZLES[map.box[0] * map.itemsize],
+        l2_promotion=_LINES_OF_128,
+        fill=0,
+    )
+
+
+class Dispatch(NamedTuple):
+    """A launch in which only the addresses are still open."""
+
+    kernel: Kernel
+    blocks: int
+    template: bytes
+    offsets: tuple[int, ...]
+    """Where each parameter starts."""
+    pointers: tuple[tuple[int, int], ...]
+    """The offset of each address, and the slot of its buffer."""
+    maps: tuple[tuple[int, int, Tiled], ...] = ()
+    """The same for each tensor map, with its description."""
+
+    def pack(self, addresses: Sequence[int], encode: Encoder | None = None) -> bytearray:
+        packed = bytearray(self.template)
+        for offset, slot, tiled in self.maps:
+            if not addresses[slot]:  # an empty tensor is never read, and the driver refuses null
+                continue
+            assert encode is not None
+            address = addresses[slot] + tiled.address
+            packed[offset : offset + _MAP_BYTES] = encode(*tiled._replace(address=address))
+        for offset, slot in self.pointers:
+            _ADDRESS.pack_into(packed, offset, addresses[slot])
+        return packed
+
+
+def resolve(launch: Launch, values: Mapping[Var, int], slots: Mapping[Buffer, int]) -> Dispatch:
+    blocks = sym.evaluate(launch.blocks, values)
+    if blocks > _MOST_BLOCKS:
+        raise ArgumentError(
+            f"at these sizes a kernel needs {blocks:,} blocks; a GPU allows {_MOST_BLOCKS:,}",
+            span=launch.kernel.span,
+            help="give each block more of the work",
+        )
+    template, offsets, pointers, maps = b"", [], [], []
+    for argument in launch.arguments:
+        if isinstance(argument, Scalar):
+            value = sym.evaluate(argument.value, values)
+            field = value.to_bytes(argument.bits // 8, "little", signed=True)
+        else:
+            field = bytes(_ADDRESS.size if isinstance(argument, Buffer) else _MAP_BYTES)
+        template += bytes(-len(template) % min(len(field), _MAP_ALIGNMENT))
+        offsets.append(len(template))
+        if isinstance(argument, Buffer):
+            pointers.append((len(template), slots[argument]))
+        elif isinstance(argument, TensorMap):
+            maps.append((len(template), slots[argument.buffer], _tiled(argument, values)))
+        template += field
+    return Dispatch(launch.kernel, blocks, template, tuple(offsets), tuple(pointers), tuple(maps))

@@ -1,0 +1,180 @@
+"""Walks a plan, and gives its launches to a device, real or simulated."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import NamedTuple, Protocol
+
+import numpy as np
+
+from tilewright import sym
+from tilewright.backends.cuda import plan as steps
+from tilewright.backends.cuda.plan import Plan
+from tilewright.backends.cuda.runtime.packing import Dispatch, resolve
+from tilewright.errors import ExecutionError
+from tilewright.ir import Node
+from tilewright.lazy import Array
+from tilewright.lower.host import Check, Read
+from tilewright.sym import Var
+
+_MOST_REMEMBERED = 512
+
+
+class Queue(Protocol):
+    """One call's access to a device. Work is done in order, and memory lasts until the call ends.
+    Names are for error messages."""
+
+    stops_at_once: bool
+    """Whether to look for a failed check after every launch, not only where the host waits."""
+
+    def allocate(self, sizes: Sequence[int], names: Sequence[str]) -> list[int]:
+        """The addresses of uninitialized buffers."""
+
+    def upload(self, array: Array, name: str, writable: bool) -> int:
+        """The address of a copy of a dense array."""
+
+    def download(self, address: int, array: Array) -> None:
+        """Waits for the device, and fills a dense array."""
+
+    def clear(self, address: int, size: int) -> None: ...
+
+    def launch(self, dispatches: Sequence[Dispatch], addresses: Sequence[int]) -> None: ...
+
+    def replay(
+        self, dispatches: Sequence[Dispatch], addresses: Sequence[int], dims: tuple[int, ...]
+    ) -> None:
+        """As `launch`, for all of a call's launches, which are the same for the same `dims`."""
+
+    def defer_check(self, status: int) -> bool:
+        """If the host cannot wait for the status, has the device watch it, and says so."""
+
+
+class _Sized(NamedTuple):
+    """All that follows from the dimensions."""
+
+    workspace: list[int]
+    dispatches: list[Dispatch] | None
+    """None if they depend on data."""
+
+
+class Runner:
+    """Any number of threads may run a plan at once."""
+
+    def __init__(
+        self, plan: Plan, parameters: Sequence[str] = (), donated: frozenset[int] = frozenset()
+    ) -> None:
+        """`parameters` are the user's names, and `donated` are positions among them."""
+        self.plan = plan
+        self.parameters = parameters
+        self._donated = donated
+        buffers = [*plan.arguments, *plan.workspace, plan.status]
+        self._slots = {buffer: slot for slot, buffer in enumerate(buffers)}
+        self._names = [buffer.name for buffer in (*plan.workspace, plan.status)]
+        every = [*steps.walk(plan.body)]
+        self._reads = any(isinstance(step, Read) for step in every)
+        self._uses_status = any(
+            isinstance(step, steps.Launch) and plan.status in step.arguments for step in every
+        )
+        self._can_fail = self._uses_status and bool(plan.checks)
+        self._sized: dict[tuple[int, ...], _Sized] = {}
+
+    def run(self, queue: Queue, arguments: Sequence[int], dims: tuple[int, ...]) -> None:
+        """Takes the device's address for each of the plan's arguments."""
+        workspace, dispatches = self._sized.get(dims) or self._size(dims)
+        addresses = [*arguments, *queue.allocate(workspace, self._names)]
+        if self._uses_status:
+            queue.clear(addresses[-1], workspace[-1])
+        if dispatches is None or queue.stops_at_once:
+            self._step_through(queue, addresses, dims)
+        else:
+            queue.replay(dispatches, addresses, dims)
+        if self._can_fail and not queue.defer_check(addresses[-1]):
+            self._raise_if_failed(queue, addresses[-1])
+
+    def run_on_host_arrays(
+        self,
+        queue: Queue,
+        buffers: Sequence[Array],
+        dims: tuple[int, ...],
+        weights: Mapping[int, int],
+    ) -> None:
+        """Copies in a dense array for each parameter that has no weight on the device, and copies
+        out one for each result. A result that has a donated parameter's memory comes with it."""
+        plan = self.plan
+        rest = iter(buffers)
+        addresses = [
+            weights[at] if at in weights else queue.upload(next(rest), name, at in self._donated)
+            for at, name in enumerate(self.parameters)
+        ]
+        results = [*rest]
+        for at, result in enumerate(results):
+            if at in plan.aliases:
+                addresses.append(addresses[plan.aliases[at]])
+            else:
+                addresses += queue.allocate([result.nbytes], [f"result {at}"])
+        self.run(queue, addresses, dims)
+        for address, result in zip(addresses[len(self.parameters) :], results, strict=True):
+            queue.download(address, result)
+
+    def _size(self, dims: tuple[int, ...]) -> _Sized:
+        values = dict(zip(self.plan.dims, dims, strict=True))
+        workspace = [max(0, sym.evaluate(size, values)) for size in self.plan.workspace.values()]
+        workspace.append(8 * self.plan.status_words if self._uses_status else 0)
+        dispatches = None
+        if not self._reads:
+            dispatches = [d for d in self._walk(self.plan.body, values) if isinstance(d, Dispatch)]
+        if len(self._sized) >= _MOST_REMEMBERED:
+            self._sized.clear()
+        self._sized[dims] = sized = _Sized(workspace, dispatches)
+        return sized
+
+    def _step_through(self, queue: Queue, addresses: Sequence[int], dims: tuple[int, ...]) -> None:
+        values = dict(zip(self.plan.dims, dims, strict=True))
+        for step in self._walk(self.plan.body, values):
+            if isinstance(step, Dispatch):
+                queue.launch([step], addresses)
+                if queue.stops_at_once:
+                    self._raise_if_failed(queue, addresses[-1])
+                continue
+            self._raise_if_failed(queue, addresses[-1])
+            buffer, dtype, offset, _ = step.source
+            scalar = np.empty((), dtype.numpy)
+            start = sym.evaluate(offset, values) * dtype.itemsize
+            queue.download(addresses[self._slots[buffer]] + start, scalar)
+            values[step.var] = int(scalar)
+
+    def _walk(
+        self, body: Sequence[steps.Step], values: dict[Var, int]
+    ) -> Iterator[Dispatch | Read]:
+        """The caller binds the variable of each `Read` before it asks for more."""
+        for step in body:
+            if isinstance(step, steps.Launch):
+                if sym.evaluate(step.blocks, values) > 0:
+                    yield resolve(step, values, self._slots)
+            elif isinstance(step, steps.For):
+                bounds = [sym.evaluate(n, values) for n in (step.start, step.stop, step.step)]
+                for index in range(*bounds):
+                    values[step.var] = index
+                    yield from self._walk(step.body, values)
+            elif isinstance(step, steps.If):
+                taken = step.then if sym.evaluate(step.condition, values) else step.otherwise
+                yield from self._walk(taken, values)
+            elif isinstance(step, Check):
+                attrs = step.require.attrs
+                if not sym.evaluate(attrs["condition"], values):
+                    raise _failure(step.require, [sym.evaluate(n, values) for n in attrs["values"]])
+            else:
+                yield step
+
+    def _raise_if_failed(self, queue: Queue, status: int) -> None:
+        if self._can_fail:
+            words = np.empty(self.plan.status_words, np.int64)
+            queue.download(status, words)
+            number, *values = words.tolist()
+            if number:
+                raise _failure(self.plan.checks[number - 1], values)
+
+
+def _failure(check: Node, values: Sequence[int]) -> ExecutionError:
+    message = check.attrs["message"].format(*values)
+    return ExecutionError(message, span=check.span, help=check.attrs["help"])

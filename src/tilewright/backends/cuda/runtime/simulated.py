@@ -1,0 +1,217 @@
+"""A plan on the PTX simulator, which stands where a real device's queue would."""
+
+from __future__ import annotations
+
+import contextlib
+import ctypes
+import dataclasses
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from tilewright import ptxsim
+from tilewright.backends.cuda.plan import ALIGNMENT, Kernel, Plan
+from tilewright.backends.cuda.runtime.packing import Dispatch
+from tilewright.backends.cuda.runtime.runner import Runner
+from tilewright.backends.cuda.runtime.simulator import simulator
+from tilewright.errors import ExecutionError, Span
+from tilewright.lazy import Array
+from tilewright.ops.writes import OWN_WINDOWS
+from tilewright.runtime import memory
+
+_GRAIN = 256
+"""A device's allocator aligns to this, and the count of sectors depends on it."""
+_TOO_LARGE_TO_COPY = 1 << 30
+_FIGURES = [field.name for field in dataclasses.fields(ptxsim.Counts) if field.repr]
+_OUR_FAULT = (
+    "the generated code is at fault, not your program: please report it, "
+    "with the output of `tilewright emit`"
+)
+
+
+class LaunchCounts(NamedTuple):
+    kernel: Kernel
+    blocks: int
+    counts: ptxsim.Counts
+
+
+@dataclasses.dataclass(frozen=True)
+class CallCounts(ptxsim.Counts):
+    """The sums over one call, and each of its launches."""
+
+    launches: tuple[LaunchCounts, ...] = dataclasses.field(default=(), repr=False)
+
+    @staticmethod
+    def over(launches: Sequence[LaunchCounts]) -> CallCounts:
+        total = sum((launch.counts for launch in launches), ptxsim.Counts())
+        return CallCounts(**vars(total), launches=tuple(launches))
+
+    def to_dict(self) -> dict[str, Any]:
+        launches = [
+            {"kernel": kernel.name, "blocks": blocks, **_figures(counts)}
+            for kernel, blocks, counts in self.launches
+        ]
+        return {"total": _figures(self), "launches": launches}
+
+
+def _figures(counts: ptxsim.Counts) -> dict[str, int]:
+    return {name: getattr(counts, name) for name in _FIGURES}
+
+
+class Simulation:
+    """`options` go to each launch of the simulator, such as `copies` and `schedule_seed`."""
+
+    def __init__(self, runner: Runner, ptx: str, weights: Mapping[int, Array]) -> None:
+        self.options: dict[str, Any] = {}
+        self.counts: CallCounts | None = None
+        self._runner, self._weights = runner, weights
+        with _reported(runner.plan.origins, None):
+            self._module = simulator().load(ptx)
+
+    def run(self, buffers: list[Array], dims: tuple[int, ...]) -> None:
+        self.counts = None
+        runner = self._runner
+        queue = _Queue(self._module, runner.plan, self.options)
+        weights = {
+            at: queue.upload(x, runner.parameters[at], False) for at, x in self._weights.items()
+        }
+        runner.run_on_host_arrays(queue, buffers, dims, weights)
+        self.counts = CallCounts.over(queue.launches)
+
+
+class _Queue:
+    """Each buffer has memory of its own, with a gap after it in which stray accesses land."""
+
+    stops_at_once = True
+
+    def __init__(self, module: ptxsim.Module, plan: Plan, options: Mapping[str, Any]) -> None:
+        self.launches: list[LaunchCounts] = []
+        self._module, self._plan, self._options = module, plan, options
+        self._memory = ptxsim.Memory()
+        self._kept: list[Array] = []
+        self._empties: dict[str, Span | None] = {}
+        """By name, the buffers that hold a `tf.empty` for a grid to write, and its line."""
+
+    def allocate(self, sizes: Sequence[int], names: Sequence[str]) -> list[int]:
+        return [self._map(size, name, True, False) for size, name in zip(sizes, names, strict=True)]
+
+    def upload(self, array: Array, name: str, writable: bool) -> int:
+        address = memory.address(array)
+        if array.nbytes >= _TOO_LARGE_TO_COPY and not writable and address % ALIGNMENT == 0:
+            self._memory.map(address, array.nbytes, name, writable=False)
+            return address
+        address = self._map(array.nbytes, name, writable, True)
+        ctypes.memmove(address, memory.address(array), array.nbytes)
+        return address
+
+    def download(self, address: int, array: Array) -> None:
+        for buffer in self._memory.buffers:
+            if buffer.initialized is not None and buffer.start <= address < buffer.end:
+                written = buffer.initialized[address - buffer.start :][: array.nbytes]
+                if not written.all():
+                    element = f"element {written.argmin() // array.itemsize:,} of `{buffer.name}`"
+                    raise self._gap(buffer.name, f"nothing wrote {element}") or ExecutionError(
+                        f"the simulator found that no kernel wrote {element}",
+                        span=self.launches[-1].kernel.span if self.launches else None,
+                        help=_OUR_FAULT,
+                    )
+        ctypes.memmove(memory.address(array), address, array.nbytes)
+
+    def clear(self, address: int, size: int) -> None:
+        ctypes.memset(address, 0, size)
+        next(each for each in self._memory.buffers if each.start == address).initialized = None
+
+    def launch(self, dispatches: Sequence[Dispatch], addresses: Sequence[int]) -> None:
+        for dispatch in dispatches:
+            kernel, params = dispatch.kernel, bytes(dispatch.pack(addresses, ptxsim.tensor_map))
+            sizes = ((dispatch.blocks, 1, 1), (kernel.threads, 1, 1), kernel.shared_bytes)
+            with _reported(self._plan.origins, kernel, self._mistake):
+                counts = self._module.launch(
+                    kernel.name, *sizes, params, self._memory, **self._options
+                )
+            self.launches.append(LaunchCounts(kernel, dispatch.blocks, counts))
+            if kernel.span in self._plan.zeroed:
+                self._forget_zeros(kernel, {addresses[slot] for _, slot in dispatch.pointers})
+
+    def _forget_zeros(self, kernel: Kernel, addresses: set[int]) -> None:
+        """The zeros of a `tf.empty` do not count as written, so that a grid's gaps show."""
+        for buffer in self._memory.buffers:
+            if buffer.start in addresses and buffer.writable:
+                self._memory.forget(buffer.start, buffer.end - buffer.start)
+                self._empties[buffer.name] = kernel.span
+
+    def _gap(self, buffer: str, finding: str) -> ExecutionError | None:
+        if buffer not in self._empties:
+            return None
+        made = self._empties[buffer]
+        return ExecutionError(
+            "the units of this mesh leave part of a `tf.empty` unwritten, and that part is used",
+            span=self._plan.zeroed[made],
+            notes=[f"the tensor is made at {made}", f"the simulator found: {finding}"],
+            help="cover the tensor, with `ceildiv(size, tile)` units along each axis; or start "
+            "from `tf.zeros` if the rest is meant to be 0",
+        )
+
+    def _mistake(self, fault: ptxsim.Fault, kernel: Kernel) -> ExecutionError | None:
+        """The fault as the program's own, if it is."""
+        buffer = next((x.name for x in self._memory.buffers if f"`{x.name}`" in fault.message), "")
+        if fault.kind == "uninitialized":
+            return self._gap(buffer, fault.message)
+        if fault.kind != "race" or not buffer or kernel.span not in self._plan.unproved:
+            return None
+        return ExecutionError(
+            "the windows that two units write here overlap",
+            span=self._plan.unproved[kernel.span],
+            notes=[f"the simulator found: {fault.message}"],
+            help=OWN_WINDOWS,
+        )
+
+    def replay(
+        self, dispatches: Sequence[Dispatch], addresses: Sequence[int], dims: tuple[int, ...]
+    ) -> None:
+        self.launch(dispatches, addresses)
+
+    def defer_check(self, status: int) -> bool:
+        return False
+
+    def _map(self, size: int, name: str, writable: bool, initialized: bool) -> int:
+        self._kept.append(raw := memory.allocate((size + 2 * _GRAIN,), np.dtype(np.uint8)))
+        address = memory.address(raw) + -memory.address(raw) % _GRAIN
+        taken = sum(each.name.split(" #")[0] == name for each in self._memory.buffers)
+        self._memory.map(
+            address, size, f"{name} #{taken + 1}" if taken else name, writable, initialized
+        )
+        return address
+
+
+def _where(site: ptxsim.Site) -> str:
+    in_source = f"line {site.line} of the CUDA source, " if site.line else ""
+    return f"{in_source}line {site.ptx_line} of the PTX"
+
+
+@contextlib.contextmanager
+def _reported(
+    origins: Mapping[int, Span],
+    kernel: Kernel | None,
+    mistake: Callable[[ptxsim.Fault, Kernel], ExecutionError | None] | None = None,
+) -> Iterator[None]:
+    """Turns a fault into an error at the user's line."""
+    try:
+        yield
+    except ptxsim.Fault as fault:
+        span, other = (site and origins.get(site.line or 0) for site in (fault.site, fault.other))
+        if kernel and mistake and (error := mistake(fault, kernel)):
+            raise error from fault
+        notes = [f"in the kernel `{kernel.name}`"] if kernel else []
+        notes += [f"at {_where(fault.site)}"] if fault.site else []
+        if fault.other:
+            notes.append(
+                f"the other access is at {_where(fault.other)}" + f", from {other}" * bool(other)
+            )
+        raise ExecutionError(
+            f"the simulator stopped: {fault.kind}: {fault.message}",
+            span=span or (kernel.span if kernel else None),
+            notes=notes,
+            help=_OUR_FAULT,
+        ) from fault

@@ -1,0 +1,153 @@
+"""A plan for a GPU, with the tile program of each kernel."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import replace
+
+from tilewright import sym
+from tilewright.analysis.dispatch import Dispatch
+from tilewright.backends.cuda import backend, plan
+from tilewright.backends.cuda.lowering.tiles import GLOBAL, LET, PRODUCT, STORE, capacity
+from tilewright.errors import Span
+from tilewright.ir import BRANCH, LOOP, READ_INDEX, Count, Function, Node, Region, TensorType, Value
+from tilewright.layout import Topology
+from tilewright.lower import host
+from tilewright.lower.buffers import Buffer
+from tilewright.lower.work import Writer
+from tilewright.ops.elementwise import Elementwise
+from tilewright.ops.matmul import MATMUL
+from tilewright.ops.reduce import Reduction
+from tilewright.sym import Var
+from tilewright.sym.sums import Range
+from tilewright.target import Target
+
+
+def restate(function: Function, target: Target) -> Function:
+    built = backend.build(function, target)
+    w = Writer(function, built.arguments, built.workspace, sum(built.workspace.values()))
+    _steps(w, built.body)
+    return w.finish((Topology("cta", target.units),))
+
+
+def _steps(w: Writer, body: Sequence[plan.Step]) -> None:
+    for step in body:
+        if isinstance(step, plan.Launch):
+            _Kernel(w, step).write()
+        elif isinstance(step, plan.For):
+            launches = (x for x in plan.walk(step.body) if isinstance(x, plan.Launch))
+            writes = {buffer for launch in launches for buffer in _Kernel(w, launch).writes}
+            with w.loop(Range(*step[:4]), writes):
+                _steps(w, step.body)
+        elif isinstance(step, plan.If):
+            for holds, arm in ((step.condition, step.then), (1 - step.condition, step.otherwise)):
+                with w.when(holds):
+                    _steps(w, arm)
+        elif isinstance(step, host.Read):
+            w.read_index(step.var)
+
+
+def _decoded(over: Range, body: Region) -> list[Range] | None:
+    """Where a loop only numbers the points of a grid, the grid's own loops. Sums over those need
+    no division."""
+    lets = [node.attrs for node in body.nodes if node.op is LET]
+    others = (node for node in body.walk() if node.op is not LET)
+    if (over.start, over.step) != (0, 1) or any(over.var in node.variables for node in others):
+        return None
+    coordinates: list[Var] = [let["var"] for let in lets]
+    grid = [Range(var, var.lo, var.hi + 1, var.multiple_of) for var in coordinates]
+    grid.sort(key=lambda level: level.var.key)
+    return grid if sym.product(level.trips for level in grid) == over.trips else None
+
+
+class _Kernel:
+    def __init__(self, w: Writer, launch: plan.Launch) -> None:
+        assert launch.kernel.work is not None
+        self.w, self.launch, self.work = w, launch, launch.kernel.work
+        stores = (node for node in self.work.program.body.walk() if node.op is STORE)
+        self.writes: set[Buffer] = {node.attrs["view"].buffer for node in stores}
+        self.sources: dict[Value, list[Value]] = {}
+        """What each value of the tile program waits for."""
+        self.decoded: set[Var] = set()
+
+    def write(self) -> None:
+        kernel, (program, traffic, stages) = self.launch.kernel, self.work
+        name, summary, blocks = (
+            kernel.name,
+            kernel.summary,
+            self.launch.blocks if program.per_thread else program.count,
+        )
+        dispatch = Dispatch(name, summary, blocks, 0, kernel.threads, stages, kernel.notes)
+        grid = self.grid(Range(program.block, 0, program.count), program.body)
+        reads = dict.fromkeys(load.view.buffer for each in traffic.loads.values() for load in each)
+        with self.w.dispatch(
+            dispatch, kernel.span, grid, (reads, self.writes), kernel.shared_bytes
+        ):
+            self.region(program.body)
+
+    def grid(self, over: Range, body: Region) -> list[Range]:
+        grid = _decoded(over, body)
+        self.decoded.update(level.var for level in grid or ())
+        return [over] if grid is None else grid
+
+    def region(self, region: Region) -> None:
+        outer = dict(self.sources)
+        for node in region.nodes:
+            self.w.span = _line(node, region) or self.w.span
+            waits = [*self.loads(node), *self.awaited(node.operands)]
+            self.sources.update(dict.fromkeys(node.results, self.node(node, waits)))
+        self.loads(region)
+        self.sources = outer
+
+    def awaited(self, values: Iterable[Value]) -> Iterator[Value]:
+        return iter(dict.fromkeys(x for value in values for x in self.sources.get(value, ())))
+
+    def loads(self, at: Node | Region) -> list[Value]:
+        traffic = self.work.traffic
+        sharers = 2 * (at in traffic.multicast)
+        return [self.w.load(load, sharers) for load in traffic.loads.get(at, ())]
+
+    def node(self, node: Node, waits: list[Value]) -> list[Value]:
+        w, op, attrs = self.w, node.op, node.attrs
+        if op is LOOP:
+            over = Range(*(attrs[key] for key in Range._fields))
+            with w.loops(self.grid(over, node.regions[0])):
+                self.region(node.regions[0])
+        elif op is BRANCH:
+            for holds, arm in zip(
+                (attrs["condition"], 1 - attrs["condition"]), node.regions, strict=True
+            ):
+                with w.when(holds):
+                    self.region(arm)
+        elif op is LET and attrs["var"] not in self.decoded:
+            w.bind(attrs["var"], attrs["value"])
+        elif op is READ_INDEX:
+            w.read_index(attrs["var"])
+        elif op is STORE:
+            w.store(waits, attrs["view"], node.operands[0].type, attrs["guards"])
+        elif counts := _counts(node):
+            return [w.compute(MATMUL if op is PRODUCT else op, waits, counts, node.result.name)]
+        return waits
+
+
+def _line(node: Node, region: Region) -> Span | None:
+    """A tile in memory is charged to the line that uses it."""
+    while node.results and (node.op is GLOBAL or node.op.is_view):
+        user = region.last_uses.get(node.result, len(region.nodes))
+        if user == len(region.nodes):
+            break
+        node = region.nodes[user]
+    return node.span
+
+
+def _counts(node: Node) -> list[Count]:
+    if node.op is PRODUCT:
+        left, result = node.operands[0].type, node.result.type
+        shape, extents = (
+            (*capacity(result), capacity(left)[-1]),
+            (*result.extents, left.extents[-1]),
+        )
+        space = TensorType(left.dtype, shape, extents)
+        return [Count("matmul" if left.dtype.is_float else "integer", space, 2)]
+    counts = node.op.work(node).counts if isinstance(node.op, Elementwise | Reduction) else ()
+    return [c._replace(space=replace(c.space, shape=capacity(c.space))) for c in counts]

@@ -1,0 +1,1 @@
+"""Measures this machine, so that predictions for it hold."""

@@ -1,0 +1,1 @@
+"""What `check` holds compiled code to: inputs, reference results and tolerances."""

@@ -1,0 +1,52 @@
+"""How a program is traced and chunked for a number of devices."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+from typing import Any
+
+from tilewright import frontend, sym
+from tilewright.distributed.chunks import Chunking
+from tilewright.distributed.mesh import declared_count
+from tilewright.errors import ArgumentError
+from tilewright.ir import Function
+
+_ON_CPU, _ON_GPU = Chunking(None, 128, 10**8), Chunking(None, 1024, 2 * 10**10)
+"""A smaller chunk no longer keeps the device busy, or is over before its messages have started."""
+
+
+def chunking(overlap: object, on_gpu: bool) -> Chunking | None:
+    if overlap is False:
+        return None
+    if overlap is not True and (type(overlap) is not int or overlap < 1):
+        raise ArgumentError(
+            f"`overlap` cannot be {overlap!r}", help="pass True, False, or a number of chunks"
+        )
+    assert isinstance(overlap, int)
+    return (_ON_GPU if on_gpu else _ON_CPU) if overlap is True else Chunking(overlap)
+
+
+def sized_for(program: Any, dims: Mapping[str, int] | None, count: int) -> dict[str, int]:
+    """`dims`, and the number of devices too if the program leaves that to a dimension."""
+    function = frontend.trace(program, dims)
+    units, sizes = declared_count(function), dict(dims or {})
+    if isinstance(units, sym.Var):
+        return sizes | {units.name: count}
+    check_count(function, count)
+    return sizes
+
+
+def check_count(function: Function, count: int) -> None:
+    units = declared_count(function)
+    if units == 0:
+        raise ArgumentError(
+            f"`{function.name}` has no `gpu` level, so it runs on one device",
+            span=function.span,
+            help='open a `Mesh(("gpu",), ...)` in it, and say what each device holds',
+        )
+    if units != count:
+        raise ArgumentError(
+            f"`{function.name}` is written for {units} devices, and there are {count} ranks",
+            span=function.span,
+            help=f"run it on {units} ranks, or make the size of its `gpu` level a DimVar",
+        )

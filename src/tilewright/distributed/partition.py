@@ -1,0 +1,309 @@
+"""Rewrites a program over a mesh of devices as one device's work on its own shards.
+
+Shardings flow forward from the parameters and from each `reshard`. An op runs on the shards of its
+operands wherever its signature allows, and a collective goes in wherever it does not.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+from tilewright import sym
+from tilewright.distributed import rules
+from tilewright.distributed.host import Kind
+from tilewright.distributed.mesh import Axes, device_axes, inner_axes
+from tilewright.distributed.shards import (
+    WHOLE,
+    Resharder,
+    Shard,
+    Sharding,
+    axes_of,
+    declared,
+    nothing,
+    shard_type,
+)
+from tilewright.distributed.signatures import NORMALIZATIONS, Signature, signature
+from tilewright.errors import ProgramError
+from tilewright.ir import DType, Function, Node, Region, TensorType, Value
+from tilewright.ir.control import control_axes
+from tilewright.layout import varying_axes
+from tilewright.ops import elementwise as ew
+from tilewright.ops import reduce
+from tilewright.ops.blocks import ASSEMBLE
+from tilewright.ops.composite import Composite, expansion
+from tilewright.ops.generate import EMPTY, FILL
+from tilewright.ops.reshard import RESHARD
+from tilewright.ops.slicing import INSERT
+from tilewright.ops.views import RESHAPE, WINDOW
+from tilewright.schedule.cuts import Cut, Cuts, along, moved, part_starts
+from tilewright.schedule.inline import open_meshes
+from tilewright.schedule.prune import prune
+from tilewright.sym import Int, VarKind
+
+
+class Partitioned(NamedTuple):
+    """`function` takes and gives shards, and reads the device's coordinates."""
+
+    function: Function
+    params: tuple[Sharding, ...]
+    results: tuple[Sharding, ...]
+
+
+Deliver = Callable[[Cuts, TensorType], Cuts]
+"""Picks the cuts that a result is returned with, from those that the program leaves it with."""
+
+
+def as_placed(cuts: Cuts, type: TensorType) -> Cuts:
+    return cuts
+
+
+def partition(
+    function: Function,
+    given: Mapping[int, Sharding] | None = None,
+    deliver: Deliver = as_placed,
+) -> Partitioned:
+    """`given` says how some arguments come."""
+    function = prune(open_meshes(function))
+    body = function.body
+    params = tuple(
+        (given or {}).get(at) or _held(param, body) for at, param in enumerate(body.params)
+    )
+    results = tuple(Sharding(deliver(declared(x.type).cuts, x.type)) for x in body.results)
+    local = replace(function, body=_Partitioner().placed(body, params, results))
+    return Partitioned(prune(local), params, results)
+
+
+def held_params(function: Function) -> list[Sharding]:
+    """How the devices hold each parameter of a function with no calls."""
+    body = prune(open_meshes(function)).body
+    return [_held(param, body) for param in body.params]
+
+
+def _held(param: Value, body: Region) -> Sharding:
+    """As its annotation says; or else as the program reshards it, if it does nothing else."""
+    if cuts := declared(param.type).cuts:
+        return Sharding(cuts)
+    readers = [node for node in body.walk() if param in node.operands]
+    if param in body.results or any(node.op is not RESHARD for node in readers):
+        return WHOLE
+    choices = {declared(node.result.type).cuts for node in readers}
+    return Sharding(choices.pop()) if len(choices) == 1 else WHOLE
+
+
+class _Partitioner(Resharder):
+    def placed(
+        self, region: Region, params: Sequence[Sharding], results: Sequence[Sharding]
+    ) -> Region:
+        self.shards, self.fitted = self.shards.new_child(), self.fitted.new_child()
+        pairs = [*zip(region.params, params, strict=True)]
+        values = [Value(shard_type(param.type, own.cuts), param.name) for param, own in pairs]
+        self.shards.update(zip(region.params, map(Shard, values, params), strict=True))
+        with self.b.region(values) as scope:
+            self.nodes(region)
+            closed = scope.close([*map(self.fit, region.results, results)])
+        self.shards, self.fitted = self.shards.parents, self.fitted.parents
+        return closed
+
+    def visit(self, node: Node) -> None:
+        self.b.span = node.span
+        for old, shard in zip(node.results, self.on_shards(node), strict=True):
+            shard.value.name = shard.value.name or old.name
+            self.shards[old] = shard
+
+    def apart(self, node: Node) -> Axes:
+        """The axes along which the devices do different things, so that none can be cut."""
+        return device_axes(node.axes | self.control)
+
+    def on_shards(self, node: Node) -> Sequence[Shard]:
+        op = node.op
+        if node.regions:
+            return self.structured(node)
+        if op in (FILL, EMPTY):
+            cuts = declared(node.result.type).without(self.apart(node)).cuts
+            return self.apply(node, (), Sharding(cuts))
+        if op is RESHARD:
+            return [self.resharded(node)]
+        if op is INSERT:
+            return [self.inserted(node)]
+        if op is ASSEMBLE and not inner_axes([node.attrs["block"].axis]):
+            return [self.assembled(node)]
+        if op is WINDOW and (shard := self.own_window(node)):
+            return [shard]
+        if op is RESHAPE:
+            return self.reshaped(node)
+        held = [self.shards[x].sharding for x in node.operands]
+        labels = signature(node)
+        if isinstance(op, Composite) and any(own != WHOLE for own in held):
+            is_cut_across = op in NORMALIZATIONS and any(
+                cut.dim in node.attrs["dims"] for cut in held[0].cuts
+            )
+            if labels is None or is_cut_across:
+                return self.expanded(node)
+        if labels is None:
+            return [*map(Shard, self.rewrite(node, [*map(self.fit, node.operands)]))]
+        return self.labelled(node, labels, held)
+
+    def retype(self, type: TensorType) -> TensorType:
+        return shard_type(type, ())
+
+    def apply(
+        self, node: Node, operands: Sequence[Value], sharding: Sharding, **changes: object
+    ) -> list[Shard]:
+        types = [shard_type(result.type, sharding.cuts) for result in node.results]
+        return [Shard(x, sharding) for x in self.resized(node, operands, types, **changes)]
+
+    def expanded(self, node: Node) -> list[Shard]:
+        primitives = expansion(node)
+        self.nodes(primitives)
+        return [self.shards[result] for result in primitives.results]
+
+    def labelled(self, node: Node, labels: Signature, held: Sequence[Sharding]) -> list[Shard]:
+        cuts = rules.chosen_cuts(node, labels, held, self.apart(node))
+        terms = rules.kept_terms(node, held, self.apart(node) | axes_of(cuts))
+        operands = [
+            self.fit(x, Sharding(rules.numbered(cuts, own), partial))
+            for x, own, partial in zip(node.operands, labels.operands, terms, strict=True)
+        ]
+        kept = rules.numbered(cuts, labels.results)
+        across, partial = axes_of(cuts) - axes_of(kept), Axes().union(*terms)
+        if across and isinstance(node.op, reduce.Reduction):
+            return [Shard(self.reduced(node, operands[0], across), Sharding(kept, partial))]
+        return self.apply(node, operands, Sharding(kept, partial | across))
+
+    def reduced(self, node: Node, x: Value, across: Axes) -> Value:
+        """Floats cross in f32, so that the result is rounded once."""
+        op, dims, dtype = node.op, node.attrs["dims"], node.result.type.dtype
+        assert isinstance(op, reduce.Reduction)
+        wide = DType.f32 if dtype.is_float else dtype
+        own = self.emit(
+            reduce.SUM if op is reduce.MEAN else op, self.emit(ew.CAST, x, dtype=wide), dims=dims
+        )
+        combine = {reduce.MEAN: reduce.SUM, reduce.ABS_MAX: reduce.MAX}.get(op, op)
+        total = self.all_reduce(own, across, combine)
+        if op is reduce.MEAN:
+            count = sym.product(node.operands[0].type.extents[dim] for dim in dims)
+            value = float(count) if isinstance(count, int) else count
+            total = self.emit(ew.DIV, total, self.scalar(value, wide))
+        return self.emit(ew.CAST, total, dtype=dtype)
+
+    def resharded(self, node: Node) -> Shard:
+        (source,), type = node.operands, node.result.type
+        wanted = declared(type).without(self.apart(node))
+        wanted = wanted._replace(partial=wanted.partial & self.shards[source].sharding.partial)
+        value, like = self.fit(source, wanted), shard_type(type, wanted.cuts)
+        if (value.type.storage, value.type.layout) == (like.storage, like.layout):
+            return Shard(self.window(value, like), wanted)
+        inner = {"splits": like.layout.splits, "partial": like.layout.partial}
+        return self.apply(node, [value], wanted, **inner)[0]
+
+    def assembled(self, node: Node) -> Shard:
+        block, (value, held) = node.attrs["block"], self.shards[node.operands[0]]
+        own = Cut(block.axis, block.dim, sym.ceildiv(block.capacity, block.axis.size))
+        cuts = (own, *held.cuts) if block.axis.size != 1 else held.cuts
+        like = shard_type(node.result.type, cuts)
+        return Shard(self.window(value, like), held._replace(cuts=cuts))
+
+    def own_window(self, node: Node) -> Shard | None:
+        """A window that lies in the shard of each device that takes it, as `x[m.rank]` may."""
+        (source,), type = node.operands, node.result.type
+        block, apart = node.attrs.get("block"), self.apart(node)
+        is_taken = block is not None and not inner_axes([block.axis])
+        held = self.shards[source].sharding
+        starts, cuts = [*node.attrs["starts"]], held.cuts
+        for dim, step in enumerate(node.attrs["steps"]):
+            own = along(cuts, dim)[:1]
+            if own and own[0].axis in apart and step == 1:
+                start = starts[dim] - own[0].axis * own[0].length
+                fits = start == 0 and type.shape[dim] == own[0].length
+                fits |= sym.proves_le(0, start) and sym.proves_le(
+                    start + type.extents[dim], own[0].length
+                )
+                if fits:
+                    starts[dim], cuts = start, tuple(cut for cut in cuts if cut != own[0])
+        if cuts == held.cuts and not is_taken:
+            return None
+        still = [
+            dim for dim, step in enumerate(node.attrs["steps"]) if (starts[dim], step) == (0, 1)
+        ]
+        rest = Sharding(moved(cuts, lambda dim: dim if dim in still else None), held.partial)
+        rest = rest.without(apart)
+        fitted = tuple(cut for cut in held.cuts if cut not in cuts or cut in rest.cuts)
+        value = self.fit(source, rest._replace(cuts=fitted))
+        kept = None if is_taken else block
+        return self.apply(node, [value], rest, starts=tuple(starts), block=kept)[0]
+
+    def reshaped(self, node: Node) -> list[Shard]:
+        (source,) = node.operands
+        held = self.shards[source].sharding.without(self.apart(node))
+        before, after = rules.regrouped(node, held.cuts)
+        return self.apply(
+            node, [self.fit(source, held._replace(cuts=before))], held._replace(cuts=after)
+        )
+
+    def inserted(self, node: Node) -> Shard:
+        target, update = node.operands
+        shared = frozenset(node.attrs.get("shared", ()))
+        if device_axes(shared):
+            return Shard(self.written_together(node, shared))
+        sharding = self.shards[target].sharding.without(self.apart(node))
+        value, offsets = self.fit(target, sharding), [*node.attrs["offsets"]]
+        aligned = moved(sharding.cuts, lambda dim: dim if offsets[dim] == 0 else None)
+        part = self.fit(update, sharding._replace(cuts=aligned))
+        like, skips = part.type, list[Int]([0] * len(offsets))
+        for dim, start in enumerate(part_starts(sharding.cuts, len(offsets))):
+            if along(sharding.cuts, dim) and offsets[dim] != 0:  # what falls in this shard
+                at = offsets[dim] - start
+                offsets[dim], skips[dim] = sym.maximum(0, at), sym.maximum(0, -at)
+                stop = sym.minimum(at + like.extents[dim], value.type.extents[dim])
+                like = like.resized(dim, like.shape[dim], sym.maximum(0, stop - offsets[dim]))
+        operands = [value, self.window(part, like, skips)]
+        inner = inner_axes(shared)
+        return self.apply(node, operands, sharding, offsets=tuple(offsets), shared=inner)[0]
+
+    def written_together(self, node: Node, shared: Axes) -> Value:
+        """One tensor with every device's window in it."""
+        target, update = map(self.fit, node.operands)
+        axes, offsets, type = device_axes(shared), node.attrs["offsets"], target.type
+        read = [var for var in node.variables if var.kind is VarKind.DATA]
+        if not inner_axes(shared) and not device_axes(varying_axes(read)):
+            origin = [0] * type.rank
+            return self.collective(
+                Kind.ALL_GATHER, axes, update, offsets, origin, type, into=target
+            )
+
+        def merged(values: Value, combine: reduce.Reduction) -> Value:
+            dtype = values.type.dtype  # only a device itself knows where it writes
+            blank = self.emit(FILL, type=replace(type, dtype=dtype), value=nothing(dtype))
+            own = self.emit(INSERT, blank, values, offsets=offsets, shared=inner_axes(shared))
+            return self.all_reduce(own, axes, combine)
+
+        marks = self.emit(FILL, type=replace(update.type, dtype=DType.bool), value=1)
+        values = merged(update, reduce.MAX if type.dtype is DType.bool else reduce.SUM)
+        return self.emit(ew.WHERE, merged(marks, reduce.MAX), values, target)
+
+    def structured(self, node: Node) -> list[Shard]:
+        outer, control = self.control, control_axes(node)
+        for axis in device_axes(control):
+            if any(axis not in result.type.varies for result in node.results):
+                raise ProgramError(
+                    f"the devices along `{axis}` take different paths, and write one tensor",
+                    span=node.span,
+                    help="give each device its own part in the loop or the `if`, and join the "
+                    "parts after it with `tf.insert_slice`",
+                )
+        apart = device_axes(outer | control)
+        before = {value: self.shards[value] for value in node.captures}
+        for value, (_, held) in before.items():
+            self.shards[value] = Shard(self.fit(value, held.without(apart)), held.without(apart))
+        carried = [declared(param.type).without(apart) for param in node.regions[0].params]
+        inits = [*map(self.fit, node.operands, carried)]
+        self.control = outer | control
+        regions = [self.placed(region, carried, carried) for region in node.regions]
+        self.control = outer
+        self.shards.update(before)
+        self.b.span = node.span
+        types = [shard_type(r.type, own.cuts) for r, own in zip(node.results, carried, strict=True)]
+        results = self.b.append(node.op, inits, node.attrs, types, regions).results
+        return [*map(Shard, results, carried)]

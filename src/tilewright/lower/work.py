@@ -1,0 +1,250 @@
+"""Writes loops, dispatches and their work as the nodes of `analysis.dispatch`."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+from tilewright import sym
+from tilewright.analysis.dispatch import BUFFER, LOAD, RELEASE, STORE, STRIDED, WORKSPACE, Dispatch
+from tilewright.backends.cuda.lowering.tiles import Guard
+from tilewright.backends.cuda.traffic import Load
+from tilewright.errors import Span
+from tilewright.ir import (
+    BRANCH,
+    LOOP,
+    MESH,
+    Count,
+    DType,
+    Function,
+    Node,
+    Op,
+    Region,
+    Storage,
+    TensorType,
+    Value,
+    Work,
+)
+from tilewright.layout import MeshAxis, MeshView, Topology, varying_axes
+from tilewright.lower.buffers import Buffer, View
+from tilewright.lower.guards import guarded_part
+from tilewright.sym import Int, Var, VarKind
+from tilewright.sym.bounds import known_divisor
+from tilewright.sym.sums import Range
+
+_ANY_SIZE = 1 << 62
+
+
+def _stored(dtype: DType) -> DType:
+    """Kernels keep a value of under 8 bits in a byte."""
+    return dtype if dtype.bits >= 8 else DType.u8
+
+
+def _dense(type: TensorType) -> TensorType:
+    return TensorType.whole(_stored(type.dtype), type.stored_shape)
+
+
+def _bytes(size: Int, storage: Storage = Storage.gmem) -> TensorType:
+    return TensorType.whole(DType.u8, (size,), storage)
+
+
+class Writer:
+    """Its methods take expressions in the compiler's variables, and write them in its own."""
+
+    def __init__(
+        self,
+        function: Function,
+        arguments: Sequence[Buffer],
+        temporaries: Mapping[Buffer, Int],
+        workspace: Int,
+    ) -> None:
+        self.function, self.temporaries = function, temporaries
+        self.span = function.span
+        self.nodes: list[Node] = []
+        self.bindings: dict[Var, Int] = {}
+        values = (*function.body.params, *function.body.results)
+        self.types = {buffer: _dense(x.type) for buffer, x in zip(arguments, values, strict=True)}
+        inputs, outputs = arguments[: len(function.params)], arguments[len(function.params) :]
+        self.params = tuple(Value(self.types[buffer], buffer.name) for buffer in inputs)
+        self.contents = ChainMap(dict(zip(inputs, self.params, strict=True)))
+        """Each buffer as a value, until it is written: reads of one value are re-reads."""
+        self.results = tuple(self.add(BUFFER, (), self.types[x], x.name) for x in outputs)
+        self.workspace = self.add(WORKSPACE, (), _bytes(workspace), "workspace")
+        self.private: Collection[Buffer] = ()
+        """The temporaries that stay in one core's cache."""
+
+    def finish(self, topologies: tuple[Topology, ...] = ()) -> Function:
+        self.release(self.workspace)
+        body = Region(self.params, tuple(self.nodes), self.results)
+        return replace(self.function, body=body, topologies=topologies)
+
+    def add(
+        self, op: Op, operands: Sequence[Value], type: TensorType, name: str = "", **attrs: Any
+    ) -> Value:
+        self.nodes.append(node := Node(op, operands, attrs, [type], (), self.span))
+        node.result.name = name
+        return node.result
+
+    def release(self, value: Value) -> None:
+        self.nodes.append(Node(RELEASE, [value], {}, (), (), self.span))
+
+    def own(self, value: Int) -> Int:
+        return sym.substitute(value, self.bindings)
+
+    def bind(self, var: Var, value: Int) -> None:
+        self.bindings[var] = self.own(value)
+
+    def read_index(self, var: Var) -> None:
+        self.bindings[var] = Var(var.name, self.own(var.lo), self.own(var.hi), VarKind.DATA)
+
+    # Regions.
+
+    @contextmanager
+    def _region(self, op: Op, attrs: Mapping[str, Any], empty_arms: int = 0) -> Iterator[None]:
+        outer, span = self.nodes, self.span
+        self.nodes, self.contents = [], self.contents.new_child()
+        yield
+        regions = [Region((), tuple(self.nodes), ()), *[Region((), (), ())] * empty_arms]
+        self.nodes, self.contents, self.span = outer, self.contents.parents, span
+        outer.append(Node(op, (), attrs, (), regions, span))
+
+    @contextmanager
+    def loop(self, over: Range, writes: Collection[Buffer] = ()) -> Iterator[None]:
+        var = over.var
+        start, stop, step, lo, hi = map(self.own, (*over[1:], var.lo, var.hi))
+        self.bindings[var] = index = Var(
+            var.name,
+            lo,
+            hi,
+            VarKind.LOOP,
+            multiple_of=known_divisor(var),
+            follows=frozenset(varying_axes((start, stop, step))),
+        )
+        self.forget(writes)
+        with self._region(LOOP, Range(index, start, stop, step)._asdict()):
+            yield
+
+    @contextmanager
+    def when(self, condition: Int) -> Iterator[None]:
+        if (holds := self.own(condition)) == 1:
+            yield
+            return
+        with self._region(BRANCH, {"condition": holds}, empty_arms=1):
+            yield
+
+    @contextmanager
+    def dispatch(
+        self,
+        dispatch: Dispatch,
+        span: Span | None,
+        grid: Sequence[Range],
+        touches: tuple[Collection[Buffer], Collection[Buffer]],
+        shared_bytes: int = 0,
+    ) -> Iterator[None]:
+        """`grid` has a loop for each axis of its blocks. It reads and writes `touches`."""
+        self.span = span or self.function.span
+        reads, writes = touches
+        sizes = (self.temporaries.get(buffer, 0) for buffer in {*reads, *writes})
+        dispatch = dispatch._replace(blocks=self.own(dispatch.blocks), workspace_bytes=sum(sizes))
+        for buffer in reads:
+            self._content(buffer)
+        axes: list[MeshAxis] = []
+        stride: Int = 1
+        fixed = [level for level in grid if sym.is_static(self.own(level.trips))]
+        for at, level in enumerate(reversed(fixed)):
+            size = self.own(level.trips)
+            axes.append(MeshAxis.of(f"{level.var.name}{at}", "cta", size, stride))
+            self.bind(level.var, level.start + axes[-1] * level.step)
+            stride *= size
+        mesh = MeshView(tuple(axes[::-1]) or (MeshAxis.of("block", "cta", 1, 1),))
+        with (
+            self.when(sym.less(0, dispatch.blocks)),
+            self._region(MESH, {"mesh": mesh, "dispatch": dispatch}),
+            self.loops([level for level in grid if level not in fixed]),
+        ):
+            shared = self.add(BUFFER, (), _bytes(shared_bytes, Storage.smem), dispatch.name)
+            yield
+            self.release(shared)
+        self.forget(writes)
+
+    @contextmanager
+    def loops(self, levels: Sequence[Range]) -> Iterator[None]:
+        if not levels:
+            yield
+            return
+        with self.loop(levels[0]), self.loops(levels[1:]):
+            yield
+
+    # Work.
+
+    def compute(
+        self, op: Op, operands: Sequence[Value], counts: Sequence[Count], name: str = ""
+    ) -> Value:
+        own = tuple(count._replace(space=self._type(count.space)) for count in counts)
+        return self.add(op, operands, own[0].space, name, work=Work(own))
+
+    def load(self, load: Load, sharers: int = 0) -> Value:
+        """A value that later ops can wait for. `sharers` blocks make each load together."""
+        view, type, guards, copies, is_gather = load
+        name, moved = view.buffer.name, self._moved(view, type)
+        with self._guarded(view, moved, guards) as (view, part):
+            reads = (part.padded(part.rank + 1).resized(0, copies, copies),)
+            source = [self._elements(view, part, is_gather)] if part.storage is Storage.gmem else []
+            loaded = self.add(
+                LOAD,
+                source,
+                replace(part, storage=Storage.umat),
+                name,
+                work=Work(reads=reads),
+                sharers=sharers,
+            )
+        return loaded if loaded.node is self.nodes[-1] else self.add(BUFFER, (), _bytes(0), name)
+
+    def store(
+        self, operands: Sequence[Value], view: View, type: TensorType, guards: Sequence[Guard] = ()
+    ) -> None:
+        with self._guarded(view, self._moved(view, type), guards) as (_, part):
+            done = replace(part, storage=Storage.umat)
+            self.add(STORE, operands, done, view.buffer.name, work=Work(writes=(part,)))
+
+    def forget(self, written: Collection[Buffer]) -> None:
+        for known in self.contents.maps:
+            for buffer in written:
+                known.pop(buffer, None)
+
+    def _content(self, buffer: Buffer) -> Value:
+        if buffer not in self.contents:
+            type = self.types.get(buffer) or _bytes(self.temporaries.get(buffer, _ANY_SIZE))
+            self.contents[buffer] = self.add(
+                BUFFER, (), replace(type, storage=Storage.umat), buffer.name
+            )
+        return self.contents[buffer]
+
+    def _type(self, type: TensorType) -> TensorType:
+        extents = tuple(map(self.own, type.extents))
+        shape = (sym.static_bound(self.own(size)) for size in type.shape)
+        return TensorType(type.dtype, tuple(shape), extents, Storage.umat)
+
+    def _moved(self, view: View, type: TensorType) -> TensorType:
+        storage = Storage.smem if view.buffer in self.private else Storage.gmem
+        return replace(self._type(type), dtype=_stored(view.dtype), storage=storage)
+
+    def _elements(self, view: View, type: TensorType, is_gather: bool) -> Value:
+        """Each once, though a stride of 0 repeats it."""
+        dims = [dim for dim, stride in enumerate(view.strides) if stride != 0 or is_gather]
+        strides = tuple(self.own(view.strides[dim]) for dim in dims)
+        offset = Var("picked", 0, _ANY_SIZE, VarKind.DATA) if is_gather else self.own(view.offset)
+        source, name = self._content(view.buffer), view.buffer.name
+        return self.add(STRIDED, [source], type.taking(dims), name, offset=offset, strides=strides)
+
+    @contextmanager
+    def _guarded(
+        self, view: View, type: TensorType, guards: Sequence[Guard]
+    ) -> Iterator[tuple[View, TensorType]]:
+        part = guarded_part(type.extents, guards)
+        with self.loops(part.loops), self.when(part.exists):
+            extents = tuple(map(self.own, part.lengths))
+            yield view.shifted(part.firsts), replace(type, extents=extents)

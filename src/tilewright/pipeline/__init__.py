@@ -1,0 +1,1 @@
+"""The one route from a traced function to a lowered program."""

@@ -1,0 +1,190 @@
+"""What a worker does: it builds a candidate, runs it on copies of the inputs, and times it."""
+
+from __future__ import annotations
+
+import functools
+import statistics
+import time
+from collections.abc import Callable, Mapping, Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+
+import numpy as np
+
+from tilewright.errors import ExecutionError
+from tilewright.lazy import Array
+from tilewright.runtime import toolchain
+from tilewright.runtime.memory import address, allocate
+
+if TYPE_CHECKING:
+    from tilewright.backends.cpu.program import CProgram
+
+_CHUNK = 1 << 16
+_SAMPLE_SECONDS = 1e-3
+_WARM_SECONDS = 0.01
+"""A call that takes longer needs no warming up."""
+_HOPELESS = 1.6
+"""One round settles the time of a candidate that is this many times slower than its rival."""
+_POISON = 0xFF
+"""Every byte of a result starts as this, which is a NaN in the usual floats."""
+
+
+class Data(NamedTuple):
+    names: list[str]
+    arguments: list[Array]
+    expected: list[Array]
+    bound: frozenset[int]
+    donated: frozenset[int]
+
+
+class Loaded(NamedTuple):
+    run: Callable[[], None]
+    """From the host's buffers to the host's buffers."""
+    repeat: Callable[[], object]
+    """The same work, with nothing around it."""
+
+
+class Code(Protocol):
+    """A candidate as it travels to a worker."""
+
+    @property
+    def aliases(self) -> Mapping[int, int]: ...
+
+    def build(self) -> Any: ...
+
+    def load(self, data: Data, buffers: list[Array]) -> Loaded: ...
+
+    def sample(
+        self, calls: Sequence[Callable[[], object]], seconds: float, rounds: int
+    ) -> list[float]:
+        """The seconds of each call, from turns that they take."""
+
+
+class CpuCode(NamedTuple):
+    program: CProgram
+    flags: tuple[str, ...]
+    threads: int
+    aliases: Mapping[int, int]
+
+    def build(self) -> None:
+        toolchain.build_library(self.program.source, toolchain.for_kernels(self.flags))
+
+    def load(self, data: Data, buffers: list[Array]) -> Loaded:
+        from tilewright.backends.cpu.native import Executable
+
+        addresses = [*map(address, buffers)]
+        weights = {at: addresses[at] for at in data.bound}
+        executable = Executable(self.program, self.flags, self.threads, weights, (len(buffers), 0))
+        run = functools.partial(executable.run, addresses, ())
+        return Loaded(run, run)
+
+    def sample(
+        self, calls: Sequence[Callable[[], object]], seconds: float, rounds: int
+    ) -> list[float]:
+        """Each is timed as a ratio to the first within a round, which cancels a drift in speed."""
+        once = [_timed(call, 1) for call in calls]
+        counts = [max(1, int(_SAMPLE_SECONDS / each)) for each in once]
+        turns = [once] if min(once) > _WARM_SECONDS else []
+        end = time.perf_counter() + seconds
+        while (len(turns) < rounds or time.perf_counter() < end) and not _is_settled(turns):
+            order = [(at + len(turns)) % len(calls) for at in range(len(calls))]
+            times = {at: _timed(calls[at], counts[at]) for at in order}
+            turns.append([times[at] for at in range(len(calls))])
+        times_of = [*zip(*turns, strict=True)]
+        return [statistics.median(times_of[0]) * _ratio(own, times_of[0]) for own in times_of]
+
+
+def _ratio(own: Sequence[float], first: Sequence[float]) -> float:
+    """The worse of two estimates, since noise seldom flatters both."""
+    paired = statistics.median(a / b for a, b in zip(own, first, strict=True))
+    return max(paired, min(own) / min(first))
+
+
+def _is_settled(turns: Sequence[Sequence[float]]) -> bool:
+    return bool(turns) and all(len(turn) == 2 and turn[1] > _HOPELESS * turn[0] for turn in turns)
+
+
+def _timed(call: Callable[[], object], count: int) -> float:
+    start = time.perf_counter()
+    for _ in range(count):
+        call()
+    return max(time.perf_counter() - start, 1e-9) / count
+
+
+class Rig:
+    """Candidates are known by a key, and all share one set of buffers."""
+
+    def __init__(self) -> None:
+        self._loaded: dict[str, tuple[Code, Loaded]] = {}
+
+    def build(self, code: Code) -> Any:
+        return code.build()
+
+    def set_up(self, data: Data) -> None:
+        self._data = data
+        self._inputs = [allocate(x.shape, x.dtype) for x in data.arguments]
+        self._outputs = [allocate(x.shape, x.dtype) for x in data.expected]
+        for copy, original in zip(self._inputs, data.arguments, strict=True):
+            copy[...] = original
+
+    def check(
+        self, key: str, code: Code, bounds: Sequence[tuple[float, float]] | None
+    ) -> list[Array] | None:
+        """Runs it once. Gives None if each result is within its absolute and relative `bounds`,
+        and otherwise the results, for a closer look."""
+        data = self._data
+        self._restore_donated()
+        for output in self._outputs:
+            _bytes(output)[...] = _POISON
+        results = [
+            np.ndarray(x.shape, x.dtype, self._inputs[code.aliases[at]])
+            if at in code.aliases
+            else x
+            for at, x in enumerate(self._outputs)
+        ]
+        loaded = code.load(data, [*self._inputs, *results])
+        self._loaded[key] = code, loaded
+        loaded.run()
+        for at, (name, copy) in enumerate(zip(data.names, self._inputs, strict=True)):
+            if at not in data.donated and not _is_same(copy, data.arguments[at]):
+                raise ExecutionError(f"it wrote to the argument `{name}`")
+        is_near = bounds is not None and all(map(_is_near, results, data.expected, bounds))
+        return None if is_near else results
+
+    def race(self, keys: Sequence[str], seconds: float, rounds: int) -> list[float]:
+        """Times candidates that were checked."""
+        self._restore_donated()
+        calls = [self._loaded[key][1].repeat for key in keys]
+        return self._loaded[keys[0]][0].sample(calls, seconds, rounds)
+
+    def drop(self, key: str) -> None:
+        self._loaded.pop(key, None)
+
+    def _restore_donated(self) -> None:
+        for at in self._data.donated:
+            self._inputs[at][...] = self._data.arguments[at]
+
+
+def _bytes(array: Array) -> Array:
+    return array.reshape(-1).view(np.uint8)
+
+
+def _is_same(first: Array, second: Array) -> bool:
+    word = np.uint8 if first.nbytes % 8 else np.uint64
+    return np.array_equal(_bytes(first).view(word), _bytes(second).view(word))
+
+
+def _is_near(actual: Array, expected: Array, bounds: tuple[float, float]) -> bool:
+    atol, rtol = bounds
+    if not atol and not rtol:
+        return _is_same(actual, expected)
+    actual, expected = actual.reshape(-1), expected.reshape(-1)
+    with np.errstate(all="ignore"):
+        for start in range(0, actual.size, _CHUNK):
+            got, right = (
+                x[start : start + _CHUNK].astype(np.float32, copy=False) for x in (actual, expected)
+            )
+            if not (np.abs(got - right) - rtol * np.abs(right) <= atol).all() and (
+                not np.allclose(got, right, rtol, atol, equal_nan=True)
+            ):
+                return False
+    return True
