@@ -18,8 +18,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 import tilewright as tw
-from tilewright import frontend, kernels
-from tilewright.backends.cuda import backend, compiled
+from tilewright import frontend, kernels, pipeline
+from tilewright.backends.base import Options
+from tilewright.backends.cuda.backend import CudaBackend
 from tilewright.backends.cuda.lowering.tiles import Choices
 from tilewright.backends.cuda.runtime import nvrtc, resources
 from tilewright.runtime import arrays
@@ -115,14 +116,20 @@ def ours(case):
     target = load_target(TARGETS[case.capability])
     function = frontend.trace(case.program, case.dims)
     choices = Choices(warps=case.warps, stages=case.stages)
-    code = compiled.GpuCode(backend.build(function, target, options=choices), target)
-    f = compiled.Simulated(function, {}, arrays.NUMPY, code, frozenset())
+    backend = CudaBackend(target, True, choices)
+    code = backend.generate(pipeline.run(function, Options(backend)))
+    f = backend.load(code, function, {}, arrays.NUMPY, frozenset())
     rng, params = np.random.default_rng(0), frontend.trace(case.program, case.sizes).body.params
     inputs = [rng.standard_normal(x.type.shape).astype(x.type.dtype.numpy) for x in params]
     actual, expected = (g(*inputs).astype(np.float32) for g in (f, tw.interpret(case.program)))
     np.testing.assert_allclose(actual, expected, rtol=2e-2, atol=2e-2)
     totals = tw.analyze(case.program, dims=case.sizes, target=target.name).to_dict()["totals"]
-    return function_of(code.sass, f.counts.launches[0].kernel.name), f.counts, totals, code
+    return (
+        function_of(backend.listing(code, "sass"), f.counts.launches[0].kernel.kernel.symbol),
+        f.counts,
+        totals,
+        code,
+    )
 
 
 def peers(python, cases):
@@ -158,12 +165,12 @@ def main():
     print("|---" * 9 + "|")
     for case, theirs in zip(cases, listings, strict=True):
         sass, counts, totals, code = ours(case)
-        assert "serialized" not in code.binary.log, code.binary.log
+        assert "serialized" not in (log := nvrtc.compile(code.source, code.architecture).log), log
         pairs = [f"{a} / {b}" for a, b in zip(describe(sass), describe(theirs), strict=True)]
         moved = counts.global_read_bytes + counts.global_write_bytes
         use = moved / 32 / (counts.global_read_sectors + counts.global_write_sectors)
         analyzed = totals["gmem_read_bytes"] + totals["gmem_write_bytes"]
-        cells = [case.name, code.plan.architecture, *pairs, counts.bank_conflicts, f"{use:.0%}"]
+        cells = [case.name, code.architecture, *pairs, counts.bank_conflicts, f"{use:.0%}"]
         print("|", " | ".join(map(str, [*cells, f"{moved:,} / {analyzed:,}"])), "|")
         if options.sass is not None:
             print("\n".join(["ours:", *main_loop(sass), "", "Triton's:", *main_loop(theirs)]))

@@ -21,9 +21,7 @@ import torch.nn.functional as F
 from timing import duration, print_header, print_row
 
 import tilewright as tw
-from tilewright import kernels, tf
-from tilewright.backends.cuda.backend import chip_of
-from tilewright.backends.cuda.compiled import find_target
+from tilewright import backends, kernels, tf
 from tilewright.backends.cuda.lowering.tile_sizes import attention_tiles, matmul_tile
 from tilewright.backends.cuda.lowering.tiles import Chip
 from tilewright.backends.cuda.runtime import timing
@@ -205,7 +203,9 @@ def main() -> int:
     parser.add_argument("--seconds", type=float, default=1, help="to time each row (default: 1)")
     args = parser.parse_args()
     try:
-        args.target = find_target(args.target, needs_gpu=not args.simulate)
+        backend = backends.find(args.target, simulate=args.simulate)
+        backend.require_device()
+        args.target = backend.target
         place = "Simulated on the CPU" if args.simulate else f"On {current_device()}"
     except tw.TilewrightError as error:
         sys.exit(str(error))
@@ -225,7 +225,7 @@ def main() -> int:
     print_header(["Kernel", "Sizes", *sides])
     torch.manual_seed(0)
     failures = 0
-    for case in cases(args.simulate, chip_of(args.target)):
+    for case in cases(args.simulate, backend.chip):
         if not args.only or case.name.split()[0] in args.only:
             try:
                 is_right, cells = measure(case, args, peers)

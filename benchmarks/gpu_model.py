@@ -20,13 +20,13 @@ from typing import NamedTuple
 from timing import print_header, print_row
 
 import tilewright as tw
-from tilewright import Tensor, func, tf
+from tilewright import Tensor, backends, func, pipeline, tf
 from tilewright.analysis import Analysis
 from tilewright.analysis.figures import Figures
 from tilewright.analysis.fused import fused_ns
 from tilewright.analysis.kernels import Kernel
-from tilewright.analysis.scheduled import as_scheduled
 from tilewright.analysis.timeline import Timing
+from tilewright.backends.base import Options
 from tilewright.frontend import trace
 from tilewright.ir import Function
 from tilewright.target import Figure, Target, load_target
@@ -127,7 +127,8 @@ def read_cases(path: str, all_scheduled: bool = False) -> tuple[list[Case], Coun
             shape = {name: int(size) if size.isdigit() else size for name, size in pairs}
             function = trace(PROGRAMS[row["op"]](row["dtype"], **shape))
             if all_scheduled or row["op"] in FUSED:
-                function = as_scheduled(function, load_target(f"nvidia.{row['device']}"))
+                backend = backends.find(f"nvidia.{row['device']}")
+                function = backend.work(function, pipeline.run(function, Options(backend)))
             cases.append(
                 Case(row["device"], row["op"], shape, function, 1e3 * float(row["time_us"]))
             )

@@ -10,6 +10,7 @@ import numpy as np
 
 from tilewright.backends.cpu.isa import FLAGS, find_isa
 from tilewright.runtime.toolchain import load_library
+from tilewright.target.host import host_cpu
 
 _SUMS, _TRIPS, _BYTES = 12, 10_000_000, 1 << 29
 _SOURCE = """
@@ -57,7 +58,7 @@ def _best_seconds(function: Callable, arrays: np.ndarray, count: int) -> float:
 
 
 def measure(threads: int) -> Roof:
-    isa = find_isa(None)
+    isa = find_isa(None, host_cpu())
     library = load_library(_SOURCE, [*FLAGS, *isa.flags, f"-DLANES={isa.lanes}"])
     sums, data = (np.full((threads, n), 0.5, np.float32) for n in (256, _BYTES // 4 // threads))
     flops = threads * _TRIPS * _SUMS * isa.lanes * 2

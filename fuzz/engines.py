@@ -7,7 +7,7 @@ import subprocess
 from pathlib import Path
 from unittest import mock
 
-from tilewright.backends.cpu import backend, native
+from tilewright.backends.cpu import native
 from tilewright.backends.cpu.isa import FLAGS, ISAS
 from tilewright.runtime.toolchain import find_compiler
 from tilewright.target.host import host_cpu
@@ -46,7 +46,7 @@ def _on_this_cpu(rng, flags):
     if rng.random() < 0.1 and "avx512" not in native_isas:
         isa, replaced["generic"] = "generic", ISAS["generic"]._replace(lanes=16)
     with (
-        mock.patch.object(backend, "FLAGS", (*FLAGS, *flags)),
+        mock.patch.object(native, "FLAGS", (*FLAGS, *flags)),
         mock.patch.object(native, "_MOST_COMPILERS", 1),
         mock.patch.dict(ISAS, replaced),
     ):

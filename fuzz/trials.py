@@ -92,13 +92,13 @@ def _compile(rng, program, options, show):
         unusual = question.legal[: rng.choice((2, 8, 64))]
         return rng.choice(unusual if unusual and rng.random() < 0.3 else question.usual)
 
-    def build(workload, schedule):
+    def code(workload, trace):
         lowered = workload.lower(answer)
         show(str(trace_of(lowered.sites)))
-        return lowered.code
+        return workload.backend.generate(lowered.program)
 
     try:
-        with mock.patch.object(Workload, "build", build if boldness else Workload.build):
+        with mock.patch.object(Workload, "code", code if boldness else Workload.code):
             return tw.compile(program, schedule="default", **options)
     except (tw.ProgramError, tw.ArgumentError) as error:
         cause = "under a drawn schedule" if boldness else "under the default schedule"

@@ -5,13 +5,13 @@ On a machine with a GPU that can run the code, each call runs there too, and the
 
 import numpy as np
 import pytest
+from lowering import generated
 
 import tilewright as tw
-from tilewright import frontend
-from tilewright.backends.cuda import backend, compiled
+from tilewright import backends, frontend
+from tilewright.backends.cuda import compiled
 from tilewright.backends.cuda.runtime import api, nvrtc
 from tilewright.runtime import arrays
-from tilewright.target import load_target
 
 A100 = "nvidia.a100_sxm"
 ARCHITECTURES = {
@@ -30,24 +30,21 @@ def need_nvrtc():
 def simulate(program, target=A100, **options):
     need_nvrtc()
     simulated = tw.compile(program, target=target, simulate=True, **options)
-    return _with_gpu(simulated, lambda: tw.compile(program, target=target, **options))
+    return _with_gpu(simulated, target, lambda: tw.compile(program, target=target, **options))
 
 
 def build(program, target=A100, dims=None, choices=None):
+    """The code, and what NVRTC makes of it."""
     need_nvrtc()
-    chip = load_target(target)
-    return compiled.GpuCode(
-        backend.build(frontend.trace(program, dims), chip, options=choices), chip
-    )
+    code = generated(program, target, dims, choices=choices)
+    return code, nvrtc.compile(code.source, code.architecture)
 
 
 def scheduled(program, target, choices=None):
     """As `simulate`, under these choices."""
-    need_nvrtc()
-    function, chip = frontend.trace(program), load_target(target)
-    code = compiled.GpuCode(backend.build(function, chip, options=choices), chip)
-    arguments = (function, {}, arrays.NUMPY, code, frozenset())
-    return _with_gpu(compiled.Simulated(*arguments), lambda: compiled.OnGpu(*arguments))
+    code, _ = build(program, target, choices=choices)
+    arguments = (code, frontend.trace(program), {}, arrays.NUMPY, frozenset())
+    return _with_gpu(compiled.Simulated(*arguments), target, lambda: compiled.OnGpu(*arguments))
 
 
 def opcodes(f):
@@ -55,10 +52,10 @@ def opcodes(f):
     return {row.opcode for row in f.counts.by_instruction}
 
 
-def _with_gpu(simulated, make_real):
+def _with_gpu(simulated, target, make_real):
     if not api.has_gpu():
         return simulated
-    own, present = simulated._code.target, compiled.find_target("cuda", needs_gpu=True)
+    own, present = backends.target_of(target), backends.target_of("cuda")
     wanted, capability = (target.get("chip.capability") for target in (own, present))
     fits = own.get("smem.bytes") <= present.get("smem.bytes")
     runs = wanted == capability or wanted < min(90, capability)

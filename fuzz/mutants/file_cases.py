@@ -12,13 +12,14 @@ from pathlib import Path
 import tilewright
 from mutants import raw
 from mutants.verdicts import OUTPUT, Case
+from tilewright import backends
 from tilewright.cli import main
-from tilewright.frontend import trace
-from tilewright.pipeline.workload import Workload
+from tilewright.pipeline import workload
 from tilewright.target import load_target, target_names
 from tilewright.target.loading import calibration_path
 from tilewright.target.spec import FIELDS
 from tilewright.tuning.database import Database
+from tilewright.tuning.lookup import task_of
 from tilewright.tuning.records import OK, Record, Trial
 
 _PROGRAM = b"""\
@@ -158,7 +159,7 @@ def _tuned():
     text = _schedule("rows", "cpu").decode()
     with _beside_the_program():
         program = tilewright.load("prog.py:rows")
-        task = Workload(program, {}, trace(program)).task
+        task = task_of(workload.prepare(program, backends.find()))
         with Database(Path("tuned.sqlite")) as database:
             database.add_task(task)
             trials = [Trial(text, "a", OK, 1e-5, False), Trial(text, "b", "wrong", None, False)]

@@ -15,6 +15,8 @@ class Span(NamedTuple):
     column: int = 0
     end_column: int = 0
     text: str = ""
+    scope: str = ""
+    """The modules and functions that it runs in, as in `layers.3.mlp`, once calls are inlined."""
 
     def __str__(self) -> str:
         return f"{self.file}:{self.line}:{self.column + 1}"

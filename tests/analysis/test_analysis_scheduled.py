@@ -1,6 +1,5 @@
 """The scheduled stage, against the simulator's counts and against figures found by hand."""
 
-import functools
 import json
 import os
 
@@ -14,7 +13,6 @@ from random_graphs import random_graph
 
 import tilewright as tw
 from tilewright import frontend
-from tilewright.backends.cuda import backend
 
 CAUSAL = (
     'tf.softmax(tf.where(tf.arange(300)[:, None] >= tf.arange(300), tf.matmul(x, y, b_layout="NK"),'
@@ -38,19 +36,21 @@ def plain(folder, expression, dtype, x, y):
     return program(folder, f"@func\ndef main({params}):\n    return {expression}\n")
 
 
-def scheduled(source, target, dims=None):
-    return tw.analyze(source, dims, target, stage="scheduled").to_dict()
+def scheduled(source, target, dims=None, **options):
+    return tw.analyze(source, dims, target, stage="scheduled", **options).to_dict()
 
 
 def moved(report):
     return report["totals"]["gmem_read_bytes"], report["totals"]["gmem_write_bytes"]
 
 
-def check_against_the_simulator(source, target, dims=None, arguments=None, precision="exact"):
+def check_against_the_simulator(
+    source, target, dims=None, arguments=None, precision="exact", **options
+):
     types = [param.type for param in frontend.trace(source, dims).body.params]
-    f = simulate(source, target, dims=dims)
+    f = simulate(source, target, dims=dims, **options)
     f(*arguments or (normal(*type.shape, dtype=type.dtype.numpy) for type in types))
-    report = scheduled(source, target, dims)
+    report = scheduled(source, target, dims, **options)
     assert moved(report) == (f.counts.global_read_bytes, f.counts.global_write_bytes)
     assert report["precision"] == precision
     assert report["totals"]["roofline_ns"] <= report["totals"]["predicted_ns"]
@@ -63,13 +63,13 @@ def test_its_bytes_are_those_that_the_kernels_move(tmp_path, name):
     assert sorted(k["name"] for k in report["kernels"]) == sorted(k.name for k in f.kernels)
 
 
-def test_the_copy_engine_and_a_load_that_two_blocks_share(tmp_path, monkeypatch):
+def test_the_copy_engine_and_a_load_that_two_blocks_share(tmp_path):
     check_against_the_simulator(plain(tmp_path, *PLAIN["causal attention"]), H200)
-    monkeypatch.setattr(backend, "Choices", functools.partial(backend.Choices, cluster=True))
+    schedule = "tilewright schedule 1\nmatmul0.cluster = yes"
     target = tmp_path / "small.toml"
     target.write_text(f'version = 1\nextends = "{H200}"\n[chip]\nunits = 2\n')
     source = plain(tmp_path, "x @ y", "f16", (500, 128), (128, 512))
-    (kernel,) = check_against_the_simulator(source, target)[0]["kernels"]
+    (kernel,) = check_against_the_simulator(source, target, schedule=schedule)[0]["kernels"]
     assert any("clusters" in note for note in kernel["notes"])
 
 

@@ -6,12 +6,11 @@ import pytest
 from commands import LINEAR, tilewright, write_program
 
 import tilewright as tw
-from tilewright import frontend
-from tilewright.backends.cpu import backend
+from tilewright import frontend, pipeline
+from tilewright.backends.cpu.compiled import Compiled
 from tilewright.checking import compare
 from tilewright.checking.reference import Reference
 from tilewright.checking.rounding import rounding_noise
-from tilewright.driver.compile import Compiled
 
 pytestmark = pytest.mark.usefixtures("scratch")
 
@@ -72,8 +71,9 @@ def test_right_code_passes_at_each_size(more):
 def test_a_miscompiled_program_fails(monkeypatch, right, wrong):
     words = ("check", write_program(right), "--dim", "n=37")
     assert tilewright(*words).status == 0
-    other, build = traced(right.replace(*wrong), "wrong.py", n=37), backend.build
-    monkeypatch.setattr(backend, "build", lambda function, **options: build(other, **options))
+    other, build = traced(right.replace(*wrong), "wrong.py", n=37), pipeline.run
+    monkeypatch.setattr(pipeline, "run", lambda function, *rest: build(other, *rest))
+    monkeypatch.setenv("TILEWRIGHT_CACHE_DIR", "spoiled")
     status, out, _ = tilewright(*words)
     assert status == 1
     assert "worst at [" in out

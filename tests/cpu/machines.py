@@ -10,9 +10,10 @@ from unittest import mock
 
 import numpy as np
 import pytest
+from lowering import code_of, workload_of
 
 import tilewright as tw
-from tilewright.backends.cpu import backend, native
+from tilewright.backends.cpu import native
 from tilewright.backends.cpu.isa import FLAGS, ISAS
 from tilewright.frontend import trace
 from tilewright.runtime import arrays
@@ -89,10 +90,11 @@ def neon(program, weights=None, threads=2, features=frozenset()):
         at: weights[p.name] for at, p in enumerate(function.params) if p.name in (weights or ())
     }
     with mock.patch.dict(ISAS, neon=ISAS["neon"].extended(features)):
-        build = backend.build(function, bound=frozenset(bound), isa="neon")
+        workload = workload_of(program, isa="neon", bound=[*(weights or ())])
+    build = code_of(workload)
     folder = _workshop().name
     binary = Path(tempfile.mkdtemp(dir=folder), "program")
-    command = [_CROSS_CC, "-static", "-pthread", *FLAGS, *build.isa.flags, "-o", binary]
+    command = [_CROSS_CC, "-static", "-pthread", *FLAGS, *workload.backend.isa.flags, "-o", binary]
     command += ["pool.o", "main.o", "-xc", "-", "-lm"]
     subprocess.run(command, input=build.source.encode(), cwd=folder, check=True)
 
@@ -100,8 +102,8 @@ def neon(program, weights=None, threads=2, features=frozenset()):
         buffers = [*buffers]
         for at in sorted(bound):
             buffers.insert(at, bound[at])
-        contents = [b.tobytes() for b in buffers] + [*map(bytes, build.code.packed_bytes)]
-        head = [0, threads, *[0] * build.code.status_words]
+        contents = [b.tobytes() for b in buffers] + [*map(bytes, build.packed_bytes)]
+        head = [0, threads, *[0] * build.status_words]
         words = [*head, *map(len, contents), *dims]
         numbers = np.array([len(words), len(head), len(head) + len(contents), *words], np.int64)
         given = numbers.tobytes() + b"".join(contents)

@@ -3,13 +3,13 @@
 import ml_dtypes
 import numpy as np
 import pytest
+from lowering import generated
 from machines import clang, neon
 from numpy.testing import assert_array_equal
 from programs import close, normal
 
 import tilewright as tw
 from tilewright import ConstTensor, DimVar, Tensor, func, tf
-from tilewright.backends.cpu import backend
 from tilewright.frontend import trace
 
 M, N, K = (DimVar(name, 1, 4096) for name in "mnk")
@@ -70,7 +70,7 @@ def test_scaled_int8_weights_stay_narrow(is_bound, group, repeats):
     assert sum("matmul" in kernel.summary for kernel in f.kernels) == 1
     assert "mul" in f.kernels[-1].summary.split(", ")
     if is_bound:
-        packed = backend.build(trace(linear, None), bound=frozenset({1, 2})).code.packed_bytes
+        packed = generated(linear, bound=[x.name for x in trace(linear).params[1:]]).packed_bytes
         assert len(f.kernels) == 1 and sum(packed) < 3 * w.size
     for m in ROWS:
         x = normal(m, 384)

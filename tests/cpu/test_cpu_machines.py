@@ -6,13 +6,13 @@ import subprocess
 import ml_dtypes
 import numpy as np
 import pytest
+from lowering import generated
 from machines import every_machine
 from numpy.testing import assert_array_equal
 from programs import close, normal
 
 from tilewright import ConstTensor, DimVar, Tensor, func, tf
-from tilewright.backends.cpu import backend
-from tilewright.frontend import trace
+from tilewright.backends.cpu.isa import FLAGS, ISAS
 from tilewright.runtime.toolchain import find_compiler
 
 M, N, K = (DimVar(name, 1, 4096) for name in "mnk")
@@ -68,8 +68,18 @@ def test_products(build):
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="needs a compiler for x86")
 @pytest.mark.parametrize("program", [sweeps, products], ids=["sweeps", "products"])
 def test_avx512_builds_on_any_x86_host(program, tmp_path):
-    build = backend.build(trace(program, None), isa="avx512")
-    command = [*find_compiler(), *build.flags, "-O1", "-xc", "-c", "-", "-o", tmp_path / "kernel.o"]
+    build = generated(program, isa="avx512")
+    command = [
+        *find_compiler(),
+        *FLAGS,
+        *ISAS["avx512"].flags,
+        "-O1",
+        "-xc",
+        "-c",
+        "-",
+        "-o",
+        tmp_path / "kernel.o",
+    ]
     done = subprocess.run(command, input=build.source, text=True, capture_output=True)
     assert (done.returncode, done.stderr) == (0, "")
 

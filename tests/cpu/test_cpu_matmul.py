@@ -12,11 +12,11 @@ import tracemalloc
 import ml_dtypes
 import numpy as np
 import pytest
+from lowering import generated
 from numpy.testing import assert_array_equal
 
 import tilewright as tw
 from tilewright import ConstTensor, DimVar, Tensor, func, tf
-from tilewright.backends.cpu import backend
 from tilewright.frontend import trace
 
 M, N, K, B = (DimVar(name, 0, 8192) for name in "mnkb")
@@ -170,7 +170,7 @@ def test_a_stack_of_weights_is_packed_only_where_every_trip_has_a_matrix():
         return y
 
     for dims, packed in (({"trips": 3}, True), (None, False)):
-        code = backend.build(trace(stack, dims), bound=frozenset({1})).code
+        code = generated(stack, None, dims, bound=[trace(stack).params[1].name])
         assert (sum(code.packed_bytes) >= 3 * 40 * 48 * 4) if packed else not code.packed_bytes
         x, w = whole(3, 2, 40), whole(3, 40, 48)
         assert_array_equal(tw.compile(stack, dims=dims, weights={"w": w})(x), (x @ w).sum(0))

@@ -36,8 +36,8 @@ def test_it_matches_the_interpreter(source):
 @pytest.mark.parametrize("target", [name for name in ARCHITECTURES if name != A100])
 @pytest.mark.parametrize("source", PROGRAMS)
 def test_it_compiles_with_open_sizes(source, target):
-    code = build(tw.load(f"{EXAMPLES}/{source}"), target)
-    assert f".target {ARCHITECTURES[target]}" in code.binary.ptx
+    _, binary = build(tw.load(f"{EXAMPLES}/{source}"), target)
+    assert f".target {ARCHITECTURES[target]}" in binary.ptx
 
 
 @pytest.mark.parametrize(

@@ -10,8 +10,8 @@ from test_cuda_products import product
 
 from tilewright import DimVar, Mesh, Tensor, func, kernels, tf, tile
 from tilewright.backends.cuda.lowering.tiles import Choices
-from tilewright.backends.cuda.plan import Launch, walk
 from tilewright.backends.cuda.runtime import packing
+from tilewright.lower.host import Launch, walk
 
 H200 = "nvidia.h200_sxm"
 FOUR_UNITS = 'version = 1\nextends = "nvidia.h200_sxm"\n[chip]\nunits = 4\n'
@@ -45,7 +45,7 @@ def test_matmul(dtype, a_layout, b_layout):
         assert not depth or uses(
             f, "wgmma.mma_async", "cp.async.bulk.tensor.2d.shared", "tensor.2d.global"
         )
-    assert "serialized" not in f._code.binary.log
+    assert "serialized" not in f._binary.log
 
 
 def test_persistent_clusters_share_their_loads(tmp_path):
@@ -100,7 +100,7 @@ def test_a_store_leaves_the_rest_of_its_rows_alone(width):
 
 def test_the_null_address_of_an_empty_tensor_gets_no_map():
     program = product(64, 64, DimVar("k", 0, 64) * 16, "f16")
-    plan = build(program, H200, choices=Choices(tile=(64, 64, 64))).plan
+    plan = build(program, H200, choices=Choices(tile=(64, 64, 64)))[0].program
     launch = next(step for step in walk(plan.body) if isinstance(step, Launch))
     slots = {buffer: at for at, buffer in enumerate(plan.arguments)}
     dispatch, encoded = packing.resolve(launch, dict.fromkeys(plan.dims, 0), slots), []
@@ -128,7 +128,7 @@ def test_attention(causal, width):
         for actual in each_schedule(f, q, k, v):
             close(actual, attend(q, k, v, causal), 4e-3)
         assert uses(f, "wgmma.mma_async", "cp.async.bulk.tensor", "bar.arrive")
-    assert "serialized" not in f._code.binary.log
+    assert "serialized" not in f._binary.log
 
 
 def test_decode():

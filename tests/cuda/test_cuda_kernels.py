@@ -8,6 +8,8 @@ from programs import close, normal
 
 import tilewright as tw
 from tilewright import kernels
+from tilewright.backends.cuda.runtime.resources import resources
+from tilewright.target import load_target
 
 HALF = {"f16": np.float16, "bf16": ml_dtypes.bfloat16, "f32": np.float32}
 TOLERANCE = {"f16": 4e-3, "bf16": 3e-2, "f32": 2e-5}
@@ -85,7 +87,7 @@ def test_decode(compiler):
 @pytest.mark.parametrize("target", ARCHITECTURES)
 @pytest.mark.parametrize("name", kernels.__all__)
 def test_each_compiles_without_spills(name, target):
-    code = build(getattr(kernels, name)(), target)
-    assert code.plan.architecture == ARCHITECTURES[target]
-    for kernel, used in code.resources.items():
-        assert "unaligned" in kernel or not used.spill_store_bytes
+    code, binary = build(getattr(kernels, name)(), target)
+    assert code.architecture == ARCHITECTURES[target]
+    for kernel, used in ((x, resources(binary, x, load_target(target))) for x in code.kernels):
+        assert "unaligned" in kernel.symbol or not used.spill_store_bytes

@@ -9,6 +9,7 @@ from programs import close, normal
 
 import tilewright as tw
 from tilewright import DimVar, Mesh, Tensor, ceildiv, func, tf, tile
+from tilewright.backends.cuda.runtime.resources import sass
 
 
 def test_a_query_in_row_0_of_a_shared_tile():
@@ -174,10 +175,10 @@ def test_offsets_are_wide_only_where_they_must_be():
                 at = g.unit * 4096
                 return tf.insert_slice(x, x[at : at + 4096] * 2, (at,))
 
-        return build(doubled)
+        return build(doubled)[0]
 
     narrow, wide = doubled(1 << 20), doubled(3 << 30)
-    assert "(long long)unit" in wide.plan.source and "(long long)unit" not in narrow.plan.source
+    assert "(long long)unit" in wide.source and "(long long)unit" not in narrow.source
     assert re.search(r"mul\.wide\.[su]32 .*, 4096;|shl\.b64 .*, 1[23];", wide.binary.ptx)
 
 
@@ -191,7 +192,7 @@ def test_an_index_from_a_tensor_stays_on_the_device():
     expected = cache.copy()
     expected[7] = row
     np.testing.assert_array_equal(f(cache, row, 7), expected)
-    assert all(type(step).__name__ == "Launch" for step in f._code.plan.body)
+    assert all(type(step).__name__ == "Launch" for step in f._code.program.body)
     with pytest.raises(tw.ExecutionError, match="index 50 is out of range"):
         f(cache, row, 50)
 
@@ -231,4 +232,4 @@ def test_a_clamp_is_not_fused_with_the_comparison_after_it():
 
     x, f = np.arange(-5, 14, dtype=np.int32), simulate(marked, "nvidia.h200_sxm")
     np.testing.assert_array_equal(f(x), np.where(x >= 4, -1, np.maximum(x, 0)))
-    assert not re.search(r"VIMNMX\S* \w+, P\d", f._code.sass)
+    assert not re.search(r"VIMNMX\S* \w+, P\d", sass(f._binary))

@@ -44,7 +44,7 @@ def test_a_small_batch_on_a_limited_chip(tmp_path):
     (kernel,) = f.kernels
     assert kernel.shared_bytes <= 49152 and kernel.threads <= 1024
     assert f.counts.tensor_core_flops == 2 * 100 * 32**3
-    assert ".target sm_89" in f._code.binary.ptx
+    assert ".target sm_89" in f._binary.ptx
 
 
 def test_sizes_that_nothing_divides():
@@ -66,7 +66,7 @@ def test_each_layout_with_open_sizes(dtype, a_layout, b_layout):
         a, b = normal(m, k, dtype=own), normal(k, n, dtype=own)
         actual = f(a if a_layout == "MK" else a.T, b if b_layout == "KN" else b.T)
         close(actual, a.astype(float) @ b.astype(float), 1e-4)
-    assert ("mma.sync" in f._code.binary.ptx) == (dtype == "bf16")  # never TF32 unasked
+    assert ("mma.sync" in f._binary.ptx) == (dtype == "bf16")  # never TF32 unasked
 
 
 @pytest.mark.parametrize("b_layout", ["KN", "NK"])

@@ -34,7 +34,7 @@ def in_group(count, native, case, *args):
 def interpreted():
     from tilewright.distributed.runtime import tensors as memory
     from tilewright.distributed.runtime.machine import Piece
-    from tilewright.distributed.runtime.pieces import Backend
+    from tilewright.distributed.runtime.pieces import Compiler
 
     def piece(self, function, bound, donated):
         ir.verify(function)
@@ -54,7 +54,7 @@ def interpreted():
 
         return Piece(run, (), {}, frozenset(), "", ())
 
-    return mock.patch.object(Backend, "piece", piece)
+    return mock.patch.object(Compiler, "piece", piece)
 
 
 def call(group, make, *arrays, batched=False, **options):

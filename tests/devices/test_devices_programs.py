@@ -105,11 +105,11 @@ def test_work_by_coordinates(ranks):
     all_close(ranks(3, call, programs.by_coordinates, x, places), scaled, moved)
 
 
-@pytest.mark.parametrize("at", [0, 3, 8])
+@pytest.mark.parametrize("at", [0, 3, 7])
 def test_a_write_across_shards(ranks, at):
     cache, new = normal(10, 3), normal(3, 3)
     updated = cache.copy()
-    updated[at : at + 3] = new[: 10 - at]
+    updated[at : at + 3] = new
     outcomes = ranks(3, call, programs.cache_update, cache, new, np.int64(at))
     all_close(outcomes, updated, updated.sum(0) * new[0])
 

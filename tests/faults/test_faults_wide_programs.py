@@ -1,5 +1,7 @@
 """Thousands of arguments or results cost a row of a table each, and no kernel of their own."""
 
+import re
+
 import numpy as np
 import pytest
 
@@ -20,8 +22,8 @@ def listed(count, template):
     return ", ".join(template.format(at) for at in range(count))
 
 
-def kernel_names(f):
-    return {kernel.name for kernel in getattr(f, "kernels", ())}
+def symbols(f):
+    return set(re.findall(r"\b\w+_k\d+\b", getattr(f, "source", "")))
 
 
 @pytest.mark.parametrize(("op", "axis"), [("concat", 0), ("concat", 1), ("stack", 2)])
@@ -31,7 +33,7 @@ def test_joins_of_an_open_size(backend, tmp_path, op, axis):
     f = backend(load(tmp_path, ['(N, 3), "f32"'] * 20, body))
     expected = (np.stack if op == "stack" else np.concatenate)(arrays, axis)
     np.testing.assert_array_equal(f(*arrays), expected)
-    assert len(kernel_names(f)) <= 4
+    assert len(symbols(f)) <= 4
 
 
 def test_a_join_of_many_sizes(backend, tmp_path):
@@ -39,7 +41,7 @@ def test_a_join_of_many_sizes(backend, tmp_path):
     body = f"return tf.concat([{listed(24, 'x{}')}], axis=1)"
     f = backend(load(tmp_path, [f'{x.shape}, "i16"' for x in arrays], body))
     np.testing.assert_array_equal(f(*arrays), np.concatenate(arrays, 1))
-    assert len(kernel_names(f)) <= 4
+    assert len(symbols(f)) <= 4
 
 
 @pytest.mark.parametrize(
@@ -64,7 +66,7 @@ def test_results_that_differ_in_a_number(backend, tmp_path, dtype, ours, numpy):
     f = backend(load(tmp_path, [f'(6, 20), "{dtype}"'], f"return {listed(20, ours)}"))
     for constant, result in enumerate(f(x)):
         np.testing.assert_array_equal(result, numpy(x, constant))
-    assert len(kernel_names(f)) <= 8
+    assert len(symbols(f)) <= 8
 
 
 def test_the_c_of_a_long_line_grows_by_little_for_each_argument(tmp_path):

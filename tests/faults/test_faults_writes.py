@@ -7,13 +7,14 @@ import struct
 import numpy as np
 import pytest
 from commands import tilewright
+from lowering import workload_of
 from numpy.testing import assert_array_equal
 
 import tilewright as tw
 from tilewright import DimVar, Mesh, Tensor, ceildiv, frontend, func, kernels, tf, tile
-from tilewright.backends.cpu import backend as cpu
 from tilewright.distributed import program as devices
 from tilewright.ir import print_function
+from tilewright.schedule.trace import Trace
 
 N = DimVar("n", 1, 4096)
 Scalar, Rows = Tensor[(), "i64"], Tensor[(64, 4), "f32"]
@@ -298,7 +299,7 @@ def _in_equal_shares(x: Tensor[(N, 4), "f32"]):
 )
 def test_a_tensor_that_is_proved_written_is_not_zeroed(program):
     passes = {}
-    cpu.build(frontend.trace(program), observe=passes.__setitem__)
+    workload_of(program).replay(Trace(), passes.__setitem__)
     assert "empty=True" in print_function(passes["simplify"])
     assert "empty=True" not in print_function(passes["drop_overwritten"])
 

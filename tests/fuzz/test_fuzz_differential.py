@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 from trials import Wrong, run_trial
 
-from tilewright.driver.compile import Compiled
+from tilewright.backends.cpu.compiled import Compiled
 
 SCRIPT = Path(__file__).parents[2] / "fuzz" / "differential.py"
 

@@ -1,16 +1,14 @@
-"""Plans written by hand, so that the runtime is tested apart from the compiler."""
+"""Host programs written by hand, so that the runtime is tested apart from the compiler."""
 
 import numpy as np
 
 from tilewright import ConstTensor, DimVar, Tensor, frontend, func, sym, tf
-from tilewright.backends.cuda import compiled
-from tilewright.backends.cuda.plan import For, If, Kernel, Launch, Plan, Scalar
+from tilewright.backends.cuda.program import CudaCode, CudaKernel, Scalar
 from tilewright.errors import Span
 from tilewright.ir import DType
-from tilewright.lower.buffers import Buffer, View
-from tilewright.lower.host import Check, Read
+from tilewright.lower.buffers import Buffer, Frame, View
+from tilewright.lower.host import Check, For, HostProgram, If, Launch, Read
 from tilewright.runtime.arrays import NUMPY
-from tilewright.target import load_target
 
 N = DimVar("n", 0, 4096)
 LINE = Span("model.py", 12, 4, 9, "    y = x")
@@ -72,10 +70,18 @@ class Hand:
         self.x, self.w, self.y, self.z, self.tmp, self.status = map(
             Buffer, ("x", "w", "y", "z", "tmp", "status")
         )
+        self.tmp.sizes, self.status.sizes = [4 * self.n], [24]
 
-    def launch(self, name, *arguments, shared=0):
-        kernel = Kernel(name, LINE._replace(line=3), name, 64, shared)
-        return Launch(kernel, sym.ceildiv(self.n, 64), arguments)
+    def launch(self, name, *arguments, shared=0, blocks=None, threads=64, line=3):
+        kernel = CudaKernel(
+            symbol=name,
+            arguments=arguments,
+            buffers=tuple(x for x in arguments if isinstance(x, Buffer)),
+            blocks=blocks or sym.ceildiv(self.n, 64),
+            threads=threads,
+            shared_bytes=shared,
+        )
+        return Launch(kernel, name, LINE._replace(line=line), name)
 
     def add(self, a, b, y, extra=0):
         return self.launch("add", Scalar(self.n + extra, 32), a, b, y)
@@ -85,14 +91,21 @@ class Hand:
 
     def code(self, body, architecture="sm_80", aliases=None, checks=()):
         buffers = (self.x, self.w, self.y, self.z)[: 2 + len(self.function.body.results)]
-        workspace = {self.tmp: 4 * self.n}
-        parts = (buffers, (self.n,), workspace, body, aliases or {}, self.status, 3, checks)
-        plan = Plan(SOURCE, architecture, *parts, {ADD_LINE: LINE})
-        return compiled.GpuCode(plan, load_target("nvidia.a100_sxm"))
+        parts = (
+            buffers,
+            (self.n,),
+            Frame([self.tmp]),
+            body,
+            aliases or {},
+            (),
+            self.status,
+            checks,
+        )
+        return CudaCode(HostProgram(*parts), SOURCE, architecture, {ADD_LINE: LINE})
 
     def finish(self, kind, body, weights=None, **options):
         donated = frozenset(options.get("aliases", {}).values())
-        return kind(self.function, weights or {}, NUMPY, self.code(body, **options), donated)
+        return kind(self.code(body, **options), self.function, weights or {}, NUMPY, donated)
 
 
 def add(kind, **options):
@@ -142,8 +155,9 @@ def repeated(kind):
 def picked(kind):
     """2 * x[at]"""
     h = Hand(indexed)
-    pick = h.launch("pick", Scalar(h.n, 32), h.x, h.w, h.tmp, h.status)._replace(blocks=1)
-    pick = pick._replace(kernel=Kernel("pick", LINE, "pick", 1, 0))
+    pick = h.launch(
+        "pick", Scalar(h.n, 32), h.x, h.w, h.tmp, h.status, blocks=1, threads=1, line=12
+    )
     double = h.launch("twice", h.tmp, Scalar(1, 64), h.y)
     return h.finish(kind, [pick, double], checks=(Require("index {} is outside 0 to {}"),))
 

@@ -9,7 +9,7 @@ import pytest
 from hand_plans import ramp
 
 import tilewright as tw
-from tilewright.backends.cuda import compiled
+from tilewright.backends import target_of
 from tilewright.backends.cuda.compiled import OnGpu
 from tilewright.backends.cuda.runtime import timing, transfer
 from tilewright.backends.cuda.runtime.api import has_gpu
@@ -54,21 +54,21 @@ def test_with_no_gpu_the_error_points_to_the_simulator():
     f = hand.add(OnGpu)
     with pytest.raises(tw.ToolchainError, match=r"(?s)there is no GPU.*--simulate.*simulate=True"):
         f(ramp(9), ramp(9))
-    assert compiled.find_target("cuda", needs_gpu=False).name == "nvidia.a100_sxm"
+    assert target_of("cuda").name == "nvidia.a100_sxm"
 
 
 def test_the_present_gpu_as_a_target(mock):
     mock.capabilities = (86, 90, 75)
-    a10 = compiled.find_target("cuda", needs_gpu=True)
+    a10 = target_of("cuda")
     limits = [a10.get(key) for key in ("chip.capability", "chip.units", "smem.bytes")]
     assert (a10.description, limits) == ("NVIDIA A10", [86, 72, 101376])
     assert a10.get("gmem.bandwidth") == pytest.approx(600e9, rel=0.01)  # the datasheet's figures
     assert a10.get("vector.f32") == pytest.approx(31.2e12, rel=0.01)
     with device(1):
-        h200 = compiled.find_target("cuda", needs_gpu=True)
+        h200 = target_of("cuda")
     assert "nvidia.h200_sxm" in h200.figures["matrix.bf16"].source
     with device(2), pytest.raises(tw.ArgumentError, match="Tesla T4 is sm_75"):
-        compiled.find_target("cuda", needs_gpu=True)
+        target_of("cuda")
 
 
 def test_events_time_the_kernels_and_not_the_flush(mock):

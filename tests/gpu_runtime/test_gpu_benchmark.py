@@ -8,7 +8,6 @@ from pathlib import Path
 import pytest
 
 from tilewright import kernels
-from tilewright.target import load_target
 
 
 @pytest.fixture
@@ -46,7 +45,7 @@ def test_a_timed_row(script, torch, mock, monkeypatch):
 
     case = next(
         case
-        for case in script.cases(True, script.chip_of(load_target("nvidia.a100_sxm")))
+        for case in script.cases(True, script.backends.find("nvidia.a100_sxm").chip)
         if case.name == "softmax"
     )
     args = argparse.Namespace(simulate=False, target="cuda", seconds=0)

@@ -45,12 +45,12 @@ def test_emit_gives_each_form():
     assert tilewright("emit", source, *A100).out == f.source
     for form, words in {
         "plan": f"{name}<<<",
-        "ptx": f".entry {name}",
+        "ptx": ".entry twice_",
         "resources": "spills     none",
     }.items():
         assert words in tilewright("emit", source, *A100, "--format", form).out
     assert tilewright("emit", source, *A100, "-o", "twice.cubin") == (0, "", "")
-    assert Path("twice.cubin").read_bytes() == f._code.binary.cubin
+    assert Path("twice.cubin").read_bytes() == f._binary.cubin
     report = tilewright("emit", source, *A100, "--json").json()
     assert (report["cuda"], report["architecture"]) == (f.source, "sm_80")
     assert 0 < report["kernels"][0]["registers"] < 256
@@ -65,7 +65,7 @@ def test_dispatches_say_what_they_hold_and_why_they_end():
     lines = tilewright("emit", source, *A100, "--dispatches").out.splitlines()
     kernels = tw.compile(tw.load(source), "nvidia.a100_sxm").kernels
     assert lines[0] == f"{len(kernels)} dispatches"
-    assert lines[1].startswith("1. matmul0 at ") and lines[1].endswith("matmul, exp")
+    assert lines[1].startswith("1. f.matmul at ") and lines[1].endswith("matmul, exp")
     assert lines[2].startswith("   stored because a matmul reads it")
 
 

@@ -6,7 +6,7 @@ import sys
 import pytest
 
 import tilewright as tw
-from tilewright.backends.cuda.plan import Kernel
+from tilewright.backends.cuda.program import CudaKernel
 from tilewright.backends.cuda.runtime import nvrtc, resources
 from tilewright.errors import InternalError
 from tilewright.target import load_target
@@ -59,7 +59,9 @@ def test_registers_and_spills_agree_with_the_machine_code():
     except tw.ToolchainError as error:
         pytest.skip(error.message)
     for name, code in re.findall(r"Function : (\w+)(.*?)\.{10}", sass, re.DOTALL):
-        found = resources.resources(binary, Kernel(name, None, "", 1024, 0), A100)
+        found = resources.resources(
+            binary, CudaKernel(symbol=name, arguments=(), threads=1024), A100
+        )
         highest = max(map(int, re.findall(r"\bR(\d+)", code)))
         assert highest < found.registers <= min(32, highest + 4)
         assert found.spill_store_bytes == 4 * code.count("STL ")

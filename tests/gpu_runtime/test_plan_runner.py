@@ -7,7 +7,7 @@ from hand_plans import LINE, ramp
 
 import tilewright as tw
 from tilewright.backends.cuda.compiled import OnGpu, Simulated
-from tilewright.backends.cuda.plan import Scalar
+from tilewright.backends.cuda.program import Scalar
 from tilewright.backends.cuda.runtime import packing
 
 
@@ -69,7 +69,7 @@ def test_arguments_are_packed_as_c_lays_them_out():
     ]
     assert (dispatch.blocks, dispatch.offsets) == (3, (0, 8, 16, 20, 24))
     with pytest.raises(tw.ArgumentError, match="2,147,483,648 blocks"):
-        packing.resolve(launch._replace(blocks=2**31), {h.n: 1}, {h.x: 0})
+        packing.resolve(h.launch("any", blocks=2**31), {h.n: 1}, {h.x: 0})
 
 
 @pytest.mark.parametrize(

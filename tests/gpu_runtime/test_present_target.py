@@ -2,7 +2,7 @@
 
 import pytest
 
-from tilewright.driver.analyze import any_target
+from tilewright.backends import target_of
 
 
 @pytest.mark.parametrize(
@@ -28,7 +28,7 @@ def test_its_rates_are_those_of_its_kind(
     chip = (name, units, 1536, 24, 101376, mhz * 1000, 14001000, 512)
     monkeypatch.setitem(mock_driver._CHIPS, capability, chip)
     mock.capabilities = (capability,)
-    target = any_target("cuda")
+    target = target_of("cuda")
     assert target.rate("flop", "matrix", "bf16") == pytest.approx(dense_bf16, rel=0.05)
     assert target.get("link.bandwidth") == link
     assert bool(target.get("matrix.fp8e4m3")) == (capability >= 89)

@@ -1,6 +1,8 @@
-"""A folder imports only from those above it, and none imports the root package."""
+"""The order of the folders, and what may import what."""
 
 import ast
+import functools
+import graphlib
 from pathlib import Path
 
 import pytest
@@ -17,52 +19,89 @@ LAYERS = (
     {"frontend"},
     {"kernels"},
     {"interp"},
-    {"analysis"},
     {"schedule"},
-    {"devices"},
     {"lower"},
-    {"backends"},
+    {"cost"},
+    {"analysis"},
     {"ptxsim"},
     {"runtime"},
-    {"export"},
-    {"driver"},
+    {"backends"},
+    {"pipeline"},
+    {"distributed"},
+    {"checking"},
     {"tuning"},
-    {"compat", "torch"},
+    {"driver"},
+    {"calibration", "compat", "torch"},
+    {"loader"},
     {"report"},
     {"cli"},
     {"__init__", "__main__"},
 )
 DEPTH = {name: depth for depth, names in enumerate(LAYERS) for name in names}
+BACK_ENDS = ("backends.cpu", "backends.cuda")
 
 
-def imported_parts(path):
-    """The line and the top folder of each import of ours, those inside functions too."""
-    package = ["tilewright", *path.relative_to(PACKAGE).parts[:-1]]
-    for node in ast.walk(ast.parse(path.read_bytes())):
-        names = []
-        if isinstance(node, ast.Import):
-            names = [alias.name.split(".") for alias in node.names]
-        elif isinstance(node, ast.ImportFrom):
-            base = package[: len(package) + 1 - node.level] if node.level else []
-            module = base + (node.module.split(".") if node.module else [])
-            names = [[*module, alias.name] for alias in node.names]
-        for top, part, *_ in ([*name, "__init__"] for name in names):
-            if top == "tilewright":
-                yield node.lineno, part if part in DEPTH else "__init__"
+@functools.cache
+def imports():
+    """For each module, the line and the module of each import of ours, even inside a function."""
+    paths = {
+        ".".join(path.relative_to(PACKAGE).with_suffix("").parts).removesuffix(".__init__"): path
+        for path in PACKAGE.rglob("*.py")
+    }
+
+    def module(name):
+        while name and name not in paths:
+            name = name.rpartition(".")[0]
+        return name or "__init__"
+
+    def names(node):
+        if isinstance(node, ast.ImportFrom):
+            assert not node.level, "imports are absolute"
+            return [f"{node.module}.{alias.name}" for alias in node.names]
+        return [alias.name for alias in node.names] if isinstance(node, ast.Import) else []
+
+    return {
+        own: [
+            (node.lineno, module(name.partition(".")[2]))
+            for node in ast.walk(ast.parse(path.read_bytes()))
+            for name in names(node)
+            if name.partition(".")[0] == "tilewright"
+        ]
+        for own, path in paths.items()
+    }
+
+
+def folder(module):
+    return module.partition(".")[0]
 
 
 def test_every_folder_has_a_layer():
-    parts = {path.relative_to(PACKAGE).parts[0] for path in PACKAGE.rglob("*.py")}
-    assert {part.removesuffix(".py") for part in parts} == set(DEPTH)
+    assert set(map(folder, imports())) == set(DEPTH)
 
 
-@pytest.mark.parametrize("own", sorted(DEPTH))
-def test_imports_only_go_up(own):
-    paths = [*PACKAGE.glob(f"{own}.py"), *PACKAGE.glob(f"{own}/**/*.py")]
+def test_imports_only_go_up():
     wrong = [
-        f"{path.relative_to(PACKAGE)}:{line} imports {part}"
-        for path in paths
-        for line, part in imported_parts(path)
-        if part != own and DEPTH[part] >= DEPTH[own]
+        f"{own}:{line} imports {other}"
+        for own, found in imports().items()
+        for line, other in found
+        if folder(other) != folder(own) and DEPTH[folder(other)] >= DEPTH[folder(own)]
     ]
     assert not wrong
+
+
+def test_no_modules_import_each_other_in_a_circle():
+    graph = {own: {other for _, other in found} - {own} for own, found in imports().items()}
+    assert len([*graphlib.TopologicalSorter(graph).static_order()]) == len(graph)
+
+
+@pytest.mark.parametrize("back_end", BACK_ENDS)
+def test_only_the_registry_names_a_back_end(back_end):
+    def is_inside(module):
+        return f"{module}.".startswith(f"{back_end}.")
+
+    outside = {own: found for own, found in imports().items() if not is_inside(own)}
+    assert not [own for own, found in outside.items() for _, other in found if is_inside(other)]
+    texts = {path: path.read_text("utf-8") for path in PACKAGE.rglob("*.py")}
+    own_folder = PACKAGE.joinpath(*back_end.split("."))
+    naming = [x for x, text in texts.items() if back_end in text and own_folder not in x.parents]
+    assert naming == [PACKAGE / "backends" / "__init__.py"]

@@ -2,12 +2,11 @@
 
 import numpy as np
 import pytest
+from lowering import generated
 from numpy.testing import assert_array_equal
 
 import tilewright as tw
 from tilewright import DimVar, Mesh, Tensor, Topology, func, tf, tile
-from tilewright.backends.cpu import backend
-from tilewright.frontend import trace
 from tilewright.lower.arena import plan_arena
 
 N = DimVar("n", 1, 100)
@@ -132,7 +131,7 @@ def test_temporaries_that_are_never_live_together_share_memory():
             x = ((x @ x) @ (x @ x.T) @ w) @ w.T
         return x
 
-    program, x_bytes = backend.build(trace(chain, None)).host, 64 * 64 * 4
+    program, x_bytes = generated(chain).program, 64 * 64 * 4
     arena = plan_arena(program.frame, program.body, lambda size: size)
     assert arena.fixed_bytes <= 4 * x_bytes < sum(slot.sizes[0] for slot in program.frame.slots)
     x, w = (

@@ -3,14 +3,11 @@
 import gpus
 import numpy as np
 import pytest
+from lowering import generated
 from numpy.testing import assert_array_equal
 
 import tilewright as tw
 from tilewright import ConstTensor, DimVar, Tensor, func, tf
-from tilewright.backends.cpu import backend
-from tilewright.frontend import trace
-from tilewright.lower import host
-from tilewright.schedule.strategy import apply_strategy
 
 M, N = DimVar("m", 1, 1000), DimVar("n", 1, 1000)
 
@@ -54,15 +51,17 @@ def test_dispatches_on_a_gpu(strategy, dispatches, target):
     assert len(f.counts.launches) == dispatches
 
     large = tw.compile(product(999, 777, 3999), target, matmul_strategy=strategy)
-    plan = large._code.plan
+    plan = large._code.program
     assert len(large.kernels) == dispatches
-    assert plan.arguments[-1] in plan.body[-1].arguments
-    assert len(plan.workspace) == dispatches - 1  # the two operands and the product, in whole tiles
+    assert plan.arguments[-1] in plan.body[-1].written
+    assert (
+        len(plan.frame.slots) == dispatches - 1
+    )  # the two operands and the product, in whole tiles
 
 
 def test_the_unpack_writes_straight_into_the_result():
-    program = backend.build(apply_strategy(trace(ragged, None), "pack")).host
-    *_, product, unpack = (statement.nest for statement in host.walk(program.body))
+    program = generated(ragged, matmul_strategy="pack").program
+    *_, product, unpack = (launch.kernel.body.nest for launch in program.body)
     assert [product.extents[axis] for axis in product.kept] == [8, 16, 128, 256]
     assert unpack.out.buffer is program.arguments[-1]
 

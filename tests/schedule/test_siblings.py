@@ -3,11 +3,11 @@
 import numpy as np
 import pytest
 from gpus import simulate
+from lowering import generated
 from programs import close, normal
 
 import tilewright as tw
-from tilewright import ConstTensor, DimVar, Tensor, frontend, func, tf
-from tilewright.backends.cpu import backend
+from tilewright import ConstTensor, DimVar, Tensor, func, tf
 
 ROWS, DEPTH, WIDTH = DimVar("rows", 1, 4096), 72, 90
 X, W = Tensor[(ROWS, DEPTH), "f32"], Tensor[(DEPTH, WIDTH), "f32"]
@@ -33,7 +33,7 @@ def test_each_result_gets_its_own_epilogue(compiler):
 
 
 def test_they_are_one_kernel_on_both_back_ends():
-    assert len(backend.build(frontend.trace(projections)).host.body) == 1
+    assert len(generated(projections).launches) == 1
     f = simulate(projections)
     f(*operands(40))
     assert len(f.counts.launches) == 1

@@ -4,12 +4,12 @@ import math
 
 import numpy as np
 import pytest
-from gpus import build, simulate
+from gpus import simulate
+from lowering import generated
 from programs import close, normal
 
 import tilewright as tw
-from tilewright import DimVar, Tensor, frontend, func, sym, tf
-from tilewright.backends.cpu import backend
+from tilewright import DimVar, Tensor, func, sym, tf
 
 S, L = DimVar("s", 1, 1 << 15), DimVar("l", 1, 1 << 15)
 HEADS, WIDTH, SCALE = 2, 32, 32**-0.5
@@ -53,12 +53,11 @@ def operands(queries, keys, heads=HEADS, dtype=np.float16):
 
 def scratch_bytes(program, size):
     """Of the larger back end, with every open dimension at `size`."""
-    function = frontend.trace(program)
-    sizes = dict.fromkeys(function.dims, size)
-    slots = [*(n for slot in backend.build(function).host.frame.slots for n in slot.sizes)]
-    plan = build(program).plan
-    on_gpu = sum(sym.evaluate(n, dict.fromkeys(plan.dims, size)) for n in plan.workspace.values())
-    return max(sum(sym.evaluate(n, sizes) for n in slots), on_gpu)
+    lowered = (generated(program, target).program for target in ("cpu", "nvidia.a100_sxm"))
+    return max(
+        sum(sym.evaluate(slot.bytes, dict.fromkeys(each.dims, size)) for slot in each.frame.slots)
+        for each in lowered
+    )
 
 
 @pytest.fixture(params=["cpu", "cuda"])

@@ -10,12 +10,12 @@ import tempfile
 from pathlib import Path
 
 import numpy as np
+from lowering import code_of, workload_of
 from programs import close, normal
 
 import tilewright as tw
 from tilewright import Tensor, func
-from tilewright.backends.cuda.compiled import GpuCode
-from tilewright.driver.compile import prepare
+from tilewright.backends.cuda.runtime.resources import resources
 from tilewright.target import Figure, load_target
 from tilewright.tuning.space import Space
 
@@ -44,8 +44,7 @@ def batched():
 
 
 def space_of(program, target=None, dims=None, weights=None, cost=lambda site: 1.0):
-    options = ((), None, None, False)
-    return Space(prepare(program, target, dims, weights, *options, needs_gpu=False)[0], cost)
+    return Space(workload_of(program, target, dims, weights=weights), cost)
 
 
 def draw(space, count, seed=0):
@@ -58,16 +57,17 @@ def draw(space, count, seed=0):
 
 
 def check_lowers(space, schedule):
-    plan, target = space.workload.build(schedule), space.workload.gpu
-    for kernel in plan.kernels:
+    code, target = code_of(space.workload, schedule), space.workload.backend.target
+    for kernel in code.kernels:
         assert kernel.shared_bytes <= target.get("smem.bytes"), schedule
         assert kernel.threads <= THREADS and kernel.threads % 32 == 0, schedule
-    return plan
+    return code
 
 
 def check_compiles(space, schedule):
     """Gives whether it spills."""
-    used = GpuCode(check_lowers(space, schedule), space.workload.gpu).resources.values()
+    code, backend = check_lowers(space, schedule), space.workload.backend
+    used = [resources(backend.build(code), kernel, backend.target) for kernel in code.kernels]
     for own in used:
         assert own.registers <= 255 and own.registers * own.threads <= 65536, schedule
         assert own.blocks_per_sm >= 1, schedule

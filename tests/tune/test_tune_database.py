@@ -11,11 +11,15 @@ from pathlib import Path
 
 import pytest
 from commands import tilewright
+from lowering import code_of, workload_of
 from sampling import matmul, space_of
 
 import tilewright as tw
+from tilewright import backends
+from tilewright.pipeline.workload import prepare
 from tilewright.tuning.database import Database
 from tilewright.tuning.exchange import entries_of
+from tilewright.tuning.lookup import task_of, under_schedule
 from tilewright.tuning.records import Record, Trial, default_path
 
 PROGRAM = matmul(24, 16, 16)
@@ -29,7 +33,7 @@ def path(scratch, monkeypatch):
 
 
 def file_record(path, program=PROGRAM, schedule=SCHEDULE, seconds=1.0, is_predicted=False):
-    task = space_of(program).workload.task
+    task = task_of(space_of(program).workload)
     with Database(path) as database:
         database.add_task(task)
         database.add_trials(task.key, [Trial(schedule, schedule, "ok", seconds, is_predicted)])
@@ -38,7 +42,7 @@ def file_record(path, program=PROGRAM, schedule=SCHEDULE, seconds=1.0, is_predic
 
 
 def unroll(workload, schedule=None):
-    return workload.build(schedule).kernels[0].choices.unroll
+    return code_of(workload, schedule).launches[0].choices.unroll
 
 
 def test_compile_finds_a_record_by_itself(path):
@@ -50,6 +54,7 @@ def test_compile_finds_a_record_by_itself(path):
 @pytest.fixture
 def places(scratch, monkeypatch):
     """The database's place in the cache directory, and with the user's data."""
+    monkeypatch.delenv("TILEWRIGHT_DB", raising=False)
     monkeypatch.setenv("TILEWRIGHT_CACHE_DIR", str(scratch / "cache"))
     monkeypatch.setenv("XDG_DATA_HOME", str(scratch / "data"))
     return scratch / "cache/tuning.sqlite", scratch / "data/tilewright/tuning.sqlite"
@@ -74,7 +79,7 @@ def test_it_is_merged_once_and_again_if_it_changes(places):
     file_record(kept, schedule=SCHEDULE.replace("7", "5"), seconds=0.5)
     assert unroll(space_of(PROGRAM).workload) == 5
     kept.unlink()
-    assert space_of(PROGRAM).workload.trace() is None
+    assert not under_schedule(space_of(PROGRAM).workload, None, lambda trace: trace.steps)
     file_record(cached, matmul(25, 16, 16))
     os.utime(cached, (1, 1))
     assert unroll(space_of(matmul(25, 16, 16)).workload) == 7
@@ -95,11 +100,16 @@ def test_one_that_cannot_be_carried_over_is_not_lost(places, scratch):
 
 def test_a_record_is_for_one_shape_dtype_and_target(path):
     file_record(path)
-    others = [matmul(25, 16, 16), matmul(24, 16, 16, "f16"), PROGRAM, PROGRAM, PROGRAM]
-    workloads = [space_of(program).workload for program in others]
-    workloads[2].threads, workloads[3].isa, workloads[4].bound = 97, "generic", frozenset({1})
+    workloads = [
+        *map(workload_of, (matmul(25, 16, 16), matmul(24, 16, 16, "f16"))),
+        prepare(PROGRAM, backends.find(threads=97)),
+        workload_of(PROGRAM, isa="generic"),
+        workload_of(PROGRAM, bound=["b"]),
+    ]
     assert 7 not in map(unroll, workloads)
-    assert space_of(PROGRAM, "nvidia.a100_sxm").workload.trace() is None
+    assert not under_schedule(
+        space_of(PROGRAM, "nvidia.a100_sxm").workload, None, lambda trace: trace.steps
+    )
 
 
 def test_near_shapes_come_first_and_other_dtypes_never(path):
@@ -107,7 +117,7 @@ def test_near_shapes_come_first_and_other_dtypes_never(path):
         file_record(path, matmul(rows, 16, 16), seconds=rows)
     file_record(path, matmul(24, 16, 16, "f16"))
     with Database(path) as database:
-        near = database.near(space_of(PROGRAM).workload.task)
+        near = database.near(task_of(space_of(PROGRAM).workload))
     assert [record.seconds for record in near] == [30, 100, 400]
 
 

@@ -18,8 +18,10 @@ from sampling import matmul, space_of
 
 import tilewright as tw
 from tilewright import DimVar, Tensor, func, tf
-from tilewright.tuning import machines, proposals
+from tilewright.backends.cpu.backend import CpuBackend
+from tilewright.tuning import proposals
 from tilewright.tuning.database import Database
+from tilewright.tuning.lookup import task_of
 from tilewright.tuning.records import Record
 
 ENTRY = "int tw_entry(int64_t *raw) {"
@@ -42,16 +44,17 @@ def path(scratch, monkeypatch):
 
 
 def test_a_wrong_crashing_or_hanging_candidate_fails_and_the_search_goes_on(monkeypatch):
-    program, honest = tw.load(write_program(SCALE)), machines._Cpu.code
+    program, honest = tw.load(write_program(SCALE)), CpuBackend.generate
     waiting, spoiled = [None, *SABOTAGE.values()], {}
 
-    def code(machine, lowered):
+    def generate(backend, program):
+        lowered = honest(backend, program)
         if lowered.source not in spoiled:
             spoiled[lowered.source] = waiting.pop(0) if waiting else None
         source = lowered.source.replace(ENTRY, ENTRY + (spoiled[lowered.source] or ""))
-        return honest(machine, replace(lowered, code=replace(lowered.code, source=source)))
+        return replace(lowered, source=source)
 
-    monkeypatch.setattr(machines._Cpu, "code", code)
+    monkeypatch.setattr(CpuBackend, "generate", generate)
     tuned = tw.tune(program, dims={"n": 8}, trials=6, timeout=1.5)
     assert [trial.status for trial in tuned.trials] == ["ok", *SABOTAGE, "ok"]
     assert tuned.schedule in {trial.schedule for trial in tuned.trials if trial.status == "ok"}
@@ -100,7 +103,7 @@ def test_a_killed_search_resumes_with_every_trial(path, how):
 
 
 def test_a_near_shape_is_refitted_and_tried_first(path):
-    task = space_of(matmul(200, 16, 16)).workload.task
+    task = task_of(space_of(matmul(200, 16, 16)).workload)
     with Database(path) as database:
         database.add_task(task)
         schedule = "tilewright schedule 1\nmatmul0.unroll = 7\nmatmul0.tile_vectors = 64\n"

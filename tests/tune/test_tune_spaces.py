@@ -6,11 +6,11 @@ from collections import Counter
 import numpy as np
 import pytest
 import sampling
+from lowering import code_of
 from programs import normal
 from sampling import check_compiles, check_is_right, check_lowers, draw, matmul, space_of
 
 from tilewright import Choice, Tensor, func, kernels, tf
-from tilewright.tuning.machines import machine_for
 
 
 def test_the_batched_matmul_on_a_small_chip(nvrtc, tmp_path):
@@ -63,7 +63,7 @@ def test_random_shapes(request, case, chip):
         program, arrays, expected = case(rng)
         space = space_of(program, target)
         for schedule in draw(space, 4, seed):
-            check_lowers(space, schedule) if chip else space.workload.build(schedule)
+            check_lowers(space, schedule) if chip else code_of(space.workload, schedule)
     check_is_right(program, target, schedule, arrays, expected, 3e-3)
 
 
@@ -80,15 +80,15 @@ def test_split_k_keeps_its_epilogue(request, chip):
         request.getfixturevalue("nvrtc")
     program, arrays, expected = layer_case(random.Random(1))
     schedule = "tilewright schedule 1\nsplit0.parts = 2"
-    assert len(space_of(program, chip).workload.build(schedule).kernels) == 2
+    assert len(code_of(space_of(program, chip).workload, schedule).launches) == 2
     check_is_right(program, chip, schedule, arrays, expected, 1e-4)
 
 
 def test_a_gpus_own_split_is_a_choice_like_any_other():
     space = space_of(matmul(16, 16, 8192, "f16"), "nvidia.a100_sxm")
     assert space.default.values["split0.parts"] > 1
-    assert len(space.workload.build("default").kernels) == 2
-    assert len(space.workload.build("tilewright schedule 1\nsplit0.parts = 1").kernels) == 1
+    assert len(code_of(space.workload, "default").launches) == 2
+    assert len(code_of(space.workload, "tilewright schedule 1\nsplit0.parts = 1").launches) == 1
 
 
 def test_a_declared_tile_that_does_not_fit_is_never_drawn():
@@ -106,7 +106,7 @@ def test_the_costly_dispatch_gets_the_mutations_and_twins_share_a_site():
         return x @ w @ w @ w, y @ y
 
     workload = space_of(model).workload
-    space, rng = space_of(model, cost=machine_for(workload, False).cost), random.Random(0)
+    space, rng = space_of(model, cost=workload.backend.estimate), random.Random(0)
     runs = {site.name: site.runs for site in space.default.sites if site.subject}
     assert runs == {"matmul0": 3, "matmul1": 1}
     children = (space.mutated(space.default, rng) for _ in range(200))

@@ -5,6 +5,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from commands import tilewright, write_program
+from lowering import code_of
 from programs import close, normal
 from sampling import matmul, small_chip, space_of
 
@@ -21,7 +22,7 @@ def schedule(*steps):
 
 
 def lowered(program, text, target=None, dims=None):
-    return space_of(program, target, dims).workload.build(text)
+    return code_of(space_of(program, target, dims).workload, text)
 
 
 def test_a_schedule_by_hand_changes_the_code_and_not_the_result():
@@ -130,7 +131,7 @@ def test_a_choice_sizes_a_placed_tile():
     program = kernels.matmul(tiles=(Choice("rows", (64, 128)), 64, 32))
     dims, chip = {"m": 256, "n": 64, "k": 64}, small_chip()
     plans = [lowered(program, schedule(f"program.rows = {n}"), chip, dims) for n in (64, 128)]
-    assert [plan.body[0].blocks for plan in plans] == [4, 2]
+    assert [plan.program.body[0].blocks for plan in plans] == [4, 2]
 
 
 def test_a_choice_cannot_size_an_argument():

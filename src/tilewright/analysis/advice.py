@@ -6,13 +6,13 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from tilewright.analysis.cost import GMEM_READ, GMEM_WRITE, Key, flops
-from tilewright.analysis.dispatch import BUFFER
 from tilewright.analysis.figures import Figures
 from tilewright.analysis.kernels import Kernel
 from tilewright.analysis.liveness import Tile
 from tilewright.analysis.nest import copies, number
 from tilewright.analysis.spans import Record, place
 from tilewright.analysis.units import show_bytes, show_time
+from tilewright.cost.work import BUFFER
 from tilewright.errors import Span, plural
 from tilewright.ir import BRANCH, LOOP, Storage, Value
 

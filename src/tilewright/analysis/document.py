@@ -7,13 +7,13 @@ from collections.abc import Collection, Mapping
 from tilewright.analysis import records
 from tilewright.analysis.advice import advise, label
 from tilewright.analysis.cost import GMEM_READ, GMEM_WRITE, bound_unless, flops, in_bytes
-from tilewright.analysis.dispatch import WORKSPACE
 from tilewright.analysis.figures import Figures
 from tilewright.analysis.footprint import Buffer
 from tilewright.analysis.kernels import Kernel, Roofline, whole_ns
 from tilewright.analysis.nest import number
 from tilewright.analysis.sites import Site
 from tilewright.analysis.spans import ONCE, Record, SpanTree, place, tidy
+from tilewright.cost.work import WORKSPACE
 from tilewright.ir import Value
 from tilewright.target.caches import own_cache_bandwidth
 

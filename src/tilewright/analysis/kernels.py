@@ -12,12 +12,12 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tilewright.analysis.cost import GMEM_READ, MOVES, Key
-from tilewright.analysis.dispatch import Dispatch
 from tilewright.analysis.footprint import Buffer, Footprints
 from tilewright.analysis.liveness import Liveness
 from tilewright.analysis.nest import copies, number
 from tilewright.analysis.residency import Residency, parameter_reads
 from tilewright.analysis.sites import Frame, Site
+from tilewright.cost.work import Dispatch
 from tilewright.ir import Storage
 from tilewright.sym import Int
 from tilewright.target import Target

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tilewright import sym
-from tilewright.analysis.dispatch import STRIDED
+from tilewright.cost.work import STRIDED
 from tilewright.ir import Node
 from tilewright.ops.views import WINDOW
 from tilewright.sym import Int, Var, VarKind

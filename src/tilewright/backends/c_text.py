@@ -8,6 +8,7 @@ from tilewright.errors import Span
 
 _LONGEST_QUOTE = 120
 """A line is quoted at each kernel that it makes, and a long one may make thousands."""
+_LONGEST_SYMBOL = 60
 
 
 def block(header: str, lines: Iterable[str]) -> list[str]:
@@ -40,11 +41,16 @@ def identifier(name: str) -> str:
     return stem if stem[:1].isalpha() and not stem.lower().startswith("tw") else f"v{stem}"
 
 
-def comment(span: Span | None) -> list[str]:
-    """The user's line, in a form that cannot end the comment that holds it."""
+def symbol(name: str, number: int) -> str:
+    """A kernel's, as a profiler shows it. No other in the file has this number."""
+    return f"{identifier(name[-_LONGEST_SYMBOL:])}_k{number}"
+
+
+def comment(span: Span | None, name: str = "") -> list[str]:
+    """The user's line and a launch's name, in a form that cannot end the comment that holds it."""
     if span is None:
         return []
     line = span.text.strip()
     line = line if len(line) <= _LONGEST_QUOTE else f"{line[:_LONGEST_QUOTE]}..."
-    text = "".join(c if c.isprintable() else " " for c in line)
+    text = "".join(c if c.isprintable() else " " for c in line + f"  ({name})" * bool(name))
     return [f"/* line {span.line}: {text.replace('*/', '* /').replace('/*', '/ *')} */"]

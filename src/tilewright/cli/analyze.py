@@ -7,7 +7,8 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from tilewright.cli import pictures
+from tilewright import frontend
+from tilewright.cli import options, pictures
 from tilewright.cli.common import (
     UsageError,
     add_source,
@@ -20,6 +21,7 @@ from tilewright.errors import ArgumentError, Span, render
 
 HELP = "report a program's FLOPs, memory, roofline and predicted time, without running it"
 
+_AS_IN_COMPILE = ("donate", "threads", "isa", "matmul_strategy", "schedule")
 _SECTIONS = {
     "compute-cost": "FLOPs by dtype, unit, function and line; formulas if a --dim is left out",
     "memory": "traffic, distinct bytes, peaks, and whether they fit",
@@ -56,15 +58,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--operands", action="store_true", help="add the bytes of each operand")
     parser.add_argument("--json", action="store_true", help="write JSON instead of text")
+    options.add_compile(parser)
     pictures.add_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    from tilewright.driver.analyze import analyze, any_target
+    from tilewright.backends import target_of
+    from tilewright.driver.analyze import analyze
 
     names = [name for listed in args.target for name in _target_names(listed)]
     sweep = each_dims(args)
-    targets = [any_target(name) for name in names]
+    targets = [target_of(name) for name in names]
     program, source = load_program(args)
     inputs = [source, *map(Path, names)]
     if args.path != "-":
@@ -75,11 +79,19 @@ def run(args: argparse.Namespace) -> int:
             help="analyze one program at a time, and give the report another suffix",
         )
     pictures.check_paths(args, inputs)
+    sweep = [options.with_devices(args, program, dims) for dims in sweep]
+    chosen = {name: getattr(args, name) for name in _AS_IN_COMPILE}
+    if args.weights:
+        function = frontend.trace(program, sweep[0])
+        arrays, files = options.weights(args, function)
+        chosen["weights"] = arrays or [param.name for param in function.params if param.is_const]
+        inputs += files
+    inputs += map(Path, filter(None, [args.schedule]))
     sections = args.sections or list(_SECTIONS)
     reports, drawn = [], []
     for dims in sweep:
         for target in targets or (None,):
-            analysis = analyze(program, dims, target, args.stage)
+            analysis = analyze(program, dims, target, args.stage, **chosen)
             if analysis.open_dims and (set(sections) != {"compute-cost"} or pictures.wanted(args)):
                 raise _missing(analysis.open_dims, analysis.span)
             reports.append(

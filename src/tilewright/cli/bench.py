@@ -6,21 +6,19 @@ import argparse
 import functools
 import time
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 from tilewright.cli import common, options
 from tilewright.cli.common import UsageError
 from tilewright.errors import plural
 
 if TYPE_CHECKING:
+    from tilewright.backends import Backend
     from tilewright.cli.given import Given
     from tilewright.lazy import Array
     from tilewright.target import Target
 
 HELP = "time the compiled program, and compare that with the roofline"
-
-_Bind: TypeAlias = Callable[[list[Any], list[Any]], Callable[[], object]]
-"""From the inputs and the arrays for the results, the call to time."""
 
 _FEWEST_SAMPLES = 3
 _SHORTEST_SAMPLE = 1e-4
@@ -47,11 +45,11 @@ def run(args: argparse.Namespace) -> int:
             help="`run --simulate` counts what the kernels do, and `analyze` predicts their time",
         )
 
-    from tilewright import frontend
+    from tilewright import backends, frontend
     from tilewright.cli.given import Given
-    from tilewright.target import load_target
 
-    target = _present_gpu() if options.gpu_target(args) else load_target("cpu")
+    backend = options.backend(args)
+    target = backends.target_of("cuda" if backend.target.is_gpu else "cpu")
     program, source = common.load_program(args)
     combinations = [options.with_devices(args, program, dims) for dims in combinations]
     entry = frontend.trace(program, combinations[0])
@@ -61,7 +59,7 @@ def run(args: argparse.Namespace) -> int:
         common.check_output(args.json, protect=protect)
     runs = []
     for dims in combinations:
-        runs.append(_measure(args, program, given, dims, target))
+        runs.append(_measure(args, program, given, dims, backend, target))
         if args.json != "-":
             print(f"bench {options.title(entry, runs[-1]['dims'])} on {target.description}")
             print(_describe(runs[-1]), flush=True)
@@ -72,14 +70,13 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _present_gpu() -> Target:
-    from tilewright.backends.cuda import compiled as gpu
-
-    return gpu.find_target(gpu.PRESENT, needs_gpu=True)
-
-
 def _measure(
-    args: argparse.Namespace, program: Any, given: Given, dims: Mapping[str, int], target: Target
+    args: argparse.Namespace,
+    program: Any,
+    given: Given,
+    dims: Mapping[str, int],
+    backend: Backend,
+    target: Target,
 ) -> dict[str, Any]:
     from tilewright.checking.inputs import Inputs, Recipe
     from tilewright.driver.analyze import analyze
@@ -98,15 +95,21 @@ def _measure(
 
     arguments, results = Inputs(function, given.arrays, args.seed).in_range(first_call, Recipe())
     keyword = "out_" if any(p.name == "out" and not p.is_const for p in function.params) else "out"
-    sampler = _sample_on_gpu if target.is_gpu else _sample_on_cpu
-    samples, calls = (functools.partial(_sample_on_ranks, compiled) if args.devices else sampler)(
-        lambda given, outs: functools.partial(
-            compiled, *given, **{keyword: outs[0] if len(outs) == 1 else outs}
-        ),
-        inputs,
-        results,
-        args.seconds,
+    fresh = [at for at, result in enumerate(results) if not any(result is x for x in inputs)]
+
+    def bind(*arrays: Any) -> Callable[[], object]:
+        """From the inputs, then an array for each result that is not left in one of those."""
+        outs = [*map(dict(zip(fresh, arrays[len(inputs) :], strict=True)).get, range(len(results)))]
+        out = {keyword: outs[0] if len(outs) == 1 else outs}
+        return functools.partial(compiled, *arrays[: len(inputs)], **out)
+
+    arrays = [*inputs, *(results[at] for at in fresh)]
+    samples = (
+        compiled.sample(args.seconds)
+        if args.devices
+        else backend.sample(bind, arrays, args.seconds)
     )
+    samples, calls = (samples, len(samples)) if samples else sample(bind(*arrays), args.seconds)
     seconds = samples[len(samples) // 2]
 
     analysis = analyze(program, dims=sizes, target=target).to_dict()
@@ -138,32 +141,6 @@ def _measure(
         "bound_by": bound_by,
         **options.counted(compiled),
     }
-
-
-def _sample_on_cpu(
-    bind: _Bind, inputs: list[Array], results: list[Array], seconds: float
-) -> tuple[list[float], int]:
-    return sample(bind(inputs, results), seconds)
-
-
-def _sample_on_ranks(
-    ranks: Any, bind: _Bind, inputs: list[Array], results: list[Array], seconds: float
-) -> tuple[list[float], int]:
-    samples: list[float] = ranks.sample(seconds)
-    return samples, len(samples)
-
-
-def _sample_on_gpu(
-    bind: _Bind, inputs: list[Array], results: list[Array], seconds: float
-) -> tuple[list[float], int]:
-    from tilewright.backends.cuda.runtime import timing
-    from tilewright.backends.cuda.runtime.device import current_device
-    from tilewright.backends.cuda.runtime.transfer import to_device
-
-    device = current_device()
-    call = bind(*([to_device(array, device) for array in group] for group in (inputs, results)))
-    (samples,) = timing.sample(device, [call], seconds)
-    return samples, len(samples)
 
 
 def sample(

@@ -74,7 +74,7 @@ def run(args: argparse.Namespace) -> int:
     from tilewright.checking.reference import Reference
     from tilewright.cli.given import Given
 
-    gpu = options.gpu_target(args)
+    target = options.backend(args).target
     program, source = common.load_program(args)
     combinations = [options.with_devices(args, program, dims) for dims in combinations]
     entry = frontend.trace(program, combinations[0])
@@ -110,7 +110,7 @@ def run(args: argparse.Namespace) -> int:
         if args.json != "-":
             against = ", ".join(map(str, expected_files)) or "the interpreter"
             drawn = f", seed {args.seed}" if reference.drawn else ""
-            how = f"simulated for {gpu.name}" if gpu and args.simulate else "compiled"
+            how = f"simulated for {target.name}" if args.simulate else "compiled"
             print(f"check {options.title(function, sizes)}: {how} against {against}{drawn}")
             print("".join(map(_describe, outputs)), end="")
             print(options.describe_counts(runs[-1]), end="", flush=True)

@@ -13,7 +13,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 
 from tilewright.cli import common
-from tilewright.cli.local_ranks import LocalRanks, require_torch
+from tilewright.cli.local_ranks import LocalRanks
+from tilewright.distributed.options import require_torch
 from tilewright.errors import TilewrightWarning, ToolchainError
 from tilewright.lazy import Array
 from tilewright.runtime.nested import flattened

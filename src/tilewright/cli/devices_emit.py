@@ -10,9 +10,9 @@ from tilewright.cli import common, options
 from tilewright.cli.common import UsageError
 from tilewright.distributed.options import chunking, sized_for
 from tilewright.distributed.program import PASS_NAMES, build
-from tilewright.driver.compile import is_cpu, warn_about
 from tilewright.errors import choose_from
 from tilewright.ir import Function, print_function
+from tilewright.pipeline.workload import warn_about
 from tilewright.schedule.strategy import apply_strategy
 
 
@@ -37,7 +37,7 @@ def emit(args: argparse.Namespace, dims: Mapping[str, int]) -> int:
             text = print_function(result, with_source=not args.no_source)
             stages.append({"pass": name, "ir": text})
 
-    chunks = chunking(options.overlap(args), not is_cpu(args.target))
+    chunks = chunking(options.overlap(args), options.backend(args, runs=False).target.is_gpu)
     build(apply_strategy(function, args.matmul_strategy), args.devices, chunks, observe=observe)
     content = "\n".join(f"# after {stage['pass']}\n{stage['ir']}" for stage in stages)
     if args.passes:

@@ -3,29 +3,23 @@
 from __future__ import annotations
 
 import argparse
+import functools
 import os
-from collections.abc import Callable
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any
 
 from tilewright.cli import common, options
 from tilewright.cli.common import UsageError
 from tilewright.errors import choose_from, plural
 
 if TYPE_CHECKING:
-    from tilewright.backends.cpu.backend import Build
-    from tilewright.backends.cuda.plan import Plan
-    from tilewright.ir import Function
-    from tilewright.target import Target
+    from tilewright.backends import Backend
+    from tilewright.lower.host import Launch
 
 HELP = "print the generated C, CUDA, PTX or SASS, or the IR after any pass"
 
 _FIRST, _EVERY = "frontend", "all"
 _FORMATS = ("source", "plan", "ptx", "sass", "cubin", "resources", "schedule")
 _SUFFIXES = {".ptx": "ptx", ".sass": "sass", ".cubin": "cubin"}
-
-_Emitted: TypeAlias = tuple[str | bytes, dict[str, Any]]
-"""What to write, and the fields of the JSON report."""
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -74,57 +68,50 @@ def run(args: argparse.Namespace) -> int:
 
         return devices_emit.emit(args, dims)
 
-    from tilewright import frontend
-    from tilewright.driver.compile import warn_about
-    from tilewright.ir import print_function
-    from tilewright.pipeline.workload import Workload
+    from tilewright import pipeline
+    from tilewright.tuning.lookup import under_schedule
 
-    gpu = options.gpu_target(args, runs=False)
-    format = _format(args, gpu)
-    passes = [_FIRST, *_pass_names(gpu)]
+    format = _format(args, options.backend(args, runs=False))
+    workload, protect = options.workload(args, dims)
+    function, backend = workload.function, workload.backend
+    passes = [_FIRST, *pipeline.pass_names(function, workload.options)]
     wanted = [name for names in args.after for name in names.split(",")]
     for name in wanted:
         if name not in (*passes, _EVERY):
             raise UsageError(
                 f"there is no pass `{name}`", help=choose_from(name, [*passes, _EVERY])
             )
-    program, source = common.load_program(args)
-    function = frontend.trace(program, dims)
-    warn_about(function)
-    stages: list[dict[str, str]] = []
+    stages: dict[str, str] = {}
 
-    def observe(name: str, result: Function) -> None:
+    def observe(name: str, result: pipeline.Stage) -> None:
         if name in wanted or _EVERY in wanted:
-            text = print_function(result, with_source=not args.no_source)
-            stages.append({"pass": name, "ir": text})
+            stages[name] = pipeline.print_stage(result, with_source=not args.no_source)
 
     observe(_FIRST, function)
     fields: dict[str, object] = {"function": function.name, "dims": dims, "passes": passes}
     content: str | bytes = "".join(f"{name}\n" for name in passes)
-    weights = frozenset(at for at, param in enumerate(function.params) if param.is_const)
-    workload = Workload(
-        program, dims, function, weights, gpu=gpu, isa=args.isa, strategy=args.matmul_strategy
-    )
     if args.steps or format == "schedule":
         from tilewright.cli import replay
 
-        show = replay.step_by_step if args.steps else replay.in_full
-        content = fields["steps" if args.steps else "schedule"] = show(workload, args.schedule)
+        show = functools.partial(replay.step_by_step if args.steps else replay.in_full, workload)
+        content = under_schedule(workload, args.schedule, show)
+        fields["steps" if args.steps else "schedule"] = content
     elif not args.passes and set(wanted) != {_FIRST}:
-        build = workload.build(args.schedule, observe)
-        if gpu:
-            content, code = _for_gpu(build, gpu, format, args.json is not None)
-        else:
-            content, code = _for_cpu(build)
-        fields |= code
+        lower = functools.partial(workload.replay, observe=observe)
+        code = backend.generate(under_schedule(workload, args.schedule, lower).program)
+        launches = [*map(_dispatch, code.launches)]
+        content = code.source if format == "source" else backend.listing(code, format)
+        if args.json is not None:
+            fields |= {backend.language: code.source, "kernels": launches, **backend.report(code)}
+            fields |= {format: content} if format in ("ptx", "sass") else {}
         if args.dispatches:
-            content = _dispatches([*map(_dispatch, build.kernels)])
+            content = _dispatches(launches)
     if stages and not args.passes:
         content = _listing(stages)
     if args.json is not None:
-        content = options.to_json("emit", args, **fields, stages=stages)
+        listed = [{"pass": name, "ir": text} for name, text in stages.items()]
+        content = options.to_json("emit", args, **fields, stages=listed)
     path = args.output if args.json in (None, "-") else args.json
-    protect = [source, *map(Path, filter(None, [args.schedule]))]
     if isinstance(content, str):
         common.write_output(path, content, protect=protect)
     else:
@@ -133,7 +120,7 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _format(args: argparse.Namespace, gpu: Target | None) -> str:
+def _format(args: argparse.Namespace, backend: Backend) -> str:
     shows_ir = args.after or args.passes
     if args.format and shows_ir:
         raise UsageError("--format is for the code, not the IR", help="leave out one or the other")
@@ -147,7 +134,7 @@ def _format(args: argparse.Namespace, gpu: Target | None) -> str:
         return "source"
     by_name = None if shows_ir else _SUFFIXES.get(os.path.splitext(args.output)[1].lower())
     format: str = args.format or by_name or "source"
-    if format not in ("source", "schedule") and not gpu:
+    if format not in ("source", "schedule", *backend.formats):
         raise UsageError(
             f"the format `{format}` is for a GPU", help="add one, as in --target nvidia.a100_sxm"
         )
@@ -156,54 +143,14 @@ def _format(args: argparse.Namespace, gpu: Target | None) -> str:
     return format
 
 
-def _pass_names(gpu: Target | None) -> tuple[str, ...]:
-    if gpu:
-        from tilewright.backends.cuda import backend
-
-        return backend.PASS_NAMES
-    from tilewright.backends.cpu import backend
-
-    return backend.PASS_NAMES
-
-
-def _dispatch(kernel: Any) -> dict[str, Any]:
-    """Of either back end. Only a CPU's kernel has steps."""
+def _dispatch(launch: Launch) -> dict[str, Any]:
     return {
-        "name": kernel.name,
-        "at": kernel.span and str(kernel.span),
-        "summary": kernel.summary,
-        "boundary": kernel.boundary,
-        "steps": [step.summary for step in getattr(kernel, "steps", ())],
+        "name": launch.name,
+        "at": launch.span and str(launch.span),
+        "summary": launch.summary,
+        "boundary": launch.boundary,
+        "steps": [step.summary for step in launch.steps],
     }
-
-
-def _for_cpu(build: Build) -> _Emitted:
-    return build.source, {"c": build.source, "kernels": [*map(_dispatch, build.kernels)]}
-
-
-def _for_gpu(plan: Plan, target: Target, format: str, is_json: bool) -> _Emitted:
-    from tilewright.backends.cuda import listing as gpu_text
-    from tilewright.backends.cuda.compiled import GpuCode
-
-    code = GpuCode(plan, target)
-    makers: dict[str, Callable[[], str | bytes]] = {
-        "source": lambda: plan.source,
-        "plan": lambda: gpu_text.plan_text(plan),
-        "ptx": lambda: code.binary.ptx,
-        "sass": lambda: code.sass,
-        "cubin": lambda: code.binary.cubin,
-        "resources": lambda: gpu_text.resources_text(code),
-    }
-    if not is_json:
-        return makers[format](), {}
-    fields = {
-        "target": target.name,
-        "architecture": plan.architecture,
-        "cuda": plan.source,
-        "plan": gpu_text.plan_text(plan),
-        "kernels": gpu_text.kernel_records(code),
-    }
-    return "", fields | ({format: makers[format]()} if format in ("ptx", "sass") else {})
 
 
 def _dispatches(kernels: list[dict[str, Any]]) -> str:
@@ -217,10 +164,10 @@ def _dispatches(kernels: list[dict[str, Any]]) -> str:
     return "".join(f"{line}\n" for line in lines)
 
 
-def _listing(stages: list[dict[str, str]]) -> str:
+def _listing(stages: dict[str, str]) -> str:
     sections, last = [], None
-    for stage in stages:
-        body = ": no change\n" if stage["ir"] == last else f"\n{stage['ir']}"
-        sections.append(f"# after {stage['pass']}{body}")
-        last = stage["ir"]
+    for name, text in stages.items():
+        body = ": no change\n" if text == last else f"\n{text}"
+        sections.append(f"# after {name}{body}")
+        last = text
     return "\n".join(sections)

@@ -17,15 +17,13 @@ HELP = "write a C header, source and a shared library that need no Python"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    options.add_build(parser, is_scheduled=False)
+    options.add_build(parser)
     parser.add_argument(
         "-o", "--output", default=".", metavar="DIR", help="the folder for the files (default: .)"
     )
     parser.add_argument(
         "--name", help="the files' stem and the functions' prefix (default: the function's name)"
     )
-    options.add_donate(parser)
-    options.add_schedule(parser)
     parser.add_argument(
         "--no-library", action="store_true", help="write only the header and the source"
     )
@@ -45,12 +43,10 @@ def run(args: argparse.Namespace) -> int:
 
     from tilewright.driver.export import export
 
-    gpu = options.gpu_target(args, runs=False)
-    program, source = common.load_program(args)
-    exported = export(program, args.name, gpu, dims, args.donate, args.isa, args.schedule)
+    workload, protect = options.workload(args, dims)
+    exported = export(workload, args.name, args.schedule)
     folder = Path(args.output)
-    contents = exported.files(with_library=not gpu and not args.no_library)
-    protect = [source, *map(Path, filter(None, [args.schedule]))]
+    contents = exported.files(with_library=not args.no_library)
     _write(folder, contents, protect)
 
     paths = [str(folder / name) for name in contents]

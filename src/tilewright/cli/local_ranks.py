@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-import importlib.util
 import multiprocessing
 import os
 import pickle
@@ -21,22 +20,15 @@ from multiprocessing.process import BaseProcess
 from pathlib import Path
 from typing import Any, NoReturn
 
+from tilewright.distributed.options import require_torch
 from tilewright.distributed.runtime.failures import RankFailure, describe
-from tilewright.errors import ExecutionError, InternalError, TilewrightError, ToolchainError
+from tilewright.errors import ExecutionError, InternalError, TilewrightError
 
 GRACE_SECONDS = 2.0
 """How long the other ranks get to stop by themselves, once one has failed."""
 IMPORTED_ONCE = ["tilewright.distributed.runtime.sharded"]
 """By the process that the ranks are forked from, which ends with this one."""
 _KILLED = "if nobody killed it, the system may have run out of memory"
-
-
-def require_torch() -> None:
-    if importlib.util.find_spec("torch") is None:
-        raise ToolchainError(
-            "several devices need PyTorch, for `torch.distributed`",
-            help="install it: pip install torch",
-        )
 
 
 class LocalRanks:

@@ -7,33 +7,28 @@ import json
 import math
 import re
 from collections.abc import Mapping
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tilewright.cli.common import THOUSANDS, UsageError, add_source
+from tilewright.cli.common import THOUSANDS, UsageError, add_source, load_program
 from tilewright.errors import plural
 
 if TYPE_CHECKING:
+    from tilewright.backends import Backend
     from tilewright.ir import Function
     from tilewright.lazy import Array
-    from tilewright.target import Target
+    from tilewright.pipeline.workload import Workload
 
 JSON_VERSION = 1
 
 
-def add_build(
-    parser: argparse.ArgumentParser, *, is_scheduled: bool = True, needs_source: bool = True
-) -> None:
+def add_build(parser: argparse.ArgumentParser, *, is_scheduled: bool = True) -> None:
     """A command that is not scheduled has none of the options that fix the code."""
-    add_source(parser, is_optional=not needs_source)
+    add_source(parser, is_optional=not is_scheduled)
     parser.add_argument(
         "--target",
         "--device",
         help="cpu (the default), cuda for the GPU that is present, a GPU's name, or a file",
-    )
-    parser.add_argument(
-        "--isa",
-        choices=("avx512", "avx2", "neon", "generic"),
-        help="the instruction set (default: the widest that this CPU has)",
     )
     parser.add_argument(
         "--json",
@@ -42,9 +37,45 @@ def add_build(
         metavar="PATH",
         help="print the report as JSON, or write that to PATH",
     )
+    add_compile(parser, is_scheduled=is_scheduled)
+
+
+def add_compile(parser: argparse.ArgumentParser, *, is_scheduled: bool = True) -> None:
+    """The options of `compile`, but for the target and the sizes."""
+    parser.set_defaults(inputs=[])
+    parser.add_argument(
+        "--isa",
+        choices=("avx512", "avx2", "neon", "generic"),
+        help="the instruction set (default: the widest that this CPU has)",
+    )
+    parser.add_argument("--threads", type=positive, help="default: one for each core")
+    parser.add_argument(
+        "-w",
+        "--weights",
+        "--ckpt",
+        action="append",
+        default=[],
+        metavar="FILES",
+        help="arrays for ConstTensor parameters, from files or a folder of them",
+    )
+    parser.add_argument(
+        "--cast", action="store_true", help="convert arrays from files to the declared dtypes"
+    )
+    parser.add_argument(
+        "--donate",
+        action="extend",
+        type=lambda names: [name.strip() for name in names.split(",")],
+        default=[],
+        metavar="NAME[,NAME...]",
+        help="parameters whose memory a call may overwrite",
+    )
     if not is_scheduled:
         return
-    add_schedule(parser)
+    parser.add_argument(
+        "--schedule",
+        metavar="FILE",
+        help="a schedule to replay, or `default` (default: the tuned one, if there is one)",
+    )
     parser.add_argument(
         "--devices",
         type=positive,
@@ -66,7 +97,7 @@ def add_build(
 
 def add_execution(parser: argparse.ArgumentParser, *, is_scheduled: bool = True) -> None:
     """`tune` is not scheduled, and may have no source."""
-    add_build(parser, is_scheduled=is_scheduled, needs_source=is_scheduled)
+    add_build(parser, is_scheduled=is_scheduled)
     parser.add_argument(
         "-i",
         "--inputs",
@@ -77,50 +108,18 @@ def add_execution(parser: argparse.ArgumentParser, *, is_scheduled: bool = True)
         help="`random`, or a list of PATH, NAME=PATH and NAME=PATH:KEY: "
         ".npy, .npz, safetensors or .pt files; it may be repeated",
     )
-    parser.add_argument(
-        "-w",
-        "--weights",
-        "--ckpt",
-        action="append",
-        default=[],
-        metavar="FILES",
-        help="the same for ConstTensor parameters; a folder stands for the files in it",
-    )
-    parser.add_argument(
-        "--cast", action="store_true", help="convert arrays from files to the declared dtypes"
-    )
     parser.add_argument("--seed", type=natural, default=0, help="for random arrays (default: 0)")
     parser.add_argument(
         "--simulate",
         action="store_true",
         help="run a GPU's code on the CPU, checking each access and counting what it does",
     )
-    parser.add_argument("--threads", type=positive, help="default: one for each core")
     if is_scheduled:
         parser.add_argument(
             "--dynamic",
             action="store_true",
             help="compile code that serves every size, not code for the sizes given",
         )
-
-
-def add_schedule(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--schedule",
-        metavar="FILE",
-        help="a schedule to replay, or `default` (default: the tuned one, if there is one)",
-    )
-
-
-def add_donate(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument(
-        "--donate",
-        action="extend",
-        type=lambda names: [name.strip() for name in names.split(",")],
-        default=[],
-        metavar="NAME[,NAME...]",
-        help="parameters whose memory a call may overwrite",
-    )
 
 
 def _refuse_separators(text: str) -> None:
@@ -153,30 +152,45 @@ def real(text: str) -> float:
     raise argparse.ArgumentTypeError(f"expected a number, but got `{text}`")
 
 
-def gpu_target(args: argparse.Namespace, *, runs: bool = True) -> Target | None:
-    """The GPU that the options ask for, or None for the CPU. A GPU that is needed and missing is
-    reported here, before any work."""
-    from tilewright.driver.compile import is_cpu
-    from tilewright.errors import ArgumentError
+def backend(args: argparse.Namespace, *, runs: bool = True) -> Backend:
+    """The one that the options ask for. A device that is needed and missing is reported here,
+    before any work."""
+    from tilewright import backends
+    from tilewright.backends.base import SettingsError
 
-    simulate = runs and args.simulate
     try:
-        if is_cpu(args.target, simulate):
-            return None
-    except ArgumentError as error:
-        raise UsageError(error.message, help=error.help) from None
-    for option in ("isa", "threads"):
-        if getattr(args, option, None) is not None:
-            raise UsageError(f"--{option} is for the target `cpu`", help="leave it out for a GPU")
+        found = backends.find(args.target, args.threads, args.isa, runs and args.simulate)
+    except SettingsError as error:
+        message = re.sub(r"^`(\w+)` is an option of", r"--\1 is for", error.message)
+        raise UsageError(message, help=error.help) from None
+    if runs:
+        found.require_device()
+    return found
 
-    from tilewright.backends.cuda import compiled as gpu
-    from tilewright.backends.cuda.runtime.api import driver
 
-    needs_gpu = runs and not simulate
-    target = gpu.find_target(args.target or gpu.PRESENT, needs_gpu=needs_gpu)
-    if needs_gpu:
-        driver()
-    return target
+def weights(args: argparse.Namespace, function: Function) -> tuple[dict[str, Array], list[Path]]:
+    """For a command that runs nothing: the arrays that --weights names, and their files."""
+    if not args.weights:
+        return {}, []
+    from tilewright.cli.given import Given
+
+    given = Given(args, function, random_by_default=True)
+    return given.arrays, given.files
+
+
+def workload(args: argparse.Namespace, dims: Mapping[str, int]) -> tuple[Workload, list[Path]]:
+    """For a command that runs nothing, with the files that it reads. Each ConstTensor is bound."""
+    from tilewright import frontend
+    from tilewright.pipeline.workload import prepare, warn_about
+
+    chosen = backend(args, runs=False)
+    program, source = load_program(args)
+    function = frontend.trace(program, dims)
+    arrays, files = weights(args, function)
+    names = [param.name for param in function.params if param.is_const]
+    made = prepare(program, chosen, dims, arrays, args.donate, args.matmul_strategy, bound=names)
+    warn_about(made.function)
+    return made, [source, *files, *map(Path, filter(None, [args.schedule]))]
 
 
 def compile_for(
@@ -196,16 +210,17 @@ def compile_for(
         inputs = frontend.trace(program, None).body.params
         open_dims = {n.name for x in inputs for n in x.type.shape if isinstance(n, sym.Var)}
         sizes = {name: size for name, size in sizes.items() if name not in open_dims}
-    chosen = {option: getattr(args, option) for option in ("threads", "isa", "simulate")}
+    chosen = {option: getattr(args, option) for option in ("threads", "isa", "simulate", "donate")}
     chosen |= {"matmul_strategy": args.matmul_strategy, "schedule": args.schedule}
     if args.devices:
         from tilewright.cli.devices import OnRanks
 
-        on_gpu = gpu_target(args) is not None and not args.simulate
+        on_gpu = not backend(args).is_on_host
         compiled: Any = OnRanks(args, on_gpu, weights, dims=sizes, overlap=overlap(args), **chosen)
     else:
         compiled = flattened(compile(program, args.target, sizes, weights, **chosen))
-    return compiled, [array for name, array in arguments.items() if name not in weights]
+    rest = (item for item in arguments.items() if item[0] not in weights)
+    return compiled, [array.copy() if name in args.donate else array for name, array in rest]
 
 
 def overlap(args: argparse.Namespace) -> bool | int:
@@ -237,7 +252,7 @@ def describe_counts(report: Mapping[str, Any]) -> str:
         return f"  {plural(len(sent), 'rank')} sent {counts} bytes\n"
     if "simulated" not in report:
         return ""
-    from tilewright.backends.cuda.listing import counts_text
+    from tilewright.report.simulated import counts_text
 
     return counts_text(report["simulated"])
 

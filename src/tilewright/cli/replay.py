@@ -10,13 +10,12 @@ from tilewright.schedule.decisions import trace_of
 from tilewright.schedule.trace import Trace
 
 
-def in_full(workload: Workload, schedule: str | None) -> str:
-    return str(trace_of(workload.replay(workload.trace(schedule) or Trace()).sites))
+def in_full(workload: Workload, trace: Trace) -> str:
+    return str(trace_of(workload.replay(trace).sites))
 
 
-def step_by_step(workload: Workload, schedule: str | None) -> str:
+def step_by_step(workload: Workload, trace: Trace) -> str:
     """Starts from the defaults, and takes the steps in the order in which they are decided."""
-    trace = workload.trace(schedule) or Trace()
     numbered = {step.label: (at, step) for at, step in enumerate(trace.steps, 1)}
     asked = (question.label for site in workload.replay(trace).sites for question, _ in site.picks)
     order = [numbered[label] for label in asked if label in numbered]
@@ -37,7 +36,8 @@ def step_by_step(workload: Workload, schedule: str | None) -> str:
 
 
 def _after(workload: Workload, trace: Trace) -> tuple[str, str]:
-    """The IR after the last pass, and the generated source."""
-    stages: list[Function] = []
-    code = workload.replay(trace, lambda _, function: stages.append(function)).code
-    return print_function(stages[-1]), code.source
+    """The tensor IR after its last pass, and the generated source."""
+    stages: list[object] = []
+    program = workload.replay(trace, lambda _, stage: stages.append(stage)).program
+    last = next(stage for stage in reversed(stages) if isinstance(stage, Function))
+    return print_function(last), workload.backend.generate(program).source

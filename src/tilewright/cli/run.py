@@ -52,7 +52,7 @@ def run(args: argparse.Namespace) -> int:
     from tilewright.driver.compile import interpret
     from tilewright.runtime.nested import flattened
 
-    options.gpu_target(args)
+    options.backend(args)
     program, source = common.load_program(args)
     dims = options.with_devices(args, program, dims)
     entry = frontend.trace(program, dims)

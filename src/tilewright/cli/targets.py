@@ -14,13 +14,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from tilewright.driver.analyze import any_target
+    from tilewright.backends import target_of
     from tilewright.report.targets import target_list, target_sheet
     from tilewright.target import load_target, target_names
     from tilewright.target.spec import VERSION
 
     if args.target is not None:
-        target = any_target(args.target)
+        target = target_of(args.target)
         data, text = target.to_dict(), target_sheet(target)
     else:
         targets = [*map(load_target, target_names())]

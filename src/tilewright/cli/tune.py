@@ -32,7 +32,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="S",
         help="the limit for one run of a candidate (default: by the default schedule's time)",
     )
-    options.add_donate(parser)
     parser.add_argument("--db", metavar="PATH", help="default: the one that `compile` reads")
     parser.add_argument(
         "-o", "--output", metavar="PATH", help="write the winning schedule here too"
@@ -68,7 +67,7 @@ def run(args: argparse.Namespace) -> int:
         from tilewright import frontend
         from tilewright.cli.given import Given
 
-        options.gpu_target(args, runs=False)
+        options.backend(args, runs=False)
         program, source = common.load_program(args)
         given = Given(args, frontend.trace(program, combinations[0]), random_by_default=True)
         protect += [source, *given.files]

@@ -22,9 +22,11 @@ def analyze_devices(function: Function, count: int, target: Target, stage: str) 
     def priced(call: Function) -> Function:
         if stage == "written":
             return call
-        from tilewright.analysis.scheduled import as_scheduled
+        from tilewright import backends, pipeline
+        from tilewright.backends.base import Options
 
-        return as_scheduled(call, target)
+        backend = backends.for_target(target, backends.Settings())
+        return backend.work(call, pipeline.run(call, Options(backend)))
 
     @functools.cache
     def report() -> dict[str, Any]:

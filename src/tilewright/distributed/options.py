@@ -2,17 +2,26 @@
 
 from __future__ import annotations
 
+import importlib.util
 from collections.abc import Mapping
 from typing import Any
 
 from tilewright import frontend, sym
 from tilewright.distributed.chunks import Chunking
 from tilewright.distributed.mesh import declared_count
-from tilewright.errors import ArgumentError
+from tilewright.errors import ArgumentError, ToolchainError
 from tilewright.ir import Function
 
 _ON_CPU, _ON_GPU = Chunking(None, 128, 10**8), Chunking(None, 1024, 2 * 10**10)
 """A smaller chunk no longer keeps the device busy, or is over before its messages have started."""
+
+
+def require_torch() -> None:
+    if importlib.util.find_spec("torch") is None:
+        raise ToolchainError(
+            "several devices need PyTorch, for `torch.distributed`",
+            help="install it: pip install torch",
+        )
 
 
 def chunking(overlap: object, on_gpu: bool) -> Chunking | None:

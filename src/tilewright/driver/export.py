@@ -3,20 +3,14 @@
 from __future__ import annotations
 
 import sys
-from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from tilewright import frontend
 from tilewright.backends.abi.wrapper import Sources
 from tilewright.backends.c_text import identifier
-from tilewright.backends.cpu import export as cpu
-from tilewright.backends.cuda import export as cuda
-from tilewright.driver.compile import warn_about
-from tilewright.errors import ArgumentError
 from tilewright.pipeline.workload import Workload
-from tilewright.runtime import signature, toolchain
-from tilewright.target import Target
+from tilewright.runtime import toolchain
+from tilewright.tuning.lookup import under_schedule
 
 _MARK = b"_abi_version"
 
@@ -30,9 +24,9 @@ class Exported(NamedTuple):
         return f"lib{self.name}.{'dylib' if sys.platform == 'darwin' else 'so'}"
 
     def files(self, with_library: bool) -> dict[str, bytes]:
-        header, source, suffix, flags = self.sources
+        header, source, suffix, flags, build = self.sources
         files = {f"{self.name}.h": header.encode(), f"{self.name}{suffix}": source.encode()}
-        if with_library:
+        if with_library and not build:
             whole = source.replace(f'#include "{self.name}.h"', header, 1)
             files[self.library] = toolchain.build_library(
                 whole, [*flags, *self._linking]
@@ -41,10 +35,10 @@ class Exported(NamedTuple):
 
     def command(self, folder: Path) -> list[str]:
         """What builds the library from the files in `folder`."""
-        _, _, suffix, flags = self.sources
+        _, _, suffix, flags, build = self.sources
         paths = [str(folder / f"{self.name}{suffix}"), "-o", str(folder / self.library)]
-        if suffix == ".cu":
-            return ["nvcc", *flags, "-shared", "-Xcompiler=-fPIC", *paths]
+        if build:
+            return [*build, *paths]
         return ["cc", *flags, "-shared", "-fPIC", *paths, *self._linking, "-lm"]
 
     @property
@@ -60,29 +54,8 @@ def is_exported(content: bytes) -> bool:
     return _MARK in content and (b"TILEWRIGHT_ABI_VERSION" in content or b"\0" in content)
 
 
-def export(
-    program: Any,
-    name: str | None,
-    gpu: Target | None,
-    dims: Mapping[str, int],
-    donate: Iterable[str],
-    isa: str | None,
-    schedule: object,
-) -> Exported:
-    function = frontend.trace(program, dims)
-    warn_about(function)
+def export(workload: Workload, name: str | None, schedule: object) -> Exported:
+    function, backend = workload.function, workload.backend
     name = name or identifier(function.name)
-    weights = frozenset(at for at, param in enumerate(function.params) if param.is_const)
-    donated = signature.named(function, donate, "to donate")
-    for parameter in donated:
-        if parameter.is_const:
-            raise ArgumentError(
-                f"`{parameter.name}` is a weight, and cannot be donated",
-                span=parameter.span,
-                help="declare it as a Tensor, not a ConstTensor",
-            )
-    positions = frozenset(parameter.position for parameter in donated)
-    code = Workload(program, dims, function, weights, positions, gpu, isa).build(schedule)
-    if gpu:
-        return Exported(name, cuda.sources(name, function, positions, code))
-    return Exported(name, cpu.sources(name, function, positions, code.host, code.code, code.isa))
+    code = backend.generate(under_schedule(workload, schedule, workload.replay).program)
+    return Exported(name, backend.export(name, function, workload.options, code))

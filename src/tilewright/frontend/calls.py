@@ -100,7 +100,9 @@ def call(
         for param, value in traced.weights
     ]
     gives = [result.type for result in traced.function.body.results]
-    results = iter(b.append(CALL, operands, {"callee": traced.function}, gives).results)
+    node = b.append(CALL, operands, {"callee": traced.function}, gives)
+    scope = f"{path}{callee.name}".removesuffix(".forward")
+    node.span, results = node.span and node.span._replace(scope=scope), iter(node.results)
     return trees.map_leaves(
         lambda leaf: Traced(next(results)) if isinstance(leaf, Traced) else leaf, traced.returned
     )

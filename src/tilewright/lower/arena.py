@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from tilewright import sym
 from tilewright.lower import host
 from tilewright.lower.buffers import Buffer, Frame
+from tilewright.sym import Int
 
 
 class Arena(NamedTuple):
@@ -27,7 +28,7 @@ def plan_arena(frame: Frame, body: Sequence[host.Statement], room: Callable[[int
     live: list[tuple[int, int, int]] = []
     end = 0
     for buffer, (first, last) in sorted(lives.items(), key=lambda item: item[1]):
-        size = sym.maximum(0, *buffer.sizes)
+        size = buffer.bytes
         if isinstance(size, int):
             live = sorted(place for place in live if place[2] >= first)
             offsets[buffer] = start = _first_gap(live, room(size))
@@ -72,7 +73,10 @@ class _Lifetimes:
         for statement in body:
             first = next(self.clock)
             inner = (self.scan(block, depth + 1) for block in host.blocks(statement))
-            mentioned = [*_buffers(statement), *(buffer for found in inner for buffer in found)]
+            mentioned = [
+                *host.buffers_of(statement),
+                *(buffer for found in inner for buffer in found),
+            ]
             last = next(self.clock)
             for buffer in filter(self.own.__contains__, mentioned):
                 if buffer.depth < depth:
@@ -82,8 +86,20 @@ class _Lifetimes:
         return outer
 
 
-def _buffers(statement: host.Statement) -> Iterator[Buffer]:
-    if isinstance(statement, host.Launch):
-        yield from (access.buffer for access in statement.nest.accesses if access.buffer)
-    elif isinstance(statement, host.Read):
-        yield statement.source.buffer
+def workspace_bytes(program: host.HostProgram, threads: int) -> Int:
+    """Without padding. Each of the `threads` has its own frame of the largest parallel loop."""
+
+    def frame_bytes(frame: Frame, body: Sequence[host.Statement]) -> Int:
+        arena = plan_arena(frame, body, lambda size: size)
+        slots = (sym.maximum(*(buffer.bytes for buffer in slot)) for slot in arena.slots)
+        return sum(slots, arena.fixed_bytes)
+
+    statements = (
+        x.kernel.body if isinstance(x, host.Launch) else x for x in host.walk(program.body)
+    )
+    own = (
+        frame_bytes(loop.frame, loop.body) * (threads if loop.is_parallel else 1)
+        for loop in statements
+        if isinstance(loop, host.For) and loop.frame
+    )
+    return frame_bytes(program.frame, program.body) + sym.maximum(0, *own)

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 
 from tilewright import sym
 from tilewright.errors import InternalError, Span
@@ -67,6 +67,17 @@ def bufferize(
     statements = block.run(dense(params, body.params), dense(homes, body.results))
     arguments, preparation = (*params, *results), block.preparation or ()
     return host.HostProgram(arguments, function.dims, frame, statements, aliases, preparation)
+
+
+def bufferize_grid(grid: host.Grid, lower: Callable[[Function], Function]) -> list[host.Statement]:
+    """The grid with its values in buffers, not in tiles. `lower` gathers its ops into kernels."""
+    loop = grid.loop
+    carries = [Value(operand.type, operand.name) for operand in loop.operands]
+    attrs = {key: value for key, value in loop.attrs.items() if key != "tiles"}
+    node = Node(LOOP, carries, attrs, [x.type for x in loop.results], loop.regions, loop.span)
+    body = lower(Function("", (), Region((*grid.inputs, *carries), (node,), node.results))).body
+    block = _Block(body, {}, Frame(), {view.buffer for view in grid.outputs}, in_parallel=False)
+    return block.run([*grid.inputs.values(), *grid.outputs], grid.outputs)
 
 
 def _bytes(type: TensorType) -> Int:
@@ -134,7 +145,7 @@ class _Block:
         """The values in each buffer, and the position of the last node that needs each."""
         self.wishes: dict[Value, View] = {}
         self.statements: list[host.Statement] = []
-        self.preparation: list[host.Launch] | None = None
+        self.preparation: list[host.Statement] | None = None
         self.depth = 0
         self.at = -1
         self.span: Span | None = None
@@ -223,7 +234,7 @@ class _Block:
         self.hold(value, place)
 
     def copy(self, source: View, target: View, type: TensorType) -> None:
-        self.statements.append(host.Launch(copy_nest(source, target, type), self.span, "copy"))
+        self.statements.append(host.Compute(copy_nest(source, target, type), self.span, "copy"))
 
     def deliver(self, targets: Sequence[View]) -> None:
         """Copies the results to their targets as if all at once."""
@@ -276,12 +287,12 @@ class _Block:
         inputs = [self.views[operand] for operand in node.operands]
         names = (n.op.name for n in node.regions[0].nodes if n.operands and not n.op.is_view)
         summary = ", ".join(dict.fromkeys(names)) or "fill"
-        boundary = node.attrs["space"].boundary
+        boundary, name = node.attrs["space"].boundary, node.result.name
 
         def launch(out: View) -> bool:
             nest = kernel_nest(node, inputs, out)
             if is_safe := not nest.reads_ahead():
-                self.statements.append(host.Launch(nest, self.span, summary, boundary))
+                self.statements.append(host.Compute(nest, self.span, summary, boundary, name))
             return is_safe
 
         if self.preparation is not None and _is_worth_preparing(node, inputs):
@@ -289,7 +300,7 @@ class _Block:
             buffer = Buffer("prepared", [_bytes(type)], is_constant=True)
             place = View.dense(buffer, type.dtype, type.stored_shape)
             self.preparation.append(
-                host.Launch(kernel_nest(node, inputs, place), self.span, summary)
+                host.Compute(kernel_nest(node, inputs, place), self.span, summary)
             )
         elif insert := final_insert(node):
             update = insert.operands[1].type
@@ -345,7 +356,7 @@ class _Block:
 def _reads_any(body: Sequence[host.Statement], views: Sequence[View]) -> bool:
     return any(
         statement.nest.reads(view.buffer)
-        if isinstance(statement, host.Launch)
+        if isinstance(statement, host.Compute)
         else isinstance(statement, host.Read) and statement.source.buffer is view.buffer
         for statement in host.walk(body)
         for view in views

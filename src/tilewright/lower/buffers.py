@@ -25,6 +25,13 @@ class Buffer:
     depth: int = 0
     """For a slot with one user, the loops and branches between its frame and that user."""
 
+    @property
+    def bytes(self) -> Int:
+        return sym.maximum(0, *self.sizes)
+
+    def __repr__(self) -> str:
+        return self.name
+
 
 @dataclass(eq=False)
 class Frame:
@@ -84,6 +91,14 @@ class View(NamedTuple):
 
     def coincides(self, other: View, type: TensorType) -> bool:
         return self[:3] == other[:3] and self.steps(type) == other.steps(type)
+
+
+class Guard(NamedTuple):
+    """`start` plus each coordinate times its step must be at least 0, and below `limit`."""
+
+    start: Int
+    steps: tuple[Int, ...]
+    limit: Int
 
 
 def apply_view(node: Node, source: View) -> View | None:

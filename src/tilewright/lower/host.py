@@ -1,23 +1,134 @@
-"""The host program: launches, and the control flow around them."""
+"""The host program: work on buffers, and the control flow around it.
+
+Bufferization leaves the work as `Compute` and `Grid` statements, which later passes reshape. The
+last pass of a back end turns each into the `Launch` of a kernel.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import NamedTuple, TypeAlias
+from dataclasses import dataclass, field, fields
+from typing import Any, NamedTuple, TypeAlias, TypeVar
 
+from tilewright import sym
 from tilewright.errors import Span
 from tilewright.ir import Node, Value
 from tilewright.lower.buffers import Buffer, Frame, View
 from tilewright.lower.nest import Nest
 from tilewright.sym import Int, Var
 
+_T = TypeVar("_T")
 
-class Launch(NamedTuple):
+
+class Compute(NamedTuple):
+    """One loop nest."""
+
     nest: Nest
     span: Span | None
     summary: str
+    """The ops that it fuses."""
     boundary: str = ""
     """Why its result is stored, and not fused into what reads it."""
+    result: str = ""
+    """The user's name for what it computes."""
+
+
+class Grid(NamedTuple):
+    """A parallel loop that is marked `tiles`: each trip holds its values, and needs no buffers."""
+
+    loop: Node
+    inputs: Mapping[Value, View]
+    outputs: Sequence[View]
+
+
+@dataclass(frozen=True, eq=False, kw_only=True)
+class Kernel:
+    """Code that is generated once, however many launches run it. A back end may add fields.
+
+    It mentions the buffers, variables and lines of its first launch.
+    """
+
+    body: Any = field(default=None, repr=False)
+    """A `Compute`, a parallel `For` of launches, or a form of the back end's own."""
+    buffers: tuple[Buffer, ...] = ()
+    written: frozenset[Buffer] = frozenset()
+    choices: Any = None
+    blocks: Int = 1
+    """Nothing runs unless this is above 0."""
+    threads: int = 0
+    """Those of a block, or 0 where a block is one thread's work."""
+    shared_bytes: int = 0
+    stages: int = 1
+    notes: tuple[str, ...] = ()
+    """What was chosen for it, and why: tiles, instructions, stages."""
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A pickle has what it takes to run the kernel, and leaves out the compiler's forms."""
+        return {x.name: getattr(self, x.name) if x.repr else None for x in fields(self)}
+
+    def call(self, launch: Launch, name: Callable[[Buffer], str]) -> str:
+        """A launch of it, as text."""
+        return f"{launch.name}({', '.join(map(name, launch.buffers))})"
+
+
+class Launch(NamedTuple):
+    kernel: Kernel
+    name: str
+    """After the user's modules, functions and variables, as in `layers.3.mlp.hidden`."""
+    span: Span | None
+    summary: str
+    boundary: str = ""
+    renaming: Mapping[Any, Any] = {}
+    """This launch's buffers, variables and lines, by those that the kernel mentions. A number may
+    stand for a variable."""
+
+    def own(self, thing: _T) -> _T:
+        """Something that the kernel mentions, or a tuple of such, as this launch has it."""
+        return _renamed(thing, self.renaming) if self.renaming else thing
+
+    @property
+    def buffers(self) -> tuple[Buffer, ...]:
+        return self.own(self.kernel.buffers)
+
+    @property
+    def written(self) -> frozenset[Buffer]:
+        return frozenset(map(self.own, self.kernel.written))
+
+    @property
+    def blocks(self) -> Int:
+        return self.own(self.kernel.blocks)
+
+    @property
+    def threads(self) -> int:
+        return self.kernel.threads
+
+    @property
+    def shared_bytes(self) -> int:
+        return self.kernel.shared_bytes
+
+    @property
+    def notes(self) -> tuple[str, ...]:
+        return self.kernel.notes
+
+    @property
+    def choices(self) -> Any:
+        return self.kernel.choices
+
+    @property
+    def steps(self) -> tuple[Launch, ...]:
+        """For a parallel loop, what each thread runs on its tiles."""
+        body = self.kernel.body
+        return launches(body.body) if isinstance(body, For) else ()
+
+
+def _renamed(thing: Any, names: Mapping[Any, Any]) -> Any:
+    if isinstance(thing, Buffer | Span):
+        return names.get(thing, thing)
+    if isinstance(thing, sym.Sym):
+        return sym.substitute(thing, {var: names[var] for var in thing.vars if var in names})
+    if isinstance(thing, tuple):
+        return getattr(thing, "_make", tuple)(_renamed(item, names) for item in thing)
+    return thing
 
 
 class For(NamedTuple):
@@ -26,9 +137,15 @@ class For(NamedTuple):
     stop: Int
     step: Int
     body: list[Statement]
-    is_parallel: bool
-    frame: Frame | None
+    is_parallel: bool = False
+    frame: Frame | None = None
     """The outermost parallel loop gives each thread temporaries of its own."""
+
+    @property
+    def levels(self) -> list[For]:
+        """It, and the parallel loops inside it that hold nothing but each other."""
+        inner = self.body[0] if len(self.body) == 1 else None
+        return [self, *(inner.levels if isinstance(inner, For) and inner.is_parallel else ())]
 
 
 class If(NamedTuple):
@@ -38,6 +155,8 @@ class If(NamedTuple):
 
 
 class Read(NamedTuple):
+    """Binds a variable to a scalar in memory. On a GPU, the host waits for it."""
+
     var: Var
     source: View
 
@@ -46,15 +165,17 @@ class Check(NamedTuple):
     require: Node
 
 
-class Grid(NamedTuple):
-    """A parallel loop that is marked `tiles`: its body needs no buffers. Only a GPU has these."""
-
-    loop: Node
-    inputs: Mapping[Value, View]
-    outputs: Sequence[View]
+Statement: TypeAlias = Compute | Grid | Launch | For | If | Read | Check
 
 
-Statement: TypeAlias = Launch | For | If | Read | Check | Grid
+class Doubts(NamedTuple):
+    """Mistakes that only data can show, so that a simulator blames the program for them. Each
+    gives the line of an insert."""
+
+    overlaps: dict[Span | None, Span | None]
+    """By the line of a grid whose windows are not proved apart."""
+    gaps: dict[Span | None, Span | None]
+    """By the line of a `tf.empty` that a grid may leave part of."""
 
 
 class HostProgram(NamedTuple):
@@ -65,8 +186,14 @@ class HostProgram(NamedTuple):
     body: list[Statement]
     aliases: Mapping[int, int]
     """Each result that is left in the memory of a donated parameter, and that parameter."""
-    preparation: Sequence[Launch] = ()
-    """Launches to run before the first call. Each fills a new buffer from bound weights alone."""
+    preparation: Sequence[Statement] = ()
+    """Work to do before the first call. Each fills a new buffer from bound weights alone."""
+    status: Buffer | None = None
+    """If kernels cannot return a failure: 64-bit words that start each call as zeros. A kernel that
+    fails a check leaves its number in word 0, and the values for its message in the words after."""
+    checks: tuple[Node, ...] = ()
+    """Check number `n` of `status` is `checks[n - 1]`."""
+    doubts: Doubts = Doubts({}, {})
 
 
 def blocks(statement: Statement) -> list[list[Statement]]:
@@ -90,3 +217,18 @@ def walk(body: Sequence[Statement]) -> Iterator[Statement]:
         yield statement
         for block in blocks(statement):
             yield from walk(block)
+
+
+def launches(body: Sequence[Statement]) -> tuple[Launch, ...]:
+    return tuple(statement for statement in walk(body) if isinstance(statement, Launch))
+
+
+def buffers_of(statement: Statement) -> Sequence[Buffer]:
+    """Those that it reads or writes itself, apart from the statements inside it."""
+    if isinstance(statement, Compute):
+        return statement.nest.buffers
+    if isinstance(statement, Grid):
+        return [view.buffer for view in (*statement.inputs.values(), *statement.outputs)]
+    if isinstance(statement, Launch):
+        return statement.buffers
+    return [statement.source.buffer] if isinstance(statement, Read) else []

@@ -11,7 +11,6 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 
 from tilewright.lower import host
-from tilewright.lower.buffers import Buffer
 from tilewright.lower.nest import AFTER, LOAD, STORE, Nest, Term
 from tilewright.ops.matmul import MATMUL
 
@@ -47,17 +46,17 @@ def _merged(body: Sequence[host.Statement], join: _Join) -> list[host.Statement]
     new: list[host.Statement] = []
     for statement in body:
         statement = host.with_blocks(statement, lambda block: _merged(block, join))
-        if isinstance(statement, host.Launch):
+        if isinstance(statement, host.Compute):
             statement = _absorb(statement, new, join)
         new.append(statement)
     return new
 
 
-def _absorb(later: host.Launch, earlier: list[host.Statement], join: _Join) -> host.Launch:
+def _absorb(later: host.Compute, earlier: list[host.Statement], join: _Join) -> host.Compute:
     """Takes a kernel out of `earlier`, if one can move here."""
     passed: list[Nest] = []
     for back, other in enumerate(earlier[: -_FARTHEST - 2 : -1], 1):
-        if not isinstance(other, host.Launch):
+        if not isinstance(other, host.Compute):
             break
         nest = join(other.nest, later.nest)
         if nest and all(_commute(other.nest, between) for between in passed):
@@ -68,30 +67,20 @@ def _absorb(later: host.Launch, earlier: list[host.Statement], join: _Join) -> h
     return later
 
 
-def _written(nest: Nest) -> set[Buffer | None]:
-    return {nest.out.buffer, *(t.access.buffer for t in nest.terms if t.op is STORE and t.access)}
-
-
-def _touched(nest: Nest) -> set[Buffer | None]:
-    return {access.buffer for access in nest.accesses if access.buffer}
-
-
 def _commute(first: Nest, second: Nest) -> bool:
-    return _written(first).isdisjoint(_touched(second)) and _written(second).isdisjoint(
-        _touched(first)
-    )
+    return first.written.isdisjoint(second.buffers) and second.written.isdisjoint(first.buffers)
 
 
 def _joined(writer: Nest, reader: Nest) -> Nest | None:
     out, reads = writer.out, reader.reads(writer.out.buffer)
-    if len(reads) != 1 or writer.reduced or out.guards or len(_written(writer)) > 1:
+    if len(reads) != 1 or writer.reduced or out.guards or len(writer.written) > 1:
         return None
     (read,) = reads
     if read.op is not LOAD or read.args or any(read in term.args for term in _gathers(reader)):
         return None
     if len(writer.terms) + len(reader.terms) > _MOST_TERMS:
         return None
-    if not _written(reader).isdisjoint(_touched(writer)):
+    if not reader.written.isdisjoint(writer.buffers):
         return None
     is_whole = writer.extents == reader.extents and read.access == out
     if not is_whole or any(stride in (None, 0) for stride in out.strides):

@@ -126,6 +126,15 @@ class Nest:
         return [index for access in direct for index, _ in access.guards] + counters + direct
 
     @property
+    def buffers(self) -> tuple[Buffer, ...]:
+        return tuple(dict.fromkeys(access.buffer for access in self.accesses if access.buffer))
+
+    @property
+    def written(self) -> frozenset[Buffer]:
+        stores = (term.access for term in self.terms if term.op is STORE)
+        return frozenset(x.buffer for x in (self.out, *stores) if x and x.buffer)
+
+    @property
     def matmul(self) -> Term | None:
         return next((term for term in self.terms if term.op is MATMUL), None)
 

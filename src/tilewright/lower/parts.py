@@ -9,10 +9,12 @@ from tilewright import sym
 from tilewright.ir import DType
 from tilewright.lower import host
 from tilewright.lower.buffers import Frame
+from tilewright.lower.kernels import show_extents, site_identity
 from tilewright.lower.nest import LOAD, Access, Nest, Strides, Term
 from tilewright.ops import elementwise as ew
 from tilewright.ops.matmul import MATMUL
 from tilewright.ops.reduce import MAX, SUM
+from tilewright.schedule.decisions import Decisions, Picker, ladder
 from tilewright.sym import Int
 
 _MOST_PARTS = 64
@@ -33,14 +35,25 @@ def legal_parts(nest: Nest) -> list[int]:
     return [1, *(parts for parts in range(2, most + 1) if length % parts == 0 and results)]
 
 
-def cut_into_parts(program: host.HostProgram, count: Callable[[Nest], int]) -> host.HostProgram:
-    """`count` picks from `legal_parts`, for each kernel that has a choice."""
+def cut_into_parts(
+    program: host.HostProgram, decisions: Decisions, default: Callable[[Nest], int] = lambda nest: 1
+) -> host.HostProgram:
+    """`default` picks from `legal_parts`, for each nest that has a choice."""
+
+    def count(nest: Nest) -> int:
+        def define(pick: Picker) -> int:
+            why = f"the parts must divide {nest.extents[nest.reduced[0]]}, and be long"
+            return pick.number("parts", default(nest), legal_parts(nest), ladder(1, 32), why)
+
+        title = f"the reduction of {show_extents(nest)}"
+        return decisions.decide("split", site_identity(nest), title, define)
+
     frame = replace(program.frame, slots=[*program.frame.slots])
 
     def statements(body: Sequence[host.Statement]) -> list[host.Statement]:
         new: list[host.Statement] = []
         for statement in body:
-            if isinstance(statement, host.Launch):
+            if isinstance(statement, host.Compute):
                 nest = statement.nest.coalesced()
                 parts = count(nest) if len(legal_parts(nest)) > 1 else 1
                 new += _cut(statement, nest, parts, frame) if parts > 1 else [statement]
@@ -53,7 +66,7 @@ def cut_into_parts(program: host.HostProgram, count: Callable[[Nest], int]) -> h
     return program._replace(frame=frame, body=statements(program.body))
 
 
-def _cut(launch: host.Launch, nest: Nest, parts: int, frame: Frame) -> list[host.Launch]:
+def _cut(launch: host.Compute, nest: Nest, parts: int, frame: Frame) -> list[host.Compute]:
     (axis,), (total,) = nest.reduced, [term for term in nest.terms if term.reduces]
     run = sym.floordiv(nest.extents[axis], parts)
     wide = DType.f32 if total.dtype.is_float else total.dtype

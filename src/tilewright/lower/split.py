@@ -35,7 +35,7 @@ def split_reductions(program: host.HostProgram) -> host.HostProgram:
 def _statements(body: Sequence[host.Statement], frame: Frame) -> list[host.Statement]:
     new: list[host.Statement] = []
     for statement in body:
-        if isinstance(statement, host.Launch) and _is_worth_splitting(statement.nest.coalesced()):
+        if isinstance(statement, host.Compute) and _is_worth_splitting(statement.nest.coalesced()):
             new += _Splitter(statement, frame).statements()
         elif isinstance(statement, host.For) and statement.frame:
             new.append(statement)
@@ -55,7 +55,7 @@ def _is_worth_splitting(nest: Nest) -> bool:
 
 
 class _Splitter:
-    def __init__(self, launch: host.Launch, frame: Frame) -> None:
+    def __init__(self, launch: host.Compute, frame: Frame) -> None:
         self.launch, self.frame = launch, frame
         self.nest = nest = launch.nest.coalesced()
         self.axis = max(nest.reduced, key=lambda axis: sym.upper_bound(nest.extents[axis]))
@@ -103,7 +103,7 @@ class _Splitter:
         launch = self.launch._replace(nest=piece, boundary="it is one part of a long reduction")
         return host.For(part, 0, self.parts, 1, [launch], True, Frame())
 
-    def merge(self, term: Term, partials: Access, total: Access) -> host.Launch:
+    def merge(self, term: Term, partials: Access, total: Access) -> host.Compute:
         loops = len(self.kept)
         read = partials._replace(strides=(*self.only_kept(partials.strides), self.results))
         op = SUM if term.op in (MEAN, MATMUL) else MAX if term.op is ABS_MAX else term.op
@@ -118,6 +118,6 @@ class _Splitter:
             root = Term(ew.CAST, term.dtype, (root,))
         out = total._replace(strides=(*self.only_kept(total.strides), None))
         nest = Nest((*self.kept, self.parts), (loops,), root, out)
-        return host.Launch(
+        return host.Compute(
             nest, self.launch.span, "merge", "it joins the parts of a long reduction"
         )

@@ -1,123 +1,141 @@
-"""A program at its sizes on its target: what a schedule is for, and what it is filed under."""
+"""A program under the options of `compile`, and its code under a schedule."""
 
 from __future__ import annotations
 
-import functools
+import threading
 import warnings
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
-from tilewright import frontend, sym
-from tilewright.errors import ArgumentError, TilewrightError, TilewrightWarning, render
-from tilewright.ir import Function, print_function
-from tilewright.lower import sites as spaces
-from tilewright.lower.sites import Observer
-from tilewright.runtime import cache
-from tilewright.schedule import trace as traces
+from tilewright import frontend, pipeline
+from tilewright.backends.base import Backend, Code, Options
+from tilewright.errors import ArgumentError, TilewrightWarning, render
+from tilewright.ir import Function
+from tilewright.lazy import Array
+from tilewright.lower.host import HostProgram
+from tilewright.pipeline.cache import cached
+from tilewright.runtime import arrays, signature
 from tilewright.schedule.decisions import Answer, Decisions, Picker, Replay, Site
-from tilewright.schedule.strategy import STRATEGIES, apply_strategy, has_unplaced_product
 from tilewright.schedule.trace import Trace
-from tilewright.target.host import host_cpu
-from tilewright.tuning.records import Task, default_path
+from tilewright.sym.memo import clear_memos
 
-if TYPE_CHECKING:
-    from tilewright.target import Target
-
-DEFAULT = "default"
-"""As a `schedule`, it keeps the database out."""
+BUILDING = threading.RLock()
+"""Symbolic integers are interned in one table, which two threads must not extend at once."""
 
 
-class Lowered(NamedTuple):
-    code: Any
-    """A `Build` for the CPU, or a `Plan`."""
-    sites: list[Site]
+class Traced(NamedTuple):
+    """A program at the sizes that its options and its weights give."""
 
-
-@dataclass(eq=False)
-class Workload:
     program: Any
     dims: Mapping[str, int]
     function: Function
-    """The program at `dims`, with the default for each choice that it declares."""
-    bound: frozenset[int] = frozenset()
-    donated: frozenset[int] = frozenset()
-    gpu: Target | None = None
-    isa: str | None = None
-    threads: int | None = None
-    strategy: str | None = None
+    """With the default for each choice that it declares."""
+    weights: dict[int, Array]
+    """Views of the caller's arrays, by parameter position."""
+    kind: arrays.Kind
 
-    def build(self, schedule: object = None, observe: Observer | None = None) -> Any:
-        """The code under a schedule; with none, under the database's or else the default one."""
-        trace = self.trace(schedule)
-        if trace is not None:
-            try:
-                return self.replay(trace, observe).code
-            except TilewrightError as error:
-                if schedule is not None:
-                    raise
-                _warn(f"the tuned schedule of `{self.function.name}`", error)
-        function = apply_strategy(self.function, self.strategy)
-        if self.gpu:
-            from tilewright.backends.cuda import backend
 
-            aligns = self.strategy is None
-            return backend.build(
-                function, self.gpu, donated=self.donated, observe=observe, aligns=aligns
+class Lowered(NamedTuple):
+    program: HostProgram
+    sites: list[Site]
+
+
+def trace(
+    program: Any, dims: Mapping[str, int] | None, weights: Mapping[str, Any] | None = None
+) -> Traced:
+    check_named(dims, weights)
+    weights = weights or {}
+    with BUILDING:
+        clear_memos()
+        function = frontend.trace(program, dims)
+        parameters = signature.named(function, weights, "to bind a weight to")
+        views = [(p, *p.view(weights[p.name])) for p in parameters]
+        if found := signature.dims_from((p, view) for p, view, _ in views):
+            dims = {**(dims or {}), **{var.name: size for var, size in found.items()}}
+            function = frontend.trace(program, dims)
+            parameters = signature.named(function, weights, "at the sizes of these weights")
+            views = [(p, *p.view(weights[p.name])) for p in parameters]
+    kind = next((kind for _, _, kind in views if kind), arrays.NUMPY)
+    return Traced(program, dims or {}, function, {p.position: x for p, x, _ in views}, kind)
+
+
+def check_named(dims: object, weights: object) -> None:
+    for option, value in (("dims", dims), ("weights", weights)):
+        if value is not None and not isinstance(value, Mapping):
+            raise ArgumentError(
+                f"`{option}` must be a dict by name, but it is a {type(value).__name__}",
+                help=f'write it as {option}={{"name": value}}',
             )
-        from tilewright.backends.cpu import backend
 
-        return backend.build(function, **self._cpu_options, observe=observe)
 
-    def trace(self, schedule: object = None) -> Trace | None:
-        if schedule is not None:
-            return None if schedule == DEFAULT else traces.load(schedule)
-        path = default_path()
-        if self.strategy or self.function.dims or not path.is_file():
-            return None
-        from tilewright.tuning.database import Database
+def warn_about(function: Function, stacklevel: int = 1) -> None:
+    for message, span in function.warnings:
+        warnings.warn(render("warning", message, span), TilewrightWarning, stacklevel + 1)
 
-        try:
-            with Database(path, writes=False) as database:
-                record = database.record(self.task.key)
-            return record and traces.parse(record.schedule, str(path))
-        except TilewrightError as error:
-            _warn("the tuning database", error)
-            return None
 
-    def replay(self, trace: Trace, observe: Observer | None = None) -> Lowered:
+def prepare(
+    program: Any,
+    backend: Backend,
+    dims: Mapping[str, int] | None = None,
+    weights: Mapping[str, Any] | None = None,
+    donate: Any = (),
+    matmul_strategy: str | None = None,
+    *,
+    bound: Iterable[str] = (),
+) -> Workload:
+    """Checks the options of `compile`, and traces the program under them. `bound` names more
+    weights, for code that is not going to run here, and so needs no arrays."""
+    check_named(dims, weights)
+    on_host = {
+        name: backend.to_host(x, f"argument `{name}`") for name, x in (weights or {}).items()
+    }
+    traced = trace(program, dims, on_host)
+    named = signature.named(traced.function, bound, "to bind a weight to")
+    fixed = frozenset(traced.weights).union(parameter.position for parameter in named)
+    names = donate if isinstance(donate, Iterable) and not isinstance(donate, str) else [donate]
+    donated = signature.named(traced.function, names, "to donate")
+    for parameter in (parameter for parameter in donated if parameter.position in fixed):
+        raise ArgumentError(
+            f"`{parameter.name}` is both bound as a weight and donated",
+            span=parameter.span,
+            help="it is a weight, which never changes: name it in only one of the two",
+        )
+    positions = frozenset(parameter.position for parameter in donated)
+    return Workload(traced, Options(backend, fixed, positions, matmul_strategy))
+
+
+@dataclass(frozen=True, eq=False)
+class Workload:
+    traced: Traced
+    options: Options
+
+    @property
+    def function(self) -> Function:
+        return self.traced.function
+
+    @property
+    def backend(self) -> Backend:
+        return self.options.backend
+
+    def lower(self, answer: Answer, observe: pipeline.Observer | None = None) -> Lowered:
+        decisions = Decisions(answer)
+        with BUILDING:
+            program = pipeline.run(self._chosen(decisions), self.options, decisions, observe)
+        return Lowered(program, decisions.sites)
+
+    def replay(self, trace: Trace, observe: pipeline.Observer | None = None) -> Lowered:
+        """The default schedule is the empty trace."""
         replay = Replay(trace)
         lowered = self.lower(replay, observe)
         replay.finish(lowered.sites)
         return lowered
 
-    def lower(self, answer: Answer, observe: Observer | None = None) -> Lowered:
-        decisions = Decisions(answer)
-        function = self._chosen(decisions)
-        strategy = self.strategy
-        if has_unplaced_product(function):
-            strategy = decisions.decide("edges", None, "tiles that overhang", self._pick_strategy)
-        function = apply_strategy(function, strategy)
-        code: Any
-        if self.gpu:
-            options: dict[str, Any] = {"donated": self.donated, "observe": observe}
-            options["aligns"] = self.strategy is None
-            code = spaces.build_for_gpu(function, decisions, self.gpu, **options)
-        else:
-            options = {**self._cpu_options, "observe": observe}
-            code = spaces.build_for_cpu(function, decisions, self.cores, **options)
-        return Lowered(code, decisions.sites)
-
-    @property
-    def cores(self) -> int:
-        return self.threads or host_cpu().cores
-
-    @property
-    def _cpu_options(self) -> dict[str, Any]:
-        return {"bound": self.bound, "donated": self.donated, "isa": self.isa}
-
-    def _pick_strategy(self, pick: Picker) -> str:
-        return str(pick.option("strategy", self.strategy or STRATEGIES[0], STRATEGIES))
+    def code(self, trace: Trace) -> Code:
+        """It has what it takes to run, and comes from the cache if any process has made it."""
+        with BUILDING:
+            key = (self._chosen(Decisions(Replay(trace))), self.options, str(trace))
+            return cached(key, lambda: self.backend.generate(self.replay(trace).program))
 
     def _chosen(self, decisions: Decisions) -> Function:
         """The function under the values of the choices that the program declares."""
@@ -132,7 +150,7 @@ class Workload:
         values = decisions.decide("program", None, "what the program declares", define)
         if all(values[name] == own[0] for name, own in declared):
             return self.function
-        function = frontend.trace(self.program, {**self.dims, **values})
+        function = frontend.trace(self.traced.program, {**self.traced.dims, **values})
         if _signature(function) != _signature(self.function):
             raise ArgumentError(
                 f"a choice changes the parameters or the results of `{function.name}`",
@@ -141,36 +159,7 @@ class Workload:
             )
         return function
 
-    @functools.cached_property
-    def task(self) -> Task:
-        """Programs of one family differ only in sizes and constants."""
-        function = self.function
-        types = [value.type for value in function.body.params]
-        shapes = [[sym.upper_bound(size) for size in type.shape] for type in types]
-        dtypes = [type.dtype.name for type in types]
-        if self.gpu:
-            limits = ("chip.capability", "chip.units", "chip.block_threads", "smem.bytes")
-            target = "{}, sm_{:.0f}, {:.0f} SMs, {:.0f} threads, {:.0f} bytes".format(
-                self.gpu.description or self.gpu.name, *map(self.gpu.get, limits)
-            )
-        else:
-            target = f"{host_cpu().name}, {self.isa or host_cpu().isa}, {self.cores} threads"
-        setting = (target, dtypes, sorted(self.donated), [] if self.gpu else sorted(self.bound))
-        family = cache.key_of(_ops(function), [*map(len, shapes)], setting)
-        key = cache.key_of(print_function(function, with_implied=False), function.choices, setting)
-        return Task(key, family, function.name, shapes, dtypes, target)
-
 
 def _signature(function: Function) -> list[str]:
     values = (*function.body.params, *function.body.results)
     return [*(p.name for p in function.params), *(f"{x.type.dtype}{x.type.shape}" for x in values)]
-
-
-def _ops(function: Function) -> list[str]:
-    """The kinds of op in a function and in all that it calls."""
-    return sorted({node.op.name for node in function.walk() if not node.attrs.get("implied")})
-
-
-def _warn(what: str, error: TilewrightError) -> None:
-    text = f"{what} cannot be used, so the default schedule is: {error.message}"
-    warnings.warn(render("warning", text, help=error.help), TilewrightWarning, stacklevel=5)

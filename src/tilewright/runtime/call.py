@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias
 
 from numpy import ndarray
 
@@ -20,9 +20,6 @@ from tilewright.runtime.memory import (
     overlap,
 )
 from tilewright.runtime.signature import Signature, Sizes
-
-if TYPE_CHECKING:
-    from tilewright.backends.cpu.native import Executable
 
 Engine: TypeAlias = Callable[[list[Array], tuple[int, ...]], None]
 """Takes a dense buffer for each unbound parameter and each result, and the open dimensions."""
@@ -74,14 +71,14 @@ class Runnable:
         self._donated = sorted(slots[position] for position in donated)
         self._aliases = {result: slots[position] for result, position in (aliases or {}).items()}
         self._sizes: dict[tuple[Any, ...], Sizes] = {}
-        self._executable: Executable | None = None
+        self._executable: direct.Entry | None = None
         self._direct: Callable[..., Any] = lambda plans, args, out: None
         self._plans: dict[tuple[int, ...], bytes | None] = {}
         self._recent_plans: tuple[bytes, ...] = ()
         self._familiar: dict[Hashable, _Familiar] = {}
         self._dense = arrays.Kind.dense
 
-    def _call_directly(self, executable: Executable) -> None:
+    def _call_directly(self, executable: direct.Entry) -> None:
         """Lets plain calls go around the engine, which must do no more than run `executable`."""
         if executable.direct and not self._out_is_parameter:
             self._executable = executable

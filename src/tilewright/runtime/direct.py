@@ -10,7 +10,8 @@ import sys
 import threading
 from array import array
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from importlib.resources import files
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -44,6 +45,26 @@ class Buffer(NamedTuple):
     dtype: Any
     is_written: bool
     alias: int = -1
+
+
+class Entry(Protocol):
+    """A loaded C function that takes one array of words."""
+
+    direct: Direct | None
+    open_words: list[int]
+    """Where it takes each unbound argument, then each result."""
+
+    def plan(
+        self,
+        dims: Sequence[int],
+        arguments: Sequence[Buffer],
+        results: Sequence[Buffer],
+        returns_tuple: bool,
+    ) -> bytes | None: ...
+
+
+def source() -> str:
+    return (files(__package__) / "direct.c").read_text("utf-8")
 
 
 def plan(

@@ -123,7 +123,7 @@ class Site:
 class Decisions:
     """The sites of one compilation. Kernels that do the same work share one."""
 
-    def __init__(self, answer: Answer) -> None:
+    def __init__(self, answer: Answer = by_default) -> None:
         self._answer = answer
         self._sites: dict[tuple[str, Hashable], Site] = {}
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tilewright.errors import ProgramError
-from tilewright.ir import CALL, MESH, Function, Node, Op, Value
+from tilewright.ir import CALL, MESH, Function, Node, Value
 from tilewright.ir.rewrite import Rewriter
 from tilewright.ops.generate import FILL, UNWRITTEN
 
@@ -13,8 +13,9 @@ _MOST_NODES = 1_000_000
 
 
 def inline(function: Function) -> Function:
+    """The span of each node gains its scope, after which kernels are named."""
     check_inlined_size(function)
-    return _Inliner(CALL).run(function)
+    return _CallInliner(function.name).run(function)
 
 
 def check_inlined_size(function: Function) -> None:
@@ -39,18 +40,33 @@ def _inlined_size(function: Function, known: dict[Function, int]) -> int:
 
 def open_meshes(function: Function) -> Function:
     """Leaves the mesh coordinates unbound. Types still say what varies along each."""
-    return _Inliner(MESH).run(function)
+    return _MeshInliner().run(function)
 
 
-class _Inliner(Rewriter):
-    def __init__(self, op: Op) -> None:
+class _MeshInliner(Rewriter):
+    def rewrite(self, node: Node, operands: list[Value]) -> Sequence[Value]:
+        if node.op is MESH:
+            return self.splice(node.regions[0], operands)
+        return super().rewrite(node, operands)
+
+
+class _CallInliner(Rewriter):
+    def __init__(self, entry: str) -> None:
         super().__init__()
-        self.op = op
+        self.entry = entry
+        self.path: list[str] = []
 
     def rewrite(self, node: Node, operands: list[Value]) -> Sequence[Value]:
+        own = [node.span.scope] if node.span and node.span.scope else []
+        if node.op is CALL:
+            outer, self.path = self.path, self.path + own
+            results = self.splice(node.attrs["callee"].body, operands)
+            self.path = outer
+            return results
+        self.b.span = node.span and node.span._replace(
+            scope=".".join(self.path + own) or self.entry
+        )
         if node.op is UNWRITTEN:
             attrs = {**node.attrs, "value": 0, "empty": True}
             return self.b.append(FILL, (), attrs, [node.result.type]).results
-        if node.op is not self.op:
-            return super().rewrite(node, operands)
-        return self.splice(node.regions[0] if node.regions else node.attrs["callee"].body, operands)
+        return super().rewrite(node, operands)

@@ -11,8 +11,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from tilewright import sym
-from tilewright.errors import ArgumentError, choose_from
-from tilewright.ir import CALL, Function, Node, Value
+from tilewright.ir import Function, Node, Value
 from tilewright.ir.rewrite import Rewriter
 from tilewright.ops import views
 from tilewright.ops.elementwise import ADD
@@ -33,10 +32,6 @@ def apply_strategy(
     The default is `mask`: the other two do the same products and more, and add three dispatches
     that each move a whole matrix.
     """
-    if strategy is not None and (not isinstance(strategy, str) or strategy not in STRATEGIES):
-        raise ArgumentError(
-            f"unknown matmul strategy {strategy!r}", help=choose_from(strategy, STRATEGIES)
-        )
     if strategy in (None, "mask"):
         return function
     return _Tiler(strategy == "pack", tile).run(inline(function))
@@ -59,9 +54,7 @@ def _is_unplaced_matrix_product(node: Node) -> bool:
 
 def has_unplaced_product(function: Function) -> bool:
     """Whether the strategy matters to it."""
-    nodes = [*function.body.walk()]
-    callees = {node.attrs["callee"] for node in nodes if node.op is CALL}
-    return any(map(_is_unplaced_matrix_product, nodes)) or any(map(has_unplaced_product, callees))
+    return any(map(_is_unplaced_matrix_product, function.walk()))
 
 
 class _Tiler(Rewriter):

@@ -93,8 +93,13 @@ class Sizes:
 
 
 def span_of(node: Any) -> Span | None:
-    """The innermost line outside PyTorch that made an FX node."""
-    return _last_frame(node.meta.get("stack_trace") or "")
+    """The innermost line outside PyTorch that made an FX node, in its module."""
+    span = _last_frame(node.meta.get("stack_trace") or "")
+    paths = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
+    names = re.findall(
+        r"\w+", re.sub(r"^[LG]\['(self|fn)'\]|^[LG]\b", "", paths[-1] if paths else "")
+    )
+    return span and span._replace(scope=".".join(x for x in names if x != "_modules"))
 
 
 @functools.lru_cache(maxsize=4096)

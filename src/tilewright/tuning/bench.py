@@ -9,14 +9,14 @@ from dataclasses import dataclass
 from queue import SimpleQueue
 from typing import Any
 
+from tilewright.backends.base import Code
 from tilewright.checking.reference import Reference
 from tilewright.errors import ArgumentError
 from tilewright.lazy import Array
 from tilewright.pipeline.workload import Workload
 from tilewright.runtime import cache
 from tilewright.runtime.memory import dense_copy, is_dense
-from tilewright.tuning.harness import Code, Data
-from tilewright.tuning.machines import Machine
+from tilewright.tuning.harness import Data
 from tilewright.tuning.space import Candidate
 from tilewright.tuning.worker import Failure, Worker, describe
 
@@ -37,7 +37,6 @@ class Entry:
 
     candidate: Candidate
     key: str
-    lowered: Any = None
     code: Code | None = None
     predicted: float = 0.0
     failure: Failure | None = None
@@ -57,13 +56,14 @@ class Bench:
     def __init__(
         self,
         workload: Workload,
-        machine: Machine,
+        is_predicted: bool,
         given: Mapping[str, Array],
         workers: int,
         limit: float | None,
     ) -> None:
         """`given` are arrays for some parameters, and `limit` is the seconds for one run."""
-        self._workload, self._machine, self._given, self._limit = workload, machine, given, limit
+        self._workload, self._given, self._limit = workload, given, limit
+        self._backend, self._is_predicted = workload.backend, is_predicted
         self._workers = [Worker() for _ in range(workers)]
         self._runner = self._workers[0]
         self._reference: Reference | None = None
@@ -86,13 +86,14 @@ class Bench:
     def entry(self, candidate: Candidate) -> Entry:
         """Lowers it. Any exception is the candidate's failure, not the search's."""
         try:
-            lowered = self._workload.replay(candidate.trace).code
+            code = self._backend.generate(self._workload.replay(candidate.trace).program)
         except Exception as error:
             failure = Failure("failed", describe(error))
             return Entry(candidate, cache.key_of(str(candidate.trace)), failure=failure)
-        shapes = [(k.threads, k.shared_bytes) for k in lowered.kernels] if self._workload.gpu else 0
-        key = cache.key_of(lowered.source, shapes)
-        return Entry(candidate, key, lowered, self._machine.code(lowered))
+        shapes = [
+            (launch.threads, launch.shared_bytes) for launch in code.launches if launch.threads
+        ]
+        return Entry(candidate, cache.key_of(code.source, shapes or 0), code)
 
     def build(self, entries: Sequence[Entry]) -> None:
         idle: SimpleQueue[Worker] = SimpleQueue()
@@ -102,7 +103,7 @@ class Bench:
         def build(entry: Entry) -> Any:
             worker = idle.get()
             try:
-                return worker.call("build", entry.code, limit=_BUILD_SECONDS)
+                return worker.call("build", self._backend, entry.code, limit=_BUILD_SECONDS)
             except Failure:
                 if worker is self._runner and not worker.is_running:
                     self._checked = None
@@ -124,7 +125,9 @@ class Bench:
 
     def _take(self, entry: Entry, built: Any) -> None:
         try:
-            entry.predicted = self._machine.predict(entry.candidate, entry.lowered, built())
+            entry.predicted = self._backend.predict(entry.candidate.sites, entry.code, built())
+        except ArgumentError as error:
+            entry.failure = Failure("failed", error.message)
         except Failure as failure:
             entry.failure = failure
 
@@ -182,7 +185,7 @@ class Bench:
     @property
     def _patience(self) -> float:
         """The seconds that one run may take. A process's first also loads the runtime."""
-        if self._machine.is_predicted or not self.check_seconds:
+        if self._is_predicted or not self.check_seconds:
             return _FIRST_RUN_SECONDS
         limit = self._limit or max(_LEAST_LIMIT, _PATIENCE * self.check_seconds)
         return limit if self._checked else limit + _LEAST_LIMIT + self.check_seconds
@@ -200,7 +203,7 @@ class Bench:
                 for arrays in (reference.arguments.values(), reference.results)
             )
             names, workload = [*reference.arguments], self._workload
-            data = Data(names, arguments, expected, workload.bound, workload.donated)
+            data = Data(names, arguments, expected, workload.options)
             self._runner.call("set_up", data, limit=_FIRST_RUN_SECONDS)
             self._checked = set()
 

@@ -2,21 +2,17 @@
 
 from __future__ import annotations
 
-import functools
 import statistics
 import time
-from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, Protocol
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from tilewright.backends.base import Backend, Code, Loaded, Options
 from tilewright.errors import ExecutionError
 from tilewright.lazy import Array
-from tilewright.runtime import toolchain
-from tilewright.runtime.memory import address, allocate
-
-if TYPE_CHECKING:
-    from tilewright.backends.cpu.program import CProgram
+from tilewright.runtime.memory import allocate
 
 _CHUNK = 1 << 16
 _SAMPLE_SECONDS = 1e-3
@@ -32,65 +28,21 @@ class Data(NamedTuple):
     names: list[str]
     arguments: list[Array]
     expected: list[Array]
-    bound: frozenset[int]
-    donated: frozenset[int]
+    options: Options
 
 
-class Loaded(NamedTuple):
-    run: Callable[[], None]
-    """From the host's buffers to the host's buffers."""
-    repeat: Callable[[], object]
-    """The same work, with nothing around it."""
-
-
-class Code(Protocol):
-    """A candidate as it travels to a worker."""
-
-    @property
-    def aliases(self) -> Mapping[int, int]: ...
-
-    def build(self) -> Any: ...
-
-    def load(self, data: Data, buffers: list[Array]) -> Loaded: ...
-
-    def sample(
-        self, calls: Sequence[Callable[[], object]], seconds: float, rounds: int
-    ) -> list[float]:
-        """The seconds of each call, from turns that they take."""
-
-
-class CpuCode(NamedTuple):
-    program: CProgram
-    flags: tuple[str, ...]
-    threads: int
-    aliases: Mapping[int, int]
-
-    def build(self) -> None:
-        toolchain.build_library(self.program.source, toolchain.for_kernels(self.flags))
-
-    def load(self, data: Data, buffers: list[Array]) -> Loaded:
-        from tilewright.backends.cpu.native import Executable
-
-        addresses = [*map(address, buffers)]
-        weights = {at: addresses[at] for at in data.bound}
-        executable = Executable(self.program, self.flags, self.threads, weights, (len(buffers), 0))
-        run = functools.partial(executable.run, addresses, ())
-        return Loaded(run, run)
-
-    def sample(
-        self, calls: Sequence[Callable[[], object]], seconds: float, rounds: int
-    ) -> list[float]:
-        """Each is timed as a ratio to the first within a round, which cancels a drift in speed."""
-        once = [_timed(call, 1) for call in calls]
-        counts = [max(1, int(_SAMPLE_SECONDS / each)) for each in once]
-        turns = [once] if min(once) > _WARM_SECONDS else []
-        end = time.perf_counter() + seconds
-        while (len(turns) < rounds or time.perf_counter() < end) and not _is_settled(turns):
-            order = [(at + len(turns)) % len(calls) for at in range(len(calls))]
-            times = {at: _timed(calls[at], counts[at]) for at in order}
-            turns.append([times[at] for at in range(len(calls))])
-        times_of = [*zip(*turns, strict=True)]
-        return [statistics.median(times_of[0]) * _ratio(own, times_of[0]) for own in times_of]
+def _race(calls: Sequence[Callable[[], object]], seconds: float, rounds: int) -> list[float]:
+    """Each is timed as a ratio to the first within a round, which cancels a drift in speed."""
+    once = [_timed(call, 1) for call in calls]
+    counts = [max(1, int(_SAMPLE_SECONDS / each)) for each in once]
+    turns = [once] if min(once) > _WARM_SECONDS else []
+    end = time.perf_counter() + seconds
+    while (len(turns) < rounds or time.perf_counter() < end) and not _is_settled(turns):
+        order = [(at + len(turns)) % len(calls) for at in range(len(calls))]
+        times = {at: _timed(calls[at], counts[at]) for at in order}
+        turns.append([times[at] for at in range(len(calls))])
+    times_of = [*zip(*turns, strict=True)]
+    return [statistics.median(times_of[0]) * _ratio(own, times_of[0]) for own in times_of]
 
 
 def _ratio(own: Sequence[float], first: Sequence[float]) -> float:
@@ -110,14 +62,14 @@ def _timed(call: Callable[[], object], count: int) -> float:
     return max(time.perf_counter() - start, 1e-9) / count
 
 
-class Rig:
+class Harness:
     """Candidates are known by a key, and all share one set of buffers."""
 
     def __init__(self) -> None:
-        self._loaded: dict[str, tuple[Code, Loaded]] = {}
+        self._loaded: dict[str, Loaded] = {}
 
-    def build(self, code: Code) -> Any:
-        return code.build()
+    def build(self, backend: Backend, code: Code) -> Any:
+        return backend.build(code)
 
     def set_up(self, data: Data) -> None:
         self._data = data
@@ -136,16 +88,18 @@ class Rig:
         for output in self._outputs:
             _bytes(output)[...] = _POISON
         results = [
-            np.ndarray(x.shape, x.dtype, self._inputs[code.aliases[at]])
-            if at in code.aliases
+            np.ndarray(x.shape, x.dtype, self._inputs[code.program.aliases[at]])
+            if at in code.program.aliases
             else x
             for at, x in enumerate(self._outputs)
         ]
-        loaded = code.load(data, [*self._inputs, *results])
-        self._loaded[key] = code, loaded
+        loaded = data.options.backend.bind(
+            code, data.options, data.names, [*self._inputs, *results]
+        )
+        self._loaded[key] = loaded
         loaded.run()
         for at, (name, copy) in enumerate(zip(data.names, self._inputs, strict=True)):
-            if at not in data.donated and not _is_same(copy, data.arguments[at]):
+            if at not in data.options.donated and not _is_same(copy, data.arguments[at]):
                 raise ExecutionError(f"it wrote to the argument `{name}`")
         is_near = bounds is not None and all(map(_is_near, results, data.expected, bounds))
         return None if is_near else results
@@ -153,14 +107,14 @@ class Rig:
     def race(self, keys: Sequence[str], seconds: float, rounds: int) -> list[float]:
         """Times candidates that were checked."""
         self._restore_donated()
-        calls = [self._loaded[key][1].repeat for key in keys]
-        return self._loaded[keys[0]][0].sample(calls, seconds, rounds)
+        calls = [self._loaded[key].repeat for key in keys]
+        return self._data.options.backend.race(calls, seconds) or _race(calls, seconds, rounds)
 
     def drop(self, key: str) -> None:
         self._loaded.pop(key, None)
 
     def _restore_donated(self) -> None:
-        for at in self._data.donated:
+        for at in self._data.options.donated:
             self._inputs[at][...] = self._data.arguments[at]
 
 

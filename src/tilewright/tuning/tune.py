@@ -10,16 +10,15 @@ from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from tilewright.driver.compile import BUILDING, prepare
+from tilewright import backends
 from tilewright.errors import ArgumentError, choose_from
 from tilewright.lazy import Array
-from tilewright.pipeline.workload import Workload
+from tilewright.pipeline.workload import BUILDING, Workload, prepare, warn_about
 from tilewright.runtime import signature
 from tilewright.runtime.memory import dense_copy
 from tilewright.target.host import host_cpu
 from tilewright.tuning.bench import Bench
 from tilewright.tuning.database import Database
-from tilewright.tuning.machines import machine_for
 from tilewright.tuning.outcome import Progress, Tuned
 from tilewright.tuning.proposals import METHODS
 from tilewright.tuning.records import default_path
@@ -56,12 +55,14 @@ def tune(
     """
     start = time.monotonic()
     _check_options(trials, seconds, seed, timeout, method, db)
-    options = (donate, threads, isa, simulate)
-    workload, bound = prepare(program, target, dims, weights, *options, needs_gpu=False)
+    chip = backends.target_of("cpu") if not simulate and target in (None, "cpu") else target
+    backend = backends.find(chip, threads, isa, simulate)
+    workload = prepare(program, backend, dims, weights, donate)
     if found := signature.dims_from(_views(workload, inputs)):
-        sizes = {**workload.dims, **{var.name: size for var, size in found.items()}}
-        workload, bound = prepare(program, target, sizes, weights, *options, needs_gpu=False)
+        sizes = {**workload.traced.dims, **{var.name: size for var, size in found.items()}}
+        workload = prepare(program, backend, sizes, weights, donate)
     function = workload.function
+    warn_about(function, 2)
     for var in function.dims:
         raise ArgumentError(
             f"the dimension `{var}` has no size, and a schedule is tuned for one",
@@ -69,19 +70,20 @@ def tune(
             help=f"give it one from {var.lo} to {var.hi} in `dims`, or with --dim {var}=SIZE",
         )
     given = {parameter.name: dense_copy(view) for parameter, view in _views(workload, inputs)}
-    given |= {function.params[at].name: array for at, array in bound.weights.items()}
+    given |= {function.params[at].name: dense_copy(x) for at, x in workload.traced.weights.items()}
 
-    machine = machine_for(workload, simulate)
+    if not (is_predicted := backend.is_predicted()):
+        backend.require_device()
     workers = min(host_cpu().cores, _MOST_WORKERS)
     most = trials or (math.inf if seconds else _USUAL_TRIALS)
     budget = Budget(most, seconds or math.inf, start, max(4, workers))
     path = default_path() if db is None else Path(db).expanduser()
-    bench = Bench(workload, machine, given, workers, timeout)
+    bench = Bench(workload, is_predicted, given, workers, timeout)
     with BUILDING, contextlib.closing(bench):
-        space = Space(workload, machine.cost)
+        space = Space(workload, backend.estimate)
         with Database(path) as database:
             report = progress or (lambda _: None)
-            search = Search(space, bench, database, budget, machine.is_predicted, report)
+            search = Search(space, bench, database, budget, is_predicted, report)
             return search.run(method, seed)
 
 
@@ -91,11 +93,8 @@ def _views(workload: Workload, inputs: Any) -> list[tuple[signature.Parameter, A
             f"`inputs` must be a dict by name, but it is a {type(inputs).__name__}",
             help='write it as inputs={"name": array}',
         )
-    inputs = inputs or {}
-    if workload.gpu:
-        from tilewright.backends.cuda.runtime.transfer import to_host
-
-        inputs = {name: to_host(value, f"argument `{name}`") for name, value in inputs.items()}
+    to_host = workload.backend.to_host
+    inputs = {name: to_host(x, f"argument `{name}`") for name, x in (inputs or {}).items()}
     parameters = signature.named(workload.function, inputs, "to give an input to")
     return [(parameter, parameter.view(inputs[parameter.name])[0]) for parameter in parameters]
 

@@ -3,21 +3,16 @@
 from __future__ import annotations
 
 import contextlib
-import io
 import math
 import os
-import pickle
 import signal
 import socket
 import subprocess
 import sys
 from multiprocessing.connection import Connection
-from types import MappingProxyType
 from typing import Any
 
-from tilewright.backends.cuda.plan import Work
 from tilewright.errors import ToolchainError
-from tilewright.ir import Op
 from tilewright.target.host import unbound
 
 _START_SECONDS = 120
@@ -32,22 +27,6 @@ class Failure(Exception):
         self.status, self.note = status, note
 
 
-class _Packer(pickle.Pickler):
-    """Leaves out what only the compiler needs: the rules of ops, and a kernel's tile program."""
-
-    def reducer_override(self, thing: Any) -> Any:
-        if isinstance(thing, Op):
-            return Op, (thing.name,)
-        if isinstance(thing, MappingProxyType):
-            return dict, (dict(thing),)
-        return (type(None), ()) if isinstance(thing, Work) else NotImplemented
-
-    @classmethod
-    def pack(cls, request: object) -> memoryview:
-        cls(content := io.BytesIO(), pickle.HIGHEST_PROTOCOL).dump(request)
-        return content.getbuffer()
-
-
 class Worker:
     """It starts at the first request, and again after each one that it does not survive."""
 
@@ -59,11 +38,11 @@ class Worker:
         return self._process is not None
 
     def call(self, method: str, *args: Any, limit: float) -> Any:
-        """Runs a method of the worker's `Rig`, for at most `limit` seconds."""
+        """Runs a method of the worker's `Harness`, for at most `limit` seconds."""
         if self._process is None:
             self._start()
         try:
-            self._line.send_bytes(_Packer.pack((method, args, limit)))
+            self._line.send((method, args, limit))
             if not self._line.poll(limit):
                 self.stop()
                 raise Failure("timeout", f"it took more than {limit:.3g} s")
@@ -120,10 +99,10 @@ def _ending(status: int) -> str:
 def serve() -> None:
     import resource
 
-    from tilewright.tuning.harness import Rig
+    from tilewright.tuning.harness import Harness
 
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
-    line, rig = Connection(int(sys.argv[1])), Rig()
+    line, harness = Connection(int(sys.argv[1])), Harness()
     with contextlib.suppress(EOFError, OSError):
         line.send(True)
         while True:
@@ -131,7 +110,7 @@ def serve() -> None:
             signal.alarm(min(math.ceil(limit) + 2, 1 << 30))  # ends a hang if the search is killed
             reply: tuple[bool, Any]
             try:
-                reply = True, getattr(rig, method)(*args)
+                reply = True, getattr(harness, method)(*args)
             except ToolchainError as error:
                 reply = False, error
             except Exception as error:

@@ -44,6 +44,8 @@ class Sources(NamedTuple):
     suffix: str
     flags: tuple[str, ...]
     """What the source must be compiled with."""
+    build: tuple[str, ...] = ()
+    """If the C compiler cannot make the library: the command that does, up to the paths."""
 
 
 class _Declared(NamedTuple):

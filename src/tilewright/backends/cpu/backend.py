@@ -1,25 +1,27 @@
-"""The pipeline from a traced function to native code for a CPU."""
+"""The back end for this machine's processor: loop nests as C with vector extensions."""
 
 from __future__ import annotations
 
-import os
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+import functools
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Any
 
-from tilewright.backends.cpu.choices import Chooser, default_choices
-from tilewright.backends.cpu.isa import FLAGS, Isa, find_isa
-from tilewright.backends.cpu.kernels import is_product, is_sweep
-from tilewright.backends.cpu.native import Executable
-from tilewright.backends.cpu.program import CProgram, Kernel, generate
+from tilewright.backends.base import Backend, Loaded, Options, Pass, Settings, SettingsError
+from tilewright.backends.cpu.isa import FLAGS, Isa, find_isa, require_isa
+from tilewright.backends.cpu.kernels import form_kernels, is_product, is_sweep
+from tilewright.backends.cpu.program import CpuCode, generate
 from tilewright.errors import ArgumentError
-from tilewright.ir import Function, verify
+from tilewright.ir import Function
 from tilewright.lazy import Array
+from tilewright.lower import host
+from tilewright.lower.arena import workspace_bytes
 from tilewright.lower.bufferize import bufferize
-from tilewright.lower.host import HostProgram
 from tilewright.lower.merge import merge_kernels, merge_siblings
+from tilewright.lower.parts import cut_into_parts
 from tilewright.lower.split import split_reductions
-from tilewright.schedule import fuse as fusion
-from tilewright.schedule import streaming
+from tilewright.schedule import fuse, streaming
+from tilewright.schedule.decisions import Decisions, Site, ladder
 from tilewright.schedule.distribute import distribute
 from tilewright.schedule.expand import expand
 from tilewright.schedule.inline import inline
@@ -28,88 +30,119 @@ from tilewright.schedule.packing import fold_packing
 from tilewright.schedule.prologues import expose_prologues
 from tilewright.schedule.shared_operands import stack_rows
 from tilewright.schedule.simplify import simplify
-from tilewright.target.host import host_cpu
+from tilewright.sym import Int
+from tilewright.target import Target
+from tilewright.target.cpu import estimated_target
+from tilewright.target.host import HostCpu, host_cpu
+
+if TYPE_CHECKING:
+    from tilewright.backends.abi.wrapper import Sources
+    from tilewright.runtime.arrays import Kind
+    from tilewright.runtime.call import Runnable
 
 _STREAM_TILES = streaming.Tiles(rows=96, keys=256)
 
 
-def fuse(function: Function) -> Function:
-    return fusion.fuse(function, fusion.Policy(prologues=True, siblings=True))
-
-
-def stream(function: Function, tiles: streaming.TileChooser | None = None) -> Function:
-    policy = streaming.Policy(lambda dtype, width: _STREAM_TILES, host_cpu().cores, clips=True)
-    return streaming.stream(function, policy.under(tiles))
-
-
-_PASSES = (
-    *(inline, distribute, fold_packing, expand, expose_prologues),
-    *(simplify, drop_overwritten, stack_rows, stream, fuse),
-)
-PASS_NAMES = tuple(step.__name__ for step in _PASSES)
-
-
 @dataclass(frozen=True)
-class Build:
-    host: HostProgram
-    code: CProgram
+class CpuBackend(Backend):
+    cpu: HostCpu
     isa: Isa
+    threads: int
 
-    @property
-    def source(self) -> str:
-        return self.code.source
+    language = "c"
 
-    @property
-    def kernels(self) -> tuple[Kernel, ...]:
-        return self.code.kernels
+    @classmethod
+    def create(cls, target: Target | None, settings: Settings) -> CpuBackend:
+        threads, isa, simulate = settings
+        if simulate:
+            raise SettingsError(
+                "only code for a GPU is simulated, and the target is `cpu`",
+                help="name a GPU, such as nvidia.a100_sxm, or leave the target out",
+            )
+        if threads is not None and (type(threads) is not int or threads < 1):
+            raise ArgumentError(
+                f"`threads` must be a positive integer, not {threads!r}",
+                help="leave it out to use every core",
+            )
+        cpu = host_cpu()
+        return cls(target or estimated_target(cpu), cpu, find_isa(isa, cpu), threads or cpu.cores)
 
-    @property
-    def aliases(self) -> dict[int, int]:
-        return dict(self.host.aliases)
+    def passes(self, function: Function, options: Options, decisions: Decisions) -> Sequence[Pass]:
+        streams = streaming.Policy(
+            lambda dtype, width: _STREAM_TILES, ladder(32, 2048), 1, self.cpu.cores, clips=True
+        )
+        return (
+            *map(Pass.of, (inline, distribute, fold_packing, expand, expose_prologues)),
+            *map(Pass.of, (simplify, drop_overwritten, stack_rows)),
+            Pass.of(streaming.stream, streams, decisions),
+            Pass.of(fuse.fuse, fuse.Policy(prologues=True, siblings=True)),
+            Pass.of(bufferize, options.bound, options.donated, prepares=True, shares_slots=False),
+            Pass.of(cut_into_parts, decisions),
+            Pass.of(split_reductions),
+            Pass.of(merge_siblings, functools.partial(is_product, isa=self.isa)),
+            Pass.of(merge_kernels, functools.partial(is_sweep, isa=self.isa)),
+            Pass.of(form_kernels, decisions, self.isa, self.threads),
+        )
 
-    @property
-    def flags(self) -> tuple[str, ...]:
-        return (*FLAGS, *self.isa.flags)
+    def generate(self, program: host.HostProgram) -> CpuCode:
+        return generate(program, self.isa)
 
-    def without_statements(self) -> Build:
-        """All that `load` needs."""
-        return Build(self.host._replace(body=[], preparation=()), self.code, self.isa)
+    def require_device(self) -> None:
+        require_isa(self.isa, self.cpu)
 
     def load(
-        self, weights: Mapping[int, int], threads: int | None = None, packed: Array | None = None
-    ) -> Executable:
-        """Compiles the source and packs the bound weights, which are given by address."""
-        cpu = host_cpu()
-        if cpu.isa not in self.isa.runs_on:
-            raise ArgumentError(
-                f"this processor ({cpu.name}) cannot run {self.isa.name} code",
-                help=f"leave out the instruction set to use {cpu.isa}; `emit` can show any",
-            )
-        counts = (len(self.host.arguments), len(self.host.dims))
-        return Executable(self.code, self.flags, threads or cpu.cores, weights, counts, packed)
+        self,
+        code: CpuCode,
+        function: Function,
+        weights: Mapping[int, Array],
+        kind: Kind,
+        donated: frozenset[int],
+    ) -> Runnable:
+        from tilewright.backends.cpu.compiled import Compiled
 
+        return Compiled(code, function, weights, kind, donated, self.isa, self.threads)
 
-def build(
-    function: Function,
-    *,
-    bound: frozenset[int] = frozenset(),
-    donated: frozenset[int] = frozenset(),
-    isa: str | None = None,
-    observe: Callable[[str, Function], None] | None = None,
-    choose: Chooser = default_choices,
-    tiles: streaming.TileChooser | None = None,
-    arrange: Callable[[HostProgram], HostProgram] = lambda host: host,
-) -> Build:
-    """`bound` and `donated` are positions of parameters. `observe` sees each pass's result, and
-    `choose` decides how each kernel is blocked. `tiles` and `arrange` are a schedule's too."""
-    chosen = find_isa(isa)
-    for step in _PASSES:
-        function = stream(function, tiles) if step is stream else step(function)
-        if os.environ.get("TILEWRIGHT_VERIFY"):
-            verify(function)
-        if observe:
-            observe(step.__name__, function)
-    host = bufferize(function, bound, donated, prepares=True, shares_slots=False)
-    host = merge_siblings(split_reductions(arrange(host)), lambda nest: is_product(nest, chosen))
-    host = merge_kernels(host, lambda nest: is_sweep(nest, chosen))
-    return Build(host, generate(host, chosen, choose), chosen)
+    def shared_by(self, processes: int) -> CpuBackend:
+        return replace(self, threads=max(1, min(self.threads, self.cpu.usable_cores // processes)))
+
+    def on_tensors(
+        self, code: CpuCode, function: Function, weights: Mapping[int, Any], donated: frozenset[int]
+    ) -> Callable[[Sequence[Any], tuple[int, ...]], None]:
+        from tilewright.backends.cpu.native import Executable
+
+        fixed = {at: tensor.data_ptr() for at, tensor in weights.items()}
+        executable = Executable(code, self.isa, self.threads, fixed)
+        return lambda tensors, dims: executable.run([x.data_ptr() for x in tensors], dims)
+
+    def workspace_bytes(self, program: host.HostProgram) -> Int:
+        return workspace_bytes(program, self.target.units)
+
+    def export(self, name: str, function: Function, options: Options, code: CpuCode) -> Sources:
+        from tilewright.backends.cpu.export import sources
+
+        return sources(name, function, options.donated, code, self.isa)
+
+    def identity(self, options: Options) -> tuple[str, Sequence[int]]:
+        return f"{self.cpu.name}, {self.isa.name}, {self.threads} threads", sorted(options.bound)
+
+    def estimate(self, site: Site) -> float:
+        from tilewright.backends.cpu.estimate import seconds
+
+        return seconds(site, self.target, self.isa, self.threads)
+
+    def build(self, code: CpuCode) -> None:
+        from tilewright.runtime import toolchain
+
+        toolchain.build_library(code.source, toolchain.for_kernels((*FLAGS, *self.isa.flags)))
+
+    def bind(
+        self, code: CpuCode, options: Options, names: Sequence[str], buffers: list[Array]
+    ) -> Loaded:
+        from tilewright.backends.cpu.native import Executable
+        from tilewright.runtime.memory import address
+
+        addresses = [*map(address, buffers)]
+        weights = {at: addresses[at] for at in options.bound}
+        executable = Executable(code, self.isa, self.threads, weights)
+        run = functools.partial(executable.run, addresses, ())
+        return Loaded(run, run)

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import TypeAlias
 
@@ -12,7 +11,6 @@ from tilewright.backends.cpu.costs import choose_vector_axis, turned_loads
 from tilewright.backends.cpu.isa import Isa
 from tilewright.backends.cpu.matmul.product import Product
 from tilewright.lower.nest import Nest
-from tilewright.target.host import host_cpu
 
 _THREAD_CYCLES = 6000
 """About two microseconds."""
@@ -73,7 +71,6 @@ class MatmulChoices:
 
 
 Choices: TypeAlias = SweepChoices | MatmulChoices
-Chooser: TypeAlias = Callable[[Nest | Product, Isa], Choices]
 
 
 def default_choices(kernel: Nest | Product, isa: Isa) -> Choices:
@@ -82,7 +79,7 @@ def default_choices(kernel: Nest | Product, isa: Isa) -> Choices:
 
 def for_sweep(nest: Nest, isa: Isa) -> SweepChoices:
     axis = choose_vector_axis(nest, isa)
-    stream_bytes = min(max(host_cpu().l3_bytes // 2, 1 << 23), 1 << 25)
+    stream_bytes = min(max(isa.cache_bytes[2] // 2, 1 << 23), 1 << 25)
     if turned_loads(nest, axis, isa)[1]:
         return SweepChoices(axis, strip=64, band=128, stream_bytes=stream_bytes)
     return SweepChoices(axis, stream_bytes=stream_bytes)
@@ -91,7 +88,7 @@ def for_sweep(nest: Nest, isa: Isa) -> SweepChoices:
 def _for_matmul(product: Product, isa: Isa) -> MatmulChoices:
     """The figures for a large L2 cache and 16 lanes were tuned on an Intel Xeon, the slim tile on
     an AMD Zen 5, and the rest on a Zen 3."""
-    l2_bytes = min(max(host_cpu().l2_bytes, 1 << 18), 1 << 21)
+    l2_bytes = min(max(isa.cache_bytes[1], 1 << 18), 1 << 21)
     is_roomy, is_wide = l2_bytes >= 1 << 20, isa.lanes >= 16
     rows, columns, depth = map(product.most, (product.row, product.column, product.depth))
     batch = math.prod(map(product.most, product.batch))

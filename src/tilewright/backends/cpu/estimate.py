@@ -12,7 +12,6 @@ from tilewright.backends.cpu.matmul.product import Product
 from tilewright.lower.nest import Nest
 from tilewright.schedule.decisions import Site
 from tilewright.target import Target
-from tilewright.target.host import host_cpu
 
 _PIPES, _LATENCY = 2, 4
 """A core starts two FMAs and two loads in a cycle, and an FMA takes four."""
@@ -95,12 +94,12 @@ def _tiled(product: Product, choices: MatmulChoices, isa: Isa) -> float:
 
     cycles = passes * (rows // high * band(high) + band(rows % high))
     panel = min(choices.panel_bytes, 4 * deep * columns)
-    cycles *= 1.15 if panel > 0.75 * host_cpu().l2_bytes else 1
+    cycles *= 1.15 if panel > 0.75 * isa.cache_bytes[1] else 1
     cycles += rows * depth / isa.lanes * (4 * deep * columns / panel)
     is_in_order = product.step(product.rights[0], product.column) == 1
     if choices.packs_right or not is_in_order:
         blocks = -(-rows // choices.block_rows) if passes > 1 else 1
         cycles += blocks * depth * vectors * (2 if is_in_order else 4)
-    elif 4 * deep * columns > host_cpu().l1d_bytes:
+    elif 4 * deep * columns > isa.cache_bytes[0]:
         cycles *= 1.2
     return count * (cycles + rows * columns * _stores(product, isa))

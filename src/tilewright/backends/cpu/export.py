@@ -5,14 +5,13 @@ from __future__ import annotations
 import re
 from collections.abc import Collection
 
-from tilewright.backends.abi.spelling import included, literal
+from tilewright.backends.abi.spelling import literal
 from tilewright.backends.abi.wrapper import Device, Parameter, Sources, Wrapper
 from tilewright.backends.cpu.isa import FLAGS, Isa
 from tilewright.backends.cpu.native import pool_source
 from tilewright.backends.cpu.prelude import header
-from tilewright.backends.cpu.program import CProgram
+from tilewright.backends.cpu.program import CpuCode
 from tilewright.ir import Function
-from tilewright.lower.host import HostProgram
 
 _X86_FEATURES = {
     **{
@@ -27,8 +26,7 @@ def sources(
     name: str,
     function: Function,
     donated: Collection[int],
-    host: HostProgram,
-    code: CProgram,
+    code: CpuCode,
     isa: Isa,
 ) -> Sources:
     flags = (*FLAGS, *isa.flags, "-pthread")
@@ -38,7 +36,7 @@ def sources(
         to_create=[Parameter("int ", "threads", "0 for one on each core that the process may use")],
         guard=_guard(isa),
     )
-    wrapper = Wrapper(name, function, donated, host.aliases, host.dims, device)
+    wrapper = Wrapper(name, function, donated, code.program.aliases, code.program.dims, device)
     sizes = ", ".join(map(str, [*code.packed_bytes, 0]))
     parts = [
         # Only what the header declares is visible, so that a process can link several programs.
@@ -48,8 +46,8 @@ def sources(
         f'#include "{name}.h"',
         wrapper.tables(code.status_words, code.checks, packed=len(code.packed_bytes)),
         f"static const size_t abi_packed_bytes[] = {{{sizes}}};",
-        included("cores.h"),
-        included("cpu.h"),
+        header("cores.h"),
+        header("export.h"),
         wrapper.definitions(),
     ]
     how = f"Compile {name}.c with {' '.join(flags)}, and link with -pthread -lm."

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from tilewright.errors import ArgumentError, choose_from
-from tilewright.target.host import host_cpu
+from tilewright.target.host import HostCpu
 
 
 class Isa(NamedTuple):
@@ -19,6 +19,8 @@ class Isa(NamedTuple):
     runs_on: tuple[str, ...]
     dots: tuple[str, ...] = ()
     """Its dot-product instructions."""
+    cache_bytes: tuple[int, ...] = ()
+    """The sizes of the L1, L2 and L3 caches of the processor that the code is for."""
 
     def extended(self, features: frozenset[str]) -> Isa:
         """With the optional instructions that a processor with these features has."""
@@ -65,8 +67,17 @@ FLAGS = (
 )
 
 
-def find_isa(name: str | None) -> Isa:
-    """The named instruction set, or the host's, with the extensions of it that the host has."""
+def find_isa(name: str | None, cpu: HostCpu) -> Isa:
+    """The named instruction set, or the processor's own, with its extensions and its caches."""
     if name is not None and (not isinstance(name, str) or name not in ISAS):
         raise ArgumentError(f"unknown instruction set {name!r}", help=choose_from(name, ISAS))
-    return ISAS[name or host_cpu().isa].extended(host_cpu().flags)
+    isa = ISAS[name or cpu.isa].extended(cpu.flags)
+    return isa._replace(cache_bytes=(cpu.l1d_bytes, cpu.l2_bytes, cpu.l3_bytes))
+
+
+def require_isa(isa: Isa, cpu: HostCpu) -> None:
+    if cpu.isa not in isa.runs_on:
+        raise ArgumentError(
+            f"this processor ({cpu.name}) cannot run {isa.name} code",
+            help=f"leave out the instruction set to use {cpu.isa}; `emit` can show any",
+        )

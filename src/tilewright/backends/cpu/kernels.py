@@ -1,13 +1,15 @@
-"""Chooses the form of each launch, and has it written."""
+"""Gives each nest its form and its choices, and has a kernel's C written."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tilewright import sym
-from tilewright.backends.cpu.body import Body, KernelText, Pointer
-from tilewright.backends.cpu.choices import Choices, Chooser, MatmulChoices, SweepChoices, for_sweep
+from tilewright.backends.cpu.body import Body, KernelText
+from tilewright.backends.cpu.choices import MatmulChoices, SweepChoices, for_sweep
 from tilewright.backends.cpu.costs import turned_loads
 from tilewright.backends.cpu.isa import Isa
 from tilewright.backends.cpu.matmul.product import Product, find_product
@@ -15,60 +17,94 @@ from tilewright.backends.cpu.matmul.thin import thin_kernel
 from tilewright.backends.cpu.matmul.tiled import tiled_kernel
 from tilewright.backends.cpu.matmul.weights import Weights
 from tilewright.backends.cpu.rows import row_kernel
+from tilewright.backends.cpu.space import pick_choices
 from tilewright.backends.cpu.strips import strip_kernel
 from tilewright.backends.cpu.sweep import streamable
 from tilewright.backends.cpu.transposes import turn_kernel
-from tilewright.lower.families import generalized
+from tilewright.lower import host, kernels
+from tilewright.lower.kernels import Context, KernelTable
 from tilewright.lower.nest import Nest
+from tilewright.schedule.decisions import Decisions
 from tilewright.sym import Int, Var
 
 _SMALL_MATRIX = 1 << 12
 """With no more elements than this, an operand does not earn a kernel for each number of rows."""
 
 
-class Variant(NamedTuple):
-    """A launch runs the first of its variants whose condition holds."""
-
-    condition: Int
-    stem: str
-    text: KernelText
+@dataclass(frozen=True, eq=False, kw_only=True)
+class NestKernel(host.Kernel):
+    form: Nest | Product = field(repr=False)
+    """Its body with its loops in their roles, reading packed weights where there are any."""
 
 
-class Written(NamedTuple):
-    variants: list[Variant]
-    choices: Choices
+def form_kernels(
+    program: host.HostProgram, decisions: Decisions, isa: Isa, threads: int
+) -> host.HostProgram:
+    """Packing a bound weight joins the work before the first call."""
+    former = _Former(KernelTable(program, offsets=False), decisions, isa, threads)
+    preparation = former.statements(program.preparation, Context(0.0), None)
+    weights = Weights()
+    body = former.statements(program.body, Context(), weights)
+    for copy in weights.copies.values():
+        compute = host.Compute(copy, None, "copy")
+        preparation.append(former.launch(compute, copy, for_sweep(copy, isa), "pack_weight", {}))
+    return program._replace(body=body, preparation=preparation)
 
 
-def write_kernels(
-    nests: Sequence[Nest], isa: Isa, choose: Chooser, weights: Weights | None
-) -> dict[Nest, Written]:
-    members, written = generalized(nests, offsets=False), {}
-    for nest in nests:
-        plain = nest.without_kept_jumps().coalesced()
-        choices = choose(find_product(plain, isa.lanes) or plain, isa)
-        general, values = members.get(nest, (plain, {}))
-        variants = _write(general, isa, choices, weights)
-        written[nest] = Written([_bound(variant, values) for variant in variants], choices)
-    return written
+class _Former:
+    def __init__(self, table: KernelTable, decisions: Decisions, isa: Isa, threads: int) -> None:
+        self.decisions, self.isa, self.threads = decisions, isa, threads
+        self.table = table
 
+    def statements(
+        self, body: Sequence[host.Statement], context: Context, weights: Weights | None
+    ) -> list[host.Statement]:
+        new: list[host.Statement] = []
+        for statement in body:
+            if isinstance(statement, host.Compute):
+                statement = self.nest(statement, context, weights)
+            elif host.blocks(statement):
+                inside = functools.partial(
+                    self.statements, context=context.inside(statement), weights=weights
+                )
+                statement = host.with_blocks(statement, inside)
+            if isinstance(statement, host.For) and statement.frame and statement.is_parallel:
+                statement = kernels.parallel_launch(statement, self.table)
+            new.append(statement)
+        return new
 
-def _bound(variant: Variant, values: Mapping[Var, int]) -> Variant:
-    arguments = [
-        x if isinstance(x, Pointer) else sym.substitute(x, values) for x in variant.text.arguments
-    ]
-    return variant._replace(text=variant.text._replace(arguments=arguments))
+    def nest(self, compute: host.Compute, context: Context, weights: Weights | None) -> host.Launch:
+        nest = compute.nest.without_kept_jumps().coalesced()
+        product = find_product(nest, self.isa.lanes)
+        form, kind = product or nest, kernels.kind_of(nest, product is not None)
+        define = functools.partial(
+            pick_choices, kernel=form, isa=self.isa, threads=self.threads, context=context
+        )
+        shown = compute._replace(nest=product.nest if product else nest)
+        choices = kernels.choose(self.decisions, kind, form, shown, context, define)
+        compute, values = self.table.general(compute)
+        if values:
+            product = find_product(compute.nest, self.isa.lanes) if product else None
+            form = product or compute.nest
+        if product and isinstance(choices, MatmulChoices):
+            form = product.transposed() if choices.transposes else product
+            if weights and choices.packs_weights:
+                form = weights.bind(form, choices.tile_vectors * self.isa.lanes)
+        return self.launch(compute, form, choices, kind, values)
 
-
-def _write(nest: Nest, isa: Isa, choices: Choices, weights: Weights | None) -> list[Variant]:
-    if isinstance(choices, SweepChoices):
-        stem = "reduce" if nest.reduced else "map"
-        return [Variant(1, stem, _sweep(nest, isa, choices))]
-    product = find_product(nest, isa.lanes)
-    assert product is not None
-    product = product.transposed() if choices.transposes else product
-    if weights and choices.packs_weights:
-        product = weights.bind(product, choices.tile_vectors * isa.lanes)
-    return _matmul_variants(product, isa, choices)
+    def launch(
+        self,
+        compute: host.Compute,
+        form: Nest | Product,
+        choices: object,
+        kind: str,
+        values: Mapping[Var, int],
+    ) -> host.Launch:
+        facts = kernels.nest_facts(compute)
+        define = functools.partial(NestKernel, form=form, choices=choices, **facts)
+        kernel, renaming = self.table.find((compute, form, choices), define)
+        name = self.table.name(compute.span, compute.result or kind)
+        return kernels.nest_launch(compute, name, values, kernel, renaming)
 
 
 def is_product(nest: Nest, isa: Isa) -> bool:
@@ -79,10 +115,18 @@ def is_sweep(nest: Nest, isa: Isa) -> bool:
     return not is_product(nest, isa) and not nest.matmul
 
 
-def write_copy(nest: Nest, isa: Isa) -> Written:
-    """The kernel that packs a weight."""
-    choices = for_sweep(nest, isa)
-    return Written([Variant(1, "pack_weight", _sweep(nest, isa, choices))], choices)
+class Variant(NamedTuple):
+    """A launch runs the first of its kernel's variants whose condition holds."""
+
+    condition: Int
+    suffix: str
+    text: KernelText
+
+
+def write_kernel(kernel: NestKernel, isa: Isa) -> list[Variant]:
+    if isinstance(kernel.form, Product):
+        return _matmul_variants(kernel.form, isa, kernel.choices)
+    return [Variant(1, "", _sweep(kernel.form, isa, kernel.choices))]
 
 
 def _sweep(nest: Nest, isa: Isa, choices: SweepChoices) -> KernelText:
@@ -100,10 +144,10 @@ def _matmul_variants(product: Product, isa: Isa, choices: MatmulChoices) -> list
     if is_open and product.most(product.column) * product.most(product.depth) > _SMALL_MATRIX:
         limits = sorted({min(limit, most, choices.thin_rows) for limit in (1, choices.thin_rows)})
     variants = [
-        Variant(sym.less_equal(rows, limit), "thin", thin_kernel(product, isa, choices, limit))
+        Variant(sym.less_equal(rows, limit), "_thin", thin_kernel(product, isa, choices, limit))
         for limit in limits
         if limit >= max(1, sym.lower_bound(rows))
     ]
     if not variants or most > choices.thin_rows:
-        variants.append(Variant(1, "matmul", tiled_kernel(product, isa, choices)))
+        variants.append(Variant(1, "", tiled_kernel(product, isa, choices)))
     return variants

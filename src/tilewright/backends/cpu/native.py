@@ -10,12 +10,12 @@ import threading
 import weakref
 from array import array
 from collections.abc import Callable, Mapping, Sequence
-from importlib.resources import files
 from typing import Any, NoReturn
 
+from tilewright.backends.cpu.isa import FLAGS, Isa, require_isa
 from tilewright.backends.cpu.pieces import deal
 from tilewright.backends.cpu.prelude import header
-from tilewright.backends.cpu.program import CProgram
+from tilewright.backends.cpu.program import CpuCode
 from tilewright.errors import ExecutionError, TilewrightError
 from tilewright.ir import Node
 from tilewright.lazy import Array, np
@@ -29,18 +29,14 @@ _MOST_COMPILERS = 8
 _CPU_SET_WORDS = 16
 
 
-def _source(name: str) -> str:
-    return (files(__package__) / name).read_text("utf-8")
-
-
 def pool_source() -> str:
-    source = _source("pool.c").replace('#include "abi.h"', header("abi.h"))
-    return source.replace('#include "scratch.c"', _source("scratch.c"))
+    source = header("pool.c").replace('#include "abi.h"', header("abi.h"))
+    return source.replace('#include "scratch.c"', header("scratch.c"))
 
 
 @functools.cache
 def _load_runtime() -> ctypes.CDLL:
-    source = pool_source() + _source("direct.c")
+    source = f"{pool_source()}\n{direct.source()}"
     library = toolchain.load_library(source, ("-O1", "-std=gnu11", "-pthread"))
     cpus = (ctypes.c_uint64 * _CPU_SET_WORDS).in_dll(library, "tw_cpus")
     for cpu in cpus_before_binding().intersection(range(64 * _CPU_SET_WORDS)):
@@ -53,7 +49,7 @@ def _runtime() -> ctypes.CDLL:
         return _load_runtime()
 
 
-def _load(program: CProgram, flags: Sequence[str]) -> ctypes.CDLL:
+def _load(program: CpuCode, flags: Sequence[str]) -> ctypes.CDLL:
     """The program's library. The runtime's is built meanwhile, the first time."""
 
     def prepare() -> None:
@@ -87,16 +83,16 @@ class Executable:
 
     def __init__(
         self,
-        program: CProgram,
-        flags: Sequence[str],
+        program: CpuCode,
+        isa: Isa,
         threads: int,
         weights: Mapping[int, int],
-        counts: tuple[int, int],
         packed: Array | None = None,
     ) -> None:
-        """`counts` are those of the addresses and of the dimensions that a run is given. `packed`
-        is that of an earlier load of this program, and stands for the weights that it packs."""
-        self._library = _load(program, flags)
+        """`packed` is that of an earlier load, and stands for the weights that it packed."""
+        counts = len(program.program.arguments), len(program.program.dims)
+        require_isa(isa, host_cpu())
+        self._library = _load(program, (*FLAGS, *isa.flags))
         weakref.finalize(self, _release, self._library, _runtime()).atexit = False
         self.direct = direct.connect(_runtime())
         self._head = [_address(_runtime().tw_launch), threads, *[0] * program.status_words]

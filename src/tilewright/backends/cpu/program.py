@@ -11,27 +11,25 @@ import functools
 import itertools
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 from tilewright import sym
 from tilewright.backends import c_text
+from tilewright.backends.base import Code
 from tilewright.backends.cpu import spelling
-from tilewright.backends.cpu.body import KernelText, Pointer
-from tilewright.backends.cpu.choices import Choices, Chooser, default_choices
+from tilewright.backends.cpu.body import Pointer
 from tilewright.backends.cpu.isa import Isa
-from tilewright.backends.cpu.kernels import Written, write_copy, write_kernels
-from tilewright.backends.cpu.matmul.weights import Weights
+from tilewright.backends.cpu.kernels import NestKernel, Variant, write_kernel
 from tilewright.backends.cpu.pieces import assemble
 from tilewright.backends.cpu.prelude import prelude
 from tilewright.backends.cpu.tables import tabulated
-from tilewright.errors import Span
 from tilewright.ir import Node
 from tilewright.ir.printer import Namer
 from tilewright.lower import host
 from tilewright.lower.arena import plan_arena
 from tilewright.lower.buffers import Buffer, Frame
-from tilewright.lower.nest import Nest
 from tilewright.sym import Int, Var
 
 _WIDE = 1 << 40
@@ -39,24 +37,8 @@ _POLL = "if (TW_POLL(cx, 64)) return 1;"
 """Each trip of a loop counts as some work, whatever it launches."""
 
 
-@dataclass(frozen=True)
-class Kernel:
-    """One dispatch: its function in the source, the user's line, and the ops that it fuses."""
-
-    name: str
-    span: Span | None
-    summary: str
-    boundary: str
-    """Why its result is stored, and not fused into what reads it."""
-    choices: Choices | None
-    steps: tuple[Kernel, ...] = ()
-    """For a parallel loop, what each thread runs on its tiles."""
-
-
-@dataclass(frozen=True)
-class CProgram:
-    source: str
-    kernels: tuple[Kernel, ...]
+@dataclass(frozen=True, eq=False)
+class CpuCode(Code):
     checks: tuple[Node, ...]
     """Check number `n` is `checks[n - 1]`."""
     status_words: int
@@ -67,23 +49,8 @@ class CProgram:
     """The arguments that `tw_entry` never touches, such as the weights that were packed."""
 
 
-def generate(program: host.HostProgram, isa: Isa, choose: Chooser = default_choices) -> CProgram:
-    weights = Weights()
-    early = [*write_kernels([s.nest for s in program.preparation], isa, choose, None).values()]
-    nests = [s.nest for s in host.walk(program.body) if isinstance(s, host.Launch)]
-    written = write_kernels(nests, isa, choose, weights)
-    made = (launch.nest.out.buffer for launch in program.preparation)
-    packed = {buffer: sym.upper_bound(buffer.sizes[0]) for buffer in made if buffer}
-    for buffer, packing in weights.packings.items():
-        packed[buffer] = packing.bytes
-        early.append(write_copy(packing.copy, isa))
-    return _Writer(isa, written).program(program, packed, early)
-
-
-def _as_one(name: str, steps: tuple[Kernel, ...]) -> Kernel:
-    ops = dict.fromkeys(op for step in steps for op in step.summary.split(", "))
-    chief = next((step for step in reversed(steps) if "matmul" in step.summary), steps[-1])
-    return Kernel(name, chief.span, ", ".join(ops), "its threads write it together", None, steps)
+def generate(program: host.HostProgram, isa: Isa) -> CpuCode:
+    return _Writer(isa).program(program)
 
 
 def _room(size: int) -> int:
@@ -96,9 +63,20 @@ def _is_wide(var: Var) -> bool:
     return var.kind is not sym.VarKind.DIM and max(map(abs, bounds)) > _WIDE
 
 
+class _Task(NamedTuple):
+    """A loop as a function that the pool runs."""
+
+    name: str
+    arguments: list[Var | Buffer]
+    scratch_bytes: str
+
+
 class _Writer:
-    def __init__(self, isa: Isa, written: Mapping[Nest, Written]) -> None:
-        self.isa, self.written = isa, written
+    def __init__(self, isa: Isa) -> None:
+        self.isa = isa
+        self.variants: dict[host.Kernel, list[Variant]] = {}
+        self.tasks: dict[host.Kernel, _Task] = {}
+        self.things: dict[str, Var | Buffer] = {}
         self.namer = Namer()
         self.declarations: dict[str, str] = {}
         """The C type of each variable that is in scope."""
@@ -107,7 +85,6 @@ class _Writer:
         self.functions: dict[str, str] = {}
         self.kernel_names: dict[str, str] = {}
         self.hosts: set[str] = set()
-        self.kernels: list[Kernel] = []
         self.checks: list[Node] = []
         self.touched: set[Buffer] = set()
 
@@ -120,7 +97,7 @@ class _Writer:
         )
         name = self.name(thing)
         again = name in self.declarations
-        self.declarations[name] = type
+        self.declarations[name], self.things[name] = type, thing
         if isinstance(thing, Buffer):
             self.addresses[name] = f"({value})"
         return f"{'' if again else type}{name} = {value};"
@@ -142,11 +119,13 @@ class _Writer:
         base = f"({spelling.stored_type(pointer.dtype)} *){self.name(pointer.buffer)}"
         return base if pointer.offset == 0 else f"{base} + (int64_t)({self.number(pointer.offset)})"
 
-    def program(
-        self, program: host.HostProgram, packed: Mapping[Buffer, int], early: Sequence[Written]
-    ) -> CProgram:
-        """The `early` kernels fill the `packed` buffers, which have these sizes in bytes."""
-        checks = [s.require for s in host.walk(program.body) if isinstance(s, host.Check)]
+    def program(self, program: host.HostProgram) -> CpuCode:
+        early = host.launches(program.preparation)
+        packed = {x: sym.upper_bound(x.bytes) for launch in early for x in launch.written}
+        bodies = [program.body, *([x.kernel.body] for x in host.launches(program.body))]
+        checks = [
+            s.require for body in bodies for s in host.walk(body) if isinstance(s, host.Check)
+        ]
         status_words = 1 + max((len(check.attrs["values"]) for check in checks), default=0)
         inputs: list[Var | Buffer] = [*program.arguments, *packed, *program.dims]
         unpack = ["int64_t *const words = (int64_t *)raw;"]
@@ -170,15 +149,15 @@ class _Writer:
             ),
         ]
         if packed:
-            copies = tabulated([[self.dispatch(kernel)[1]] for kernel in early], self.addresses)
+            copies = tabulated([[self.dispatch(launch)] for launch in early], self.addresses)
             entry += [
                 "",
                 *c_text.block("int tw_prepare(int64_t *raw)", [*start, *copies, "return 0;"]),
             ]
         code, pieces = assemble(self.functions, self.hosts, "\n".join(entry))
-        return CProgram(
+        return CpuCode(
+            program,
             f"{prelude(code, self.isa)}\n\n{code}\n",
-            tuple(self.kernels),
             tuple(self.checks),
             status_words,
             tuple(packed.values()),
@@ -194,7 +173,7 @@ class _Writer:
         counts: Counter[str] = Counter()
         for slot in arena.slots:
             lines += [self.declare(buffer, f"scratch + {end}") for buffer in slot]
-            largest = sym.maximum(0, *(size for buffer in slot for size in buffer.sizes))
+            largest = sym.maximum(*(buffer.bytes for buffer in slot))
             counts[f"tw_slot({self.number(largest)})"] += 1
             end = " + ".join([fixed, *(c_text.product([str(n), x]) for x, n in counts.items())])
         return lines, end
@@ -213,7 +192,7 @@ class _Writer:
             return self.launch(statement)
         if isinstance(statement, host.For):
             return (
-                self.parallel(statement, statement.frame)
+                self.run(self.task(statement, "mesh"), statement)
                 if statement.frame
                 else self.loop(statement)
             )
@@ -242,29 +221,41 @@ class _Writer:
         return [f"if (!({self.number(attrs['condition'])})) return {failure};"]
 
     def launch(self, launch: host.Launch) -> list[str]:
-        kernel = self.written[launch.nest]
-        name, line = self.dispatch(kernel)
-        self.kernels.append(
-            Kernel(name, launch.span, launch.summary, launch.boundary, kernel.choices)
-        )
-        return [*c_text.comment(launch.span), line]
+        kernel, loop = launch.kernel, launch.kernel.body
+        if not isinstance(loop, host.For):
+            return [*c_text.comment(launch.span, launch.name), self.dispatch(launch)]
+        if kernel not in self.tasks:
+            self.tasks[kernel] = self.task(loop, launch.name)
+        self.touched.update(launch.own(x) for x in kernel.buffers if x in self.touched)
+        return [
+            *c_text.comment(launch.span, launch.name),
+            *self.run(self.tasks[kernel], loop, launch.own),
+        ]
 
-    def dispatch(self, kernel: Written) -> tuple[str, str]:
-        """The name of a kernel's most general variant, and the line that runs the right one."""
-        names, calls = zip(*(self.call(v.text, v.stem) for v in kernel.variants), strict=True)
-        pairs = zip(kernel.variants[:-1], calls, strict=False)
-        earlier = "".join(f"{self.number(v.condition)} ? {call} : " for v, call in pairs)
-        return names[-1], f"if ({earlier}{calls[-1]}) return 1;"
+    def dispatch(self, launch: host.Launch) -> str:
+        """The line that runs the right variant of a kernel."""
+        kernel = launch.kernel
+        if kernel not in self.variants:
+            assert isinstance(kernel, NestKernel)
+            self.variants[kernel] = write_kernel(kernel, self.isa)
+        variants = self.variants[kernel]
+        calls = [self.call(variant, launch) for variant in variants]
+        conditions = (self.number(launch.own(variant.condition)) for variant in variants[:-1])
+        earlier = "".join(f"{x} ? {call} : " for x, call in zip(conditions, calls, strict=False))
+        return f"if ({earlier}{calls[-1]}) return 1;"
 
-    def call(self, kernel: KernelText, stem: str) -> tuple[str, str]:
-        """A kernel's name, and the call that launches it."""
-        self.functions.update(kernel.helpers)
-        name = self.kernel_names.setdefault(kernel.source, f"{stem}{len(self.kernel_names)}")
-        self.functions[name] = kernel.source.replace("@", name)
-        values = (
-            self.address(a) if isinstance(a, Pointer) else self.number(a) for a in kernel.arguments
-        )
-        return name, f"{name}(cx, &({name}_args){{{', '.join(values)}}})"
+    def call(self, variant: Variant, launch: host.Launch) -> str:
+        """Kernels whose sizes and places are all arguments share one function."""
+        _, suffix, (source, arguments, helpers) = variant
+        if source not in self.kernel_names:
+            self.functions.update(helpers)
+            self.kernel_names[source] = name = c_text.symbol(
+                launch.name + suffix, len(self.functions)
+            )
+            self.functions[name] = source.replace("@", name)
+        name, own = self.kernel_names[source], map(launch.own, arguments)
+        values = (self.address(x) if isinstance(x, Pointer) else self.number(x) for x in own)
+        return f"{name}(cx, &({name}_args){{{', '.join(values)}}})"
 
     def loop(self, loop: host.For) -> list[str]:
         outer = dict(self.declarations)
@@ -277,39 +268,46 @@ class _Writer:
         self.declarations = outer
         return lines
 
-    def parallel(self, loop: host.For, frame: Frame) -> list[str]:
-        """The units of a mesh, as a task. Loops that only hold each other count as one."""
-        loops = [loop]
-        while loop.is_parallel and len(inner := loops[-1].body) == 1:
-            if not (isinstance(inner[0], host.For) and inner[0].is_parallel):
-                break
-            loops.append(inner[0])
-        outer, addresses, self.addresses = dict(self.declarations), self.addresses, {}
-        slots, size = self.frame(frame, loop.body)
-        counts = [f"tw_max(0, {self.number(level.stop)})" for level in loops]
+    def task(self, loop: host.For, stem: str) -> _Task:
+        """The units of a mesh. Loops that only hold each other count as one."""
+        assert loop.frame is not None
+        outer, levels = dict(self.declarations), _levels(loop)
+        addresses, self.addresses = self.addresses, {}
+        slots, size = self.frame(loop.frame, loop.body)
+        counts = [f"tw_max(0, {self.number(level.stop)})" for level in levels]
         indices = [
             self.declare(level.var, f"unit / ({c_text.product(counts[at + 1 :])}) % {counts[at]}")
-            for at, level in enumerate(loops)
+            for at, level in enumerate(levels)
         ]
-        first = len(self.kernels)
-        trip = [_POLL, *indices, *self.body(loops[-1].body)]
+        trip = [_POLL, *indices, *self.body(levels[-1].body)]
         lines = [
             *slots,
             *c_text.block("for (int64_t unit = begin; unit < end; unit++)", trip),
             "return 0;",
         ]
         self.declarations, self.addresses = outer, addresses
-        used = dict.fromkeys(word for word in re.findall(r"\w+", " ".join(lines)) if word in outer)
-        name = f"mesh{len(self.functions)}"
-        if loop.is_parallel and (steps := tuple(self.kernels[first:])):
-            self.kernels[first:] = [_as_one(name, steps)]
+
+        code = (line for line in lines if not line.lstrip().startswith("/*"))
+        used = dict.fromkeys(word for word in re.findall(r"\w+", " ".join(code)) if word in outer)
+        name = c_text.symbol(stem, len(self.functions))
         members = " ".join(f"{outer[word]}{word};" for word in used)
         unpack = [f"{outer[word]}{word} = ((const {name}_args *)raw)->{word};" for word in used]
         task = c_text.block(c_text.task_header(name), [*unpack, *lines])
         self.functions[name] = "\n".join([f"typedef struct {{ {members} }} {name}_args;", *task])
         self.hosts.add(name)
+        return _Task(name, [self.things[word] for word in used], size)
+
+    def run(
+        self, task: _Task, loop: host.For, own: Callable[[Any], Any] = lambda x: x
+    ) -> list[str]:
+        name, arguments, size = task
+        names = (self.name(own(thing)) for thing in arguments)
+        given = ", ".join(x if x in self.declarations else "0" for x in names)
+        counts = (f"tw_max(0, {self.number(own(level.stop))})" for level in _levels(loop))
         threads = "cx->threads" if loop.is_parallel else "1"
-        arguments = (
-            f"&({name}_args){{{', '.join(used)}}}, {c_text.product(counts)}, {threads}, {size}"
-        )
-        return [f"if (cx->launch(cx, {name}, {arguments})) return 1;"]
+        rest = f"{c_text.product(counts)}, {threads}, {size}"
+        return [f"if (cx->launch(cx, {name}, &({name}_args){{{given}}}, {rest})) return 1;"]
+
+
+def _levels(loop: host.For) -> list[host.For]:
+    return loop.levels if loop.is_parallel else [loop]

@@ -10,6 +10,7 @@ from tilewright.backends.cpu.choices import Choices, MatmulChoices, SweepChoices
 from tilewright.backends.cpu.costs import turned_loads
 from tilewright.backends.cpu.isa import Isa
 from tilewright.backends.cpu.matmul.product import Product, loads
+from tilewright.lower.kernels import Context
 from tilewright.lower.nest import Nest
 from tilewright.schedule.decisions import Picker, ladder
 
@@ -25,8 +26,9 @@ def registers(isa: Isa) -> int:
     return 32 if isa.name in ("avx512", "neon") else 16
 
 
-def pick_choices(pick: Picker, kernel: Nest | Product, isa: Isa, threads: int) -> Choices:
-    """`threads` are those that the kernel has to itself."""
+def pick_choices(
+    pick: Picker, kernel: Nest | Product, isa: Isa, threads: int, context: Context
+) -> Choices:
     choices = default_choices(kernel, isa)
     if isinstance(choices, MatmulChoices):
         assert isinstance(kernel, Product)
@@ -38,7 +40,9 @@ def pick_choices(pick: Picker, kernel: Nest | Product, isa: Isa, threads: int) -
         least = {"auto": choices.thread_cycles, "all": _ALWAYS, "one": _NEVER}
         nest = kernel.nest if isinstance(kernel, Product) else kernel
         is_large = sym.upper_bound(sym.product(nest.extents)) >= _SURELY_THREADED
-        how = pick.option("threads", "auto", [*least], () if is_large else None)
+        how = pick.option(
+            "threads", "auto", [*least], () if is_large or context.is_threaded else None
+        )
         choices = replace(choices, thread_cycles=least[str(how)])
     return choices
 

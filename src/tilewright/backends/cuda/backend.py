@@ -1,30 +1,32 @@
-"""The pipeline from a traced function to kernels for an NVIDIA GPU."""
+"""The back end for NVIDIA GPUs: tile programs as CUDA C++ with inline PTX."""
 
 from __future__ import annotations
 
 import functools
-import os
-from collections.abc import Callable
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
 
-from tilewright.backends.cuda.kernel import DoesNotFit
-from tilewright.backends.cuda.lowering.launches import default_parts, suit_gpu
+from tilewright.backends.base import Backend, Loaded, Options, Pass, Settings, SettingsError
+from tilewright.backends.cuda import work
+from tilewright.backends.cuda.launches import form_kernels
+from tilewright.backends.cuda.lowering import nests
 from tilewright.backends.cuda.lowering.tile_sizes import attention_tiles
 from tilewright.backends.cuda.lowering.tiles import Chip, Choices
-from tilewright.backends.cuda.plan import Plan
-from tilewright.backends.cuda.program import Chooser, generate
+from tilewright.backends.cuda.program import CudaCode, generate
+from tilewright.cost.writer import WorkWriter
 from tilewright.errors import ArgumentError
-from tilewright.ir import MESH, Function, verify
+from tilewright.ir import MESH, Function
 from tilewright.layout.threads import WARP
+from tilewright.lazy import Array
+from tilewright.lower import host
 from tilewright.lower.bufferize import bufferize
-from tilewright.lower.host import HostProgram
-from tilewright.lower.nest import Nest
 from tilewright.lower.parts import cut_into_parts
-from tilewright.schedule import streaming
+from tilewright.schedule import fuse, streaming
 from tilewright.schedule.capacity import check_shared_memory
+from tilewright.schedule.decisions import Decisions, Site
 from tilewright.schedule.distribute import distribute
 from tilewright.schedule.expand import expand
-from tilewright.schedule.fuse import Policy, fuse
 from tilewright.schedule.grid import form_grids
 from tilewright.schedule.inline import inline
 from tilewright.schedule.localize import localize
@@ -34,95 +36,213 @@ from tilewright.schedule.packing import fold_packing
 from tilewright.schedule.shared_operands import stack_rows
 from tilewright.schedule.simplify import simplify
 from tilewright.schedule.tileable import mark_tiles
-from tilewright.target.spec import Target
+from tilewright.target import Target, load_target
 
+if TYPE_CHECKING:
+    from tilewright.backends.abi.wrapper import Sources
+    from tilewright.runtime.arrays import Kind
+    from tilewright.runtime.call import Runnable
 
-def place(function: Function) -> Function:
-    return distribute(localize(function))
-
-
-_PLACING = (inline, place, form_grids)
-_PLAIN = (fold_packing, expand, simplify, drop_overwritten, stack_rows)
-PASS_NAMES = tuple(
-    step.__name__ for step in (*_PLACING, *_PLAIN, streaming.stream, mark_tiles, fuse)
-)
-_LARGEST_TILE = 1 << 16
+_WITHOUT_A_GPU = "nvidia.a100_sxm"
+"""What `cuda` stands for on a machine that has none."""
 _OLDEST = 80
-_FUSIONS = Policy(prologues=True, siblings=True, most_repeats=64)
+_LARGEST_TILE = 1 << 16
 
 
-def chip_of(target: Target) -> Chip:
-    capability = int(target.get("chip.capability"))
-    if capability < _OLDEST:
-        raise ArgumentError(
-            f"cannot generate code for {target.label}: it needs a `chip.capability` of 80 or more",
-            help="use an NVIDIA target since Ampere, or add that figure to the target's file",
+@dataclass(frozen=True)
+class CudaBackend(Backend):
+    simulate: bool = False
+    choices: Choices = field(default_factory=Choices)
+    """What holds for every kernel, unless a schedule says otherwise."""
+
+    language = "cuda"
+    formats = ("plan", "ptx", "sass", "cubin", "resources")
+
+    @classmethod
+    def create(cls, target: Target | None, settings: Settings) -> CudaBackend:
+        for option in (name for name in ("isa", "threads") if getattr(settings, name) is not None):
+            raise SettingsError(
+                f"`{option}` is an option of the target `cpu`", help="leave it out for a GPU"
+            )
+        target = target or _present() or load_target(_WITHOUT_A_GPU)
+        if not (capability := target.get("chip.capability")):
+            raise ArgumentError(
+                f"cannot generate code for the target {target.label}: "
+                "it states no `chip.capability`",
+                help="use the target `cpu`, `cuda` or one of NVIDIA's; `analyze` takes any target",
+            )
+        if capability < _OLDEST:
+            name = target.label if target.file else target.description or target.name
+            raise ArgumentError(
+                f"{name} is sm_{capability}, and code is generated for sm_{_OLDEST} and later",
+                help="use the target `cpu`, or simulate a newer GPU with `--simulate`",
+            )
+        return cls(target, settings.simulate)
+
+    @property
+    def chip(self) -> Chip:
+        figures = ("chip.capability", 0), ("chip.units", 0), ("smem.bytes", 49152)
+        return Chip(*(int(self.target.get(*x)) for x in (*figures, ("chip.block_threads", 1024))))
+
+    def passes(self, function: Function, options: Options, decisions: Decisions) -> Sequence[Pass]:
+        chip, name = self.chip, self.target.name
+
+        def place(function: Function) -> Function:
+            return distribute(localize(function))
+
+        def grids(function: Function) -> Function:
+            check_shared_memory(function := form_grids(function), chip.shared_bytes, name)
+            return function
+
+        tiles = functools.partial(attention_tiles, chip)
+        streams = streaming.Policy(
+            tiles, (16, 32, 64, 128, 256), 16, 2 * chip.units, is_backwards=True
         )
-    threads = int(target.get("chip.block_threads", 1024))
-    return Chip(capability, target.units, int(target.get("smem.bytes", 49152)), threads)
+        doubts = host.Doubts({}, {})
+
+        def stream(function: Function) -> Function:
+            doubts.overlaps.update(unproved_grids(function))  # while every grid is the program's
+            doubts.gaps.update(zeroed_for_grids(function))
+            return streaming.stream(function, streams, decisions)
+
+        def in_buffers(function: Function) -> host.HostProgram:
+            return bufferize(function, (), options.donated)._replace(doubts=doubts)
+
+        choices = replace(self.choices, warps=self.choices.warps or _declared_warps(function, chip))
+        return (
+            *(Pass.of(inline), Pass.of(place), Pass("form_grids", grids)),
+            *map(Pass.of, (fold_packing, expand, simplify, drop_overwritten, stack_rows)),
+            Pass.of(stream),
+            Pass.of(mark_tiles, _LARGEST_TILE),
+            Pass.of(fuse.fuse, nests.FUSIONS),
+            Pass("bufferize", in_buffers),
+            Pass.of(nests.reshape_nests, chip, aligns=options.matmul_strategy is None),
+            Pass.of(cut_into_parts, decisions, functools.partial(nests.default_parts, chip=chip)),
+            Pass.of(form_kernels, decisions, chip, choices, name),
+        )
+
+    def generate(self, program: host.HostProgram) -> CudaCode:
+        capability = self.chip.capability
+        return generate(program, f"sm_{capability}{'a' * (capability in (90, 100))}")
+
+    def load(
+        self,
+        code: CudaCode,
+        function: Function,
+        weights: Mapping[int, Array],
+        kind: Kind,
+        donated: frozenset[int],
+    ) -> Runnable:
+        from tilewright.backends.cuda.compiled import OnGpu, Simulated
+
+        return (Simulated if self.simulate else OnGpu)(code, function, weights, kind, donated)
+
+    def require_device(self) -> None:
+        from tilewright.backends.cuda.runtime.api import driver
+
+        if not self.simulate:
+            driver()
+
+    def to_host(self, array: Any, label: str) -> Any:
+        from tilewright.backends.cuda.runtime.transfer import to_host
+
+        return to_host(array, label)
+
+    @property
+    def is_on_host(self) -> bool:
+        return self.simulate
+
+    def on_tensors(
+        self,
+        code: CudaCode,
+        function: Function,
+        weights: Mapping[int, Any],
+        donated: frozenset[int],
+    ) -> Callable[[Sequence[Any], tuple[int, ...]], None]:
+        from tilewright.backends.cuda.compiled import on_tensors
+
+        return on_tensors(code, function, donated, self.simulate)
+
+    def describe(self, launch: host.Launch, writer: WorkWriter) -> None:
+        work.describe(launch, writer)
+
+    def listing(self, code: CudaCode, format: str) -> str | bytes:
+        from tilewright.backends.cuda.listing import listing
+
+        return listing(code, self.target, format)
+
+    def report(self, code: CudaCode) -> dict[str, Any]:
+        from tilewright.backends.cuda.listing import report
+
+        return report(code, self.target)
+
+    def export(self, name: str, function: Function, options: Options, code: CudaCode) -> Sources:
+        from tilewright.backends.cuda.export import sources
+
+        return sources(name, function, options.donated, code)
+
+    def sample(
+        self, bind: Callable[..., Callable[[], object]], arrays: Sequence[Array], seconds: float
+    ) -> Any:
+        from tilewright.backends.cuda.trial import sample
+
+        return sample(bind, arrays, seconds)
+
+    def identity(self, options: Options) -> tuple[str, Sequence[int]]:
+        limits = ("chip.capability", "chip.units", "chip.block_threads", "smem.bytes")
+        text = "{}, sm_{:.0f}, {:.0f} SMs, {:.0f} threads, {:.0f} bytes"
+        name = self.target.description or self.target.name
+        return text.format(name, *map(self.target.get, limits)), []
+
+    def estimate(self, site: Site) -> float:
+        from tilewright.backends.cuda.estimate import seconds
+
+        return seconds(site, self.target, self.chip)
+
+    def is_predicted(self) -> bool:
+        present = None if self.simulate else _present()
+        keys = ("chip.capability", "chip.units")
+        return not present or any(present.get(key) != self.target.get(key) for key in keys)
+
+    def build(self, code: CudaCode) -> Any:
+        from tilewright.backends.cuda.runtime import nvrtc
+
+        return nvrtc.compile(code.source, code.architecture)
+
+    def predict(self, sites: Sequence[Site], code: CudaCode, built: Any) -> float:
+        from tilewright.backends.cuda.trial import predict
+
+        return predict(sites, code, built, self.target, self.chip)
+
+    def bind(
+        self, code: CudaCode, options: Options, names: Sequence[str], buffers: list[Array]
+    ) -> Loaded:
+        from tilewright.backends.cuda.trial import bind
+
+        return bind(code, self.build(code), options.donated, names, buffers, self.is_predicted())
+
+    def race(self, calls: Sequence[Callable[[], object]], seconds: float) -> list[float]:
+        from tilewright.backends.cuda.trial import race
+
+        return race(calls, seconds)
+
+
+def _present() -> Target | None:
+    from tilewright.backends.cuda.runtime.api import has_gpu
+
+    if not has_gpu():
+        return None
+    from tilewright.backends.cuda.runtime.device import current_device
+    from tilewright.backends.cuda.runtime.present import target_of
+
+    return target_of(current_device())
 
 
 def _declared_warps(function: Function, chip: Chip) -> int | None:
     """The warps of the program's thread meshes, if they agree on a number that a block can have."""
-    meshes = (node.attrs["mesh"] for node in function.body.walk() if node.op is MESH)
+    meshes = (node.attrs["mesh"] for node in function.walk() if node.op is MESH)
     counts = {mesh.units("thread") for mesh in meshes if "thread" in mesh.levels}
     count = counts.pop() if len(counts) == 1 else None
     if isinstance(count, int) and count % WARP == 0 and 0 < count <= chip.threads:
         return count // WARP
     return None
-
-
-def build(
-    function: Function,
-    target: Target,
-    *,
-    donated: frozenset[int] = frozenset(),
-    observe: Callable[[str, Function], None] | None = None,
-    aligns: bool = True,
-    options: Choices | None = None,
-    choose: Chooser | None = None,
-    tiles: streaming.TileChooser | None = None,
-    arrange: Callable[[HostProgram, Callable[[Nest], int]], HostProgram] = cut_into_parts,
-) -> Plan:
-    """`donated` are positions of parameters. `observe` sees each pass's result. `options` hold for
-    every kernel; `choose`, `tiles` and `arrange` are a schedule's. With `aligns`, a large
-    matmul gets padded copies of operands whose rows are misaligned."""
-    chip, choices = chip_of(target), options or Choices()
-
-    def seen(name: str, result: Function) -> Function:
-        if os.environ.get("TILEWRIGHT_VERIFY"):
-            verify(result)
-        if observe:
-            observe(name, result)
-        return result
-
-    for step in _PLACING:
-        function = seen(step.__name__, step(function))
-        if step is inline:
-            choices = replace(choices, warps=choices.warps or _declared_warps(function, chip))
-    check_shared_memory(function, chip.shared_bytes, target.name)
-    for step in _PLAIN:
-        function = seen(step.__name__, step(function))
-    unproved, zeroed = unproved_grids(function), zeroed_for_grids(function)
-    policy = streaming.Policy(
-        functools.partial(attention_tiles, chip), 2 * chip.units, is_backwards=True
-    )
-    function = seen("stream", streaming.stream(function, policy.under(tiles)))
-    largest = _LARGEST_TILE
-    while True:  # a grid whose tiles do not fit on the chip keeps them in global memory
-        fused = seen("fuse", fuse(seen("mark_tiles", mark_tiles(function, largest)), _FUSIONS))
-        host = suit_gpu(bufferize(fused, (), donated), chip, aligns=aligns)
-        host = arrange(host, functools.partial(default_parts, chip=chip))
-        try:
-            return generate(host, chip, choices, choose)._replace(unproved=unproved, zeroed=zeroed)
-        except DoesNotFit as error:
-            held = (node.attrs["tiles"] for node in fused.body.walk() if "tiles" in node.attrs)
-            if not (largest := max(held, default=1) - 1):
-                needed = max(tile.offset + tile.bytes for tile in error.tiles)
-                raise ArgumentError(
-                    f"a kernel needs {needed:,} bytes of smem; {target.name} allows "
-                    f"{chip.shared_bytes:,}",
-                    span=error.tiles[-1].span,
-                    notes=[f"`{tile.name}` takes {tile.bytes:,} bytes" for tile in error.tiles],
-                    help="choose smaller tiles, or a target with more shared memory",
-                ) from None

@@ -27,8 +27,8 @@ from tilewright.backends.cuda.moves import Access
 from tilewright.backends.cuda.pipeline import Pipeline, prefetched
 from tilewright.backends.cuda.products import emit_product, hoist_left_operand
 from tilewright.backends.cuda.reductions import emit_reduction
-from tilewright.backends.cuda.traffic import Load
 from tilewright.backends.cuda.values import Registers, Values
+from tilewright.cost.work import Load
 from tilewright.errors import InternalError
 from tilewright.ir import BRANCH, LOOP, READ_INDEX, REQUIRE, DType, Node, Region, Value
 from tilewright.layout.threads import ThreadLayout

@@ -11,7 +11,7 @@ from typing import Any, TypeAlias
 from tilewright import sym
 from tilewright.backends.cuda.indices import TYPES, Indices, bits_of
 from tilewright.backends.cuda.lowering.tiles import Choices
-from tilewright.backends.cuda.plan import TensorMap
+from tilewright.backends.cuda.program import TensorMap
 from tilewright.backends.cuda.traffic import Traffic
 from tilewright.errors import Span
 from tilewright.ir import Node

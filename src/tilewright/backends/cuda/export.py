@@ -1,17 +1,25 @@
-"""A plan as one CUDA file: its kernels, and the host code that launches them."""
+"""A program as one CUDA file: its kernels, and the host code that launches them."""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Collection, Iterable, Sequence
+from importlib.resources import files
 
 from tilewright import sym
-from tilewright.backends.abi.spelling import failure, included, number
+from tilewright.backends.abi.spelling import failure, number
 from tilewright.backends.abi.wrapper import Device, Parameter, Sources, Wrapper
 from tilewright.backends.c_text import block
-from tilewright.backends.cuda import plan as steps
-from tilewright.backends.cuda.plan import ALIGNMENT, Plan
+from tilewright.backends.cuda.program import (
+    ALIGNMENT,
+    CudaCode,
+    Scalar,
+    TensorMap,
+    arguments_of,
+    kernel_of,
+)
 from tilewright.ir import Function
+from tilewright.lower import host
 from tilewright.lower.buffers import Buffer
 from tilewright.lower.host import Check, Read
 from tilewright.sym import Int, Var
@@ -20,35 +28,35 @@ _DEVICE = Device(ALIGNMENT, to_run=[Parameter("void *", "stream", "a cudaStream_
 _MAP_TYPES = {1: "UINT8", 2: "UINT16", 4: "UINT32", 8: "UINT64"}
 
 
-def sources(name: str, function: Function, donated: Collection[int], plan: Plan) -> Sources:
-    flags = ("-std=c++17", "-O2", "-w", f"-arch={plan.architecture}")
-    if not plan.architecture[-1].isdecimal():  # else nvcc also compiles for the plain architecture
-        virtual = plan.architecture.replace("sm_", "compute_")
-        flags = (*flags[:-1], f"-gencode=arch={virtual},code={plan.architecture}")
-    wrapper = Wrapper(name, function, donated, plan.aliases, plan.dims, _DEVICE)
+def sources(name: str, function: Function, donated: Collection[int], code: CudaCode) -> Sources:
+    flags = ("-std=c++17", "-O2", "-w", f"-arch={code.architecture}")
+    if not code.architecture[-1].isdecimal():  # else nvcc also compiles for the plain architecture
+        virtual = code.architecture.replace("sm_", "compute_")
+        flags = (*flags[:-1], f"-gencode=arch={virtual},code={code.architecture}")
+    program, words = code.program, sym.upper_bound(code.status.bytes) // 8
+    wrapper = Wrapper(name, function, donated, program.aliases, program.dims, _DEVICE)
     parts = [
         f'#include "{name}.h"',
         # Only what the header declares is visible, so that a process can link several programs.
         "namespace {\nnamespace kernels {\n"
-        + plan.source.replace('extern "C" __global__', "__global__")
+        + code.source.replace('extern "C" __global__', "__global__")
         + "}\n}",
-        wrapper.tables(max(1, plan.status_words), plan.checks, temporaries=len(plan.workspace)),
-        included("cuda.h"),
-        _Launcher(plan, dict(wrapper.dims)).function(),
+        wrapper.tables(words, program.checks, temporaries=len(program.frame.slots)),
+        (files(__package__) / "include" / "export.h").read_text("utf-8").strip(),
+        _Launcher(code, dict(wrapper.dims)).function(),
         wrapper.definitions(),
     ]
+    build = ("nvcc", *flags, "-shared", "-Xcompiler=-fPIC")
     how = f"Compile {name}.cu with nvcc {' '.join(flags)}. All data is on the current GPU."
-    return Sources(wrapper.header(how), "\n\n".join(parts) + "\n", ".cu", flags)
+    return Sources(wrapper.header(how), "\n\n".join(parts) + "\n", ".cu", flags, build)
 
 
 class _Launcher:
-    def __init__(self, plan: Plan, names: dict[Var, str]) -> None:
-        self.plan, self.names, self.serials = plan, names, itertools.count()
-        buffers = [*plan.arguments, *plan.workspace, plan.status]
+    def __init__(self, code: CudaCode, names: dict[Var, str]) -> None:
+        self.code, self.names, self.serials = code, names, itertools.count()
+        buffers = [*code.program.arguments, *code.temporaries]
         self.buffers = {buffer: f"call.buffers[{at}]" for at, buffer in enumerate(buffers)}
-        launches = (step for step in steps.walk(plan.body) if isinstance(step, steps.Launch))
-        self.uses_status = any(plan.status in launch.arguments for launch in launches)
-        self.check = ["ABI_TRY(call.check());"] if self.uses_status and plan.checks else []
+        self.check = ["ABI_TRY(call.check());"] if code.uses_status and code.program.checks else []
 
     def number(self, value: Int) -> str:
         return number(value, self.names)
@@ -58,7 +66,7 @@ class _Launcher:
         return self.names[var]
 
     def function(self) -> str:
-        sizes = [*self.plan.workspace.values(), 8 * self.plan.status_words * self.uses_status]
+        sizes = self.code.temporaries.values()
         start = (
             "static int abi_execute(const abi_state *, void *stream, "
             "const tilewright_tensor *const *x, const abi_int *dims)"
@@ -67,7 +75,7 @@ class _Launcher:
             "abi_call call{(cudaStream_t)stream};",
             self.array("abi_int", "sizes", sizes),
             "ABI_TRY(call.begin(x, sizes));",
-            *self.body(self.plan.body),
+            *self.body(self.code.program.body),
             *self.check,
             "return 0;",
         ]
@@ -77,24 +85,25 @@ class _Launcher:
         items = ", ".join(f"({type})({self.number(value)})" for value in values)
         return f"const {type} {name}[] = {{{items or 0}}};"
 
-    def body(self, body: Sequence[steps.Step]) -> list[str]:
+    def body(self, body: Sequence[host.Statement]) -> list[str]:
         return [line for step in body for line in self.step(step)]
 
-    def step(self, step: steps.Step) -> list[str]:
-        if isinstance(step, steps.Launch):
+    def step(self, step: host.Statement) -> list[str]:
+        if isinstance(step, host.Launch):
             return self.launch(step)
-        if isinstance(step, steps.For):
+        if isinstance(step, host.For):
             start, stop, stride = map(self.number, (step.start, step.stop, step.step))
             name, toward = self.declare(step.var), ">" if sym.upper_bound(step.step) < 0 else "<"
             header = f"for (abi_int {name} = {start}; {name} {toward} {stop}; {name} += {stride})"
             return block(header, self.body(step.body))
-        if isinstance(step, steps.If):
+        if isinstance(step, host.If):
             then = block(f"if ({self.number(step.condition)})", self.body(step.then))
             return [*then, *block("else", self.body(step.otherwise))]
         if isinstance(step, Check):
             attrs = step.require.attrs
             report = failure(step.require, [*map(self.number, attrs["values"])])
             return [f"if (!({self.number(attrs['condition'])})) {report}"]
+        assert isinstance(step, Read)
         return self.read(step)
 
     def read(self, step: Read) -> list[str]:
@@ -109,14 +118,14 @@ class _Launcher:
             f"const abi_int {name} = {name}_read;",
         ]
 
-    def launch(self, launch: steps.Launch) -> list[str]:
-        kernel, lines, places = launch.kernel, [], []
-        for at, argument in enumerate(launch.arguments):
+    def launch(self, launch: host.Launch) -> list[str]:
+        kernel, lines, places = kernel_of(launch), [], []
+        for at, argument in enumerate(arguments_of(launch)):
             if isinstance(argument, Buffer):
                 places.append(f"&{self.buffers[argument]}")
                 continue
             places.append(f"&a{at}")
-            if isinstance(argument, steps.Scalar):
+            if isinstance(argument, Scalar):
                 type = f"int{argument.bits}_t"
                 lines.append(f"{type} a{at} = ({type})({self.number(argument.value)});")
             else:
@@ -124,11 +133,11 @@ class _Launcher:
         shape = f"blocks, {kernel.threads}, {kernel.shared_bytes}"
         lines += [
             f"void *arguments[] = {{{', '.join(places) or 'nullptr'}}};",
-            f"ABI_TRY(call.launch((const void *)kernels::{kernel.name}, {shape}, arguments));",
+            f"ABI_TRY(call.launch((const void *)kernels::{kernel.symbol}, {shape}, arguments));",
         ]
         return block(f"if (const abi_int blocks = {self.number(launch.blocks)}; blocks > 0)", lines)
 
-    def tensor_map(self, map: steps.TensorMap, name: str) -> list[str]:
+    def tensor_map(self, map: TensorMap, name: str) -> list[str]:
         arguments = [
             f"&{name}, CU_TENSOR_MAP_DATA_TYPE_{_MAP_TYPES[map.itemsize]}, {len(map.sizes)}",
             f"{self.buffers[map.buffer]} + (int64_t)({self.number(map.offset)})",

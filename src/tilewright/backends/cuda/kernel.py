@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Iterator, Sequence
 
 from tilewright import sym
 from tilewright.backends import c_text
@@ -16,8 +15,8 @@ from tilewright.backends.cuda.hopper.feed import Ring, fed_loops
 from tilewright.backends.cuda.hopper.producer import block_threads, specialize
 from tilewright.backends.cuda.indices import TYPES, Indices, bits_of
 from tilewright.backends.cuda.layouts import Layouts, choose_threads
-from tilewright.backends.cuda.lowering.tiles import Chip, TileProgram, strided
-from tilewright.backends.cuda.plan import Argument, Scalar, Work
+from tilewright.backends.cuda.lowering.tiles import STORE, Chip, TileProgram, strided
+from tilewright.backends.cuda.program import CudaKernel, Scalar, SourceLine
 from tilewright.backends.cuda.shared import SharedTile
 from tilewright.backends.cuda.values import Values
 from tilewright.errors import Span
@@ -25,56 +24,33 @@ from tilewright.ir import Node
 from tilewright.layout.threads import WARP
 from tilewright.lower.buffers import Buffer
 from tilewright.ops.reduce import Reduction
-from tilewright.sym import Int, Var
+from tilewright.sym import Var
 
 THREADS_OF_SINGLE_UNITS = 128
 _MOST_STAGES, _RING_STAGES = 8, 4
 _HOPPER = 90
 
-SourceLine = tuple[str, "Span | None"]
 
-
-class KernelText(NamedTuple):
-    lines: list[SourceLine]
-    """Its name is written `@`."""
-    helpers: Mapping[str, str]
-    blocks: Int
-    threads: int
-    shared_bytes: int
-    arguments: tuple[Argument, ...]
-    assumed: tuple[Var, ...]
-    """The dimensions that it takes to be multiples of 8."""
-    notes: tuple[str, ...]
-    work: Work
-
-
-class DoesNotFit(Exception):
-    """A kernel needs more shared memory than the chip has."""
-
-    def __init__(self, tiles: Sequence[SharedTile]) -> None:
-        self.tiles = tiles
-
-
-def write_kernel(
+def fit_kernel(
     program: TileProgram,
     chip: Chip,
     status: Buffer,
     number_check: Callable[[Node], int],
     *,
     assumes: bool,
-) -> KernelText:
-    """Pipelines give up stages until the kernel fits."""
+) -> Draft:
+    """Pipelines give up stages until the kernel fits. Without any left, it may still not."""
     most_stages = program.choices.stages or _MOST_STAGES
     while True:
-        draft = _Draft(program, chip, Indices(assumes=assumes), most_stages, status, number_check)
-        if draft.size <= chip.shared_bytes or program.per_thread:
-            return draft.finished()
-        if draft.writer.deepest == 1:
-            raise DoesNotFit([tile for tile in draft.tiles if not tile.within])
+        draft = Draft(program, chip, Indices(assumes=assumes), most_stages, status, number_check)
+        if draft.fits or draft.writer.deepest == 1:
+            return draft
         most_stages = draft.writer.deepest - 1
 
 
-class _Draft:
+class Draft:
+    """A kernel with its layouts, its pipelines and its shared memory settled."""
+
     def __init__(
         self,
         program: TileProgram,
@@ -107,6 +83,12 @@ class _Draft:
         self.writer.region(self.program.body)
         self.tiles = shared.allocate(code.body, [ring.pool, ring.barriers] if ring else [])
         self.size = max((tile.offset + tile.bytes for tile in self.tiles), default=0)
+        self.fits = self.size <= chip.shared_bytes or program.per_thread
+
+    @property
+    def assumed(self) -> tuple[Var, ...]:
+        """The dimensions that it takes to be multiples of 8."""
+        return tuple(self.code.indices.assumed)
 
     def add_producer(self, stages: int) -> None:
         program, writer, choices = self.program, self.writer, self.program.choices
@@ -134,7 +116,7 @@ class _Draft:
             "a producer warp loads by TMA" + ", for clusters of 2" * (self.apart is not None)
         )
 
-    def finished(self) -> KernelText:
+    def finished(self, symbol: Callable[[Sequence[SourceLine]], str]) -> CudaKernel:
         program, code, ring = self.program, self.code, self.writer.ring
         insert_barriers(code.body, "tw_order();" if program.per_thread else code.barrier)
         body = specialize(ring, program.body, self.apart or ()) if ring else code.body
@@ -154,16 +136,24 @@ class _Draft:
         bounds = f"__launch_bounds__({threads}{', 1' * bool(ring)})"
         bounds += " __cluster_dims__(2, 1, 1)" * (self.apart is not None)
         signature = f'extern "C" __global__ void {bounds} @({", ".join(parameters)})'
-        return KernelText(
-            [*_render([Block(signature, body=[*map(Line, head), *body])], "", [None])],
-            code.helpers,
-            sym.ceildiv(program.count, threads) if program.per_thread else program.count,
-            threads,
-            0 if program.per_thread else self.size,
-            (*code.tensor_maps, *buffers, *(Scalar(var, bits) for var, bits in scalars.items())),
-            tuple(code.indices.assumed),
-            tuple(dict.fromkeys([*_notes(self.layouts, self.writer.deepest), *self.notes])),
-            Work(self.original, code.traffic, self.writer.deepest),
+        lines = [*_render([Block(signature, body=[*map(Line, head), *body])], "", [None])]
+        stores = (node.attrs["view"] for node in program.body.walk() if node.op is STORE)
+        return CudaKernel(
+            symbol=symbol(lines),
+            body=self.original.body,
+            tiles=self.original,
+            traffic=code.traffic,
+            lines=lines,
+            helpers=code.helpers,
+            arguments=(*code.tensor_maps, *buffers, *(Scalar(*x) for x in scalars.items())),
+            buffers=tuple(dict.fromkeys([*(x.buffer for x in code.tensor_maps), *buffers])),
+            written=frozenset(view.buffer for view in stores),
+            choices=program.choices,
+            blocks=sym.ceildiv(program.count, threads) if program.per_thread else program.count,
+            threads=threads,
+            shared_bytes=0 if program.per_thread else self.size,
+            stages=self.writer.deepest,
+            notes=tuple(dict.fromkeys([*_notes(self.layouts, self.writer.deepest), *self.notes])),
         )
 
 

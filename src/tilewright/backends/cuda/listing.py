@@ -1,92 +1,56 @@
-"""What the commands say about code for a GPU: its plan, its resources, its simulated counts."""
+"""What `emit` shows of code for a GPU: its launches, its machine code and its resources."""
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
-from tilewright.backends.cuda import plan as steps
+from tilewright.backends.cuda.program import CudaCode, kernel_of
+from tilewright.backends.cuda.runtime import nvrtc
+from tilewright.backends.cuda.runtime.resources import resources, sass
 from tilewright.errors import plural
-from tilewright.lower.buffers import Buffer
-from tilewright.lower.host import Check
-from tilewright.report.table import percent, table
-
-if TYPE_CHECKING:
-    from tilewright.backends.cuda.compiled import GpuCode
-
-_COLUMNS = {
-    "blocks": "blocks",
-    "global_read_bytes": "bytes read",
-    "global_read_sectors": "sectors",
-    "global_write_bytes": "written",
-    "global_write_sectors": "sectors",
-    "bank_conflicts": "bank conflicts",
-    "tensor_core_instructions": "tensor-core",
-    "instructions": "instructions",
-}
+from tilewright.lower.printer import print_host
+from tilewright.target import Target
 
 
-def plan_text(plan: steps.Plan) -> str:
-    names: dict[Buffer, str] = {}
-    for buffer in (*plan.arguments, *plan.workspace, plan.status):
-        is_taken = buffer.name in names.values()
-        names[buffer] = f"{buffer.name}#{len(names)}" if is_taken else buffer.name
-    rows = [f"plan for {plan.architecture}({', '.join(names[b] for b in plan.arguments)})"]
-    rows += [f"  temporary {names[b]}: {size} bytes" for b, size in plan.workspace.items()]
-    rows += [
-        f"  result {result} is left in {names[plan.arguments[parameter]]}"
-        for result, parameter in plan.aliases.items()
-    ]
-    return "".join(f"{row}\n" for row in (*rows, *_steps(plan.body, names, "  ")))
+def listing(code: CudaCode, target: Target, format: str) -> str | bytes:
+    if format == "plan":
+        return f"plan for {code.architecture}" + print_host(code.program, with_kernels=False)[4:]
+    if format == "resources":
+        return _resources(code, target)
+    binary = nvrtc.compile(code.source, code.architecture)
+    return sass(binary) if format == "sass" else binary.ptx if format == "ptx" else binary.cubin
 
 
-def _argument(given: steps.Argument, names: Mapping[Buffer, str]) -> str:
-    if isinstance(given, steps.TensorMap):
-        return f"boxes({names[given.buffer]}, {' x '.join(map(str, reversed(given.box)))})"
-    return names[given] if isinstance(given, Buffer) else str(given.value)
+def report(code: CudaCode, target: Target) -> dict[str, Any]:
+    return {
+        "target": target.name,
+        "architecture": code.architecture,
+        "plan": listing(code, target, "plan"),
+        "kernels": _kernels(code, target),
+    }
 
 
-def _steps(body: Sequence[steps.Step], names: Mapping[Buffer, str], indent: str) -> Iterator[str]:
-    for step in body:
-        if isinstance(step, steps.Launch):
-            kernel = step.kernel
-            given = (_argument(x, names) for x in step.arguments)
-            sizes = f"{step.blocks}, {kernel.threads}, {kernel.shared_bytes}"
-            yield f"{indent}{kernel.name}<<<{sizes}>>>({', '.join(given)})"
-        elif isinstance(step, steps.For):
-            yield f"{indent}for {step.var} in range({step.start}, {step.stop}, {step.step}):"
-            yield from _steps(step.body, names, indent + "  ")
-        elif isinstance(step, steps.If):
-            yield f"{indent}if {step.condition}:"
-            yield from _steps(step.then, names, indent + "  ")
-            if step.otherwise:
-                yield f"{indent}else:"
-                yield from _steps(step.otherwise, names, indent + "  ")
-        elif isinstance(step, Check):
-            yield f"{indent}require {step.require.attrs['condition']}"
-        else:
-            source = f"{names[step.source.buffer]}[{step.source.offset}]"
-            yield f"{indent}{step.var} = {source}  # waits for the device"
-
-
-def kernel_records(code: GpuCode) -> list[dict[str, Any]]:
-    """One for each kernel, however often it is launched."""
+def _kernels(code: CudaCode, target: Target) -> list[dict[str, Any]]:
+    """One for each kernel, under the name of its first launch."""
+    binary = nvrtc.compile(code.source, code.architecture)
+    firsts = {kernel_of(launch): launch for launch in reversed(code.launches)}
     return [
         {
-            "name": kernel.name,
-            "at": kernel.span and str(kernel.span),
-            "summary": kernel.summary,
-            "boundary": kernel.boundary,
+            "name": firsts[kernel].name,
+            "symbol": kernel.symbol,
+            "at": firsts[kernel].span and str(firsts[kernel].span),
+            "summary": firsts[kernel].summary,
+            "boundary": firsts[kernel].boundary,
             "notes": [*kernel.notes],
-            **code.resources[kernel.name]._asdict(),
+            **resources(binary, kernel, target)._asdict(),
         }
-        for kernel in dict.fromkeys(code.plan.kernels)
+        for kernel in code.kernels
     ]
 
 
-def resources_text(code: GpuCode) -> str:
-    rows = [f"{code.target.description or code.target.name}, {code.plan.architecture}"]
-    for each in kernel_records(code):
+def _resources(code: CudaCode, target: Target) -> str:
+    rows = [f"{target.description or target.name}, {code.architecture}"]
+    for each in _kernels(code, target):
         spills = f"{each['spill_store_bytes']:,} bytes stored, {each['spill_load_bytes']:,} loaded"
         figures = {
             "threads": f"{each['threads']:,} in a block",
@@ -94,26 +58,10 @@ def resources_text(code: GpuCode) -> str:
             "spills": spills if each["spill_store_bytes"] else "none",
             "stack": f"{each['stack_bytes']:,} bytes for each thread" * bool(each["stack_bytes"]),
             "shared": f"{each['shared_bytes']:,} bytes for each block",
-            "occupancy": f"{percent(each['occupancy'])}: {plural(each['blocks_per_sm'], 'block')} "
+            "occupancy": f"{each['occupancy']:.0%}: {plural(each['blocks_per_sm'], 'block')} "
             f"on an SM, limited by its {each['limited_by']}",
         }
         rows += ["", f"{each['name']}: {each['summary']}" + f", at {each['at']}" * bool(each["at"])]
         rows += [f"  {name:11}{text}" for name, text in figures.items() if text]
         rows += [f"  {'note':11}{note}" for note in each["notes"]]
     return "".join(f"{row}\n" for row in rows)
-
-
-def counts_text(counts: Mapping[str, Any]) -> str:
-    """A row for each kernel, over all its launches."""
-    groups: dict[str, list[Mapping[str, Any]]] = {}
-    for launch in counts["launches"]:
-        groups.setdefault(launch["kernel"], []).append(launch)
-    if len(groups) > 1:
-        groups["all"] = counts["launches"]
-    rows = [
-        [name, len(launches), *(sum(each[key] for each in launches) for key in _COLUMNS)]
-        for name, launches in groups.items()
-    ]
-    header = ["kernel", ">launches", *(f">{heading}" for heading in _COLUMNS.values())]
-    title = "  simulated, with no race and no stray access" if rows else "  nothing was launched"
-    return "".join(f"{row}\n" for row in (title, *table(header, rows, "    ")))

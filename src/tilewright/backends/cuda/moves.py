@@ -11,12 +11,12 @@ from tilewright.backends.cuda import spelling
 from tilewright.backends.cuda.code import Code
 from tilewright.backends.cuda.indices import Indices
 from tilewright.backends.cuda.lowering.tile_sizes import usual
-from tilewright.backends.cuda.lowering.tiles import Guard, capacity
+from tilewright.backends.cuda.lowering.tiles import capacity
 from tilewright.backends.cuda.shared import SharedTile
-from tilewright.backends.cuda.traffic import Load
+from tilewright.cost.work import Load
 from tilewright.ir import TensorType
 from tilewright.layout.threads import LANE_DIGITS, ThreadLayout, blocked
-from tilewright.lower.buffers import View
+from tilewright.lower.buffers import Guard, View
 from tilewright.sym import Int
 
 WIDEST, SECTOR = 16, 32

@@ -8,10 +8,11 @@ banks. These are the swizzles that Hopper's copy engine and tensor cores know to
 from __future__ import annotations
 
 import functools
+import itertools
 import math
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tilewright import sym
@@ -39,6 +40,8 @@ class SharedTile(Buffer):
     alignment: int = _LINE
     span: Span | None = None
     offset: int = 0
+    serial: int = field(default_factory=itertools.count().__next__)
+    """Orders tiles of one name, so that a program always gives the same source."""
     within: tuple[SharedTile, int] | None = None
     """The ring that it is a part of, and where in each stage."""
 
@@ -143,7 +146,7 @@ def allocate(body: Sequence[Statement], lasting: Sequence[SharedTile] = ()) -> l
 
 def _tiles(line: Line) -> list[SharedTile]:
     tiles = (buffer for buffer in line.reads | line.writes if isinstance(buffer, SharedTile))
-    return sorted(tiles, key=lambda tile: tile.name)
+    return sorted(tiles, key=lambda tile: (tile.name, tile.serial))
 
 
 def _scan(body: Sequence[Statement], lives: dict[SharedTile, Lifetime], at: int) -> int:

@@ -6,23 +6,9 @@ layout that wants it, and by every thread that holds a copy.
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import NamedTuple
-
-from tilewright.backends.cuda.lowering.tiles import Guard
-from tilewright.ir import Node, Region, TensorType
+from tilewright.cost.work import Load
+from tilewright.ir import Node, Region
 from tilewright.layout.threads import ThreadLayout, count
-from tilewright.lower.buffers import View
-
-
-class Load(NamedTuple):
-    """The valid elements of `type` that meet the guards, each read by `copies` threads."""
-
-    view: View
-    type: TensorType
-    guards: Sequence[Guard] = ()
-    copies: int = 1
-    is_gather: bool = False
 
 
 class Traffic:

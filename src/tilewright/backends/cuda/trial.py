@@ -1,70 +1,91 @@
-"""A candidate for a GPU as a worker runs it: on the device, or under the simulator."""
+"""Code as the tuner and `bench` time it: on the device, under the simulator, or by the model."""
 
 from __future__ import annotations
 
 import functools
 import statistics
-from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
 
-from tilewright.backends.cuda.plan import Plan
-from tilewright.backends.cuda.runtime import nvrtc, timing
+from tilewright.backends.base import Loaded
+from tilewright.backends.cuda import estimate
+from tilewright.backends.cuda.lowering.tiles import Chip
+from tilewright.backends.cuda.program import CudaCode, kernel_of
+from tilewright.backends.cuda.runtime import timing
 from tilewright.backends.cuda.runtime.api import LEGACY_STREAM
 from tilewright.backends.cuda.runtime.device import Allocation, current_device
 from tilewright.backends.cuda.runtime.loaded import DeviceQueue, Loader
+from tilewright.backends.cuda.runtime.nvrtc import Binary
+from tilewright.backends.cuda.runtime.resources import resources
 from tilewright.backends.cuda.runtime.runner import Runner
+from tilewright.backends.cuda.runtime.transfer import to_device
+from tilewright.errors import ArgumentError
 from tilewright.lazy import Array
-from tilewright.tuning.harness import Data, Loaded
+from tilewright.schedule.decisions import Site
+from tilewright.target import Target
 
 
-class GpuCode(NamedTuple):
-    plan: Plan
-    is_simulated: bool
+def predict(
+    sites: Sequence[Site], code: CudaCode, binary: Binary, target: Target, chip: Chip
+) -> float:
+    used = {x: resources(binary, x, target) for x in code.kernels}
+    for launch in code.launches:
+        if (own := used[kernel_of(launch)]).blocks_per_sm < 1:
+            raise ArgumentError(f"no SM can hold `{launch.name}`, for its {own.limited_by}")
+    total = 1e-9
+    for site in (site for site in sites if site.subject is not None):
+        own_line = (kernel_of(x) for x in code.launches if x.span == site.span)
+        same = [used[kernel] for kernel in {*own_line} if kernel.choices == site.result]
+        total += estimate.seconds(site, target, chip, same[0] if len(same) == 1 else None)
+    return total
 
-    @property
-    def aliases(self) -> Mapping[int, int]:
-        return self.plan.aliases
 
-    def build(self) -> nvrtc.Binary:
-        return nvrtc.compile(self.plan.source, self.plan.architecture)
-
-    def load(self, data: Data, buffers: list[Array]) -> Loaded:
-        runner = Runner(self.plan, data.names, data.donated)
-        if not self.is_simulated:
-            return self._on_device(runner, buffers, len(data.names))
+def bind(
+    code: CudaCode,
+    binary: Binary,
+    donated: frozenset[int],
+    names: Sequence[str],
+    buffers: list[Array],
+    simulate: bool,
+) -> Loaded:
+    """On a device the results are uploaded too, so that none starts as an earlier run left it."""
+    runner = Runner(code, names, donated)
+    if simulate:
         from tilewright.backends.cuda.runtime.simulated import Simulation
 
-        run = functools.partial(Simulation(runner, self.build().ptx, {}).run, buffers, ())
-        return Loaded(run, run)
+        simulated = functools.partial(Simulation(runner, binary.ptx, {}).run, buffers, ())
+        return Loaded(simulated, simulated)
+    device, loader = current_device(), Loader(code, binary.cubin, {})
+    memory = [_room(at, buffer.nbytes) for at, buffer in enumerate(buffers)]
+    for result, parameter in code.program.aliases.items():
+        memory[len(names) + result] = memory[parameter]
+    addresses = [each.address for each in memory]
 
-    def _on_device(self, runner: Runner, buffers: list[Array], count: int) -> Loaded:
-        """The results are uploaded too, so that none starts as an earlier candidate left it."""
-        device, loader = current_device(), Loader(self.plan, self.build().cubin, {})
-        memory = [_room(at, buffer.nbytes) for at, buffer in enumerate(buffers)]
-        for result, parameter in self.aliases.items():
-            memory[count + result] = memory[parameter]
-        addresses = [each.address for each in memory]
+    def repeat() -> None:
+        with DeviceQueue(loader, device, LEGACY_STREAM) as queue:
+            runner.run(queue, addresses, ())
 
-        def repeat() -> None:
-            with DeviceQueue(loader, device, LEGACY_STREAM) as queue:
-                runner.run(queue, addresses, ())
+    def run() -> None:
+        with DeviceQueue(loader, device, LEGACY_STREAM) as queue:
+            for place, buffer in zip(addresses, buffers, strict=True):
+                queue.write(place, buffer)
+            runner.run(queue, addresses, ())
+            for place, buffer in zip(addresses, buffers, strict=True):
+                queue.download(place, buffer)
 
-        def run() -> None:
-            with DeviceQueue(loader, device, LEGACY_STREAM) as queue:
-                for place, buffer in zip(addresses, buffers, strict=True):
-                    queue.write(place, buffer)
-                runner.run(queue, addresses, ())
-                for place, buffer in zip(addresses, buffers, strict=True):
-                    queue.download(place, buffer)
+    return Loaded(run, repeat)
 
-        return Loaded(run, repeat)
 
-    def sample(
-        self, calls: Sequence[Callable[[], object]], seconds: float, rounds: int
-    ) -> list[float]:
-        return [
-            max(1e-9, statistics.median(x)) for x in timing.sample(current_device(), calls, seconds)
-        ]
+def race(calls: Sequence[Callable[[], object]], seconds: float) -> list[float]:
+    samples = timing.sample(current_device(), calls, seconds)
+    return [max(1e-9, statistics.median(each)) for each in samples]
+
+
+def sample(
+    bind: Callable[..., Callable[[], object]], arrays: Sequence[Array], seconds: float
+) -> list[float]:
+    device = current_device()
+    on_device = [to_device(array, device) for array in arrays]
+    return timing.sample(device, [bind(*on_device)], seconds)[0]
 
 
 @functools.cache

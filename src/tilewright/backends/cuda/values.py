@@ -15,7 +15,6 @@ from tilewright.backends.cuda.layouts import Layouts
 from tilewright.backends.cuda.lowering.tiles import (
     GLOBAL,
     RAMP,
-    Guard,
     capacity,
     global_view,
     renaming,
@@ -24,7 +23,7 @@ from tilewright.backends.cuda.moves import Access, Place
 from tilewright.backends.cuda.shared import ENGINE_ALIGNMENT, SharedTile
 from tilewright.ir import DType, Node, TensorType, Value
 from tilewright.layout.threads import ThreadLayout, blocked
-from tilewright.lower.buffers import View, apply_view
+from tilewright.lower.buffers import Guard, View, apply_view
 from tilewright.ops.generate import FILL
 from tilewright.sym import Int
 

@@ -1,50 +1,34 @@
-"""A plan for a GPU, with the tile program of each kernel."""
+"""The work of a CUDA kernel: its tile program, with the loads that its layouts make."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from tilewright import sym
-from tilewright.analysis.dispatch import Dispatch
-from tilewright.backends.cuda import backend, plan
 from tilewright.backends.cuda.lowering.tiles import GLOBAL, LET, PRODUCT, STORE, capacity
+from tilewright.backends.cuda.program import kernel_of
+from tilewright.backends.cuda.traffic import Traffic
+from tilewright.cost.writer import WorkWriter
 from tilewright.errors import Span
-from tilewright.ir import BRANCH, LOOP, READ_INDEX, Count, Function, Node, Region, TensorType, Value
-from tilewright.layout import Topology
+from tilewright.ir import BRANCH, LOOP, READ_INDEX, Count, Node, Region, TensorType, Value
 from tilewright.lower import host
-from tilewright.lower.buffers import Buffer
-from tilewright.lower.work import Writer
 from tilewright.ops.elementwise import Elementwise
 from tilewright.ops.matmul import MATMUL
 from tilewright.ops.reduce import Reduction
 from tilewright.sym import Var
 from tilewright.sym.sums import Range
-from tilewright.target import Target
 
 
-def restate(function: Function, target: Target) -> Function:
-    built = backend.build(function, target)
-    w = Writer(function, built.arguments, built.workspace, sum(built.workspace.values()))
-    _steps(w, built.body)
-    return w.finish((Topology("cta", target.units),))
-
-
-def _steps(w: Writer, body: Sequence[plan.Step]) -> None:
-    for step in body:
-        if isinstance(step, plan.Launch):
-            _Kernel(w, step).write()
-        elif isinstance(step, plan.For):
-            launches = (x for x in plan.walk(step.body) if isinstance(x, plan.Launch))
-            writes = {buffer for launch in launches for buffer in _Kernel(w, launch).writes}
-            with w.loop(Range(*step[:4]), writes):
-                _steps(w, step.body)
-        elif isinstance(step, plan.If):
-            for holds, arm in ((step.condition, step.then), (1 - step.condition, step.otherwise)):
-                with w.when(holds):
-                    _steps(w, arm)
-        elif isinstance(step, host.Read):
-            w.read_index(step.var)
+def describe(launch: host.Launch, w: WorkWriter) -> None:
+    kernel = kernel_of(launch)
+    program, traffic = kernel.tiles, kernel.traffic
+    assert program is not None and traffic is not None
+    walker = _Walker(w, traffic)
+    grid = walker.grid(Range(program.block, 0, program.count), program.body)
+    reads = dict.fromkeys(load.view.buffer for each in traffic.loads.values() for load in each)
+    with w.dispatch(grid, kernel.blocks if program.per_thread else program.count, reads):
+        walker.region(program.body)
 
 
 def _decoded(over: Range, body: Region) -> list[Range] | None:
@@ -60,30 +44,12 @@ def _decoded(over: Range, body: Region) -> list[Range] | None:
     return grid if sym.product(level.trips for level in grid) == over.trips else None
 
 
-class _Kernel:
-    def __init__(self, w: Writer, launch: plan.Launch) -> None:
-        assert launch.kernel.work is not None
-        self.w, self.launch, self.work = w, launch, launch.kernel.work
-        stores = (node for node in self.work.program.body.walk() if node.op is STORE)
-        self.writes: set[Buffer] = {node.attrs["view"].buffer for node in stores}
+class _Walker:
+    def __init__(self, w: WorkWriter, traffic: Traffic) -> None:
+        self.w, self.traffic = w, traffic
         self.sources: dict[Value, list[Value]] = {}
         """What each value of the tile program waits for."""
         self.decoded: set[Var] = set()
-
-    def write(self) -> None:
-        kernel, (program, traffic, stages) = self.launch.kernel, self.work
-        name, summary, blocks = (
-            kernel.name,
-            kernel.summary,
-            self.launch.blocks if program.per_thread else program.count,
-        )
-        dispatch = Dispatch(name, summary, blocks, 0, kernel.threads, stages, kernel.notes)
-        grid = self.grid(Range(program.block, 0, program.count), program.body)
-        reads = dict.fromkeys(load.view.buffer for each in traffic.loads.values() for load in each)
-        with self.w.dispatch(
-            dispatch, kernel.span, grid, (reads, self.writes), kernel.shared_bytes
-        ):
-            self.region(program.body)
 
     def grid(self, over: Range, body: Region) -> list[Range]:
         grid = _decoded(over, body)
@@ -93,7 +59,7 @@ class _Kernel:
     def region(self, region: Region) -> None:
         outer = dict(self.sources)
         for node in region.nodes:
-            self.w.span = _line(node, region) or self.w.span
+            self.w.at(_line(node, region))
             waits = [*self.loads(node), *self.awaited(node.operands)]
             self.sources.update(dict.fromkeys(node.results, self.node(node, waits)))
         self.loads(region)
@@ -103,7 +69,7 @@ class _Kernel:
         return iter(dict.fromkeys(x for value in values for x in self.sources.get(value, ())))
 
     def loads(self, at: Node | Region) -> list[Value]:
-        traffic = self.work.traffic
+        traffic = self.traffic
         sharers = 2 * (at in traffic.multicast)
         return [self.w.load(load, sharers) for load in traffic.loads.get(at, ())]
 

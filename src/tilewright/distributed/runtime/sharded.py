@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 
+from tilewright.backends.base import Backend
 from tilewright.distributed.options import chunking
 from tilewright.distributed.runtime import dtensors
 from tilewright.distributed.runtime import tensors as memory
@@ -17,17 +18,15 @@ from tilewright.distributed.runtime.agreement import Claim, preparing
 from tilewright.distributed.runtime.arguments import Argument, index_of, read
 from tilewright.distributed.runtime.group import Group, connect
 from tilewright.distributed.runtime.machine import Held, Machine, Piece
-from tilewright.distributed.runtime.pieces import Backend
+from tilewright.distributed.runtime.pieces import Compiler
 from tilewright.distributed.runtime.variants import Variant, Variants, named, traced
-from tilewright.driver.compile import check_named, warn_about
 from tilewright.errors import ArgumentError
 from tilewright.ir import DType, Function, print_function
+from tilewright.pipeline.workload import check_named, warn_about
 from tilewright.runtime import arrays, gradients, signature
 from tilewright.runtime.nested import nested
 from tilewright.runtime.tensors import TENSORS
 from tilewright.sym import Var
-from tilewright.target import Target
-from tilewright.target.host import host_cpu
 
 _MOST_REMEMBERED = 1024
 _CALLING = threading.Lock()
@@ -64,10 +63,8 @@ class _Call(NamedTuple):
 def compile_sharded(
     program: Any,
     devices: Any,
-    gpu: Target | None,
-    simulate: bool,
+    own: Backend,
     threads: int | None,
-    isa: str | None,
     dims: Mapping[str, int] | None,
     weights: Mapping[str, Any] | None,
     donate: Iterable[str],
@@ -75,11 +72,10 @@ def compile_sharded(
     matmul_strategy: str | None,
     schedule: Any,
 ) -> Sharded:
-    on_gpu = gpu is not None and not simulate
+    on_gpu = not own.is_on_host
     users = dtensors.process_group(devices, on_gpu)
     neighbours = int(os.environ.get("LOCAL_WORLD_SIZE") or users.size())
-    threads = threads or max(1, min(host_cpu().cores, host_cpu().usable_cores // neighbours))
-    backend = Backend(gpu, simulate, threads, isa, is_batched=on_gpu)
+    backend = Compiler(own if threads else own.shared_by(neighbours), is_batched=on_gpu)
     with _CALLING:
         group = connect(users)
         with preparing(group):
@@ -89,7 +85,7 @@ def compile_sharded(
                     "a schedule is for a program on one device", help="leave out one or the other"
                 )
             function, bound = traced(program, dims, weights or {}, group.size)
-            chunks = chunking(overlap, gpu is not None)
+            chunks = chunking(overlap, own.target.is_gpu)
             variants = Variants(function, bound, group, backend, chunks, matmul_strategy)
             mesh = devices if dtensors.is_mesh(devices) else None
             flat = Sharded(function, variants, bound, donate, mesh, group, backend)
@@ -113,7 +109,7 @@ class Sharded:
         donate: Iterable[str],
         mesh: Any,
         group: Group,
-        backend: Backend,
+        backend: Compiler,
     ) -> None:
         self._function, self._variants = function, variants
         self._group, self._backend = group, backend

@@ -16,11 +16,11 @@ from tilewright.distributed.runtime import dtensors, tensors
 from tilewright.distributed.runtime.arguments import Argument, read
 from tilewright.distributed.runtime.group import Group
 from tilewright.distributed.runtime.machine import Rank
-from tilewright.distributed.runtime.pieces import Backend
+from tilewright.distributed.runtime.pieces import Compiler
 from tilewright.distributed.shards import Sharding
-from tilewright.driver.compile import BUILDING
 from tilewright.ir import Function
 from tilewright.layout import MeshAxis
+from tilewright.pipeline.workload import BUILDING
 from tilewright.runtime import signature
 from tilewright.schedule.strategy import apply_strategy
 
@@ -59,7 +59,7 @@ class Variants:
         function: Function,
         weights: Sequence[Argument],
         group: Group,
-        backend: Backend,
+        backend: Compiler,
         chunking: Chunking | None,
         strategy: str | None,
     ) -> None:

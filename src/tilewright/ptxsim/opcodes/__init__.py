@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 
 from tilewright.ptxsim.faults import Unsupported
-from tilewright.ptxsim.opcodes import arithmetic, control, copies, load_store, matrix
+from tilewright.ptxsim.opcodes import arithmetic, control, copies, load_store, matrix  # noqa: F401
 from tilewright.ptxsim.opcodes.form import DECODERS, Form, Opcode
 
 

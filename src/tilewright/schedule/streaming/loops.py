@@ -15,6 +15,7 @@ from tilewright.ops import reduce, views
 from tilewright.ops.generate import EMPTY, FILL, IOTA
 from tilewright.ops.matmul import MATMUL
 from tilewright.ops.slicing import INSERT
+from tilewright.schedule.decisions import Decisions, Picker
 from tilewright.schedule.prune import prune
 from tilewright.schedule.simplify import simplify
 from tilewright.schedule.streaming.candidates import Found, candidates
@@ -40,13 +41,13 @@ class Tiles(NamedTuple):
     keys: int
 
 
-TileChooser = Callable[[Tiles, DType, int], Tiles]
-"""A schedule's tiles, given the default ones and what `Policy.tiles` is given."""
-
-
 class Policy(NamedTuple):
     tiles: Callable[[DType, int], Tiles]
     """By the dtype of the outer product's operands, and the longest axis that a tile holds."""
+    sides: Sequence[int]
+    """The sizes that a search tries. The last is the largest that a schedule may give."""
+    grain: int
+    """Each size is a multiple of this."""
     units: int
     """With fewer blocks of rows than this, the keys are split too."""
     clips: bool = False
@@ -54,14 +55,21 @@ class Policy(NamedTuple):
     is_backwards: bool = False
     """The last rows go first, since under a causal mask they take longest."""
 
-    def under(self, choose: TileChooser | None) -> Policy:
-        if choose is None:
-            return self
-        return self._replace(tiles=lambda *facts: choose(self.tiles(*facts), *facts))
+    def under(self, decisions: Decisions) -> Policy:
+        def tiles(dtype: DType, width: int) -> Tiles:
+            def define(pick: Picker) -> Tiles:
+                legal = range(self.grain, self.sides[-1] + 1, self.grain)
+                pairs = self.tiles(dtype, width)._asdict().items()
+                return Tiles(*(pick.number(name, n, legal, self.sides) for name, n in pairs))
+
+            title = f"a streamed product of {dtype}, {width} wide"
+            return decisions.decide("attention", (dtype, width), title, define)
+
+        return self._replace(tiles=tiles)
 
 
-def stream(function: Function, policy: Policy) -> Function:
-    streamer = _Streamer(policy)
+def stream(function: Function, policy: Policy, decisions: Decisions) -> Function:
+    streamer = _Streamer(policy.under(decisions))
     result = streamer.run(function)
     return simplify(prune(result)) if streamer.has_streamed else function
 

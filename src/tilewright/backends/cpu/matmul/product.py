@@ -1,4 +1,4 @@
-"""Recognizes a nest whose reductions are all matrix products, and gives each loop its role."""
+"""A contraction on the CPU: which loop is the row of a register tile, and which its column."""
 
 from __future__ import annotations
 
@@ -8,13 +8,9 @@ from dataclasses import dataclass, replace
 
 from tilewright import sym
 from tilewright.ir import DType
+from tilewright.lower.contraction import factors, find_contraction
 from tilewright.lower.nest import LOAD, Access, Nest, Term
-from tilewright.ops import elementwise as ew
-from tilewright.ops.matmul import MATMUL
-from tilewright.ops.reduce import SUM
 from tilewright.sym import Int
-
-_TOTALS = (DType.f32, DType.i32)
 
 
 @dataclass(frozen=True)
@@ -30,7 +26,7 @@ class Product:
     @functools.cached_property
     def operands(self) -> dict[Term, tuple[Term, Term]]:
         """The left and the right operand of each sum."""
-        pairs = {term: _factors(term) for term in self.nest.terms if term.reduces}
+        pairs = {term: factors(term) for term in self.nest.terms if term.reduces}
         return {term: (b, a) if self.is_swapped else (a, b) for term, (a, b) in pairs.items()}
 
     @property
@@ -95,19 +91,9 @@ def plain_load(operand: Term, dtype: DType) -> Access | None:
 
 
 def find_product(nest: Nest, lanes: int) -> Product | None:
-    sums = [term for term in nest.terms if term.reduces]
-    if len(nest.reduced) != 1 or not nest.out.axes.isdisjoint(nest.reduced) or nest.out.guards:
+    if (contraction := find_contraction(nest)) is None:
         return None
-    if not all(map(_is_product, sums)) or len({term.dtype for term in sums}) != 1:
-        return None
-    sides = [*zip(*map(_factors, sums), strict=True)]
-    first, second = (frozenset().union(*(nest.axes[term] for term in side)) for side in sides)
-    has_depth = all(nest.reduced[0] in nest.axes[term] for side in sides for term in side)
-    if not has_depth and not nest.matmul:
-        return None
-    row, column = _longest(nest, first - second), _longest(nest, second - first)
-    if row is None and column is None:
-        return None
+    row, column = _longest(nest, contraction.rows), _longest(nest, contraction.columns)
     is_swapped = column is None or (row is not None and _is_better_column(nest, row, column, lanes))
     if is_swapped:
         row, column = column, row
@@ -116,32 +102,6 @@ def find_product(nest: Nest, lanes: int) -> Product | None:
         row = len(nest.extents)
         nest = replace(nest.with_strides(lambda own: (*own, None)), extents=(*nest.extents, 1))
     return Product(nest, row, column, is_swapped)
-
-
-def _is_product(term: Term) -> bool:
-    if term.op is MATMUL:
-        return True
-    (products,) = term.args
-    is_sum = term.op is SUM and products.op is ew.MUL and term.dtype in _TOTALS
-    return is_sum and not any(inner.reduces for inner in products.walk())
-
-
-def _factors(term: Term) -> tuple[Term, Term]:
-    left, right = map(_narrowest, term.args if term.op is MATMUL else term.args[0].args)
-    return left, right
-
-
-def _narrowest(term: Term) -> Term:
-    """Without the casts that change no register."""
-    while term.op is ew.CAST and _holds(term.dtype, term.args[0].dtype):
-        (term,) = term.args
-    return term
-
-
-def _holds(wide: DType, narrow: DType) -> bool:
-    if wide is DType.f32:
-        return narrow.is_float
-    return wide is DType.i32 and narrow.is_integer and narrow.bits < 32
 
 
 def _longest(nest: Nest, axes: Iterable[int]) -> int | None:

@@ -8,7 +8,6 @@ reads one in each trip, becomes a stack of panels.
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple
 
 from tilewright import sym
 from tilewright.backends.cpu.matmul.product import Product, loads, plain_load
@@ -19,12 +18,6 @@ from tilewright.sym import Int
 
 class _Panels(Buffer):
     """The buffer of a packed weight."""
-
-
-class Packing(NamedTuple):
-    copy: Nest
-    """Fills the packed buffer."""
-    bytes: int
 
 
 @dataclass(frozen=True)
@@ -41,7 +34,8 @@ class Weights:
     """The packed weights of one program."""
 
     def __init__(self) -> None:
-        self.packings: dict[Buffer, Packing] = {}
+        self.copies: dict[Buffer, Nest] = {}
+        """What fills each packed buffer."""
         self._buffers: dict[object, Buffer] = {}
 
     def bind(self, product: Product, width: int) -> Product:
@@ -68,7 +62,7 @@ class Weights:
         for count in reversed(sizes[:-2]):
             places, size = [size, *places], size * count
         key = (access.buffer, access.dtype, stack.first, *sizes, *steps, width)
-        buffer = self._buffers.setdefault(key, _Panels("packed"))
+        buffer = self._buffers.setdefault(key, _Panels("packed", [size * access.dtype.itemsize]))
 
         def panels(axis: int, loops: int) -> Jump:
             return Jump.along(axis, loops, width, width * (sizes[-1] - 1))
@@ -78,7 +72,7 @@ class Weights:
             buffer, access.dtype, 0, tuple(places), jumps=(panels(len(sizes) - 2, len(sizes)),)
         )
         copy = Nest(tuple(sizes), (), Term(LOAD, access.dtype, access=source), target)
-        self.packings.setdefault(buffer, Packing(copy, size * access.dtype.itemsize))
+        self.copies.setdefault(buffer, copy)
 
         strides, jumps = dict(zip(axes, places[1:], strict=True)), [panels(column, loops)]
         if access.jumps:

@@ -5,11 +5,12 @@ from __future__ import annotations
 from collections.abc import Collection
 
 from tilewright import sym
-from tilewright.backends.cuda import spelling, traffic
+from tilewright.backends.cuda import spelling
 from tilewright.backends.cuda.code import Block, Code, Line, Statement
 from tilewright.backends.cuda.fragments import WARPGROUP
 from tilewright.backends.cuda.hopper.feed import Load, Ring
 from tilewright.backends.cuda.lowering.tiles import LET, global_view
+from tilewright.cost import work
 from tilewright.ir import BRANCH, LOOP, READ_INDEX, Region
 from tilewright.layout.threads import WARP
 from tilewright.sym import Var
@@ -61,7 +62,7 @@ class _Producer:
                 code.bind(attrs["var"], code.text(attrs["value"]))
             elif node.op is READ_INDEX and (view := global_view(node.operands[0])):
                 code.traffic.at = node
-                code.traffic.note(traffic.Load(view, node.operands[0].type))
+                code.traffic.note(work.Load(view, node.operands[0].type))
                 buffer = f"tw_as<{spelling.stored_type(view.dtype)}>({code.name(view.buffer)})"
                 code.bind(attrs["var"], f"{buffer}[{code.text(view.offset)}]")
             elif node.op is BRANCH:

@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 from tilewright import sym
 from tilewright.backends.cuda.indices import Indices
-from tilewright.backends.cuda.plan import TensorMap
+from tilewright.backends.cuda.program import TensorMap
 from tilewright.backends.cuda.shared import SharedTile
 from tilewright.ir import TensorType
 from tilewright.lower.buffers import View

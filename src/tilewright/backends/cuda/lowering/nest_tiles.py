@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 from tilewright import sym
 from tilewright.backends.cuda.lowering.tile_sizes import elementwise_tile, matmul_tile, usual
-from tilewright.backends.cuda.lowering.tiles import GUARDED, TAKE, Choices, Guard, TileBuilder
+from tilewright.backends.cuda.lowering.tiles import GUARDED, TAKE, Choices, TileBuilder
 from tilewright.errors import InternalError
 from tilewright.ir import BRANCH, LOOP, READ_INDEX, REQUIRE, DType, Region, TensorType, Value
 from tilewright.lower import host
-from tilewright.lower.buffers import Buffer, View
+from tilewright.lower.buffers import Buffer, Guard, View
 from tilewright.lower.nest import AFTER, CONSTANT, INDEX, LOAD, STORE, Access, Nest, Term
 from tilewright.ops import elementwise as ew
 from tilewright.ops import reduce, shapes
@@ -78,7 +78,7 @@ class NestTiler:
         """What a host program would launch, done by one block."""
         b = self.b
         for statement in body:
-            if isinstance(statement, host.Launch):
+            if isinstance(statement, host.Compute):
                 b.span = statement.span
                 tiling = self.tiling(statement.nest)
                 var = Var("tile", 0, tiling.count - 1, VarKind.LOOP)

@@ -143,11 +143,7 @@ def held_in_memory(
     """For a grid with values too large for tiles. Each block works through them a tile at a time,
     and keeps them in memory of its own; the second result gives the bytes of that memory."""
     assert loop.frame is not None
-    loops = [loop]
-    while len(inner := loops[-1].body) == 1 and isinstance(inner[0], host.For):
-        if not inner[0].is_parallel:
-            break
-        loops.append(inner[0])
+    loops = loop.levels
     levels = [(level.var, level.stop) for level in loops]
     units = _unit_count(levels)
     count = sym.minimum(sym.static_bound(units), 2 * chip.units if loop.is_parallel else 1)

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 from tilewright import sym
 from tilewright.ir import LOOP, Builder, DType, Function, Node, Op, Region, TensorType, Value
 from tilewright.ir.control import Statement
-from tilewright.lower.buffers import View, apply_view
+from tilewright.lower.buffers import Guard, View, apply_view
 from tilewright.ops import elementwise as ew
 from tilewright.ops import views
 from tilewright.ops.generate import FILL
@@ -77,14 +77,6 @@ class Choices:
     vector_bytes: int = 16
     """The longest run of a tile that one thread holds."""
     swizzles: bool = True
-
-
-class Guard(NamedTuple):
-    """`start` plus each coordinate times its step must be at least 0, and below `limit`."""
-
-    start: Int
-    steps: tuple[Int, ...]
-    limit: Int
 
 
 class TileProgram(NamedTuple):

@@ -1,1 +1,1 @@
-"""Compiles CUDA C++, and runs a plan on a GPU or in the simulator."""
+"""Compiles CUDA C++, and runs a host program on a GPU or in the simulator."""

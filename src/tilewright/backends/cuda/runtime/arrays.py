@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from tilewright.backends.cuda.plan import ALIGNMENT
+from tilewright.backends.cuda.program import ALIGNMENT
 from tilewright.backends.cuda.runtime import exchange
 from tilewright.backends.cuda.runtime.api import LEGACY_STREAM, driver
 from tilewright.backends.cuda.runtime.device import Allocation, Device, current_device

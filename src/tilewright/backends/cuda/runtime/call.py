@@ -42,7 +42,7 @@ class DeviceCall:
         self._signature, self._runner, self._loader = signature, runner, loader
         slots = {parameter.position: at for at, parameter in enumerate(signature.parameters)}
         self._donated = sorted(slots[position] for position in donated)
-        self._aliases = {at: slots[position] for at, position in runner.plan.aliases.items()}
+        self._aliases = {at: slots[position] for at, position in runner.program.aliases.items()}
         self._shortcut = Shortcut(runner, loader)
         self._sizes: dict[tuple[Any, ...], Sizes] = {}
 

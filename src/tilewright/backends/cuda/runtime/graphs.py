@@ -13,7 +13,7 @@ from typing import Any
 
 from tilewright.backends.cuda.runtime.device import Device
 from tilewright.backends.cuda.runtime.releases import relaxed
-from tilewright.backends.cuda.runtime.stream import Launch, Stream
+from tilewright.backends.cuda.runtime.stream import LaunchConfig, Stream
 
 _CALLS_BEFORE_A_GRAPH = 2
 _MOST_KEPT = 64
@@ -30,7 +30,9 @@ class Graphs:
         self._entries: dict[Hashable, _Entry] = {}
         self._lock = threading.Lock()
 
-    def run(self, key: Hashable, launches: Callable[[], Iterable[Launch]], stream: Stream) -> None:
+    def run(
+        self, key: Hashable, launches: Callable[[], Iterable[LaunchConfig]], stream: Stream
+    ) -> None:
         """Has the effect of sending the launches. Equal keys must have the same ones."""
         with self._lock:  # the driver does not let two threads use one graph
             entry = self._entries.pop(key) if key in self._entries else _Entry()
@@ -47,7 +49,7 @@ class Graphs:
         for launch in launches():
             stream.send(launch)
 
-    def _build(self, launches: Iterable[Launch]) -> Any:
+    def _build(self, launches: Iterable[LaunchConfig]) -> Any:
         """An executable graph, in which each kernel waits for the one before."""
         cu = self._device.cu
         with relaxed(cu):

@@ -1,4 +1,4 @@
-"""A plan on real GPUs: its code and weights on each, and the queue that launches its kernels."""
+"""A program on real GPUs: its code and weights on each, and the queue that launches its kernels."""
 
 from __future__ import annotations
 
@@ -7,33 +7,35 @@ import threading
 import weakref
 from collections.abc import Iterator, Mapping, Sequence
 
-from tilewright.backends.cuda.plan import Plan
+from tilewright.backends.cuda.program import CudaCode
 from tilewright.backends.cuda.runtime import nvrtc
 from tilewright.backends.cuda.runtime.api import tensor_map
 from tilewright.backends.cuda.runtime.arrays import OWN, Kind
 from tilewright.backends.cuda.runtime.device import Allocation, Device, Module
 from tilewright.backends.cuda.runtime.graphs import Graphs
 from tilewright.backends.cuda.runtime.packing import Dispatch
-from tilewright.backends.cuda.runtime.stream import Launch, Stream, support
+from tilewright.backends.cuda.runtime.stream import LaunchConfig, Stream, support
 from tilewright.errors import ArgumentError
 from tilewright.lazy import Array
 
 
 class Loaded:
-    """A plan on one device."""
+    """A program on one device."""
 
-    def __init__(self, plan: Plan, cubin: bytes, weights: Mapping[int, Array], on: Stream) -> None:
+    def __init__(
+        self, code: CudaCode, cubin: bytes, weights: Mapping[int, Array], on: Stream
+    ) -> None:
         on.refuse_capture(
             "it is the first on this GPU, and must load the program",
             "call the function once before the capture",
         )
         device = on.device
-        architecture = architecture_for(plan, device)
-        if architecture != plan.architecture:
-            cubin = nvrtc.compile(plan.source, architecture).cubin
+        architecture = architecture_for(code, device)
+        if architecture != code.architecture:
+            cubin = nvrtc.compile(code.source, architecture).cubin
         self._module = Module(device, cubin)
         self.functions = {
-            k.name: self._module.function(k.name, k.shared_bytes) for k in plan.kernels
+            k.symbol: self._module.function(k.symbol, k.shared_bytes) for k in code.kernels
         }
         self.graphs = Graphs(device)
         support(device)
@@ -45,16 +47,16 @@ class Loaded:
             device.cu.cuStreamSynchronize(on.handle)  # other streams may use them at once
 
 
-def architecture_for(plan: Plan, device: Device) -> str:
-    """The plan's own if the device runs that; the device's if it is newer and the code is not
+def architecture_for(code: CudaCode, device: Device) -> str:
+    """The code's own if the device runs that; the device's if it is newer and the code is not
     tied to one chip."""
-    number = plan.architecture.removeprefix("sm_")
+    number = code.architecture.removeprefix("sm_")
     is_tied, capability = not number.isdecimal(), int(number.rstrip("af"))
     remedy = 'compile it for the target "cuda", which is the GPU that is present'
     if device.capability < capability or (is_tied and device.capability != capability):
-        raise ArgumentError(f"{device} cannot run code for {plan.architecture}", help=remedy)
+        raise ArgumentError(f"{device} cannot run code for {code.architecture}", help=remedy)
     most = device.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
-    for kernel in plan.kernels:
+    for kernel in code.launches:
         if kernel.shared_bytes > most:
             raise ArgumentError(
                 f"a block needs {kernel.shared_bytes:,} bytes of shared memory; "
@@ -62,14 +64,14 @@ def architecture_for(plan: Plan, device: Device) -> str:
                 span=kernel.span,
                 help=remedy,
             )
-    return plan.architecture if device.capability == capability else f"sm_{device.capability}"
+    return code.architecture if device.capability == capability else f"sm_{device.capability}"
 
 
 class Loader:
-    """Puts a plan on each device at its first call there."""
+    """Puts a program on each device at its first call there."""
 
-    def __init__(self, plan: Plan, cubin: bytes, weights: Mapping[int, Array]) -> None:
-        self._load = functools.partial(Loaded, plan, cubin, weights)
+    def __init__(self, code: CudaCode, cubin: bytes, weights: Mapping[int, Array]) -> None:
+        self._load = functools.partial(Loaded, code, cubin, weights)
         self._loaded: dict[Device, Loaded] = {}
         self._lock = threading.Lock()
 
@@ -124,9 +126,11 @@ class DeviceQueue(Stream):
 
     def _launches(
         self, dispatches: Sequence[Dispatch], addresses: Sequence[int]
-    ) -> Iterator[Launch]:
+    ) -> Iterator[LaunchConfig]:
         for dispatch in dispatches:
             kernel = dispatch.kernel
             sizes = (dispatch.blocks, kernel.threads, kernel.shared_bytes)
             packed = dispatch.pack(addresses, tensor_map)
-            yield Launch(self.loaded.functions[kernel.name], *sizes, packed, dispatch.offsets)
+            yield LaunchConfig(
+                self.loaded.functions[kernel.symbol], *sizes, packed, dispatch.offsets
+            )

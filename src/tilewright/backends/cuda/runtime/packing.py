@@ -7,9 +7,10 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from tilewright import sym
-from tilewright.backends.cuda.plan import Kernel, Launch, Scalar, TensorMap
+from tilewright.backends.cuda.program import CudaKernel, Scalar, TensorMap, arguments_of, kernel_of
 from tilewright.errors import ArgumentError
 from tilewright.lower.buffers import Buffer
+from tilewright.lower.host import Launch
 from tilewright.sym import Var
 
 _MOST_BLOCKS = 2**31 - 1
@@ -58,7 +59,8 @@ def _tiled(map: TensorMap, values: Mapping[Var, int]) -> Tiled:
 class Dispatch(NamedTuple):
     """A launch in which only the addresses are still open."""
 
-    kernel: Kernel
+    launch: Launch
+    kernel: CudaKernel
     blocks: int
     template: bytes
     offsets: tuple[int, ...]
@@ -86,11 +88,11 @@ def resolve(launch: Launch, values: Mapping[Var, int], slots: Mapping[Buffer, in
     if blocks > _MOST_BLOCKS:
         raise ArgumentError(
             f"at these sizes a kernel needs {blocks:,} blocks; a GPU allows {_MOST_BLOCKS:,}",
-            span=launch.kernel.span,
+            span=launch.span,
             help="give each block more of the work",
         )
     template, offsets, pointers, maps = b"", [], [], []
-    for argument in launch.arguments:
+    for argument in arguments_of(launch):
         if isinstance(argument, Scalar):
             value = sym.evaluate(argument.value, values)
             field = value.to_bytes(argument.bits // 8, "little", signed=True)
@@ -103,4 +105,6 @@ def resolve(launch: Launch, values: Mapping[Var, int], slots: Mapping[Buffer, in
         elif isinstance(argument, TensorMap):
             maps.append((len(template), slots[argument.buffer], _tiled(argument, values)))
         template += field
-    return Dispatch(launch.kernel, blocks, template, tuple(offsets), tuple(pointers), tuple(maps))
+    return Dispatch(
+        launch, kernel_of(launch), blocks, template, tuple(offsets), tuple(pointers), tuple(maps)
+    )

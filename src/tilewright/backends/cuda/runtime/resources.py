@@ -11,7 +11,7 @@ import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
-from tilewright.backends.cuda.plan import Kernel
+from tilewright.backends.cuda.program import CudaKernel
 from tilewright.backends.cuda.runtime.nvrtc import INSTALL, Binary
 from tilewright.errors import ToolchainError
 from tilewright.target import Target
@@ -39,8 +39,8 @@ class Resources(NamedTuple):
     limited_by: str
 
 
-def resources(binary: Binary, kernel: Kernel, target: Target) -> Resources:
-    report = binary.log.partition(f"Function properties for {kernel.name}\n")[2]
+def resources(binary: Binary, kernel: CudaKernel, target: Target) -> Resources:
+    report = binary.log.partition(f"Function properties for {kernel.symbol}\n")[2]
     stack, stores, loads, registers = (
         int(re.findall(rf"(\d+) {unit}", report)[0])
         for unit in ("bytes stack frame", "bytes spill stores", "bytes spill loads", "registers")

@@ -1,4 +1,4 @@
-"""Walks a plan, and gives its launches to a device, real or simulated."""
+"""Walks a host program, and gives its launches to a device, real or simulated."""
 
 from __future__ import annotations
 
@@ -8,12 +8,12 @@ from typing import NamedTuple, Protocol
 import numpy as np
 
 from tilewright import sym
-from tilewright.backends.cuda import plan as steps
-from tilewright.backends.cuda.plan import Plan
+from tilewright.backends.cuda.program import CudaCode
 from tilewright.backends.cuda.runtime.packing import Dispatch, resolve
 from tilewright.errors import ExecutionError
 from tilewright.ir import Node
 from tilewright.lazy import Array
+from tilewright.lower import host
 from tilewright.lower.host import Check, Read
 from tilewright.sym import Var
 
@@ -58,28 +58,26 @@ class _Sized(NamedTuple):
 
 
 class Runner:
-    """Any number of threads may run a plan at once."""
+    """Any number of threads may run it at once."""
 
     def __init__(
-        self, plan: Plan, parameters: Sequence[str] = (), donated: frozenset[int] = frozenset()
+        self, code: CudaCode, parameters: Sequence[str] = (), donated: frozenset[int] = frozenset()
     ) -> None:
         """`parameters` are the user's names, and `donated` are positions among them."""
-        self.plan = plan
+        self.code, self.program = code, code.program
         self.parameters = parameters
         self._donated = donated
-        buffers = [*plan.arguments, *plan.workspace, plan.status]
+        self._temporaries = code.temporaries
+        buffers = [*self.program.arguments, *self._temporaries]
         self._slots = {buffer: slot for slot, buffer in enumerate(buffers)}
-        self._names = [buffer.name for buffer in (*plan.workspace, plan.status)]
-        every = [*steps.walk(plan.body)]
-        self._reads = any(isinstance(step, Read) for step in every)
-        self._uses_status = any(
-            isinstance(step, steps.Launch) and plan.status in step.arguments for step in every
-        )
-        self._can_fail = self._uses_status and bool(plan.checks)
+        self._names = [buffer.name for buffer in self._temporaries]
+        self._reads = any(isinstance(step, Read) for step in host.walk(self.program.body))
+        self._uses_status = code.uses_status
+        self._can_fail = self._uses_status and bool(self.program.checks)
         self._sized: dict[tuple[int, ...], _Sized] = {}
 
     def run(self, queue: Queue, arguments: Sequence[int], dims: tuple[int, ...]) -> None:
-        """Takes the device's address for each of the plan's arguments."""
+        """Takes the device's address for each argument and each result."""
         workspace, dispatches = self._sized.get(dims) or self._size(dims)
         addresses = [*arguments, *queue.allocate(workspace, self._names)]
         if self._uses_status:
@@ -100,7 +98,7 @@ class Runner:
     ) -> None:
         """Copies in a dense array for each parameter that has no weight on the device, and copies
         out one for each result. A result that has a donated parameter's memory comes with it."""
-        plan = self.plan
+        aliases = self.program.aliases
         rest = iter(buffers)
         addresses = [
             weights[at] if at in weights else queue.upload(next(rest), name, at in self._donated)
@@ -108,8 +106,8 @@ class Runner:
         ]
         results = [*rest]
         for at, result in enumerate(results):
-            if at in plan.aliases:
-                addresses.append(addresses[plan.aliases[at]])
+            if at in aliases:
+                addresses.append(addresses[aliases[at]])
             else:
                 addresses += queue.allocate([result.nbytes], [f"result {at}"])
         self.run(queue, addresses, dims)
@@ -117,20 +115,21 @@ class Runner:
             queue.download(address, result)
 
     def _size(self, dims: tuple[int, ...]) -> _Sized:
-        values = dict(zip(self.plan.dims, dims, strict=True))
-        workspace = [max(0, sym.evaluate(size, values)) for size in self.plan.workspace.values()]
-        workspace.append(8 * self.plan.status_words if self._uses_status else 0)
+        values = dict(zip(self.program.dims, dims, strict=True))
+        workspace = [max(0, sym.evaluate(size, values)) for size in self._temporaries.values()]
         dispatches = None
         if not self._reads:
-            dispatches = [d for d in self._walk(self.plan.body, values) if isinstance(d, Dispatch)]
+            dispatches = [
+                d for d in self._walk(self.program.body, values) if isinstance(d, Dispatch)
+            ]
         if len(self._sized) >= _MOST_REMEMBERED:
             self._sized.clear()
         self._sized[dims] = sized = _Sized(workspace, dispatches)
         return sized
 
     def _step_through(self, queue: Queue, addresses: Sequence[int], dims: tuple[int, ...]) -> None:
-        values = dict(zip(self.plan.dims, dims, strict=True))
-        for step in self._walk(self.plan.body, values):
+        values = dict(zip(self.program.dims, dims, strict=True))
+        for step in self._walk(self.program.body, values):
             if isinstance(step, Dispatch):
                 queue.launch([step], addresses)
                 if queue.stops_at_once:
@@ -144,19 +143,19 @@ class Runner:
             values[step.var] = int(scalar)
 
     def _walk(
-        self, body: Sequence[steps.Step], values: dict[Var, int]
+        self, body: Sequence[host.Statement], values: dict[Var, int]
     ) -> Iterator[Dispatch | Read]:
         """The caller binds the variable of each `Read` before it asks for more."""
         for step in body:
-            if isinstance(step, steps.Launch):
+            if isinstance(step, host.Launch):
                 if sym.evaluate(step.blocks, values) > 0:
                     yield resolve(step, values, self._slots)
-            elif isinstance(step, steps.For):
+            elif isinstance(step, host.For):
                 bounds = [sym.evaluate(n, values) for n in (step.start, step.stop, step.step)]
                 for index in range(*bounds):
                     values[step.var] = index
                     yield from self._walk(step.body, values)
-            elif isinstance(step, steps.If):
+            elif isinstance(step, host.If):
                 taken = step.then if sym.evaluate(step.condition, values) else step.otherwise
                 yield from self._walk(taken, values)
             elif isinstance(step, Check):
@@ -164,15 +163,16 @@ class Runner:
                 if not sym.evaluate(attrs["condition"], values):
                     raise _failure(step.require, [sym.evaluate(n, values) for n in attrs["values"]])
             else:
+                assert isinstance(step, Read)
                 yield step
 
     def _raise_if_failed(self, queue: Queue, status: int) -> None:
         if self._can_fail:
-            words = np.empty(self.plan.status_words, np.int64)
+            words = np.empty(sym.upper_bound(self.code.status.bytes) // 8, np.int64)
             queue.download(status, words)
             number, *values = words.tolist()
             if number:
-                raise _failure(self.plan.checks[number - 1], values)
+                raise _failure(self.program.checks[number - 1], values)
 
 
 def _failure(check: Node, values: Sequence[int]) -> ExecutionError:

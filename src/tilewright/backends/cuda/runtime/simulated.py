@@ -1,4 +1,4 @@
-"""A plan on the PTX simulator, which stands where a real device's queue would."""
+"""A program on the PTX simulator, which stands where a real device's queue would."""
 
 from __future__ import annotations
 
@@ -11,12 +11,13 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilewright import ptxsim
-from tilewright.backends.cuda.plan import ALIGNMENT, Kernel, Plan
+from tilewright.backends.cuda.program import ALIGNMENT, CudaCode
 from tilewright.backends.cuda.runtime.packing import Dispatch
 from tilewright.backends.cuda.runtime.runner import Runner
 from tilewright.backends.cuda.runtime.simulator import simulator
 from tilewright.errors import ExecutionError, Span
 from tilewright.lazy import Array
+from tilewright.lower.host import Launch
 from tilewright.ops.writes import OWN_WINDOWS
 from tilewright.runtime import memory
 
@@ -31,7 +32,7 @@ _OUR_FAULT = (
 
 
 class LaunchCounts(NamedTuple):
-    kernel: Kernel
+    kernel: Launch
     blocks: int
     counts: ptxsim.Counts
 
@@ -66,13 +67,13 @@ class Simulation:
         self.options: dict[str, Any] = {}
         self.counts: CallCounts | None = None
         self._runner, self._weights = runner, weights
-        with _reported(runner.plan.origins, None):
+        with _reported(runner.code.origins, None):
             self._module = simulator().load(ptx)
 
     def run(self, buffers: list[Array], dims: tuple[int, ...]) -> None:
         self.counts = None
         runner = self._runner
-        queue = _Queue(self._module, runner.plan, self.options)
+        queue = _Queue(self._module, runner.code, self.options)
         weights = {
             at: queue.upload(x, runner.parameters[at], False) for at, x in self._weights.items()
         }
@@ -85,9 +86,9 @@ class _Queue:
 
     stops_at_once = True
 
-    def __init__(self, module: ptxsim.Module, plan: Plan, options: Mapping[str, Any]) -> None:
+    def __init__(self, module: ptxsim.Module, code: CudaCode, options: Mapping[str, Any]) -> None:
         self.launches: list[LaunchCounts] = []
-        self._module, self._plan, self._options = module, plan, options
+        self._module, self._code, self._options = module, code, options
         self._memory = ptxsim.Memory()
         self._kept: list[Array] = []
         self._empties: dict[str, Span | None] = {}
@@ -126,15 +127,17 @@ class _Queue:
         for dispatch in dispatches:
             kernel, params = dispatch.kernel, bytes(dispatch.pack(addresses, ptxsim.tensor_map))
             sizes = ((dispatch.blocks, 1, 1), (kernel.threads, 1, 1), kernel.shared_bytes)
-            with _reported(self._plan.origins, kernel, self._mistake):
+            with _reported(self._code.origins, dispatch.launch, self._mistake):
                 counts = self._module.launch(
-                    kernel.name, *sizes, params, self._memory, **self._options
+                    kernel.symbol, *sizes, params, self._memory, **self._options
                 )
-            self.launches.append(LaunchCounts(kernel, dispatch.blocks, counts))
-            if kernel.span in self._plan.zeroed:
-                self._forget_zeros(kernel, {addresses[slot] for _, slot in dispatch.pointers})
+            self.launches.append(LaunchCounts(dispatch.launch, dispatch.blocks, counts))
+            if dispatch.launch.span in self._code.program.doubts.gaps:
+                self._forget_zeros(
+                    dispatch.launch, {addresses[slot] for _, slot in dispatch.pointers}
+                )
 
-    def _forget_zeros(self, kernel: Kernel, addresses: set[int]) -> None:
+    def _forget_zeros(self, kernel: Launch, addresses: set[int]) -> None:
         """The zeros of a `tf.empty` do not count as written, so that a grid's gaps show."""
         for buffer in self._memory.buffers:
             if buffer.start in addresses and buffer.writable:
@@ -147,22 +150,26 @@ class _Queue:
         made = self._empties[buffer]
         return ExecutionError(
             "the units of this mesh leave part of a `tf.empty` unwritten, and that part is used",
-            span=self._plan.zeroed[made],
+            span=self._code.program.doubts.gaps[made],
             notes=[f"the tensor is made at {made}", f"the simulator found: {finding}"],
             help="cover the tensor, with `ceildiv(size, tile)` units along each axis; or start "
             "from `tf.zeros` if the rest is meant to be 0",
         )
 
-    def _mistake(self, fault: ptxsim.Fault, kernel: Kernel) -> ExecutionError | None:
+    def _mistake(self, fault: ptxsim.Fault, kernel: Launch) -> ExecutionError | None:
         """The fault as the program's own, if it is."""
         buffer = next((x.name for x in self._memory.buffers if f"`{x.name}`" in fault.message), "")
         if fault.kind == "uninitialized":
             return self._gap(buffer, fault.message)
-        if fault.kind != "race" or not buffer or kernel.span not in self._plan.unproved:
+        if (
+            fault.kind != "race"
+            or not buffer
+            or kernel.span not in self._code.program.doubts.overlaps
+        ):
             return None
         return ExecutionError(
             "the windows that two units write here overlap",
-            span=self._plan.unproved[kernel.span],
+            span=self._code.program.doubts.overlaps[kernel.span],
             notes=[f"the simulator found: {fault.message}"],
             help=OWN_WINDOWS,
         )
@@ -193,8 +200,8 @@ def _where(site: ptxsim.Site) -> str:
 @contextlib.contextmanager
 def _reported(
     origins: Mapping[int, Span],
-    kernel: Kernel | None,
-    mistake: Callable[[ptxsim.Fault, Kernel], ExecutionError | None] | None = None,
+    kernel: Launch | None,
+    mistake: Callable[[ptxsim.Fault, Launch], ExecutionError | None] | None = None,
 ) -> Iterator[None]:
     """Turns a fault into an error at the user's line."""
     try:
@@ -203,6 +210,7 @@ def _reported(
         span, other = (site and origins.get(site.line or 0) for site in (fault.site, fault.other))
         if kernel and mistake and (error := mistake(fault, kernel)):
             raise error from fault
+        span, other = kernel.own((span, other)) if kernel else (span, other)
         notes = [f"in the kernel `{kernel.name}`"] if kernel else []
         notes += [f"at {_where(fault.site)}"] if fault.site else []
         if fault.other:

@@ -40,7 +40,7 @@ class Support:
 support = functools.cache(Support)
 
 
-class Launch(NamedTuple):
+class LaunchConfig(NamedTuple):
     function: Any
     blocks: int
     threads: int
@@ -162,9 +162,9 @@ class Stream:
         self, function: Any, blocks: int, threads: int, words: Sequence[int]
     ) -> None:
         packed = bytearray(Words("q", words))
-        self.send(Launch(function, blocks, threads, 0, packed, range(0, len(packed), 8)))
+        self.send(LaunchConfig(function, blocks, threads, 0, packed, range(0, len(packed), 8)))
 
-    def send(self, launch: Launch) -> None:
+    def send(self, launch: LaunchConfig) -> None:
         function, blocks, threads, shared, _, _ = launch
         pointers = launch.pointers()
         table = pointers.buffer_info()[0]

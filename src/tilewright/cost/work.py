@@ -1,4 +1,4 @@
-"""The form in which the analyses take a compiled program.
+"""The form in which a lowered program states its work, so that one set of analyses serves it.
 
 It is a function like any other. Each dispatch is a mesh of blocks with a `dispatch` attribute. In
 it, each op states its cost as a `work` attribute, and its operands only give the order of events.
@@ -6,9 +6,11 @@ it, each op states its cost as a `work` attribute, and its operands only give th
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
-from tilewright.ir import Op
+from tilewright.ir import Op, TensorType
+from tilewright.lower.buffers import Guard, View
 from tilewright.sym import Int
 
 
@@ -21,6 +23,16 @@ class Dispatch(NamedTuple):
     threads: int = 0
     stages: int = 1
     notes: tuple[str, ...] = ()
+
+
+class Load(NamedTuple):
+    """The valid elements of `type` that meet the guards, each read by `copies` threads."""
+
+    view: View
+    type: TensorType
+    guards: Sequence[Guard] = ()
+    copies: int = 1
+    is_gather: bool = False
 
 
 class _Strided(Op):

@@ -1,7 +1,8 @@
-"""Reshapes a host program's launches to suit a GPU, before any of them is tiled."""
+"""Reshapes a host program's nests to suit a GPU, before any of them is tiled."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -11,6 +12,7 @@ from tilewright.backends.cuda.lowering.tile_sizes import usual
 from tilewright.backends.cuda.lowering.tiles import Chip, Choices, TileBuilder
 from tilewright.ir import DType
 from tilewright.lower import host
+from tilewright.lower.bufferize import bufferize_grid
 from tilewright.lower.buffers import Frame
 from tilewright.lower.merge import merge_siblings
 from tilewright.lower.nest import LOAD, Access, Nest, Term
@@ -18,8 +20,10 @@ from tilewright.lower.parts import legal_parts
 from tilewright.ops import elementwise as ew
 from tilewright.ops.matmul import MATMUL
 from tilewright.ops.reduce import SUM
+from tilewright.schedule import fuse
 from tilewright.sym import Int, Var, VarKind
 
+FUSIONS = fuse.Policy(prologues=True, siblings=True, most_repeats=64)
 _SMALL_ELEMENTS = 8192
 _LEAST_TRIPS = 4
 _LEAST_REUSE = 256
@@ -27,7 +31,7 @@ _LEAST_REUSE = 256
 _ROW_BYTES = 128
 
 
-def suit_gpu(program: host.HostProgram, chip: Chip, *, aligns: bool) -> host.HostProgram:
+def reshape_nests(program: host.HostProgram, chip: Chip, *, aligns: bool) -> host.HostProgram:
     frame = replace(program.frame, slots=[*program.frame.slots])
     body = _each_launch(program.body, lambda launch: [launch._replace(nest=_products(launch.nest))])
     program = merge_siblings(program._replace(body=body), lambda nest: _stays_whole(nest, chip))
@@ -37,15 +41,21 @@ def suit_gpu(program: host.HostProgram, chip: Chip, *, aligns: bool) -> host.Hos
     return program._replace(frame=frame, body=_gather_small_loops(body))
 
 
+def in_memory(grid: host.Grid, chip: Chip) -> list[host.Statement]:
+    """A grid whose tiles do not fit on the chip, with its values in global memory."""
+    body = bufferize_grid(grid, functools.partial(fuse.fuse, policy=FUSIONS))
+    return reshape_nests(host.HostProgram((), (), Frame(), body, {}), chip, aligns=False).body
+
+
 def _each_launch(
     body: Sequence[host.Statement],
-    change: Callable[[host.Launch], Sequence[host.Statement]],
+    change: Callable[[host.Compute], Sequence[host.Statement]],
     *,
     on_host: bool = False,
 ) -> list[host.Statement]:
     new: list[host.Statement] = []
     for statement in body:
-        if isinstance(statement, host.Launch):
+        if isinstance(statement, host.Compute):
             new += change(statement)
         elif on_host and isinstance(statement, host.For) and statement.frame:
             new.append(statement)
@@ -92,7 +102,7 @@ def _factors(term: Term) -> tuple[Term, ...]:
     return tuple(map(unwidened, product.args))
 
 
-def _aligned(launch: host.Launch, frame: Frame) -> list[host.Statement]:
+def _aligned(launch: host.Compute, frame: Frame) -> list[host.Statement]:
     """Pads the rows of a matmul's operands to whole lines, so that wide copies can load them. With
     open sizes, each call decides whether that is needed and worth it."""
     nest = launch.nest
@@ -113,7 +123,7 @@ def _aligned(launch: host.Launch, frame: Frame) -> list[host.Statement]:
         changes[term], order = Term(LOAD, term.dtype, access=place), axes[::-1]
         copy = Nest(tuple(nest.extents[axis] for axis in order), (), term, place)
         copy = copy.with_strides(lambda own, order=order: tuple(own[axis] for axis in order))  # type: ignore[misc]
-        copies.append(host.Launch(copy, launch.span, "pad", "a matmul needs its rows aligned"))
+        copies.append(host.Compute(copy, launch.span, "pad", "a matmul needs its rows aligned"))
     padded: list[host.Statement] = [*copies, launch._replace(nest=nest.replacing(changes))]
     return padded if condition == 1 else [host.If(condition, padded, [launch])]
 
@@ -160,7 +170,7 @@ def _gather_small_loops(body: Sequence[host.Statement]) -> list[host.Statement]:
 
 
 def _is_small(statement: host.Statement) -> bool:
-    if isinstance(statement, host.Launch):
+    if isinstance(statement, host.Compute):
         return sym.upper_bound(sym.product(statement.nest.extents)) <= _SMALL_ELEMENTS
     return not isinstance(statement, host.Grid) and not getattr(statement, "frame", None)
 

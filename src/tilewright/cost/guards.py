@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tilewright import sym
-from tilewright.backends.cuda.lowering.tiles import Guard
+from tilewright.lower.buffers import Guard
 from tilewright.sym import Int, Var, VarKind
 from tilewright.sym.sums import Range
 

@@ -1,17 +1,16 @@
-"""Writes loops, dispatches and their work as the nodes of `analysis.dispatch`."""
+"""Writes loops, dispatches and their work as the nodes of `work.py`."""
 
 from __future__ import annotations
 
 from collections import ChainMap
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any
 
 from tilewright import sym
-from tilewright.analysis.dispatch import BUFFER, LOAD, RELEASE, STORE, STRIDED, WORKSPACE, Dispatch
-from tilewright.backends.cuda.lowering.tiles import Guard
-from tilewright.backends.cuda.traffic import Load
+from tilewright.cost.guards import guarded_part
+from tilewright.cost.work import BUFFER, LOAD, RELEASE, STORE, STRIDED, WORKSPACE, Dispatch, Load
 from tilewright.errors import Span
 from tilewright.ir import (
     BRANCH,
@@ -29,8 +28,8 @@ from tilewright.ir import (
     Work,
 )
 from tilewright.layout import MeshAxis, MeshView, Topology, varying_axes
-from tilewright.lower.buffers import Buffer, View
-from tilewright.lower.guards import guarded_part
+from tilewright.lower import host
+from tilewright.lower.buffers import Buffer, Guard, View
 from tilewright.sym import Int, Var, VarKind
 from tilewright.sym.bounds import known_divisor
 from tilewright.sym.sums import Range
@@ -51,17 +50,13 @@ def _bytes(size: Int, storage: Storage = Storage.gmem) -> TensorType:
     return TensorType.whole(DType.u8, (size,), storage)
 
 
-class Writer:
+class WorkWriter:
     """Its methods take expressions in the compiler's variables, and write them in its own."""
 
-    def __init__(
-        self,
-        function: Function,
-        arguments: Sequence[Buffer],
-        temporaries: Mapping[Buffer, Int],
-        workspace: Int,
-    ) -> None:
-        self.function, self.temporaries = function, temporaries
+    def __init__(self, function: Function, program: host.HostProgram, workspace: Int) -> None:
+        self.function, self.status, arguments = function, program.status, program.arguments
+        self.launches: list[host.Launch] = []
+        """Those whose kernels are being written, innermost first."""
         self.span = function.span
         self.nodes: list[Node] = []
         self.bindings: dict[Var, Int] = {}
@@ -73,7 +68,7 @@ class Writer:
         """Each buffer as a value, until it is written: reads of one value are re-reads."""
         self.results = tuple(self.add(BUFFER, (), self.types[x], x.name) for x in outputs)
         self.workspace = self.add(WORKSPACE, (), _bytes(workspace), "workspace")
-        self.private: Collection[Buffer] = ()
+        self.private: set[Buffer] = set()
         """The temporaries that stay in one core's cache."""
 
     def finish(self, topologies: tuple[Topology, ...] = ()) -> Function:
@@ -100,7 +95,43 @@ class Writer:
     def read_index(self, var: Var) -> None:
         self.bindings[var] = Var(var.name, self.own(var.lo), self.own(var.hi), VarKind.DATA)
 
+    def actual(self, thing: Any) -> Any:
+        """The buffer or the line that one of the present kernel's stands for."""
+        for launch in self.launches:
+            thing = launch.own(thing)
+        return thing
+
+    def at(self, span: Span | None) -> None:
+        self.span = self.actual(span) or self.span
+
     # Regions.
+
+    def statements(
+        self, body: Sequence[host.Statement], describe: Callable[[host.Launch], None]
+    ) -> None:
+        for statement in body:
+            if isinstance(statement, host.Launch):
+                self._launch(statement, describe)
+            elif isinstance(statement, host.For):
+                writes = (x for launch in host.launches(statement.body) for x in launch.written)
+                with self.loop(Range(*statement[:4]), writes):
+                    self.statements(statement.body, describe)
+            elif isinstance(statement, host.If):
+                condition, then, otherwise = statement
+                for holds, arm in ((condition, then), (1 - condition, otherwise)):
+                    with self.when(holds):
+                        self.statements(arm, describe)
+            elif isinstance(statement, host.Read):
+                self.read_index(statement.var)
+
+    def _launch(self, launch: host.Launch, describe: Callable[[host.Launch], None]) -> None:
+        outer, pairs = self.bindings, launch.renaming.items()
+        self.bindings = outer | {old: self.own(new) for old, new in pairs if isinstance(old, Var)}
+        self.at(launch.span)
+        self.launches.insert(0, launch)
+        describe(launch)
+        self.bindings = outer
+        del self.launches[0]
 
     @contextmanager
     def _region(self, op: Op, attrs: Mapping[str, Any], empty_arms: int = 0) -> Iterator[None]:
@@ -112,7 +143,7 @@ class Writer:
         outer.append(Node(op, (), attrs, (), regions, span))
 
     @contextmanager
-    def loop(self, over: Range, writes: Collection[Buffer] = ()) -> Iterator[None]:
+    def loop(self, over: Range, writes: Iterable[Buffer] = ()) -> Iterator[None]:
         var = over.var
         start, stop, step, lo, hi = map(self.own, (*over[1:], var.lo, var.hi))
         self.bindings[var] = index = Var(
@@ -137,18 +168,15 @@ class Writer:
 
     @contextmanager
     def dispatch(
-        self,
-        dispatch: Dispatch,
-        span: Span | None,
-        grid: Sequence[Range],
-        touches: tuple[Collection[Buffer], Collection[Buffer]],
-        shared_bytes: int = 0,
+        self, grid: Sequence[Range], blocks: Int, reads: Iterable[Buffer]
     ) -> Iterator[None]:
-        """`grid` has a loop for each axis of its blocks. It reads and writes `touches`."""
-        self.span = span or self.function.span
-        reads, writes = touches
-        sizes = (self.temporaries.get(buffer, 0) for buffer in {*reads, *writes})
-        dispatch = dispatch._replace(blocks=self.own(dispatch.blocks), workspace_bytes=sum(sizes))
+        """The present launch. `grid` has a loop for each axis of its `blocks`."""
+        (launch,), kernel = self.launches, self.launches[0].kernel
+        self.span = launch.span or self.function.span
+        temporaries = {*launch.buffers}.difference(self.types) | self.private
+        workspace = sum(x.bytes for x in temporaries if x is not self.status and not x.is_constant)
+        facts = (self.own(blocks), workspace, kernel.threads, kernel.stages, kernel.notes)
+        dispatch = Dispatch(launch.name, launch.summary, *facts)
         for buffer in reads:
             self._content(buffer)
         axes: list[MeshAxis] = []
@@ -165,10 +193,11 @@ class Writer:
             self._region(MESH, {"mesh": mesh, "dispatch": dispatch}),
             self.loops([level for level in grid if level not in fixed]),
         ):
-            shared = self.add(BUFFER, (), _bytes(shared_bytes, Storage.smem), dispatch.name)
+            shared = self.add(BUFFER, (), _bytes(kernel.shared_bytes, Storage.smem), dispatch.name)
             yield
             self.release(shared)
-        self.forget(writes)
+        self.forget(kernel.written)
+        self.private = set()
 
     @contextmanager
     def loops(self, levels: Sequence[Range]) -> Iterator[None]:
@@ -189,7 +218,7 @@ class Writer:
     def load(self, load: Load, sharers: int = 0) -> Value:
         """A value that later ops can wait for. `sharers` blocks make each load together."""
         view, type, guards, copies, is_gather = load
-        name, moved = view.buffer.name, self._moved(view, type)
+        name, moved = self.actual(view.buffer).name, self._moved(view, type)
         with self._guarded(view, moved, guards) as (view, part):
             reads = (part.padded(part.rank + 1).resized(0, copies, copies),)
             source = [self._elements(view, part, is_gather)] if part.storage is Storage.gmem else []
@@ -208,16 +237,18 @@ class Writer:
     ) -> None:
         with self._guarded(view, self._moved(view, type), guards) as (_, part):
             done = replace(part, storage=Storage.umat)
-            self.add(STORE, operands, done, view.buffer.name, work=Work(writes=(part,)))
+            self.add(
+                STORE, operands, done, self.actual(view.buffer).name, work=Work(writes=(part,))
+            )
 
-    def forget(self, written: Collection[Buffer]) -> None:
-        for known in self.contents.maps:
-            for buffer in written:
+    def forget(self, written: Iterable[Buffer]) -> None:
+        for buffer in map(self.actual, written):
+            for known in self.contents.maps:
                 known.pop(buffer, None)
 
     def _content(self, buffer: Buffer) -> Value:
-        if buffer not in self.contents:
-            type = self.types.get(buffer) or _bytes(self.temporaries.get(buffer, _ANY_SIZE))
+        if (buffer := self.actual(buffer)) not in self.contents:
+            type = self.types.get(buffer) or _bytes(buffer.bytes if buffer.sizes else _ANY_SIZE)
             self.contents[buffer] = self.add(
                 BUFFER, (), replace(type, storage=Storage.umat), buffer.name
             )
@@ -229,7 +260,7 @@ class Writer:
         return TensorType(type.dtype, tuple(shape), extents, Storage.umat)
 
     def _moved(self, view: View, type: TensorType) -> TensorType:
-        storage = Storage.smem if view.buffer in self.private else Storage.gmem
+        storage = Storage.smem if self.actual(view.buffer) in self.private else Storage.gmem
         return replace(self._type(type), dtype=_stored(view.dtype), storage=storage)
 
     def _elements(self, view: View, type: TensorType, is_gather: bool) -> Value:
@@ -237,7 +268,7 @@ class Writer:
         dims = [dim for dim, stride in enumerate(view.strides) if stride != 0 or is_gather]
         strides = tuple(self.own(view.strides[dim]) for dim in dims)
         offset = Var("picked", 0, _ANY_SIZE, VarKind.DATA) if is_gather else self.own(view.offset)
-        source, name = self._content(view.buffer), view.buffer.name
+        source, name = self._content(view.buffer), self.actual(view.buffer).name
         return self.add(STRIDED, [source], type.taking(dims), name, offset=offset, strides=strides)
 
     @contextmanager

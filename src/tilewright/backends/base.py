@@ -1,0 +1,216 @@
+"""What a back end provides, and the options that a compilation has."""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+
+from tilewright.errors import ArgumentError, choose_from
+from tilewright.ir import Function
+from tilewright.layout import Topology
+from tilewright.lazy import Array
+from tilewright.lower import host
+from tilewright.schedule.decisions import Decisions, Site
+from tilewright.schedule.strategy import STRATEGIES
+from tilewright.target import Target
+
+if TYPE_CHECKING:
+    from tilewright.backends.abi.wrapper import Sources
+    from tilewright.cost.writer import WorkWriter
+    from tilewright.runtime.arrays import Kind
+    from tilewright.runtime.call import Runnable
+
+
+class SettingsError(ArgumentError):
+    """A setting does not apply to the target."""
+
+
+class Settings(NamedTuple):
+    """The options of `compile` that say how a back end uses its target."""
+
+    threads: int | None = None
+    isa: str | None = None
+    simulate: bool = False
+
+
+@dataclass(frozen=True)
+class Options:
+    """All that a lowered program depends on, beside the function and the schedule."""
+
+    backend: Backend
+    """It holds the target."""
+    bound: frozenset[int] = frozenset()
+    donated: frozenset[int] = frozenset()
+    """Both are positions of parameters."""
+    matmul_strategy: str | None = None
+
+    def __post_init__(self) -> None:
+        if (strategy := self.matmul_strategy) not in (None, *STRATEGIES):
+            raise ArgumentError(
+                f"unknown matmul strategy {strategy!r}", help=choose_from(strategy, STRATEGIES)
+            )
+
+
+class Pass(NamedTuple):
+    """A function from a program to a new one: tensor IR up to `bufferize`, then a host program."""
+
+    name: str
+    run: Callable[[Any], Function | host.HostProgram]
+
+    @staticmethod
+    def of(run: Callable[..., Function | host.HostProgram], *args: Any, **keywords: Any) -> Pass:
+        """The arguments follow the program."""
+        return Pass(run.__name__, lambda program: run(program, *args, **keywords))
+
+
+@dataclass(frozen=True, eq=False)
+class Code:
+    """A lowered program and its source. A back end may add fields."""
+
+    program: host.HostProgram
+    source: str
+
+    @property
+    def launches(self) -> tuple[host.Launch, ...]:
+        return host.launches(self.program.body)
+
+
+class Loaded(NamedTuple):
+    """Code with its buffers, for the tuner."""
+
+    run: Callable[[], None]
+    """From the host's buffers to the host's buffers."""
+    repeat: Callable[[], object]
+    """The same work, with nothing around it."""
+
+
+@dataclass(frozen=True)
+class Backend(abc.ABC):
+    """A back end on one target. `compile`, `analyze` and `emit` need only the abstract methods."""
+
+    target: Target
+
+    language: ClassVar[str] = "source"
+    """The key of the source in the JSON of `emit`."""
+    formats: ClassVar[Sequence[str]] = ()
+    """What `listing` gives."""
+
+    @classmethod
+    @abc.abstractmethod
+    def create(cls, target: Target | None, settings: Settings) -> Backend:
+        """With no `target`, it is the hardware that is present. Refuses what does not apply."""
+
+    @abc.abstractmethod
+    def passes(self, function: Function, options: Options, decisions: Decisions) -> Sequence[Pass]:
+        """From `function` to a host program of launches. They put each choice to `decisions`."""
+
+    @abc.abstractmethod
+    def generate(self, program: host.HostProgram) -> Code:
+        """It makes no choice, and needs no compiler."""
+
+    @abc.abstractmethod
+    def load(
+        self,
+        code: Any,
+        function: Function,
+        weights: Mapping[int, Array],
+        kind: Kind,
+        donated: frozenset[int],
+    ) -> Runnable:
+        """The code as a function of arrays. `kind` is that of the weights."""
+
+    # What a back end may change.
+
+    def require_device(self) -> None:
+        """Raises if this machine cannot run the code."""
+        return
+
+    def to_host(self, array: Any, label: str) -> Any:
+        """An array of the user's, where NumPy can read it."""
+        return array
+
+    @property
+    def is_on_host(self) -> bool:
+        """Whether the code works on this machine's own memory."""
+        return True
+
+    def shared_by(self, processes: int) -> Backend:
+        """For one of this many ranks on a host."""
+        return self
+
+    def on_tensors(
+        self, code: Any, function: Function, weights: Mapping[int, Any], donated: frozenset[int]
+    ) -> Callable[[Sequence[Any], tuple[int, ...]], None]:
+        """For a rank: takes a dense PyTorch tensor for each argument and result, and the dims."""
+        raise NotImplementedError
+
+    def work(self, function: Function, program: host.HostProgram) -> Function:
+        """`program`, which is `function` lowered, in the form that the analyses take."""
+        from tilewright.cost.writer import WorkWriter
+
+        writer = WorkWriter(function, program, self.workspace_bytes(program))
+        writer.statements(program.body, lambda launch: self.describe(launch, writer))
+        return writer.finish((Topology("cta", self.target.units),) * self.target.is_gpu)
+
+    def describe(self, launch: host.Launch, writer: WorkWriter) -> None:
+        """States a launch's work for the analyses. By default, its kernel is made of loop nests."""
+        from tilewright.cost.nests import describe
+
+        describe(launch, writer, self.target.units)
+
+    def workspace_bytes(self, program: host.HostProgram) -> Any:
+        """What a call allocates for its temporaries."""
+        return sum(slot.bytes for slot in program.frame.slots)
+
+    def listing(self, code: Any, format: str) -> str | bytes:
+        raise NotImplementedError
+
+    def report(self, code: Any) -> dict[str, Any]:
+        """More fields for the JSON of `emit`."""
+        return {}
+
+    def export(self, name: str, function: Function, options: Options, code: Any) -> Sources:
+        raise ArgumentError(
+            f"code for {self.target.label} cannot be exported", help="choose another target"
+        )
+
+    def sample(
+        self, bind: Callable[..., Callable[[], object]], arrays: Sequence[Array], seconds: float
+    ) -> Any:
+        """For a device with a clock of its own: the seconds of each call of `bind(*arrays)`, least
+        first. None leaves the timing to the host."""
+        return None
+
+    # For the tuner.
+
+    def identity(self, options: Options) -> tuple[str, Sequence[int]]:
+        """What a tuning record is filed under: the target, and the bound weights if they matter."""
+        return self.target.description or self.target.name, sorted(options.bound)
+
+    def estimate(self, site: Site) -> float:
+        """The seconds of a kernel under the choices at its site."""
+        raise NotImplementedError
+
+    def is_predicted(self) -> bool:
+        """Whether trials are priced by the model, since this machine cannot time them."""
+        return False
+
+    def build(self, code: Any) -> Any:
+        """Compiles the source, so that `bind` finds it in the cache."""
+        return None
+
+    def predict(self, sites: Sequence[Site], code: Any, built: Any) -> float:
+        """The seconds of a call. Raises a `TilewrightError` if `built` exceeds the target."""
+        return max(1e-9, sum(self.estimate(site) for site in sites if site.subject is not None))
+
+    def bind(
+        self, code: Any, options: Options, names: Sequence[str], buffers: list[Array]
+    ) -> Loaded:
+        """`buffers` has each argument and each result, and `names` are the parameters'."""
+        raise NotImplementedError
+
+    def race(self, calls: Sequence[Callable[[], object]], seconds: float) -> list[float] | None:
+        """As `sample`: the median seconds of calls that take turns, or None."""
+        return None

@@ -1,0 +1,320 @@
+"""Turns each statement of a host program that has work into the launch of a CUDA kernel.
+
+An index that is read from a tensor stays on the device, in the status words, unless the host needs
+it to choose what to launch. So most programs never wait for the device, and can run as a graph.
+"""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from tilewright import sym
+from tilewright.backends import c_text
+from tilewright.backends.cuda import space
+from tilewright.backends.cuda.indices import ASSUMED_MULTIPLE
+from tilewright.backends.cuda.kernel import fit_kernel
+from tilewright.backends.cuda.lowering.nest_tiles import NestTiler
+from tilewright.backends.cuda.lowering.nests import in_memory
+from tilewright.backends.cuda.lowering.placed import held_in_memory, held_in_tiles
+from tilewright.backends.cuda.lowering.tiles import (
+    TAKE,
+    Chip,
+    Choices,
+    TileBuilder,
+    TileProgram,
+    strided,
+)
+from tilewright.backends.cuda.program import CudaKernel, SourceLine
+from tilewright.backends.cuda.shared import SharedTile
+from tilewright.errors import ArgumentError, Span
+from tilewright.ir import BRANCH, DType, Node, Region, TensorType
+from tilewright.lower import host, kernels
+from tilewright.lower.buffers import Buffer, Frame, View
+from tilewright.lower.kernels import Context, KernelTable, nest_launch
+from tilewright.schedule.decisions import Decisions
+from tilewright.sym import Int, Var, VarKind
+
+_MOST_BLOCKS = (1 << 31) - 1
+_VALUE_WORDS = 8
+"""Room for a failed check's number and its values. The gate and the indices follow."""
+
+
+def form_kernels(
+    program: host.HostProgram, decisions: Decisions, chip: Chip, choices: Choices, target: str
+) -> host.HostProgram:
+    """`choices` are the defaults of every kernel. `target` is the chip's name, for errors."""
+    former = _Former(program, decisions, chip, choices, target)
+    body = former.statements(program.body, Context())
+    former.status.sizes.append(8 * (_VALUE_WORDS + 1 + len(former.on_device)))
+    frame = Frame([*program.frame.slots, *former.slots])
+    checks = tuple(former.checks.values())
+    return program._replace(body=body, frame=frame, status=former.status, checks=checks)
+
+
+class _Definition(NamedTuple):
+    """The kernels for one piece of work. Where an open dimension decides the alignment, the
+    second takes the sizes at which `is_aligned` does not hold."""
+
+    kernels: Sequence[CudaKernel] = ()
+    is_aligned: Int = 1
+    memory: Mapping[Buffer, Int] = {}
+    """The temporaries of the blocks, with their bytes."""
+    overflow: Sequence[SharedTile] = ()
+    """If it does not fit in shared memory, its tiles there."""
+
+
+def _needed_by_host(body: Sequence[host.Statement]) -> set[Var]:
+    needed: set[Var] = set()
+    for statement in body:
+        if isinstance(statement, host.For) and not statement.frame:
+            needed |= sym.free_vars(statement[1:4]) | _needed_by_host(statement.body)
+        elif isinstance(statement, host.If):
+            arms = [*statement.then, *statement.otherwise]
+            needed |= sym.free_vars([statement.condition]) | _needed_by_host(arms)
+    return needed
+
+
+class _Former:
+    def __init__(
+        self,
+        program: host.HostProgram,
+        decisions: Decisions,
+        chip: Chip,
+        choices: Choices,
+        target: str,
+    ) -> None:
+        self.decisions, self.chip, self.choices, self.target = decisions, chip, choices, target
+        self.table = KernelTable(program, offsets=True)
+        self.slots: list[Buffer] = []
+        self.status = Buffer("status")
+        self.on_host = _needed_by_host(program.body)
+        self.on_device: dict[Var, View] = {}
+        self.gate: View | None = None
+        """Not 0 once a check between kernels has failed."""
+        self.checks: dict[object, Node] = {}
+        self.symbols: dict[str, str] = {}
+
+    def number_check(self, node: Node) -> int:
+        key = (str(node.span), node.attrs["message"])
+        self.checks.setdefault(key, node)
+        return [*self.checks].index(key) + 1
+
+    def word(self, at: int, dtype: DType) -> View:
+        return View(self.status, dtype, (_VALUE_WORDS + at) * 8 // dtype.itemsize, ())
+
+    def stays_on_device(self, statement: host.Statement) -> bool:
+        if isinstance(statement, host.Read) and statement.var not in self.on_host:
+            word = self.word(1 + len(self.on_device), statement.source.dtype)
+            self.on_device.setdefault(statement.var, word)
+            return True
+        return isinstance(statement, host.Check) and not statement.require.variables.isdisjoint(
+            self.on_device
+        )
+
+    def statements(self, body: Sequence[host.Statement], context: Context) -> list[host.Statement]:
+        new: list[host.Statement] = []
+        for on_device, group in itertools.groupby(body, self.stays_on_device):
+            if on_device:
+                new += self.scalar_kernel(list(group))
+            else:
+                new += (made for statement in group for made in self.statement(statement, context))
+        return new
+
+    def statement(self, statement: host.Statement, context: Context) -> list[host.Statement]:
+        if isinstance(statement, host.Compute):
+            return self.nest_kernel(statement, context)
+        if isinstance(statement, host.Grid):
+            return self.grid_kernel(statement, context)
+        if isinstance(statement, host.For) and statement.frame:
+            return self.loop_kernel(statement, context)
+        inside = functools.partial(self.statements, context=context.inside(statement))
+        return [host.with_blocks(statement, inside)]
+
+    def nest_kernel(self, compute: host.Compute, context: Context) -> list[host.Statement]:
+        default = space.default_tiling(compute.nest, self.chip)
+        kind = kernels.kind_of(default.nest, bool(default.product))
+        pick = functools.partial(
+            space.pick_for_nest, tiling=default, chip=self.chip, base=self.choices
+        )
+        name = self.table.name(compute.span, compute.result or kind)
+        shown = compute._replace(nest=default.nest)
+        choices = kernels.choose(self.decisions, kind, default, shown, context, pick)
+        compute, values = self.table.general(compute)
+
+        def define() -> _Definition:
+            b = TileBuilder(self.chip)
+            b.span = compute.span
+            tiler = NestTiler(b, choices)
+            tiling = tiler.tiling(compute.nest)
+            if sym.upper_bound(tiling.count) < 1:
+                return _Definition()
+            block = Var("block", 0, tiling.count - 1, VarKind.COORDINATE)
+            tiler.tile(tiling, block)
+            program = TileProgram(block, tiling.count, b.finish(), choices, notes=(str(tiling),))
+            return self.define(program, name)
+
+        definition, renaming = self.find(compute, choices, define)
+        return self.launch(
+            definition, functools.partial(nest_launch, compute, name, values), renaming
+        )
+
+    def grid_kernel(self, grid: host.Grid, context: Context) -> list[host.Statement]:
+        span, choices = grid.loop.span, self.mesh_choices(grid, grid.loop, context)
+        name = self.table.name(span, grid.loop.results[0].name or "mesh")
+        definition, renaming = self.find(
+            grid,
+            choices,
+            lambda: self.define(held_in_tiles(grid, self.chip, choices), name),
+        )
+        if definition.overflow:
+            return self.statements(in_memory(grid, self.chip), context)
+        return self.launch(definition, functools.partial(_mesh_launch, name, span), renaming)
+
+    def loop_kernel(self, loop: host.For, context: Context) -> list[host.Statement]:
+        choices = self.mesh_choices(loop, None, context)
+        span = next((x.span for x in host.walk(loop.body) if isinstance(x, host.Compute)), None)
+        name = self.table.name(span, "mesh")
+
+        def define() -> _Definition:
+            program, memory = held_in_memory(loop, self.chip, choices)
+            return self.define(program, name)._replace(memory=memory)
+
+        definition, renaming = self.find(loop, choices, define)
+        for slot, size in definition.memory.items():
+            # Each block has a part of it, so the loop's own slot is too small to stand for it.
+            renaming[slot] = Buffer(slot.name, [size])
+            self.slots.append(renaming[slot])
+        return self.launch(definition, functools.partial(_mesh_launch, name, span), renaming)
+
+    def mesh_choices(self, work: host.Statement, loop: Node | None, context: Context) -> Choices:
+        pick = functools.partial(space.pick_for_mesh, loop=loop, chip=self.chip, base=self.choices)
+        return kernels.choose(
+            self.decisions, "mesh", work, loop.span if loop else None, context, pick
+        )
+
+    def find(
+        self, work: host.Statement, choices: Choices, define: Callable[[], _Definition]
+    ) -> tuple[_Definition, dict[Any, Any]]:
+        words = {var: view.offset for var, view in self.on_device.items()}
+        return self.table.find((work, choices, bool(self.gate)), define, words)
+
+    def scalar_kernel(self, statements: Sequence[host.Statement]) -> list[host.Statement]:
+        b = TileBuilder(self.chip)
+        tiler, flag = NestTiler(b, self.choices), TensorType.whole(DType.i64, ())
+        checks = [s.require for s in statements if isinstance(s, host.Check)]
+        b.span = checks[0].span if checks else None
+        if checks:
+            self.gate = self.word(0, DType.i64)
+            b.store(b.fill(1, flag), self.gate, flag)
+        for statement in statements:
+            tiler.statements([statement])
+            if isinstance(statement, host.Read):
+                type = TensorType.whole(statement.source.dtype, ())
+                b.store(
+                    b.load(statement.source._replace(strides=()), type),
+                    self.on_device[statement.var],
+                    type,
+                )
+        if self.gate and checks:
+            b.store(b.fill(0, flag), self.gate, flag)
+        block = Var("block", 0, 0, VarKind.COORDINATE)
+        program = TileProgram(block, 1, b.finish(), per_thread=True)
+        name, summary = self.table.name(b.span, "indices"), "check" if checks else "read an index"
+
+        def launch(kernel: host.Kernel, renaming: Mapping[Any, Any]) -> host.Launch:
+            return host.Launch(kernel, name, b.span, summary)
+
+        return self.launch(self.define(program, name), launch, {})
+
+    def on_the_device(self, program: TileProgram) -> TileProgram:
+        """Makes a program fetch the indices that it needs, and walk more units than a grid has."""
+        count, nodes = program.count, list(program.body.walk())
+        needs = sym.free_vars([count]).union(*(node.variables for node in nodes))
+        needs -= {node.attrs["var"] for node in nodes if "var" in node.attrs}
+        fetched = [var for var in self.on_device if var in needs]
+        is_gated = fetched or any(n.op is TAKE or n.attrs.get("view") is self.gate for n in nodes)
+        b = TileBuilder(self.chip)
+        b.span = next((node.span for node in nodes if node.span), None)
+        tiler = NestTiler(b, self.choices)
+
+        def wrapped(fill: Callable[[], None]) -> Region:
+            with b.region() as scope:
+                fill()
+            return scope.close(())
+
+        if sym.free_vars([count]) & {*fetched} or sym.upper_bound(count) > _MOST_BLOCKS:
+            blocks = sym.minimum(sym.static_bound(count), 32 * self.chip.units)
+            program = strided(program, blocks)
+
+        def run() -> None:
+            for var in fetched:
+                tiler.read(var, self.on_device[var])
+            b.scope.nodes += program.body.nodes
+
+        if self.gate and is_gated:
+            failed = Var("failed", 0, 1, VarKind.DATA)
+            tiler.read(failed, self.gate)
+            b.append(BRANCH, (), {"condition": 1 - failed}, (), [wrapped(run), Region((), (), ())])
+        else:
+            run()
+        return program._replace(body=b.scope.close(()))
+
+    def define(self, program: TileProgram, name: str) -> _Definition:
+        fit = functools.partial(
+            fit_kernel, self.on_the_device(program), self.chip, self.status, self.number_check
+        )
+        drafts = [fit(assumes=True)]
+        if drafts[0].fits and drafts[0].assumed:
+            drafts.append(fit(assumes=False))
+        if not drafts[-1].fits:
+            return _Definition(overflow=[tile for tile in drafts[-1].tiles if not tile.within])
+        stems = zip(drafts, (name, f"{name}_unaligned"), strict=False)
+        made = [draft.finished(functools.partial(self.symbol, stem)) for draft, stem in stems]
+        rests: Int = sum(sym.mod(var, ASSUMED_MULTIPLE) for var in drafts[0].assumed)
+        return _Definition(made, sym.equal(rests, 0))
+
+    def symbol(self, stem: str, lines: Sequence[SourceLine]) -> str:
+        """Kernels whose text differs only in its names share one, whatever their grids."""
+        numbers: dict[str, int] = {}
+        shape = re.sub(
+            r"\b\w+_\b",
+            lambda name: f"${numbers.setdefault(name[0], len(numbers))}",
+            "\n".join(line for line, _ in lines),
+        )
+        return self.symbols.setdefault(shape, c_text.symbol(stem, len(self.symbols)))
+
+    def launch(
+        self,
+        definition: _Definition,
+        launch: Callable[[host.Kernel, Mapping[Any, Any]], host.Launch],
+        renaming: Mapping[Any, Any],
+    ) -> list[host.Statement]:
+        if tiles := definition.overflow:
+            needed = max(tile.offset + tile.bytes for tile in tiles)
+            raise ArgumentError(
+                f"a kernel needs {needed:,} bytes of smem; {self.target} allows "
+                f"{self.chip.shared_bytes:,}",
+                span=tiles[-1].span,
+                notes=[f"`{tile.name}` takes {tile.bytes:,} bytes" for tile in tiles],
+                help="choose smaller tiles, or a target with more shared memory",
+            )
+        made = [launch(kernel, renaming) for kernel in definition.kernels]
+        if len(made) < 2:
+            return [*made]
+        odd = made[1]._replace(name=f"{made[1].name}_unaligned")
+        return [host.If(definition.is_aligned, [made[0]], [odd])]
+
+
+def _mesh_launch(
+    name: str, span: Span | None, kernel: host.Kernel, renaming: Mapping[Any, Any]
+) -> host.Launch:
+    return host.Launch(kernel, name, span, _summary(kernel.body), "", renaming)
+
+
+def _summary(body: Region) -> str:
+    ops = (node.op for node in body.walk() if node.operands and node.results and not node.regions)
+    return ", ".join(dict.fromkeys(op.name for op in ops if not op.is_view)) or "copy"

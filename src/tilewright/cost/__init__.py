@@ -1,0 +1,1 @@
+"""What a kernel does, and how long that takes on a target."""

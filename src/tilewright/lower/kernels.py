@@ -1,0 +1,183 @@
+"""What every back end needs to form kernels: their sites in a schedule, their names, and one
+definition for those that are equal."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+from tilewright import sym
+from tilewright.errors import Span
+from tilewright.ir import REQUIRE, Node, Value
+from tilewright.ir.fingerprint import Fingerprint
+from tilewright.ir.printer import Namer
+from tilewright.lower import host
+from tilewright.lower.buffers import Buffer, Frame
+from tilewright.lower.families import generalized
+from tilewright.lower.nest import Nest
+from tilewright.schedule.decisions import Decisions, Picker
+from tilewright.sym import Var, VarKind
+
+_T = TypeVar("_T")
+
+
+class Context(NamedTuple):
+    """The loops around a statement."""
+
+    runs: float = 1.0
+    """How often a call runs it, if each loop takes the middle of its range of trips."""
+    is_threaded: bool = False
+    """One thread runs it, while others run it too."""
+
+    def inside(self, statement: host.Statement) -> Context:
+        if not isinstance(statement, host.For):
+            return self
+        trips = sym.ceildiv(statement.stop - statement.start, statement.step)
+        usual = (max(0, sym.lower_bound(trips)) + sym.upper_bound(trips)) / 2
+        return Context(self.runs * usual, self.is_threaded or statement.is_parallel)
+
+
+def site_identity(nest: Nest) -> Hashable:
+    """Equal for nests that share a site. Stored schedules rely on how sites are numbered."""
+    numbers = {term: at for at, term in enumerate(nest.terms)}
+    terms = tuple((t.op, t.dtype, *map(numbers.get, t.args)) for t in nest.terms)
+    accesses = tuple(
+        (a.dtype, str(a.strides), len(a.guards), a.buffer and a.buffer.is_constant)
+        for a in nest.accesses
+    )
+    return tuple(map(sym.upper_bound, nest.extents)), nest.reduced, terms, accesses
+
+
+def show_extents(nest: Nest) -> str:
+    return " × ".join(str(sym.upper_bound(extent)) for extent in nest.extents)
+
+
+def kind_of(nest: Nest, is_product: bool) -> str:
+    return "matmul" if is_product else "reduce" if nest.reduced else "map"
+
+
+def choose(
+    decisions: Decisions,
+    kind: str,
+    subject: Any,
+    work: host.Compute | Span | None,
+    context: Context,
+    define: Callable[[Picker], _T],
+) -> _T:
+    """The choices of one kernel. `work` is its nest or, for a grid of blocks, its line."""
+    identity: Hashable = len(decisions.sites)
+    title, span = "a grid of blocks", work.span if isinstance(work, host.Compute) else work
+    if isinstance(work, host.Compute):
+        identity = site_identity(work.nest), context.is_threaded
+        title = f"{work.summary} over {show_extents(work.nest)}"
+    title += f", line {span.line}" if span else ""
+    site = decisions.site(kind, identity, title, define, subject)
+    site.runs += context.runs
+    site.span, site.is_threaded = site.span or span, context.is_threaded
+    choices: _T = site.result
+    return choices
+
+
+class _Structure(Fingerprint):
+    """Ignores names and lines, but for the lines that a failed check reports."""
+
+    def parts(self, thing: Any) -> object:
+        if isinstance(thing, Span):
+            return ()
+        if isinstance(thing, Buffer):
+            return thing.is_constant
+        if isinstance(thing, Frame):
+            return [(slot, slot.sizes, slot.depth) for slot in thing.slots]
+        if isinstance(thing, Value):
+            return thing.type
+        if isinstance(thing, host.Kernel) or (isinstance(thing, Var) and thing.kind is VarKind.DIM):
+            return id(thing)
+        if isinstance(thing, Node) and thing.op is REQUIRE and thing.span:
+            return thing.attrs, thing.span.file, thing.span.line, thing.span.column
+        return super().parts(thing)
+
+    def add(self, thing: Any) -> None:
+        if isinstance(thing, host.Launch):
+            thing = (thing.kernel, thing.span, [*thing.renaming.values()])
+        elif isinstance(thing, host.Compute):
+            thing = (thing.nest, thing.span)
+        super().add(thing)
+
+
+def _is_renamed(thing: object) -> bool:
+    return isinstance(thing, Buffer | Var | Span)
+
+
+class KernelTable:
+    """Defines equal kernels once. Two are equal if they differ only in which buffers, variables and
+    lines they mention."""
+
+    def __init__(self, program: host.HostProgram, *, offsets: bool) -> None:
+        """`offsets` says whether a kernel's text holds the positions that it reads and writes."""
+        work = host.walk([*program.preparation, *program.body])
+        nests = (statement.nest for statement in work if isinstance(statement, host.Compute))
+        self._members = generalized(nests, offsets=offsets)
+        self._known: dict[Hashable, tuple[Any, Sequence[object]]] = {}
+        self._namer = Namer()
+
+    def general(self, compute: host.Compute) -> tuple[host.Compute, Mapping[Var, int]]:
+        """In a large family, the work with variables for its varying numbers, and their values."""
+        nest, values = self._members.get(compute.nest, (compute.nest, {}))
+        return compute._replace(nest=nest), values
+
+    def name(self, span: Span | None, label: str) -> str:
+        """A new launch's, which no other has."""
+        return self._namer(object(), f"{span.scope}.{label}" if span and span.scope else label)
+
+    def find(
+        self, work: object, define: Callable[[], _T], facts: Mapping[Any, Hashable] = {}
+    ) -> tuple[_T, dict[Any, Any]]:
+        """What `define` gave for the first work that equals this, and a `Launch.renaming`.
+        The definition may depend only on `work`, and on the `facts` of what that mentions."""
+        structure = _Structure(work)
+        own = [*filter(_is_renamed, structure.seen)]
+        key = (*structure.tokens, *map(facts.get, own))
+        if key not in self._known:
+            self._known[key] = define(), own
+        definition, first = self._known[key]
+        return definition, dict(zip(first, own, strict=True))
+
+
+def nest_facts(compute: host.Compute) -> dict[str, Any]:
+    """The fields of a `Kernel` whose body is one nest."""
+    return {"body": compute, "buffers": compute.nest.buffers, "written": compute.nest.written}
+
+
+def nest_launch(
+    compute: host.Compute,
+    name: str,
+    values: Mapping[Var, int],
+    kernel: host.Kernel,
+    renaming: Mapping[Any, Any],
+) -> host.Launch:
+    """`values` are those that `KernelTable.general` gave."""
+    renaming = {first: values.get(own, own) for first, own in renaming.items()}
+    return host.Launch(kernel, name, compute.span, compute.summary, compute.boundary, renaming)
+
+
+def parallel_launch(loop: host.For, table: KernelTable) -> host.Statement:
+    """A parallel loop of launches as one launch, whose blocks are the loop's trips."""
+    if not (steps := host.launches(loop.body)):
+        return loop
+
+    def define() -> host.Kernel:
+        own = set(loop.frame.slots if loop.frame else ())
+        touched = (x for each in host.walk(loop.body) for x in host.buffers_of(each))
+        return host.Kernel(
+            body=loop,
+            buffers=tuple(dict.fromkeys(buffer for buffer in touched if buffer not in own)),
+            written=frozenset().union(*(step.written for step in steps)) - own,
+            blocks=sym.product(sym.maximum(0, level.stop) for level in loop.levels),
+        )
+
+    kernel, renaming = table.find(loop, define)
+    ops = dict.fromkeys(op for step in steps for op in step.summary.split(", "))
+    chief = next((step for step in reversed(steps) if "matmul" in step.summary), steps[-1])
+    boundary = "its threads write it together"
+    name = table.name(chief.span, "mesh")
+    return host.Launch(kernel, name, chief.span, ", ".join(ops), boundary, renaming)
