@@ -9,7 +9,7 @@ from typing import NamedTuple
 from tilewright import sym
 from tilewright.analysis.nest import Nest, copies
 from tilewright.ir import DType, Node, Storage, TensorType, Work
-from tilewright.ir.op import Precision
+from tilewright.ir.work import Precision
 from tilewright.layout import LEVELS, MeshAxis, MeshView, Split
 from tilewright.ops.matmul import MATMUL
 from tilewright.ops.reduce import Reduction

@@ -14,7 +14,7 @@ from tilewright.analysis.processor import Processor
 from tilewright.analysis.sites import Frame, Site, build_frames
 from tilewright.analysis.timeline import Timeline
 from tilewright.ir import CALL, Function, TensorType
-from tilewright.ir.op import Precision
+from tilewright.ir.work import Precision
 from tilewright.target import Target
 
 

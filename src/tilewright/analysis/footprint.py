@@ -18,7 +18,7 @@ from tilewright.analysis.nest import Nest, coordinates, number
 from tilewright.analysis.overlap import Box, are_disjoint
 from tilewright.analysis.sites import Body, Site
 from tilewright.ir import BRANCH, CALL, LOOP, Storage, TensorType, Value
-from tilewright.ir.op import Precision
+from tilewright.ir.work import Precision
 from tilewright.layout import MeshAxis, varying_axes
 from tilewright.ops.gather import Indexing
 from tilewright.sym import Int, Var

@@ -16,7 +16,7 @@ from tilewright.analysis.sites import Frame, Site
 from tilewright.analysis.spans import Record, place, tidy
 from tilewright.errors import Span
 from tilewright.ir import Node
-from tilewright.ir.op import Precision
+from tilewright.ir.work import Precision
 from tilewright.sym import Int
 
 

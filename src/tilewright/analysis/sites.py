@@ -15,7 +15,7 @@ from tilewright.analysis.cost import MOVES, OpCost, bound_unless, op_cost
 from tilewright.analysis.nest import Nest, number
 from tilewright.errors import ProgramError
 from tilewright.ir import BRANCH, CALL, LOOP, MESH, Function, Node, Region, Value, Work, trip_count
-from tilewright.ir.op import Precision
+from tilewright.ir.work import Precision
 from tilewright.layout import MeshView
 from tilewright.sym import Int, Var
 

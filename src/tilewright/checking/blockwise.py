@@ -20,8 +20,7 @@ import numpy as np
 
 from tilewright.checking.dataflow import typical
 from tilewright.checking.rounding import inner_roundings
-from tilewright.ir import CALL, Function, Node, Op, Region, Value
-from tilewright.ir.op import Evaluate
+from tilewright.ir import CALL, Evaluate, Function, Node, Op, Region, Value
 from tilewright.lazy import Array
 from tilewright.ops.matmul import Matmul
 from tilewright.ops.numerics import convert

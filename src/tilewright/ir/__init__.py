@@ -4,11 +4,11 @@ from tilewright.ir.builder import Builder
 from tilewright.ir.control import BRANCH, CALL, LOOP, MESH, READ_INDEX, REQUIRE, trip_count
 from tilewright.ir.dtypes import DType
 from tilewright.ir.interface import Interface
-from tilewright.ir.nodes import Function, Node, Param, Region, Value
-from tilewright.ir.op import Attrs, Count, Op, Work
+from tilewright.ir.nodes import Attrs, Evaluate, Function, Node, Op, Param, Region, Value
 from tilewright.ir.printer import print_function
 from tilewright.ir.types import Storage, TensorType
 from tilewright.ir.verifier import verify
+from tilewright.ir.work import Count, Work
 
 __all__ = [
     "BRANCH",
@@ -21,6 +21,7 @@ __all__ = [
     "Builder",
     "Count",
     "DType",
+    "Evaluate",
     "Function",
     "Interface",
     "Node",

@@ -10,8 +10,7 @@ from typing import Any
 from tilewright import sym
 from tilewright.errors import ProgramError, Span
 from tilewright.ir.control import READ_INDEX, REQUIRE
-from tilewright.ir.nodes import Node, Region, Value
-from tilewright.ir.op import Attrs, Op
+from tilewright.ir.nodes import Attrs, Node, Op, Region, Value
 from tilewright.ir.types import TensorType
 from tilewright.layout import MeshAxis, MeshView, varying_axes
 from tilewright.sym import Int, Var, VarKind

@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tilewright import sym
-from tilewright.ir.nodes import Node
-from tilewright.ir.op import Attrs, Op
+from tilewright.ir.nodes import Attrs, Node, Op
 from tilewright.ir.types import TensorType
 from tilewright.layout import MeshAxis, varying_axes
 from tilewright.sym import Int

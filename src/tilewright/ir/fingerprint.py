@@ -9,8 +9,7 @@ from typing import Any
 
 from tilewright import sym
 from tilewright.errors import Span
-from tilewright.ir.nodes import Node, Value
-from tilewright.ir.op import Op
+from tilewright.ir.nodes import Node, Op, Value
 from tilewright.sym.expr import Var, key_of
 
 

@@ -1,18 +1,55 @@
-"""Values, nodes, regions and functions. Passes build new ones and never change the old."""
+"""Ops, values, nodes, regions and functions. Passes build new ones and never change the old."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any, TypeAlias
 
 from tilewright import sym
-from tilewright.errors import Span
+from tilewright.errors import InternalError, Span
 from tilewright.ir.interface import Interface
-from tilewright.ir.op import Attrs, Op
 from tilewright.ir.types import TensorType
+from tilewright.ir.work import Work
 from tilewright.layout import MeshAxis, Topology, varying_axes
-from tilewright.sym import Var
+from tilewright.lazy import Array
+from tilewright.sym import Int, Var
+
+Attrs: TypeAlias = Mapping[str, Any]
+Evaluate: TypeAlias = Callable[[Int], int]
+
+
+class Op:
+    """What every operation provides: its result types, its reference meaning and its cost."""
+
+    is_view = False
+    """Its result names elements of its first operand, and takes no memory."""
+    has_effect = False
+    """It must run even if nothing uses its results."""
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def infer(self, operands: Sequence[TensorType], attrs: Attrs) -> tuple[TensorType, ...]:
+        """The result types. The builder adds the mesh axes along which they vary."""
+        raise InternalError(f"`{self.name}` takes its types from its regions")
+
+    def evaluate(
+        self, node: Node, operands: Sequence[Array], number: Evaluate
+    ) -> tuple[Array, ...]:
+        """The results for one unit. Arrays hold exactly the valid elements."""
+        raise InternalError(f"`{self.name}` is run by the interpreter itself")
+
+    def work(self, node: Node) -> Work:
+        return Work()
+
+    def merges(self, attrs: Attrs) -> frozenset[MeshAxis]:
+        """The mesh axes whose units all contribute to one result."""
+        return frozenset()
+
+    def __repr__(self) -> str:
+        return self.name
 
 
 class Value:

@@ -8,8 +8,19 @@ from dataclasses import replace
 from typing import Any
 
 from tilewright.errors import ProgramError, choose_from
-from tilewright.ir import Attrs, Builder, Count, DType, Node, Op, Storage, TensorType, Value, Work
-from tilewright.ir.op import Evaluate
+from tilewright.ir import (
+    Attrs,
+    Builder,
+    Count,
+    DType,
+    Evaluate,
+    Node,
+    Op,
+    Storage,
+    TensorType,
+    Value,
+    Work,
+)
 from tilewright.lazy import Array, np
 from tilewright.ops import blocks, numerics, shapes
 from tilewright.ops.generate import constant, default_dtype

@@ -7,8 +7,7 @@ from dataclasses import replace
 
 from tilewright import sym
 from tilewright.errors import ExecutionError, ProgramError
-from tilewright.ir import Attrs, Builder, DType, Node, Op, TensorType, Value, Work
-from tilewright.ir.op import Evaluate
+from tilewright.ir import Attrs, Builder, DType, Evaluate, Node, Op, TensorType, Value, Work
 from tilewright.ir.types import show_shape
 from tilewright.lazy import Array, np
 from tilewright.ops import blocks, shapes, specs, views

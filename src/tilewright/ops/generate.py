@@ -8,8 +8,18 @@ from typing import Any
 
 from tilewright import sym
 from tilewright.errors import ProgramError
-from tilewright.ir import Attrs, Builder, DType, Node, Op, Storage, TensorType, Value, Work
-from tilewright.ir.op import Evaluate
+from tilewright.ir import (
+    Attrs,
+    Builder,
+    DType,
+    Evaluate,
+    Node,
+    Op,
+    Storage,
+    TensorType,
+    Value,
+    Work,
+)
 from tilewright.lazy import Array, np
 from tilewright.ops import specs, views
 from tilewright.ops.numerics import convert

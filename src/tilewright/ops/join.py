@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tilewright.errors import ProgramError
-from tilewright.ir import Attrs, Builder, Node, TensorType, Value, Work
-from tilewright.ir.op import Evaluate
+from tilewright.ir import Attrs, Builder, Evaluate, Node, TensorType, Value, Work
 from tilewright.ir.types import show_shape
 from tilewright.lazy import Array, np
 from tilewright.ops import blocks, shapes, specs, views

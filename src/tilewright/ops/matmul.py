@@ -7,8 +7,19 @@ from dataclasses import replace
 
 from tilewright import sym
 from tilewright.errors import ProgramError, choose_from
-from tilewright.ir import Attrs, Builder, Count, DType, Node, Op, Storage, TensorType, Value, Work
-from tilewright.ir.op import Evaluate
+from tilewright.ir import (
+    Attrs,
+    Builder,
+    Count,
+    DType,
+    Evaluate,
+    Node,
+    Op,
+    Storage,
+    TensorType,
+    Value,
+    Work,
+)
 from tilewright.ir.types import show_shape
 from tilewright.layout import Block
 from tilewright.lazy import Array, np

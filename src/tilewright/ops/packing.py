@@ -8,8 +8,7 @@ from typing import Any, NamedTuple
 
 from tilewright import sym
 from tilewright.errors import ProgramError
-from tilewright.ir import Attrs, Builder, Node, TensorType, Value, Work
-from tilewright.ir.op import Evaluate
+from tilewright.ir import Attrs, Builder, Evaluate, Node, TensorType, Value, Work
 from tilewright.lazy import Array, np
 from tilewright.ops import blocks, shapes, specs
 from tilewright.ops.composite import Composite

@@ -7,8 +7,7 @@ from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from tilewright.errors import ProgramError, choose_from
-from tilewright.ir import Attrs, Builder, Count, DType, Node, Op, TensorType, Value, Work
-from tilewright.ir.op import Evaluate
+from tilewright.ir import Attrs, Builder, Count, DType, Evaluate, Node, Op, TensorType, Value, Work
 from tilewright.lazy import Array, np
 from tilewright.ops import blocks, shapes, specs, views
 from tilewright.ops import elementwise as ew

@@ -7,8 +7,7 @@ from dataclasses import replace
 
 from tilewright import sym
 from tilewright.errors import ProgramError
-from tilewright.ir import Attrs, Builder, Node, Op, Storage, TensorType, Value, Work
-from tilewright.ir.op import Evaluate
+from tilewright.ir import Attrs, Builder, Evaluate, Node, Op, Storage, TensorType, Value, Work
 from tilewright.ir.types import show_shape
 from tilewright.layout import Layout, Split
 from tilewright.lazy import Array

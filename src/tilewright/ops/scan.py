@@ -5,8 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tilewright import sym
-from tilewright.ir import Attrs, Builder, Count, DType, Node, TensorType, Value, Work
-from tilewright.ir.op import Evaluate
+from tilewright.ir import Attrs, Builder, Count, DType, Evaluate, Node, TensorType, Value, Work
 from tilewright.lazy import Array, np
 from tilewright.ops import blocks, shapes, specs, views
 from tilewright.ops import elementwise as ew

@@ -9,8 +9,7 @@ from typing import Any
 
 from tilewright import sym
 from tilewright.errors import ProgramError
-from tilewright.ir import Attrs, Builder, Node, Op, Storage, TensorType, Value, Work
-from tilewright.ir.op import Evaluate
+from tilewright.ir import Attrs, Builder, Evaluate, Node, Op, Storage, TensorType, Value, Work
 from tilewright.ir.types import show_shape
 from tilewright.layout import MeshAxis, varying_axes
 from tilewright.lazy import Array

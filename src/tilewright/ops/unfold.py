@@ -12,8 +12,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from tilewright import sym
-from tilewright.ir import Attrs, Builder, Node, Op, TensorType, Value, Work
-from tilewright.ir.op import Evaluate
+from tilewright.ir import Attrs, Builder, Evaluate, Node, Op, TensorType, Value, Work
 from tilewright.lazy import Array, np
 from tilewright.ops import views
 from tilewright.ops.numerics import convert

@@ -7,8 +7,7 @@ from dataclasses import replace
 
 from tilewright import sym
 from tilewright.errors import InternalError
-from tilewright.ir import Attrs, Builder, Node, Op, TensorType, Value, Work
-from tilewright.ir.op import Evaluate
+from tilewright.ir import Attrs, Builder, Evaluate, Node, Op, TensorType, Value, Work
 from tilewright.lazy import Array, np
 from tilewright.sym import Int
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from tilewright import sym
-from tilewright.ir.op import Transfer
+from tilewright.ir.work import Transfer
 from tilewright.layout import MeshAxis
 from tilewright.torch.translate import example, tensors_in
 from tilewright.torch.types import Sizes

@@ -13,7 +13,7 @@ from tilewright.errors import ArgumentError, ProgramError
 from tilewright.frontend.dims import DimVar, EntryDims
 from tilewright.frontend.imported import Imported
 from tilewright.ir import Count, DType, Function, TensorType, Work
-from tilewright.ir.op import Precision
+from tilewright.ir.work import Precision
 from tilewright.sym import Int
 from tilewright.torch import collectives
 from tilewright.torch.flops import is_ragged, product_flops

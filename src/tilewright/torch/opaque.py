@@ -6,8 +6,7 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from tilewright.errors import ProgramError, Span
-from tilewright.ir import Attrs, Builder, Node, TensorType, Value, Work
-from tilewright.ir.op import Evaluate
+from tilewright.ir import Attrs, Builder, Evaluate, Node, TensorType, Value, Work
 from tilewright.lazy import Array
 from tilewright.ops.composite import Composite
 
