@@ -54,7 +54,7 @@ def main():
     args = parser.parse_args()
     torch.set_num_threads(args.threads)
     print(f"{machine(args.threads)}, PyTorch {torch.__version__}")
-    print_header(["Case", "Inductor", "Ours", "Ours over Inductor's"])
+    print_header(["Case", "Inductor", "Ours", "Against Inductor"])
     for name, function, inputs, dynamic in cases():
         torch.compiler.reset()
         calls = {}
@@ -63,8 +63,8 @@ def main():
             form(*inputs)
             calls[backend] = lambda form=form, inputs=inputs: form(*inputs)
         times = race(calls, args.rounds)
-        ratio = times["tilewright"] / times["inductor"]
-        print_row([name, *map(duration, times.values()), f"{ratio:.2f}"])
+        ratio = times["inductor"] / times["tilewright"]
+        print_row([name, *map(duration, times.values()), f"{ratio:.2f}×"])
 
 
 if __name__ == "__main__":

@@ -85,12 +85,13 @@ def test_one_element_of_an_inference_tensor(bindings):
         check()
 
 
-def test_a_table_that_is_only_looked_up_is_read_where_it_lies(bindings):
+@pytest.mark.parametrize(("tokens", "bound"), [([17, 2], 1), ([17], 0)])
+def test_what_would_not_be_packed_is_read_where_it_lies(tokens, bound, bindings):
     model = nn.Sequential(nn.Embedding(4000, 8), nn.Linear(8, 8, bias=False))
-    check = checker(model, torch.tensor([17]))
+    check = checker(model, torch.tensor(tokens))
     model[0].weight.data[17, 3] = 5
     check()
-    assert [*map(len, bindings)] == [1]
+    assert [*map(len, bindings)] == [bound]
 
 
 def test_a_bound_weight_can_be_resized_and_filled_again(bindings):

@@ -16,20 +16,22 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
 from tilewright.torch.rules.table import overloads
-from tilewright.torch.strides import span_length
+from tilewright.torch.strides import is_view, readers, span_length
 from tilewright.torch.translate import example
 
 _SMALL_BYTES = 1 << 16
 _GATHERS = frozenset(overloads("embedding index_select index.Tensor gather"))
+_PRODUCTS = frozenset(overloads("mm addmm"))
 _SNAPSHOTS: weakref.WeakSet[Snapshot] = weakref.WeakSet()
 
 
 def weights_to_bind(graph: Any) -> set[Any]:
     """The parameters and buffers that the graph does not write, and that may gain from a copy.
-    Nothing is packed for a GPU, nor of a table that is only looked up."""
+    Nothing is packed for a GPU."""
     metadata = torch._guards.TracingContext.get().fw_metadata
     inputs = graph.find_nodes(op="placeholder")
     if len(inputs) != len(metadata.input_info):  # tokens and subclasses renumber the inputs
@@ -40,8 +42,15 @@ def weights_to_bind(graph: Any) -> set[Any]:
         for node in map(inputs.__getitem__, kept)
         if example(node).is_cpu
         and all(isinstance(size, int) for size in example(node).shape)
-        and not all(user.target in _GATHERS for user in node.users)
+        and any(map(_may_gain, readers(node)))
     }
+
+
+def _may_gain(reader: Any) -> bool:
+    """A gather, or a product with a single row, reads a weight as fast where it lies."""
+    if reader.target in _PRODUCTS:
+        return not statically_known_true(example(reader).shape[0] == 1)
+    return not is_view(reader) and reader.target not in _GATHERS
 
 
 class Snapshot:

@@ -127,8 +127,14 @@ class _Binding(NamedTuple):
     watchers: list[Any]
 
 
-def _span(tensor: Any) -> Any:
-    return tensor.as_strided((span_length(tensor),), (1,))
+def _crossing(tensor: Any, is_span: bool) -> Callable[[Any], Any] | None:
+    """What makes a row-major array of a tensor that is laid out as this fake one."""
+    if not is_span:
+        order = order_of(tensor)
+        return operator.methodcaller("permute", order) if order else None
+    if isinstance(length := span_length(tensor), int):
+        return operator.methodcaller("as_strided", (length,), (1,))
+    return lambda x: x.as_strided((span_length(x),), (1,))
 
 
 class Runner:
@@ -143,10 +149,10 @@ class Runner:
         self._segment, self._options = segment, options
         self._frozen = [at for at, node in enumerate(segment.inputs) if node in frozen]
         self._open = [at for at, node in enumerate(segment.inputs) if node not in frozen]
-        self._crossings: dict[int, Callable[[Any], Any]] = {
-            at: _span if node in segment.spans else operator.methodcaller("permute", order)
+        self._crossings = {
+            at: cross
             for at, node in enumerate(segment.inputs)
-            if (order := order_of(example(node))) or node in segment.spans
+            if (cross := _crossing(example(node), node in segment.spans))
         }
         self._restorations = [
             (at, inverse(order))
@@ -164,39 +170,46 @@ class Runner:
         for at, cross in self._crossings.items():
             stored[at] = cross(stored[at])
         for at in self._donated_spans:
-            if any(_overlap(stored[at], stored[other]) for other in self._donated if other != at):
-                stored[at] = stored[at].clone()
-        weights = [args[at] for at in self._frozen]
-        key = tuple(map(id, weights))
-        binding = self._bindings.get(key)
-        if binding is None or (weights and not binding.snapshot.matches(weights)):
-            binding = self._bindings[key] = self._bind(key, stored, weights)
-        device = self._segment.device
-        arrays = [stored[at] for at in self._open]
+            for other in self._donated:
+                if other != at and _overlap(stored[at], stored[other]):
+                    stored[at] = stored[at].clone()
+        arrays = [stored[at] for at in self._open] if self._frozen else stored[: len(self._open)]
         for size in args[len(self._segment.inputs) :]:
-            arrays.append(torch.empty((size, 0), dtype=torch.uint8, device=device))
-        results = [
-            x if isinstance(x, torch.Tensor) else _as_tensor(x, device)
-            for x in binding.function(*arrays)
-        ]
-        if self._segment.writes:
-            self._finish_writes(args, stored, results)
+            arrays.append(torch.empty((size, 0), dtype=torch.uint8, device=self._segment.device))
+        results = [*self._function(args, stored)(*arrays)]
+        if not isinstance(results[0], torch.Tensor):
+            results = [_as_tensor(x, self._segment.device) for x in results]
+        late = []
+        for write in self._segment.writes:
+            new, donor = results[write.result], stored[write.input]
+            is_span = write.input in self._donated_spans
+            if new is not donor or (is_span and new.data_ptr() != args[write.input].data_ptr()):
+                late.append(write)
+            else:
+                results[write.result] = args[write.input]
+        if late:
+            self._write_late(late, args, stored, results)
         for at, order in self._restorations:
             results[at] = results[at].permute(order).detach()
         return results
 
-    def _finish_writes(self, args: Sequence[Any], stored: list[Any], results: list[Any]) -> None:
-        """Copies each new value that the program left anywhere but in its input."""
-        writes = self._segment.writes
-        late = [
-            write
-            for write in writes
-            if results[write.result] is not stored[write.input]
-            or stored[write.input].data_ptr() != args[write.input].data_ptr()
-        ]
-        if late:  # then their memory may hold other results
-            taken = {id(stored[write.input]) for write in late}
-            results[:] = [x.clone() if id(x) in taken else x for x in results]
+    def _function(self, args: Sequence[Any], stored: list[Any]) -> Any:
+        if not self._frozen and self._bindings:
+            return self._bindings[()].function
+        weights = [args[at] for at in self._frozen]
+        key = tuple(map(id, weights))
+        binding = self._bindings.get(key)
+        if binding is None or not binding.snapshot.matches(weights):
+            binding = self._bindings[key] = self._bind(key, stored, weights)
+        return binding.function
+
+    def _write_late(
+        self, late: Sequence[_Write], args: Sequence[Any], stored: list[Any], results: list[Any]
+    ) -> None:
+        """Copies the new values that the program left anywhere but in their inputs, whose memory
+        may then hold other results."""
+        taken = {id(stored[write.input]) for write in late}
+        results[:] = [x.clone() if id(x) in taken else x for x in results]
         for at, input, is_donated in late:
             new, target = results[at], args[input].data
             if input in self._donated_spans:
@@ -204,8 +217,7 @@ class Runner:
             elif is_donated and input in self._crossings:
                 target = self._crossings[input](target)
             target.copy_(new)
-        for write in writes:
-            results[write.result] = args[write.input]
+            results[at] = args[input]
 
     def _bind(self, key: tuple[int, ...], stored: list[Any], weights: Sequence[Any]) -> _Binding:
         segment, options = self._segment, dict(self._options)
