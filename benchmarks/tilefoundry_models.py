@@ -57,7 +57,7 @@ def survey(file):
     """A model's functions and `forward` methods, and the modules that its file imports."""
     from tilewright.errors import ProgramError
     from tilewright.frontend import Module, trace
-    from tilewright.frontend.modules import Method
+    from tilewright.frontend.programs import Method
     from tilewright.loader import files as loader
     from tilewright.loader import selection
 

@@ -11,7 +11,7 @@ from numpy.testing import assert_array_equal
 import tilewright as tw
 from tilewright import ConstTensor, DimVar, Tensor, func, tf
 from tilewright.errors import ArgumentError, TilewrightWarning
-from tilewright.runtime import arrays, dlpack
+from tilewright.runtime import conversion, dlpack
 
 N = DimVar("n", 0, 4096)
 Square = Tensor[(N, N), "f32"]
@@ -238,7 +238,7 @@ def test_autograd_notices_an_overwritten_tensor(torch):
 
 def test_dense_arrays_are_not_copied(torch):
     for tensor in (torch.ones(9)[1:], torch.ones(9, dtype=torch.bfloat16)[1:]):
-        assert arrays.view_of(tensor, "x")[0].ctypes.data == tensor.data_ptr()
+        assert conversion.view_of(tensor, "x")[0].ctypes.data == tensor.data_ptr()
         assert dlpack.to_numpy(tensor).ctypes.data == tensor.data_ptr()
 
 

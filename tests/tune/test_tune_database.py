@@ -19,8 +19,9 @@ from tilewright import backends
 from tilewright.pipeline.workload import prepare
 from tilewright.tuning.database import Database
 from tilewright.tuning.exchange import entries_of
+from tilewright.tuning.location import default_path
 from tilewright.tuning.lookup import task_of, under_schedule
-from tilewright.tuning.records import Record, Trial, default_path
+from tilewright.tuning.records import Record, Trial
 
 PROGRAM = matmul(24, 16, 16)
 SCHEDULE = "tilewright schedule 1\nmatmul0.unroll = 7\n"

@@ -16,7 +16,7 @@ from tilewright.cli.common import UsageError, open_output
 from tilewright.errors import ArgumentError, TilewrightError
 from tilewright.ir import DType
 from tilewright.lazy import Array
-from tilewright.runtime import arrays
+from tilewright.runtime import conversion
 
 Entries: TypeAlias = "dict[str | int, Callable[[], Array]]"
 """A reader for each array of a file: by name, or by position if it has none."""
@@ -194,7 +194,7 @@ def _torch(path: Path) -> Entries:
         )
 
     def view(value: Any, key: object) -> Array:
-        return arrays.view_of(value, f"entry `{key}` of {path}")[0]
+        return conversion.view_of(value, f"entry `{key}` of {path}")[0]
 
     content = torch.load(path, map_location="cpu", weights_only=True)
     if not isinstance(content, Mapping):

@@ -59,7 +59,7 @@ def run(args: argparse.Namespace) -> int:
 
     from tilewright.tuning import exchange
     from tilewright.tuning.database import Database
-    from tilewright.tuning.records import default_path
+    from tilewright.tuning.location import default_path
 
     database = Path(args.db).expanduser() if args.db else default_path()
     protect = [database, *map(Path, args.merge)]

@@ -15,8 +15,8 @@ from tilewright import frontend
 from tilewright.compat import peripheral
 from tilewright.compat.peripheral import Unsupported
 from tilewright.frontend import layouts
-from tilewright.frontend.declarations import DeclaredTarget
 from tilewright.frontend.namespace import OPS
+from tilewright.frontend.programs import DeclaredTarget
 from tilewright.ir import DType, Storage
 from tilewright.ops.catalog import BinaryKind, UnaryKind
 

@@ -1,12 +1,12 @@
 """Python source to IR: the names that programs use, and `trace`."""
 
 from tilewright.frontend import pickling
-from tilewright.frontend.declarations import Func, func
+from tilewright.frontend.declarations import ProgramInfo, describe, func, module
 from tilewright.frontend.dims import Choice, DimVar, RangePattern
 from tilewright.frontend.entry import trace
 from tilewright.frontend.mesh import Mesh
-from tilewright.frontend.modules import Module, ModuleList, Program, ProgramInfo, describe, module
 from tilewright.frontend.namespace import ceildiv, tf
+from tilewright.frontend.programs import Func, Module, ModuleList, Program
 from tilewright.frontend.ranges import tile
 from tilewright.frontend.tensor_types import ConstTensor, Tensor
 from tilewright.ir import DType

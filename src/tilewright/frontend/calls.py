@@ -11,11 +11,11 @@ from tilewright import sym
 from tilewright.errors import ProgramError, TilewrightError
 from tilewright.frontend import limits, trees, variants
 from tilewright.frontend.context import Context, TracingBuilder, current
-from tilewright.frontend.declarations import Func, topologies_of
 from tilewright.frontend.expressions import named
 from tilewright.frontend.inputs import Argument
 from tilewright.frontend.instances import Instance
 from tilewright.frontend.locate import called_from, located
+from tilewright.frontend.programs import Func, topologies_of
 from tilewright.frontend.source import ByIdentity
 from tilewright.frontend.statements import Body, Returned
 from tilewright.frontend.tensor_types import fits, show, solve_dims
@@ -40,12 +40,10 @@ class _Callee(NamedTuple):
     """Its last parameters: the weights of the children that it calls."""
 
 
-def call(
-    callee: Func, args: Sequence[Any], kwargs: Mapping[str, Any], path: str | None = None
-) -> Any:
+def call(callee: Func, args: Sequence[Any], kwargs: Mapping[str, Any], path: str | None) -> Any:
     """With a `path`, the call goes through the module that is attached there, and leaves out
     that module's weights."""
-    context = current(f"`{callee.name}`")
+    context = current()
     b, tracing = context.builder, context.tracing
     if any(callee.definition is active.definition for active in tracing.stack):
         raise ProgramError(

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -25,6 +25,8 @@ class Tracing:
     """What all the functions of one trace share."""
 
     dims: EntryDims
+    call: Callable[..., Any]
+    """Traces a call of a @func: `calls.call`."""
     declared: dict[str, Int] = field(default_factory=dict)
     """The units of each level that the program declares."""
     used: dict[str, Int] = field(default_factory=dict)

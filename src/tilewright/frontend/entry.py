@@ -14,14 +14,14 @@ from tilewright.frontend import calls, limits, methods, trees
 from tilewright.frontend.alignment import check_alignment
 from tilewright.frontend.context import Context, Tracing, TracingBuilder
 from tilewright.frontend.counters import drop_counter_checks
-from tilewright.frontend.declarations import Func, topologies_of
+from tilewright.frontend.declarations import entry_of
 from tilewright.frontend.dims import EntryDims
 from tilewright.frontend.flow import after_last_trips
 from tilewright.frontend.imported import Imported
 from tilewright.frontend.inputs import Lengths
 from tilewright.frontend.locate import located, running_span
 from tilewright.frontend.mesh import hardware_units
-from tilewright.frontend.modules import Method, Program, entry_of
+from tilewright.frontend.programs import Func, Method, Program, topologies_of
 from tilewright.frontend.values import Traced, unwrap
 from tilewright.ir import Function, Interface, Param, Value
 from tilewright.layout import LEVELS, Topology
@@ -66,7 +66,7 @@ def _trace(function: Func | Imported, given: Mapping[str, int]) -> tuple[Functio
 def _of_func(function: Func, given: Mapping[str, int]) -> tuple[Function, EntryDims]:
     definition = function.definition
     span = definition.span(definition.tree)
-    tracing = Tracing(EntryDims(given))
+    tracing = Tracing(EntryDims(given), calls.call)
     context = Context(tracing, b := TracingBuilder(tracing))
     specs = {name: _spec(function, name) for name in definition.signature.parameters}
     with context.active():
@@ -107,7 +107,7 @@ def _of_method(
 ) -> tuple[Function, EntryDims]:
     definition = method.definition
     span = definition.span(definition.tree)
-    tracing = Tracing(EntryDims(given), stack=[method])
+    tracing = Tracing(EntryDims(given), calls.call, stack=[method])
     context = Context(tracing, b := _FollowingBuilder(tracing))
     with context.active():
         b.span = span

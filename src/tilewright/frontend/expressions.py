@@ -14,9 +14,9 @@ from tilewright.errors import ProgramError, nearest
 from tilewright.frontend import branches, chains, choices, layouts, limits, namespace, operators
 from tilewright.frontend.aliases import MUTABLE, Aliases
 from tilewright.frontend.context import Context
-from tilewright.frontend.declarations import Func
 from tilewright.frontend.instances import Instance
 from tilewright.frontend.locate import located
+from tilewright.frontend.programs import Func
 from tilewright.frontend.ranges import tile
 from tilewright.frontend.slots import Unbound
 from tilewright.frontend.values import (

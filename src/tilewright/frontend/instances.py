@@ -6,9 +6,9 @@ import functools
 from typing import Any
 
 from tilewright.errors import ProgramError, choose_from
-from tilewright.frontend.declarations import Func
+from tilewright.frontend.context import current
 from tilewright.frontend.locate import MissingAttribute
-from tilewright.frontend.modules import Method, Module, ModuleList
+from tilewright.frontend.programs import Func, Method, Module, ModuleList
 
 
 class Instance:
@@ -55,14 +55,12 @@ class Instance:
         return self._call(forward or self.module.entry_function(), *args, **kwargs)
 
     def _call(self, function: Func, /, *args: Any, **kwargs: Any) -> Any:
-        from tilewright.frontend.calls import call
-
         if isinstance(function, Method):
             receiver = (
                 self if self._in_method else Instance(self.module, self._path, in_method=True)
             )
             return function.run(receiver, *args, **kwargs)
-        return call(function, args, kwargs, self._path)
+        return current(f"`{function.name}`").tracing.call(function, args, kwargs, self._path)
 
     def __repr__(self) -> str:
         return self._path.rstrip(".") or self.module.name

@@ -13,7 +13,7 @@ from tilewright.frontend.context import suspended
 from tilewright.frontend.dims import EntryDims
 from tilewright.frontend.inputs import SLICED, Argument, LengthNeeded, Lengths, Path, Untyped
 from tilewright.frontend.instances import Instance
-from tilewright.frontend.modules import Method, Module, ModuleList
+from tilewright.frontend.programs import Method, Module, ModuleList
 from tilewright.frontend.values import Traced, unwrap
 from tilewright.ir import Function, Value
 from tilewright.ops.specs import TensorSpec

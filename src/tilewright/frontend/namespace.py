@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 from tilewright import sym
 from tilewright.errors import ProgramError, nearest
-from tilewright.frontend import layouts, operators, ranges, trees
+from tilewright.frontend import layouts, operators, placements, ranges, trees
 from tilewright.frontend.context import current, is_tracing
 from tilewright.frontend.locate import MissingAttribute
 from tilewright.frontend.mesh import axes_of
@@ -97,7 +97,7 @@ def _reshard(b: Builder, x: Value, layout: Any = None, storage: Any = None) -> V
     """The same value, cut as `layout` says and held in `storage`."""
     if layouts.is_layout(layout):
         shape = blocks.global_type(x.type).shape if isinstance(x, Value) else ()
-        layout = layouts.placement(layout, shape)
+        layout = placements.placement(layout, shape)
     result: Value = CATALOG["reshard"](b, x, layout, storage)
     return result
 

@@ -17,6 +17,7 @@ from tilewright.frontend.values import (
     Index,
     Integer,
     Known,
+    Operators,
     Traced,
     Window,
     apply,
@@ -221,3 +222,17 @@ def truth(value: Any) -> Int:
         unwrap(value)
         return value.value if isinstance(value, Condition) else _COMPARISONS["ne"](value.value, 0)
     return int(bool(value))
+
+
+def _install(name: str, *, reflects: bool) -> None:
+    setattr(Operators, f"__{name}__", lambda self, other: binary(name, self, other))
+    if reflects:
+        setattr(Operators, f"__r{name}__", lambda self, other: binary(name, other, self))
+
+
+for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "matmul", *_LOGIC, *_BY_CONSTANT):
+    _install(_name, reflects=True)
+for _name in _COMPARISONS:
+    _install(_name, reflects=False)
+for _name in ("neg", "pos", "abs", "invert"):
+    setattr(Operators, f"__{_name}__", lambda self, name=_name: unary(name, self))

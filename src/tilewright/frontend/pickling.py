@@ -23,8 +23,7 @@ from typing import Any
 from tilewright import sym
 from tilewright._version import __version__
 from tilewright.errors import ArgumentError, ProgramError
-from tilewright.frontend.declarations import Func
-from tilewright.frontend.modules import Method, Module
+from tilewright.frontend.programs import Func, Method, Module
 from tilewright.frontend.source import Definition
 from tilewright.ir import Node, Region
 from tilewright.layout import MeshAxis

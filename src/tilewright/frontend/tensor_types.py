@@ -7,7 +7,7 @@ from typing import Any
 
 from tilewright import sym
 from tilewright.errors import ProgramError
-from tilewright.frontend import layouts
+from tilewright.frontend import layouts, placements
 from tilewright.frontend.dims import DimVar
 from tilewright.ir import DType, Storage, TensorType
 from tilewright.ir.types import show_shape
@@ -28,9 +28,9 @@ class Tensor:
             )
         shape, dtype, *rest = items
         storage = rest.pop() if rest and isinstance(rest[-1], str) else Storage.gmem
-        placement = layout = layouts.placement(shape)
+        placement = layout = placements.placement(shape)
         if rest and rest[0] is not None:
-            layout = layouts.placement(rest[0], placement.shape)
+            layout = placements.placement(rest[0], placement.shape)
         if layout.shape != placement.shape or len(rest) > 1:
             raise ProgramError(
                 f"{describe(rest[-1])} is not a layout or a storage for shape "

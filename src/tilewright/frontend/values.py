@@ -24,30 +24,10 @@ from tilewright.ops.subscripts import Bound, TileWindow
 from tilewright.sym import Int, Sym, Var, VarKind
 
 
-def _operator(name: str, *, reflected: bool = False) -> Callable[..., Any]:
-    def method(self: Any, *others: Any) -> Any:
-        from tilewright.frontend import operators
-
-        if not others:
-            return operators.unary(name, self)
-        (other,) = others
-        return operators.binary(name, *((other, self) if reflected else (self, other)))
-
-    return method
-
-
 class Operators:
+    """A value that has Python's operators, which `operators.py` installs."""
+
     __array_ufunc__ = None  # so that a NumPy scalar on the left gives way
-
-
-for _name in ("add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "matmul"):
-    setattr(Operators, f"__{_name}__", _operator(_name))
-    setattr(Operators, f"__r{_name}__", _operator(_name, reflected=True))
-for _name in ("and", "or", "xor", "lshift", "rshift"):
-    setattr(Operators, f"__{_name}__", _operator(_name))
-    setattr(Operators, f"__r{_name}__", _operator(_name, reflected=True))
-for _name in ("eq", "ne", "lt", "le", "gt", "ge", "neg", "pos", "abs", "invert"):
-    setattr(Operators, f"__{_name}__", _operator(_name))
 
 
 class Traced(Operators):

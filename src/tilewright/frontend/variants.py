@@ -10,8 +10,8 @@ from tilewright import sym
 from tilewright.errors import ProgramError, choose_from
 from tilewright.frontend import branches
 from tilewright.frontend.context import Context
-from tilewright.frontend.declarations import Func
 from tilewright.frontend.dims import DimVar
+from tilewright.frontend.programs import Func
 from tilewright.ops.specs import TensorSpec
 
 

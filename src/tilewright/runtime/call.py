@@ -11,7 +11,7 @@ from numpy import ndarray
 from tilewright.errors import ArgumentError
 from tilewright.ir import Function
 from tilewright.lazy import Array
-from tilewright.runtime import arrays, direct, gradients
+from tilewright.runtime import arrays, conversion, direct, gradients
 from tilewright.runtime.memory import (
     address,
     dense_copy,
@@ -300,7 +300,7 @@ def _written(value: Any, view: Array | None = None) -> Array:
 
 
 def _destination(value: Any, label: str, view: Array | None = None) -> _Destination:
-    own_view, kind = arrays.view_of(value, label)
+    own_view, kind = conversion.view_of(value, label)
     view = own_view if view is None else view
     if not view.flags.writeable or (kind is arrays.NUMPY and not isinstance(value, ndarray)):
         raise ArgumentError(f"{label} is read-only", help="pass a copy that can be written")

@@ -10,7 +10,7 @@ from tilewright.errors import ArgumentError, Span, choose_from
 from tilewright.ir import DType, Function, TensorType
 from tilewright.ir.types import show_shape
 from tilewright.lazy import Array
-from tilewright.runtime import arrays, dims
+from tilewright.runtime import arrays, conversion, dims
 from tilewright.runtime.memory import native_dtype
 from tilewright.sym import Var
 
@@ -29,8 +29,8 @@ class Parameter(NamedTuple):
         """The value as a NumPy array, and its kind; a Python number has none."""
         try:
             if type(value) in _NUMBERS and self.type.rank == 0:
-                return arrays.scalar(value, self.type.dtype, self.label), None
-            return arrays.view_of(value, self.label)
+                return conversion.scalar(value, self.type.dtype, self.label), None
+            return conversion.view_of(value, self.label)
         except ArgumentError as error:
             error.span = self.span
             raise

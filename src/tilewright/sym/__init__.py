@@ -11,6 +11,7 @@ from tilewright.sym.expr import (
     free_vars,
     height,
     product,
+    render,
     terms_of,
 )
 from tilewright.sym.functions import (
@@ -28,7 +29,6 @@ from tilewright.sym.functions import (
     static_bound,
     substitute,
 )
-from tilewright.sym.render import render
 
 __all__ = [
     "Apply",

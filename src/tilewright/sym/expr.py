@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import enum
 import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 from weakref import WeakValueDictionary
 
@@ -17,6 +17,9 @@ from tilewright.errors import ProgramError
 Monomial: TypeAlias = "tuple[Sym, ...]"
 Terms: TypeAlias = "Mapping[Monomial, int]"
 Int: TypeAlias = "int | Sym"
+
+BY_NAME: dict[str, Callable[..., Int]] = {}
+"""The simplifying constructor of each function of an `Apply`, which `functions.py` registers."""
 
 _INTERNED: WeakValueDictionary[object, Any] = WeakValueDictionary()
 _SERIALS = itertools.count(1)
@@ -77,8 +80,6 @@ class Sym:
         )
 
     def __repr__(self) -> str:
-        from tilewright.sym.render import render
-
         return render(self)
 
     def __deepcopy__(self, memo: object) -> Sym:
@@ -212,8 +213,48 @@ def _combine(left: Int, right: Int, sign: int) -> Int:
 
 
 def _divide(function: str, left: Int, right: Int) -> Int:
-    from tilewright.sym import functions
-
     if not isinstance(left, int | Sym) or not isinstance(right, int | Sym):
         return NotImplemented
-    return functions.BY_NAME[function](left, right)
+    return BY_NAME[function](left, right)
+
+
+def _is_one_term(text: str) -> bool:
+    """Whether no operator stands outside its brackets."""
+    depth = 0
+    for character in text:
+        depth += (character == "(") - (character == ")")
+        if not depth and character in " -":
+            return False
+    return True
+
+
+def _python_call(function: str, args: Sequence[str]) -> str:
+    if function in ("floordiv", "mod"):
+        left, right = (arg if _is_one_term(arg) else f"({arg})" for arg in args)
+        return f"({left} {'//' if function == 'floordiv' else '%'} {right})"
+    if function == "positive":
+        return f"({args[0]} > 0)"
+    return f"{function}({', '.join(args)})"
+
+
+def render(
+    value: Int,
+    name: Callable[[Var], str] = lambda var: var.name,
+    call: Callable[[str, Sequence[str]], str] = _python_call,
+) -> str:
+    """The expression as text, in Python's spelling or a back end's."""
+    if isinstance(value, Var):
+        return name(value)
+    if isinstance(value, Apply):
+        return call(value.function, [render(arg, name, call) for arg in value.args])
+    if not isinstance(value, Poly):
+        assert isinstance(value, int)
+        return str(int(value))
+    text = ""
+    for monomial, factor in sorted(terms_of(value).items(), key=lambda term: term[1] < 0):
+        parts = [render(atom, name, call) for atom in monomial]
+        if abs(factor) != 1 or not parts:
+            parts.insert(0, str(abs(factor)))
+        sign = (" - " if text else "-") if factor < 0 else (" + " if text else "")
+        text += sign + " * ".join(parts)
+    return text

@@ -12,6 +12,7 @@ from collections.abc import Callable, Mapping
 
 from tilewright.sym.bounds import exact_quotient, is_multiple, lower_bound, proves_le, upper_bound
 from tilewright.sym.expr import (
+    BY_NAME,
     Apply,
     Int,
     Sym,
@@ -110,13 +111,7 @@ def equal(left: Int, right: Int) -> Int:
     return minimum(less_equal(left, right), less_equal(right, left))
 
 
-BY_NAME: dict[str, Callable[..., Int]] = {
-    "floordiv": floordiv,
-    "mod": mod,
-    "min": minimum,
-    "max": maximum,
-    "positive": positive,
-}
+BY_NAME.update(floordiv=floordiv, mod=mod, min=minimum, max=maximum, positive=positive)
 _ON_NUMBERS: dict[str, Callable[..., int]] = {
     "floordiv": lambda a, b: a // b if b else 0,
     "mod": lambda a, b: a % b if b else 0,

@@ -13,8 +13,18 @@ from fractions import Fraction
 from typing import NamedTuple
 
 from tilewright.sym.bounds import lower_bound, upper_bound
-from tilewright.sym.expr import Apply, Int, Sym, Var, VarKind, from_terms, product, terms_of
-from tilewright.sym.functions import BY_NAME, evaluate, floordiv, less, maximum, minimum, substitute
+from tilewright.sym.expr import (
+    BY_NAME,
+    Apply,
+    Int,
+    Sym,
+    Var,
+    VarKind,
+    from_terms,
+    product,
+    terms_of,
+)
+from tilewright.sym.functions import evaluate, floordiv, less, maximum, minimum, substitute
 
 _MAX_PIECES = 600
 _MAX_ATOMS = 60

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Set
 
 from tilewright.sym.bounds import lower_bound, upper_bound
-from tilewright.sym.expr import Apply, Int, Var, product, terms_of
-from tilewright.sym.functions import BY_NAME, floordiv, maximum, minimum
+from tilewright.sym.expr import BY_NAME, Apply, Int, Var, product, terms_of
+from tilewright.sym.functions import floordiv, maximum, minimum
 
 
 def bound_above(value: Int, unknown: Set[Var]) -> Int:

@@ -13,7 +13,8 @@ from tilewright.pipeline.workload import Workload
 from tilewright.runtime import cache
 from tilewright.schedule import trace as traces
 from tilewright.schedule.trace import Trace
-from tilewright.tuning.records import Task, default_path
+from tilewright.tuning.location import default_path
+from tilewright.tuning.records import Task
 
 DEFAULT = "default"
 """As a `schedule`, it keeps the database out."""

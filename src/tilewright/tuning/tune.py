@@ -19,9 +19,9 @@ from tilewright.runtime.memory import dense_copy
 from tilewright.target.host import host_cpu
 from tilewright.tuning.bench import Bench
 from tilewright.tuning.database import Database
+from tilewright.tuning.location import default_path
 from tilewright.tuning.outcome import Progress, Tuned
 from tilewright.tuning.proposals import METHODS
-from tilewright.tuning.records import default_path
 from tilewright.tuning.search import Budget, Search
 from tilewright.tuning.space import Space
 

@@ -11,7 +11,6 @@ from typing import NamedTuple
 from tilewright import sym
 from tilewright.backends import c_text
 from tilewright.backends.cpu import spelling
-from tilewright.backends.cpu.guards import guarded_load, lane_range
 from tilewright.backends.cpu.isa import Isa
 from tilewright.ir import DType
 from tilewright.lower.buffers import Buffer
@@ -183,7 +182,7 @@ class Body:
         if term.op is STORE:
             return self._stored(term)
         if term.access and term.access.guards:
-            return guarded_load(self, term, load)
+            return self._guarded_load(term)
         if term.op is LOAD:
             return spelling.decode(term.dtype, self._load(term))
         args = [self.value(arg) for arg in term.args]
@@ -223,6 +222,45 @@ class Body:
                 return f"tw_gather(tw_v{bits}, {address}, {self.lanes})"
         return load(bits, address, self.number(step), self.lanes)
 
+    def _lane_range(self, access: Access) -> tuple[str, str]:
+        """The first lane that meets every guard, and the one after the last."""
+        first, end = "0", self.lanes
+        for index, limit in access.guards:
+            at, size = self.position(index), self.number(limit)
+            stride = index.strides[self.vector_axis]
+            if stride is None or stride == 0:
+                end = f"((uint64_t)({at}) < (uint64_t){size} ? {end} : 0)"
+                continue
+            step = self.number(stride)
+            end = f"tw_min({end}, tw_steps_within({size} - ({at}), {step}))"
+            if not sym.proves_le(0, index.offset):
+                first = f"tw_max({first}, tw_steps_within(-({at}), {step}))"
+        return first, end
+
+    def _guarded_load(self, term: Term) -> str:
+        """A load that may leave its tensor. The lanes inside it are always one range."""
+        access, dtype = term.access, term.dtype
+        assert access is not None and isinstance(term.value, int | float)
+        first, end = self._lane_range(access)
+        bits, address = spelling.stored_bits(dtype), self.position(access)
+        stride = access.strides[self.vector_axis]
+        step = "0" if stride is None else self.number(stride)
+        if first == "0":
+            some = load(bits, address, step, "last")
+        elif bits == 32 and step == "1":
+            some = f"tw_load_between({address}, first, last)"
+        else:
+            some = f"tw_gather_between(tw_v{bits}, {address} + lane * (int64_t){step}, first, last)"
+        fill = spelling.constant(dtype, term.value)
+        whole = spelling.decode(dtype, load(bits, address, step, self.lanes))
+        mixed = spelling.select(
+            dtype, "tw_between(first, last)", spelling.decode(dtype, some), fill
+        )
+        return (
+            f"({{ const int64_t first = {first}, last = {end}; "
+            f"last - first == {self.lanes} ? {whole} : last <= first ? {fill} : {mixed}; }})"
+        )
+
     def _stored(self, term: Term) -> str:
         """Such a term runs along every loop, so it is computed in the innermost scope."""
         assert term.access is not None
@@ -247,7 +285,7 @@ class Body:
     def _write(self, out: Access, value: str) -> None:
         raw = spelling.encode(out.dtype, value)
         bits, address = spelling.stored_bits(out.dtype), self.position(out)
-        lanes = lane_range(self, out)[1]
+        lanes = self._lane_range(out)[1]
         if out.strides[self.vector_axis] is None:
             self.add(f"if ({lanes}) " * bool(out.guards) + f"*({address}) = ({raw})[0];")
         elif (step := self._step(out)) == 1 and lanes == FULL and out in self.streamed:
