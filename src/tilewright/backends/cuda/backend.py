@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 from tilewright.backends.base import Backend, Loaded, Options, Pass, Settings, SettingsError
 from tilewright.backends.cuda import work
+from tilewright.backends.cuda.architectures import ARCHITECTURES
 from tilewright.backends.cuda.launches import form_kernels
 from tilewright.backends.cuda.lowering import nests
 from tilewright.backends.cuda.lowering.tile_sizes import attention_tiles
@@ -45,7 +46,6 @@ if TYPE_CHECKING:
 
 _WITHOUT_A_GPU = "nvidia.a100_sxm"
 """What `cuda` stands for on a machine that has none."""
-_OLDEST = 80
 _LARGEST_TILE = 1 << 16
 
 
@@ -71,10 +71,10 @@ class CudaBackend(Backend):
                 "it states no `chip.capability`",
                 help="use the target `cpu`, `cuda` or one of NVIDIA's; `analyze` takes any target",
             )
-        if capability < _OLDEST:
+        if capability < (oldest := min(ARCHITECTURES)):
             name = target.label if target.file else target.description or target.name
             raise ArgumentError(
-                f"{name} is sm_{capability}, and code is generated for sm_{_OLDEST} and later",
+                f"{name} is sm_{capability}, and code is generated for sm_{oldest} and later",
                 help="use the target `cpu`, or simulate a newer GPU with `--simulate`",
             )
         return cls(target, settings.simulate)
@@ -122,8 +122,7 @@ class CudaBackend(Backend):
         )
 
     def generate(self, program: host.HostProgram) -> CudaCode:
-        capability = self.chip.capability
-        return generate(program, f"sm_{capability}{'a' * (capability in (90, 100))}")
+        return generate(program, f"sm_{self.chip.capability}{self.chip.architecture.suffix}")
 
     def load(
         self,

@@ -25,7 +25,7 @@ from tilewright.backends.cuda.lowering.tiles import (
 )
 from tilewright.backends.cuda.moves import Access
 from tilewright.backends.cuda.pipeline import Pipeline, prefetched
-from tilewright.backends.cuda.products import emit_product, hoist_left_operand
+from tilewright.backends.cuda.products import emit_fmas, emit_mma, hoist_left_operand
 from tilewright.backends.cuda.reductions import emit_reduction
 from tilewright.backends.cuda.values import Registers, Values
 from tilewright.cost.work import Load
@@ -40,6 +40,7 @@ from tilewright.ops.reduce import Reduction
 from tilewright.ops.slicing import INSERT
 from tilewright.sym import Int, Var
 
+_EMITTERS = {"mma": emit_mma, "wgmma": emit_wgmma}
 _MOST_HOISTED = 32
 
 
@@ -56,7 +57,7 @@ class BodyWriter:
         self.values, self.code, self.layouts = values, values.code, values.layouts
         self.stages, self.status, self.number_check = stages, status, number_check
         self.written = {node.attrs["view"].buffer for node in body.walk() if node.op is STORE}
-        self.is_quick = any(own.on_tensor_cores for own in self.layouts.products.values())
+        self.is_quick = any(own.instruction for own in self.layouts.products.values())
         self.deepest = 1
         """The most stages that any of its pipelines has."""
         self.ring: Ring | None = None
@@ -118,8 +119,8 @@ class BodyWriter:
 
     def compute(self, node: Node, region: Region) -> Registers:
         if node.op is PRODUCT:
-            by_warpgroups = self.layouts.products[node].by_warpgroups
-            return (emit_wgmma if by_warpgroups else emit_product)(self.values, node)
+            instruction = self.layouts.products[node].instruction
+            return (_EMITTERS[instruction.name] if instruction else emit_fmas)(self.values, node)
         if isinstance(node.op, Reduction):
             return emit_reduction(self.values, node)
         layout = self.layouts.of(node.result)

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from tilewright import sym
+from tilewright.backends.cuda.architectures import WARPGROUP
 from tilewright.backends.cuda.indices import TYPES, Indices, bits_of
 from tilewright.backends.cuda.lowering.tiles import Choices
 from tilewright.backends.cuda.program import TensorMap
@@ -77,7 +78,7 @@ class Code:
         self.tensor_maps: dict[TensorMap, str] = {}
         self.helpers: dict[str, str] = {}
         """Functions that were written for this kernel, by name."""
-        self.warpgroup = indices.own("warpgroup", max(0, threads // 128 - 1))
+        self.warpgroup = indices.own("warpgroup", max(0, threads // WARPGROUP - 1))
         self.barrier = "__syncthreads();"
 
     def name(self, buffer: Buffer) -> str:

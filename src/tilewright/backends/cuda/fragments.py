@@ -11,13 +11,11 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from tilewright.backends.cuda.architectures import MatrixInstruction
 from tilewright.backends.cuda.lowering.tiles import capacity, global_view
 from tilewright.ir import DType, Node
-from tilewright.layout.threads import LANE_DIGITS, WARP, Digit, ThreadLayout, primes, split
+from tilewright.layout.threads import LANE_DIGITS, WARP, Digit, Digits, ThreadLayout, primes, split
 
-BLOCK_DIGITS = 3
-"""The register digits within one 16 × 16 block of a result."""
-WARPGROUP, WARPGROUP_DIGITS = 128, 7
 SCALAR_DEPTH = 4
 """The products that a thread sums between loads, outside tensor cores."""
 
@@ -29,8 +27,18 @@ class Fragments(NamedTuple):
     left: ThreadLayout
     right: ThreadLayout
     steps: int
-    on_tensor_cores: bool
-    by_warpgroups: bool = False
+    instruction: MatrixInstruction | None
+    """None outside tensor cores."""
+
+    @property
+    def is_async(self) -> bool:
+        return self.instruction is not None and self.instruction.is_async
+
+    @property
+    def blocks(self) -> Digits:
+        """The register digits of the result that count its 16 × 16 blocks."""
+        assert self.instruction is not None
+        return self.result.registers[len(self.instruction.registers) :]
 
 
 class _Dealer:
@@ -60,46 +68,55 @@ class _Dealer:
         return [self.grow(dim, self.left(dim)) for dim in reversed(range(len(self.shape)))]
 
 
-def fragments(product: Node, threads: int, on_tensor_cores: bool, by_rows: bool) -> Fragments:
+def fragments(
+    product: Node, threads: int, instruction: MatrixInstruction | None, by_rows: bool
+) -> Fragments:
     """With `by_rows`, a warp takes whole rows, which suits a reduction or product that follows."""
     shape = capacity(product.result.type)
     m, n = len(shape) - 2, len(shape) - 1
     depth = capacity(product.operands[0].type)[n]
-    if not on_tensor_cores:
+    if instruction is None:
         return _outside_tensor_cores(product, shape, depth, threads)
     dealer = _Dealer(shape, {m: 16, n: 16})
-    warps = dealer.deal(threads // WARP, [*range(m), *[m] * by_rows])
+    warps = dealer.deal(threads // instruction.threads, [*range(m), *[m] * by_rows])
     warps.sort(key=lambda digit: digit.dim != m)
-    return _on_tensor_cores(product, warps, dealer.rest())
+    return _on_tensor_cores(product, instruction, warps, dealer.rest())
 
 
-def warpgroup_fragments(product: Node, threads: int) -> Fragments | str:
-    """For `wgmma`, or why it cannot be used. A warpgroup takes 64 rows of a run of columns."""
+def warpgroup_fragments(
+    product: Node, threads: int, instruction: MatrixInstruction
+) -> Fragments | str:
+    """Or why the instruction cannot be used. A warpgroup takes its rows of a run of columns."""
     *batch, rows, columns = shape = capacity(product.result.type)
     m, n, dtype = len(shape) - 2, len(shape) - 1, product.operands[0].type.dtype
-    if not dtype.is_float or any(size > 1 for size in batch):
+    high, widest, groups = instruction.rows, instruction.columns, threads // instruction.threads
+    if dtype not in instruction.accumulators or any(size > 1 for size in batch):
         return "it takes one matrix of floats at a time"
-    if rows <= 32 or threads % WARPGROUP:
-        return "it needs 64 rows, and warps in fours"
+    if rows <= high // 2 or threads % instruction.threads:
+        return f"it needs {high} rows, and warps in fours"
     views = [global_view(operand) for operand in product.operands[:2]]
-    is_contiguous = all(v and v.strides[k] == 1 for v, k in zip(views, (n, m), strict=True))
-    if dtype.bits == 8 and not (is_contiguous and capacity(product.operands[0].type)[n] > 1):
+    is_k_major = all(v and v.strides[k] == 1 for v, k in zip(views, (n, m), strict=True))
+    is_k_major = is_k_major and capacity(product.operands[0].type)[n] > 1
+    if dtype.bits < instruction.transposes_from and not is_k_major:
         return "fp8 operands must come from memory with their depth contiguous"
-    down = math.gcd(threads // WARPGROUP, -(-rows // 64))
-    across = threads // WARPGROUP // down
+    down = math.gcd(groups, -(-rows // high))
+    across = groups // down
     width = -(-columns // 16) * 16 // across
-    if width > 256 or (across > 1 and columns % (64 * across)):
-        return f"{columns} columns do not make {across} runs of 64 to 256, one for each warpgroup"
-    warps = [Digit(4 * down, m, 16), Digit(across, n, width)]
-    blocks = [Digit(width // 16, n, 16), Digit(-(-rows // 64) // down, m, 64 * down)]
-    return _on_tensor_cores(product, warps, blocks)._replace(by_warpgroups=True)
+    if width > widest or (across > 1 and columns % (64 * across)):
+        runs = f"{across} runs of 64 to {widest}"
+        return f"{columns} columns do not make {runs}, one for each warpgroup"
+    warps = [Digit(high // 16 * down, m, 16), Digit(across, n, width)]
+    blocks = [Digit(width // 16, n, 16), Digit(-(-rows // high) // down, m, high * down)]
+    return _on_tensor_cores(product, instruction, warps, blocks)
 
 
-def _on_tensor_cores(product: Node, warps: list[Digit], blocks: list[Digit]) -> Fragments:
+def _on_tensor_cores(
+    product: Node, instruction: MatrixInstruction, warps: list[Digit], blocks: list[Digit]
+) -> Fragments:
     m, n = product.result.type.rank - 2, product.result.type.rank - 1
     depth = capacity(product.operands[0].type)[n]
-    block = [Digit(2, n, 1), Digit(2, m, 8), Digit(2, n, 8)]
-    result = ThreadLayout.of([Digit(4, n, 2), Digit(8, m, 1), *warps], block + blocks)
+    block = ThreadLayout.of(instruction.lanes, instruction.registers).moved((m, n).__getitem__)
+    result = ThreadLayout.of([*block.threads, *warps], [*block.registers, *blocks])
     word = per_word(product.operands[0].type.dtype)
     steps = -(-depth // (8 * word))
     sides = []
@@ -110,7 +127,7 @@ def _on_tensor_cores(product: Node, warps: list[Digit], blocks: list[Digit]) -> 
         lanes = [Digit(4, k, word), Digit(8, own, 1)]
         registers = [*inner, *outer.registers, Digit(steps, k, 8 * word)]
         sides.append(ThreadLayout.of([*lanes, *outer.threads], registers))
-    return Fragments(result, sides[0], sides[1], steps, True)
+    return Fragments(result, sides[0], sides[1], steps, instruction)
 
 
 def per_word(dtype: DType) -> int:
@@ -143,7 +160,7 @@ def _outside_tensor_cores(
     along = [split([Digit(SCALAR_DEPTH, k, 1), Digit(steps, k, SCALAR_DEPTH)]) for k in (n, m)]
     left = left._replace(registers=along[0][:2] + left.registers + along[0][2:])
     return Fragments(
-        result, left, right._replace(registers=right.registers + along[1]), steps, False
+        result, left, right._replace(registers=right.registers + along[1]), steps, None
     )
 
 

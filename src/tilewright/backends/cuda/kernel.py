@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Sequence
 from tilewright import sym
 from tilewright.backends import c_text
 from tilewright.backends.cuda import shared
+from tilewright.backends.cuda.architectures import WARPGROUP
 from tilewright.backends.cuda.barriers import insert_barriers
 from tilewright.backends.cuda.body import BodyWriter
 from tilewright.backends.cuda.code import Block, Code, Line, Statement
@@ -28,7 +29,6 @@ from tilewright.sym import Var
 
 THREADS_OF_SINGLE_UNITS = 128
 _MOST_STAGES, _RING_STAGES = 8, 4
-_HOPPER = 90
 
 
 def fit_kernel(
@@ -65,8 +65,7 @@ class Draft:
         threads = choices.warps * WARP if choices.warps else choose_threads(program.body, chip)
         self.code = code = Code(1 if program.per_thread else threads, indices, choices)
         indices.local(program.block)
-        wgmma = chip.capability == _HOPPER and choices.wgmma is not False
-        self.layouts = Layouts(program.body, code, chip, wgmma=wgmma)
+        self.layouts = Layouts(program.body, code, chip)
         self.notes = [*program.notes, *self.layouts.notes]
         stages = (choices.stages, most_stages)
         self.writer = BodyWriter(
@@ -74,11 +73,12 @@ class Draft:
         )
         self.apart: set[Var] | None = None
         has_room = block_threads(threads) <= chip.threads and most_stages > 1
-        if self.layouts.has_wgmma and choices.tma is not False and has_room:
+        async_mma = self.layouts.async_mma
+        if async_mma and chip.architecture.has_tma and choices.tma is not False and has_room:
             self.add_producer(min(most_stages, choices.stages or _RING_STAGES))
         ring = self.writer.ring
         code.barrier = f"tw_sync_consumers<{threads}>();" if ring else code.barrier
-        code.barrier = "tw_publish(); " * self.layouts.has_wgmma + code.barrier
+        code.barrier = (async_mma.fence if async_mma else "") + code.barrier
         self.block = indices.local(self.program.block)
         self.writer.region(self.program.body)
         self.tiles = shared.allocate(code.body, [ring.pool, ring.barriers] if ring else [])
@@ -106,7 +106,8 @@ class Draft:
         is_plain = is_even and not any(isinstance(node.op, Reduction) for node in nodes)
         units = self.chip.units // 2 * 2
         is_large = not sym.proves_le(program.count, units)
-        if units and choices.cluster:  # by default not: on an H100 it measured 1 to 2% slower
+        # Clusters are not the default: on an H100 they measured 1 to 2% slower.
+        if units and choices.cluster and self.chip.architecture.has_clusters:
             self.apart = told_apart(program, fed)
         if units and is_large and (is_plain if choices.persistent is None else choices.persistent):
             self.program = strided(program, sym.minimum(program.count, units))
@@ -171,7 +172,7 @@ def _opening(
         lines = [f"const int {block} = blockIdx.x, tid = threadIdx.x;"]
         lines += (f"const int {v} = {code.text(value)};" for value, v in code.thread_values.items())
         if code.helpers:  # the shuffle tells the compiler that a warp agrees on it
-            lines.append("const int warpgroup = __shfl_sync(0xffffffff, tid / 128, 0);")
+            lines.append(f"const int warpgroup = __shfl_sync(0xffffffff, tid / {WARPGROUP}, 0);")
         if tiles:
             lines.append("extern __shared__ __align__(1024) char smem[];")
             lines.append("const unsigned shared = __cvta_generic_to_shared(smem);")
@@ -185,10 +186,8 @@ def _opening(
 
 def _notes(layouts: Layouts, stages: int) -> list[str]:
     notes = [
-        "wgmma on tensor cores"
-        if own.by_warpgroups
-        else "mma.sync on tensor cores"
-        if own.on_tensor_cores
+        f"{own.instruction.mnemonic} on tensor cores"
+        if own.instruction
         else "a product outside tensor cores, which do not take its dtype"
         for own in layouts.products.values()
     ]

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from tilewright.backends.cuda import moves
 from tilewright.backends.cuda.code import Code
-from tilewright.backends.cuda.fragments import WARPGROUP, Fragments, fragments, warpgroup_fragments
+from tilewright.backends.cuda.fragments import Fragments, fragments, warpgroup_fragments
 from tilewright.backends.cuda.lowering.tiles import (
     GLOBAL,
     GUARDED,
@@ -51,9 +51,9 @@ def _takes_tensor_cores(product: Node, chip: Chip) -> bool:
     return chip.multiplies(product.operands[0].type.dtype, product.result.type.dtype)
 
 
-def _cost(product: Node, chip: Chip) -> int:
-    """The registers for each element of a result. Hopper sums fp8 in a second set."""
-    is_doubled = chip.capability == 90 and product.operands[0].type.dtype.bits == 8
+def _registers(product: Node, chip: Chip) -> int:
+    """The registers for each element of a result."""
+    is_doubled = chip.architecture.promotes(product.operands[0].type.dtype)
     return 2 if is_doubled or not _takes_tensor_cores(product, chip) else 1
 
 
@@ -68,16 +68,17 @@ def choose_threads(body: Region, chip: Chip) -> int:
     if any(node.op is PRODUCT for node in body.walk()):
         held = max(
             sum(
-                _size(node.result) * _cost(node, chip)
+                _size(node.result) * _registers(node, chip)
                 for node in region.nodes
                 if node.op is PRODUCT
             )
             for region in _regions(body)
         )
         threads = max(min(at_least(largest / 8), 128), at_least(max(held, largest) / _ACCUMULATORS))
-    for node in (node for node in body.walk() if node.op is PRODUCT and chip.capability == 90):
-        if _takes_tensor_cores(node, chip):  # two warpgroups keep the tensor cores busy
-            threads = max(threads, min(2, (capacity(node.result.type)[-2] + 31) // 64) * WARPGROUP)
+    if wide := chip.architecture.async_mma:
+        for node in (n for n in body.walk() if n.op is PRODUCT and _takes_tensor_cores(n, chip)):
+            groups = (capacity(node.result.type)[-2] + wide.rows // 2 - 1) // wide.rows
+            threads = max(threads, min(2, groups) * wide.threads)  # two keep the tensor cores busy
     return max(WARP, min(threads, chip.threads))
 
 
@@ -101,7 +102,7 @@ def transposed_from(value: Value, dims: Sequence[int]) -> tuple[Value, list[int]
 
 
 class Layouts:
-    def __init__(self, body: Region, code: Code, chip: Chip, *, wgmma: bool) -> None:
+    def __init__(self, body: Region, code: Code, chip: Chip) -> None:
         self.code = code
         self.notes: list[str] = []
         self.chosen: dict[Value, ThreadLayout] = {}
@@ -116,14 +117,17 @@ class Layouts:
         nodes = list(body.walk())
         products = [node for node in nodes if node.op is PRODUCT]
         by_rows = len(products) > 1 or any(isinstance(node.op, Reduction) for node in nodes)
+        wide = None if code.choices.wgmma is False else chip.architecture.async_mma
         for node in products:
             fast = code.threads > 1 and _takes_tensor_cores(node, chip)
-            own = warpgroup_fragments(node, code.threads) if fast and wgmma else None
+            own = warpgroup_fragments(node, code.threads, wide) if fast and wide else None
             if not isinstance(own, Fragments):
-                self.notes += [f"no wgmma: {own}"] * bool(own)
-                own = fragments(node, code.threads, fast, by_rows or code.choices.by_rows)
+                self.notes += [f"no {wide.name}: {own}"] if own and wide else []
+                mma = chip.architecture.mma if fast else None
+                own = fragments(node, code.threads, mma, by_rows or code.choices.by_rows)
             self.products[node] = own
-        self.has_wgmma = any(own.by_warpgroups for own in self.products.values())
+        self.async_mma = wide if any(own.is_async for own in self.products.values()) else None
+        """The architecture's, if a product uses it."""
         for node in nodes:
             self._link(node)
         self._spread([(node.result, own.result) for node, own in self.products.items()])
@@ -207,8 +211,9 @@ class Layouts:
         return is_computed and value in self.chosen and self.chosen[value].provides(layout)
 
     def _stage(self, product: Node, own: Fragments) -> None:
-        for operand, layout in zip(product.operands, (own.left, own.right), strict=False):
-            may_be_held = own.on_tensor_cores and not (own.by_warpgroups and layout is own.right)
+        for side, layout in enumerate((own.left, own.right)):
+            operand = product.operands[side]
+            may_be_held = own.instruction and own.instruction.from_registers[side]
             if may_be_held and self._holds(operand, layout):
                 self.in_registers.add((operand, layout))
                 continue

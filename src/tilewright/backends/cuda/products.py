@@ -3,13 +3,7 @@
 from __future__ import annotations
 
 from tilewright.backends.cuda import spelling
-from tilewright.backends.cuda.fragments import (
-    BLOCK_DIGITS,
-    SCALAR_DEPTH,
-    Fragments,
-    matrix_rows,
-    per_word,
-)
+from tilewright.backends.cuda.fragments import SCALAR_DEPTH, matrix_rows, per_word
 from tilewright.backends.cuda.layouts import seen_by
 from tilewright.backends.cuda.moves import Access, at
 from tilewright.backends.cuda.values import Registers, Values
@@ -22,13 +16,6 @@ _MOST_HOISTED_WORDS = 32
 _MOST_UNROLLED_FMAS = 2048
 
 
-def emit_product(values: Values, node: Node) -> Registers:
-    own = values.layouts.products[node]
-    total = accumulator(values, node)
-    (_on_tensor_cores if own.on_tensor_cores else _by_threads)(values, node, own, total)
-    return Registers(total, own.result)
-
-
 def accumulator(values: Values, node: Node) -> str:
     type, layout = node.result.type, values.layouts.products[node].result
     starts = [values.reader(x, layout.moved(seen_by(x.type, type))) for x in node.operands[2:]]
@@ -39,7 +26,7 @@ def accumulator(values: Values, node: Node) -> str:
 def hoist_left_operand(values: Values, node: Node) -> None:
     """Keeps a small operand in registers through the loop that is about to start."""
     own, operand = values.layouts.products[node], node.operands[0]
-    if not own.on_tensor_cores or own.by_warpgroups:
+    if not own.instruction or own.is_async:
         return
     if (words := own.left.size // per_word(operand.type.dtype)) <= _MOST_HOISTED_WORDS:
         values.code.known[operand, own.left, "words"] = Operand(values, node, 0).words(0, words)
@@ -108,10 +95,11 @@ class Operand:
         return True
 
 
-def _on_tensor_cores(values: Values, node: Node, own: Fragments, total: str) -> None:
+def emit_mma(values: Values, node: Node) -> Registers:
+    own, total = values.layouts.products[node], accumulator(values, node)
     code, dtype = values.code, node.operands[0].type.dtype
     operands = [Operand(values, node, side) for side in (0, 1)]
-    blocks = own.result.registers[BLOCK_DIGITS:]
+    blocks = own.blocks
     inner, outer = len(primes(per_word(dtype))) + 2, len(primes(own.steps))
     step = code.indices.own("k", own.steps - 1) if own.steps > 1 else 0
     with code.block(f"TW_EACH(k, {own.steps})" * (own.steps > 1), only_reads=True):
@@ -133,9 +121,11 @@ def _on_tensor_cores(values: Values, node: Node, own: Fragments, total: str) -> 
             return f"tw_mma_{dtype}({at(code, total, 8 * i)}, {left}, {right});"
 
         code.line(code.each(own.result.size // 8, statement))
+    return Registers(total, own.result)
 
 
-def _by_threads(values: Values, node: Node, own: Fragments, total: str) -> None:
+def emit_fmas(values: Values, node: Node) -> Registers:
+    own, total = values.layouts.products[node], accumulator(values, node)
     code, dtype = values.code, node.result.type.dtype
     operands = [Operand(values, node, side) for side in (0, 1)]
     step = code.indices.own("k", own.steps - 1) if own.steps > 1 else 0
@@ -158,3 +148,4 @@ def _by_threads(values: Values, node: Node, own: Fragments, total: str) -> None:
             return f"{target} = {spelling.apply(ew.ADD, dtype, dtype, [target, product])};"
 
         code.line(code.each(own.result.size * SCALAR_DEPTH, statement))
+    return Registers(total, own.result)

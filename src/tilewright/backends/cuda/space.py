@@ -13,6 +13,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from tilewright import sym
+from tilewright.backends.cuda.architectures import MMA
 from tilewright.backends.cuda.fragments import fragments
 from tilewright.backends.cuda.lowering.nest_tiles import NestTiler, Tiling
 from tilewright.backends.cuda.lowering.tiles import PRODUCT, Chip, Choices, TileBuilder
@@ -31,7 +32,6 @@ _MOST_ELEMENTS = 16384
 _MOST_HELD = 64
 """The elements of a tile without a product that one thread may hold."""
 _MOST_STAGES = 8
-_HOPPER = 90
 
 
 def default_tiling(nest: Nest, chip: Chip) -> Tiling:
@@ -65,7 +65,7 @@ def pick_for_mesh(pick: Picker, loop: Node | None, chip: Chip, base: Choices) ->
         stages = pick.option("stages", AUTO, [AUTO, *range(1, _MOST_STAGES + 1)], [*range(1, 6)])
         choices = replace(choices, stages=_unless_auto(stages))
     if loop and any(node.op is MATMUL for node in loop.regions[0].walk()):
-        choices = _for_hopper(pick, chip, choices)
+        choices = _for_async_mma(pick, chip, choices)
     return _for_memory(pick, choices)
 
 
@@ -144,7 +144,7 @@ def operand_dtype(nest: Nest, chip: Chip) -> tuple[DType, bool]:
 def cover(rows: int, columns: int, warps: int, on_tensor_cores: bool, by_rows: bool) -> Cover:
     operands = [Value(TensorType.whole(DType.f16, shape)) for shape in ((rows, 16), (16, columns))]
     product = Node(PRODUCT, operands, {}, [TensorType.whole(DType.f32, (rows, columns))])
-    layout = fragments(product, warps * WARP, on_tensor_cores, by_rows).result
+    layout = fragments(product, warps * WARP, MMA if on_tensor_cores else None, by_rows).result
     return Cover(layout.cover(0), layout.cover(1), math.prod(d.size for d in layout.registers))
 
 
@@ -153,9 +153,9 @@ def products(nest: Nest) -> int:
 
 
 def stage_bytes(tile: Cover, depth: int, dtype: DType, count: int) -> int:
-    """At most, for `count` products. An instruction takes 32 bytes along the depth, and a row
-    is a multiple of 16."""
-    deep = -(-depth * dtype.itemsize // 32) * 32
+    """At most, for `count` products. Both sides are whole blocks of 16, and the depth is whole
+    instructions."""
+    deep = -(-depth * dtype.itemsize // MMA.depth_bytes) * MMA.depth_bytes
     return count * sum(-(-side // 16) * 16 * deep for side in (tile.rows, tile.columns))
 
 
@@ -186,9 +186,9 @@ def _for_matmul(pick: Picker, tiling: Tiling, chip: Chip, base: Choices) -> Choi
     why = f"each warp must have a part of the {m} × {n} tile that fits its registers"
     warps = _warps(pick, base, legal or [min(units, 8)], why)
     tile = cover(m, n, warps or 1, on_tensor_cores, by_rows)
-    grain, shared = 32 // dtype.itemsize, chip.shared_bytes
-    if chip.capability == _HOPPER:  # a warpgroup takes 64 rows, and its tiles are aligned
-        tile, shared = tile._replace(rows=-(-tile.rows // 64) * 64), shared - 2048
+    grain, shared = MMA.depth_bytes // dtype.itemsize, chip.shared_bytes
+    if wide := chip.architecture.async_mma:  # it takes whole groups of rows, from aligned tiles
+        tile, shared = tile._replace(rows=-(-tile.rows // wide.rows) * wide.rows), shared - 2048
     deepest = min(_LONGEST_SIDE, shared // stage_bytes(tile, grain, dtype, count) * grain)
     why = f"{chip.shared_bytes:,} bytes of shared memory hold a depth of {deepest}"
     k = _tile(
@@ -210,21 +210,23 @@ def _for_matmul(pick: Picker, tiling: Tiling, chip: Chip, base: Choices) -> Choi
         choices = replace(
             choices, group=pick.number("group", base.group, range(1, 65), ladder(1, 16))
         )
-    if on_tensor_cores and m > 32 and (warps or 4) % 4 == 0:
-        choices = _for_hopper(pick, chip, choices)
+    if on_tensor_cores and wide and m > wide.rows // 2 and (warps or 0) * WARP % wide.threads == 0:
+        choices = _for_async_mma(pick, chip, choices)
     return replace(choices, swizzles=pick.flag("swizzle", base.swizzles))
 
 
-def _for_hopper(pick: Picker, chip: Chip, choices: Choices) -> Choices:
+def _for_async_mma(pick: Picker, chip: Chip, choices: Choices) -> Choices:
     """Each of these gives way where the kernel's shape does not allow it."""
 
     def switch(name: str) -> bool | None:
         return {"yes": True, "no": False}.get(str(pick.option(name, AUTO, (AUTO, "no", "yes"))))
 
-    if chip.capability != _HOPPER:
+    architecture = chip.architecture
+    if not (wide := architecture.async_mma):
         return choices
-    if pick.option("instruction", "wgmma", ("wgmma", "mma")) == "mma":
+    if pick.option("instruction", wide.name, (wide.name, MMA.name)) == MMA.name:
         return replace(choices, wgmma=False)
-    if not pick.flag("tma", True):
+    if not (architecture.has_tma and pick.flag("tma", True)):
         return replace(choices, tma=False)
-    return replace(choices, persistent=switch("persistent"), cluster=switch("cluster"))
+    choices = replace(choices, persistent=switch("persistent"))
+    return replace(choices, cluster=switch("cluster") if architecture.has_clusters else None)

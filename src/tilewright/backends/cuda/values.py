@@ -196,7 +196,7 @@ class Values:
             )
         span = value.node.span if value.node else self.code.span
         tile, view = SharedTile.holding(self.name(value), value.type.dtype, room, order, span)
-        if self.layouts.has_wgmma:
+        if self.layouts.async_mma:
             tile.alignment = ENGINE_ALIGNMENT
         return tile, view, room
 

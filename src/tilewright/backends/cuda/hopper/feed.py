@@ -10,8 +10,8 @@ from __future__ import annotations
 from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
+from tilewright.backends.cuda.architectures import WARPGROUP
 from tilewright.backends.cuda.code import Code, Line, lines_of
-from tilewright.backends.cuda.fragments import WARPGROUP
 from tilewright.backends.cuda.hopper.tensor_maps import Box, Unsuitable, box_of
 from tilewright.backends.cuda.lowering.tiles import GLOBAL, PRODUCT
 from tilewright.backends.cuda.moves import Place
@@ -46,7 +46,7 @@ def fed_loops(
             ]
     for loop in (node for node in body.walk() if node.op is LOOP):
         products = (values.layouts.products.get(node) for node in loop.regions[0].nodes)
-        if not any(own and own.by_warpgroups for own in products):
+        if not any(own and own.is_async for own in products):
             continue
         loads = []
         for value in loads_ahead(values, loop, written):
@@ -103,7 +103,7 @@ class Trip:
             ring.stages,
         )
         (body,), layouts = loop.regions, values.layouts
-        products = [n for n in body.nodes if n.op is PRODUCT and layouts.products[n].by_warpgroups]
+        products = [n for n in body.nodes if n.op is PRODUCT and layouts.products[n].is_async]
         self.first, last = products[0], products[-1]
         self.turns: list[Line] = []
         self.tiles: list[SharedTile] = []

@@ -6,8 +6,8 @@ from collections.abc import Collection
 
 from tilewright import sym
 from tilewright.backends.cuda import spelling
+from tilewright.backends.cuda.architectures import WARPGROUP
 from tilewright.backends.cuda.code import Block, Code, Line, Statement
-from tilewright.backends.cuda.fragments import WARPGROUP
 from tilewright.backends.cuda.hopper.feed import Load, Ring
 from tilewright.backends.cuda.lowering.tiles import LET, global_view
 from tilewright.cost import work

@@ -5,8 +5,9 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from tilewright import sym
+from tilewright.backends.cuda.architectures import PTX_TYPES, WGMMA
 from tilewright.backends.cuda.code import Code
-from tilewright.backends.cuda.fragments import BLOCK_DIGITS, WARPGROUP_DIGITS, per_word
+from tilewright.backends.cuda.fragments import per_word
 from tilewright.backends.cuda.hopper.feed import Trip
 from tilewright.backends.cuda.layouts import seen_by
 from tilewright.backends.cuda.moves import at
@@ -14,29 +15,28 @@ from tilewright.backends.cuda.products import Operand, accumulator
 from tilewright.backends.cuda.shared import SharedTile
 from tilewright.backends.cuda.values import Registers, Values
 from tilewright.ir import DType, Node
-from tilewright.layout.threads import Digits, coordinate, count
+from tilewright.layout.threads import Digits, coordinate, count, primes
 from tilewright.sym import Int
-
-_TYPES = {DType.f16: "f16", DType.bf16: "bf16", DType.fp8e4m3: "e4m3", DType.fp8e5m2: "e5m2"}
 
 
 class _Form(NamedTuple):
     dtype: DType
     columns: int
-    turned: tuple[bool | None, bool]
+    transposed: tuple[bool | None, bool]
     """Whether each operand's depth is not its contiguous axis. None if it is in registers."""
 
     @property
     def name(self) -> str:
-        letters = "".join("r" if side is None else "t" if side else "s" for side in self.turned)
+        letters = "".join("r" if side is None else "t" if side else "s" for side in self.transposed)
         return f"tw_wgmma_{self.dtype}_n{self.columns}_{letters}"
 
     def definition(self) -> str:
-        size, type = self.columns // 2, _TYPES[self.dtype]
-        words = 4 if self.turned[0] is None else 1
+        size, type = self.columns // 2, PTX_TYPES[self.dtype]
+        words = 4 if self.transposed[0] is None else 1
         left = f"{{{_places(size, 4)}}}" if words == 4 else f"%{size}"
-        turns = "".join(f", {int(side)}" for side in self.turned if side is not None)
-        shape = f"m64n{self.columns}k{8 * per_word(self.dtype)}.f32.{type}.{type}"
+        flags = "".join(f", {int(side)}" for side in self.transposed if side is not None)
+        flags *= self.dtype.bits >= WGMMA.transposes_from
+        shape = f"{WGMMA.shape(self.dtype, self.columns)}.f32.{type}.{type}"
         own = ", ".join(f'"r"(a[{i}])' for i in range(4)) if words == 4 else '"l"(a)'
         kind = "const unsigned*" if words == 4 else "tw_matrix"
         return "\n".join([
@@ -44,7 +44,7 @@ class _Form(NamedTuple):
             f'  asm volatile("{{ .reg .pred p; setp.ne.b32 p, %{size + words + 1}, 0; "',
             f'    "wgmma.mma_async.sync.aligned.{shape} "',
             f'    "{{{_places(0, size)}}}, "',
-            f'    "{left}, %{size + words}, p, 1, 1{turns * (self.dtype.bits == 16)}; }}"',
+            f'    "{left}, %{size + words}, p, 1, 1{flags}; }}"',
             "    : " + ", ".join(f"TW_EIGHT(c + {i})" for i in range(0, size, 8)),
             f'    : {own}, "l"(b), "r"((int)adds) : "memory");',
             "}",
@@ -63,7 +63,7 @@ class _Shared:
         self.code, self.operand, self.place = code, operand, operand.place
         assert isinstance(self.place.view.buffer, SharedTile)
         self.tile = self.place.view.buffer
-        self.is_turned = self.place.view.strides[operand.depth] != 1
+        self.is_transposed = self.place.view.strides[operand.depth] != 1
         # Counting the warpgroup once for the warp lets the descriptors live in uniform registers.
         self.own_start = self.bytes(coordinate(groups, code.warpgroup, operand.own), 0)
 
@@ -75,7 +75,7 @@ class _Shared:
     def descriptor(self, own: Int, depth: Int) -> str:
         code, tile = self.code, self.tile
         moves = code.text(self.place.stage * tile.stage_stride + self.own_start)
-        across = tile.rows * tile.panel if self.is_turned else 16
+        across = tile.rows * tile.panel if self.is_transposed else 16
         fixed = f"{code.name(tile)} + {code.text(self.bytes(own, depth))}"
         return f"tw_describe<{tile.panel}, {across}>(shared, {moves}, {fixed})"
 
@@ -85,22 +85,21 @@ def emit_wgmma(values: Values, node: Node) -> Registers:
     rows, columns = node.result.type.rank - 2, node.result.type.rank - 1
     trip: Trip | None = code.known.get(Trip)
     left, right = (Operand(values, node, side) for side in (0, 1))
-    groups, blocks = own.result.threads[WARPGROUP_DIGITS:], own.result.registers[BLOCK_DIGITS:]
+    groups, blocks = own.result.threads[len(primes(WGMMA.threads)) :], own.blocks
     across = tuple(digit for digit in blocks if digit.dim == columns)
     down, size = blocks[len(across) :], 8 * count(across)
     first = _Shared(code, left, groups) if left.place else None
     second = _Shared(code, right, groups)
     words = "" if first else left.words(0, left.layout.size // per_word(dtype))
-    form = _Form(dtype, 2 * size, (first.is_turned if first else None, second.is_turned))
+    form = _Form(dtype, 2 * size, (first.is_transposed if first else None, second.is_transposed))
     code.helpers[form.name] = form.definition()
-    # Tensor cores keep fewer bits of an fp8 sum, so each product is added on in f32.
-    adds = len(node.operands) == 3 and dtype.bits == 16
+    adds = len(node.operands) == 3 and dtype.bits >= WGMMA.promotes_below
     name = values.name(node.result)
     total = accumulator(values, node) if adds else values.declare(name, DType.f32, own.result.size)
 
     def statement(j: Int) -> str:
         step, i = sym.floordiv(j, count(down)), sym.mod(j, count(down))
-        depth = step * 8 * per_word(dtype)
+        depth = step * (WGMMA.depth_bytes // dtype.itemsize)
         a = first.descriptor(coordinate(down, i, rows), depth) if first else at(code, words, 4 * j)
         keeps = "true" if adds else f"{code.text(step)} > 0"
         b = second.descriptor(0, depth)

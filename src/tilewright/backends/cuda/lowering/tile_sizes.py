@@ -90,7 +90,7 @@ def matmul_tile(
         return -(-blocks // chip.units) * (m * n + _LOAD_WEIGHT * (m + n)), m
 
     step = 64 // dtype.itemsize
-    is_doubled = not on_tensor_cores or (dtype.bits == 8 and chip.capability == 90)
+    is_doubled = not on_tensor_cores or chip.architecture.promotes(dtype)
     most = 128 * 256 // siblings // (1 + is_doubled)
     fitting = [
         (m, n)
@@ -101,7 +101,8 @@ def matmul_tile(
     m, n = min(fitting or [(16, 16)], key=cost)
     if on_tensor_cores and depth > step and 3 * stage_bytes(m, n, 2 * step) <= chip.shared_bytes:
         step *= 2
-        if chip.capability == 90 and depth >= 8 * step and stage_bytes(m, n, 2 * step) <= 49152:
+        is_small = depth >= 8 * step and stage_bytes(m, n, 2 * step) <= 49152
+        if chip.architecture.async_mma and is_small:
             step *= 2  # a small tile's trip is too short to hide its barriers
     return MatmulTile(m, n, min(step, -(-depth // 16) * 16))
 
@@ -110,7 +111,7 @@ def attention_tiles(chip: Chip, dtype: DType, width: int) -> Tiles:
     """Two stages of keys and values must fit, and the running sums must stay in registers."""
     if dtype.bits > 16:
         return Tiles(32, 32)
-    if chip.capability == 90 and width <= 128 and chip.shared_bytes >= 7 * 128 * 256:
+    if chip.architecture.async_mma and width <= 128 and chip.shared_bytes >= 7 * 128 * 256:
         return Tiles(128, 128)
     fits = 4 * 64 * width * dtype.itemsize <= chip.shared_bytes
     return Tiles(128 if width <= 128 else 64, 64 if fits and width <= 128 else 32)

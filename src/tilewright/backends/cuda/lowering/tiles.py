@@ -11,6 +11,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from tilewright import sym
+from tilewright.backends.cuda.architectures import Architecture, architecture_of
 from tilewright.ir import LOOP, Builder, DType, Function, Node, Op, Region, TensorType, Value
 from tilewright.ir.control import Statement
 from tilewright.lower.buffers import Guard, View, apply_view
@@ -44,13 +45,12 @@ class Chip:
     """For one block."""
     threads: int
 
+    @property
+    def architecture(self) -> Architecture:
+        return architecture_of(self.capability)
+
     def multiplies(self, dtype: DType, into: DType) -> bool:
-        """Whether tensor cores take these operands."""
-        if dtype in (DType.fp8e4m3, DType.fp8e5m2):
-            return self.capability >= 89
-        return dtype in (DType.f16, DType.bf16) or (
-            dtype in (DType.i8, DType.u8) and into is DType.i32
-        )
+        return self.architecture.takes(dtype, into)
 
 
 @dataclass(frozen=True)
@@ -62,7 +62,7 @@ class Choices:
     warps: int | None = None
     stages: int | None = None
     wgmma: bool | None = None
-    """This and those below need Hopper, and give way where a shape does not allow them."""
+    """This and the next three give way where the architecture or a shape does not allow them."""
     tma: bool | None = None
     """A producer warp loads the tiles through the copy engine."""
     persistent: bool | None = None

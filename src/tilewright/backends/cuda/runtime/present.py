@@ -4,7 +4,9 @@ from __future__ import annotations
 
 import re
 
+from tilewright.backends.cuda.architectures import architecture_of
 from tilewright.backends.cuda.runtime.device import Device
+from tilewright.ir import DType
 from tilewright.target import Figure, Target, load_target, target_names
 
 _ATTRIBUTES = {
@@ -16,10 +18,8 @@ _ATTRIBUTES = {
     "smem.unit_bytes": "MAX_SHARED_MEMORY_PER_MULTIPROCESSOR",
     "cache.bytes": "L2_CACHE_SIZE",
 }
-_DATA_CENTRE = (80, *range(90, 110))
 _PROFESSIONAL = re.compile(r"\b(pro|ada|[al]\d+[a-z]?)\b", re.IGNORECASE)
 """As in RTX PRO 6000, RTX 6000 Ada, RTX A6000, A10 and L4."""
-_FIRST_WITH_FP8 = 89
 
 
 def target_of(device: Device) -> Target:
@@ -31,7 +31,7 @@ def target_of(device: Device) -> Target:
     bandwidth = transfers * device.attribute("GLOBAL_MEMORY_BUS_WIDTH") / 8
     base = _nearest(device)
     scale = figures["chip.units"] * clock / (base.units * base.get("chip.clock_hz"))
-    has_fp8 = device.capability >= _FIRST_WITH_FP8
+    has_fp8 = architecture_of(device.capability).takes(DType.fp8e4m3)
     inherited = {k: x for k, x in base.figures.items() if has_fp8 or not k.startswith("matrix.fp8")}
     scaled = {
         key: Figure(figure.value * scale, f"scaled from {base.name} by SMs and clock")
@@ -62,6 +62,6 @@ def _nearest(device: Device) -> Target:
 def _kind(name: str, capability: int) -> str:
     """For each SM and clock, these kinds' tensor cores differ by factors of 2 to 16. A graphics
     chip sums in f32 at half the rate, unless it is sold for workstations and servers."""
-    if capability in _DATA_CENTRE:
+    if architecture_of(capability).is_data_centre:
         return "data centre"
     return "professional" if _PROFESSIONAL.search(name) else "consumer"

@@ -14,9 +14,9 @@ from typing import NamedTuple
 from tilewright.backends.cuda.program import CudaKernel
 from tilewright.backends.cuda.runtime.nvrtc import INSTALL, Binary
 from tilewright.errors import ToolchainError
+from tilewright.layout.threads import WARP
 from tilewright.target import Target
 
-_WARP = 32
 _QUARTERS = 4
 """An SM's registers are split among its four schedulers, and a warp lives in one."""
 _REGISTER_GRAIN = 256
@@ -47,19 +47,19 @@ def resources(binary: Binary, kernel: CudaKernel, target: Target) -> Resources:
     )
     limits = resident_blocks(kernel.threads, registers, kernel.shared_bytes, target)
     limit = min(limits, key=limits.__getitem__)
-    share = limits[limit] * _round_up(kernel.threads, _WARP) / _unit_threads(target)
+    share = limits[limit] * _round_up(kernel.threads, WARP) / _unit_threads(target)
     sizes = (kernel.shared_bytes, kernel.threads)
     return Resources(registers, stores, loads, stack, *sizes, limits[limit], share, limit)
 
 
 def resident_blocks(threads: int, registers: int, shared: int, target: Target) -> dict[str, int]:
     """How many blocks an SM could hold, by each of its limits."""
-    warps = _round_up(threads, _WARP) // _WARP
+    warps = _round_up(threads, WARP) // WARP
     quarter = int(target.get("rmem.bytes", 262144)) // 4 // _QUARTERS
-    warp_registers = _round_up(max(registers, 1) * _WARP, _REGISTER_GRAIN)
+    warp_registers = _round_up(max(registers, 1) * WARP, _REGISTER_GRAIN)
     unit_shared = int(target.get("smem.unit_bytes") or target.get("smem.bytes") + _SHARED_RESERVED)
     return {
-        "threads": _unit_threads(target) // _WARP // warps,
+        "threads": _unit_threads(target) // WARP // warps,
         "blocks": int(target.get("chip.blocks", 32)),
         "registers": quarter // warp_registers * _QUARTERS // warps,
         "shared memory": unit_shared // _round_up(shared + _SHARED_RESERVED, _SHARED_GRAIN),
