@@ -53,10 +53,9 @@ def backend(request):
 @pytest.fixture
 def nvrtc():
     """Skips the test without the cuda extra."""
-    from tilewright.backends.cuda.runtime.nvrtc import is_installed
+    from gpus import need_nvrtc
 
-    if not is_installed():
-        pytest.skip("needs NVRTC, from the cuda extra")
+    need_nvrtc()
 
 
 @pytest.fixture

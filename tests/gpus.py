@@ -23,7 +23,9 @@ ARCHITECTURES = {
 
 
 def need_nvrtc():
-    if not nvrtc.is_installed():
+    try:
+        nvrtc.version()
+    except tw.ToolchainError:
         pytest.skip("NVRTC is not installed")
 
 

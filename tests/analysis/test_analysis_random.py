@@ -3,13 +3,13 @@
 import json
 
 import pytest
+from counting import count
 from pricing import H200, spans
 from programs import normal
 from random_programs import random_program
 
 import tilewright as tw
 from tilewright.frontend import trace
-from tilewright.interp.counting import count
 
 SEEDS = range(45)
 SLACK_NS = 0.01

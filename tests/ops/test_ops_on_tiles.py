@@ -2,12 +2,12 @@
 
 import numpy as np
 import pytest
+from counting import count
 from op_harness import N, draw, run, same
 
 import tilewright as tw
 from tilewright import Mesh, Tensor, Topology, func, tf, tile
 from tilewright.frontend import trace
-from tilewright.interp.counting import count
 
 ROWS = 20
 

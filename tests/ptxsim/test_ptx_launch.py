@@ -105,8 +105,7 @@ def test_what_is_written_stays_initialized_until_it_is_forgotten():
     memory.forget(out.ctypes.data + 9, 1)
     fault = fault_of(LOAD, out, block=31, memory=memory)
     assert (fault.kind, "byte 9 of" in fault.message) == ("uninitialized", True)
-    memory.unmap(out.ctypes.data)
-    assert fault_of(LOAD, out, memory=memory).kind == "out of bounds"
+    assert fault_of(LOAD, out, memory=ptxsim.Memory()).kind == "out of bounds"
 
 
 def test_overlapping_and_read_only_ranges():
@@ -162,13 +161,13 @@ def test_a_warp_meets_again_after_a_loop_that_is_out_of_line():
     np.testing.assert_array_equal(out, np.arange(32))
     rows = {row.opcode: row for row in counts.by_instruction}
     store = rows["st.global.u32"]
-    assert (store.executions, store.global_write_sectors, store.ptx_line) == (
+    assert (store.instructions, store.global_write_sectors, store.ptx_line) == (
         2,
         8,
         line_of(ptx, "done:"),
     )
-    assert rows["add.u32"].executions == 2 * 31
-    assert sum(row.executions for row in counts.by_instruction) == counts.instructions
+    assert rows["add.u32"].instructions == 2 * 31
+    assert sum(row.instructions for row in counts.by_instruction) == counts.instructions
 
 
 def test_an_indexed_branch():

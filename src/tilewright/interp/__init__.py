@@ -1,6 +1,5 @@
-"""The reference meaning of programs, in NumPy. It can count what it executes."""
+"""The reference meaning of programs, in NumPy."""
 
-from tilewright.interp.counting import Counts, count
 from tilewright.interp.machine import run
 
-__all__ = ["Counts", "count", "run"]
+__all__ = ["run"]

@@ -39,10 +39,6 @@ class InstructionCounts(_Totals):
     file: str | None
     line: int | None
 
-    @property
-    def executions(self) -> int:
-        return self.instructions
-
 
 @dataclass(frozen=True)
 class Counts(_Totals):

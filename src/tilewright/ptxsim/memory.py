@@ -40,13 +40,6 @@ class Memory:
         flags = None if initialized else np.zeros(nbytes, np.uint8)
         self.buffers.append(Buffer(address, address + nbytes, name, writable, flags))
 
-    def unmap(self, address: int) -> None:
-        """Removes the latest range that starts at `address`."""
-        for buffer in reversed(self.buffers):
-            if buffer.start == address:
-                return self.buffers.remove(buffer)
-        raise ValueError(f"nothing is mapped at {address:#x}")
-
     def forget(self, address: int, nbytes: int) -> None:
         """Makes a read of these bytes a fault again, until they are written."""
         for buffer in self.buffers:

@@ -51,13 +51,6 @@ def version() -> tuple[int, int]:
     return major, minor
 
 
-def is_installed() -> bool:
-    try:
-        return bool(_library())
-    except ToolchainError:
-        return False
-
-
 @functools.cache
 def _library() -> tuple[Any, list[int]]:
     """The bindings, and what changes when NVRTC is replaced."""
