@@ -5,14 +5,13 @@ from __future__ import annotations
 import contextlib
 import math
 import os
-from collections.abc import Iterator
 from pathlib import Path
 
 from tilewright.analysis.units import show_bytes
 from tilewright.checking.blockwise import stored_bytes
 from tilewright.checking.dataflow import typical
 from tilewright.errors import ArgumentError, Span
-from tilewright.ir import CALL, Function, Value
+from tilewright.ir import Function, Value
 
 MOST_COMPILED, MOST_INTERPRETED = 1 << 50, 1 << 40
 """The elements of one value. More would take hours, even if they were never stored."""
@@ -41,7 +40,7 @@ def require_room(function: Function, result_copies: int, most_elements: int) -> 
             notes=[f"the largest is {_describe(largest)}"],
             help=_SMALLER,
         )
-    for value in (*body.params, *_values(function)):
+    for value in (*body.params, *(x for node in function.walk() for x in node.results)):
         if math.prod(max(1, typical(n)) for n in value.type.extents) > most_elements:
             raise ArgumentError(
                 f"a tensor is too large to run: {_describe(value)}",
@@ -49,16 +48,6 @@ def require_room(function: Function, result_copies: int, most_elements: int) -> 
                 span=_place(value, places) or function.span,
                 help=_SMALLER,
             )
-
-
-def _values(entry: Function) -> Iterator[Value]:
-    functions, seen = [entry], {entry}
-    for function in functions:
-        for node in function.body.walk():
-            yield from node.results
-            if node.op is CALL and (callee := node.attrs["callee"]) not in seen:
-                seen.add(callee)
-                functions.append(callee)
 
 
 def _place(value: Value, places: dict[Value, Span | None]) -> Span | None:

@@ -11,7 +11,8 @@ from numpy import ndarray
 from tilewright.errors import ArgumentError
 from tilewright.ir import Function
 from tilewright.lazy import Array
-from tilewright.runtime import arrays, conversion, direct, gradients
+from tilewright.runtime import arrays, conversion, destinations, direct, gradients
+from tilewright.runtime.destinations import Destination, check_writable
 from tilewright.runtime.memory import (
     address,
     dense_copy,
@@ -19,24 +20,15 @@ from tilewright.runtime.memory import (
     may_repeat_elements,
     overlap,
 )
-from tilewright.runtime.signature import Signature, Sizes
+from tilewright.runtime.signature import MOST_CACHED_SHAPES, Signature, Sizes
 
 Engine: TypeAlias = Callable[[list[Array], tuple[int, ...]], None]
 """Takes a dense buffer for each unbound parameter and each result, and the open dimensions."""
 
-_MAX_REMEMBERED_SIZES = 4096
 _MAX_RECENT_PLANS = 8
 
 
-class _Destination(NamedTuple):
-    """An array of the caller's that the call writes."""
-
-    value: Any
-    view: Array
-    label: str
-
-
-class _Familiar(NamedTuple):
+class _CachedCall(NamedTuple):
     """A call on dense tensors whose shapes and dtypes were accepted before."""
 
     plan: bytes
@@ -60,22 +52,19 @@ class Runnable:
         donated: frozenset[int] = frozenset(),
         aliases: Mapping[int, int] | None = None,
     ) -> None:
-        self._signature = signature = Signature(function, weights)
+        self._signature = signature = Signature(function, weights, donated, aliases)
         self._engine = engine
         self.kind = kind
         """That of the results, if no argument is an array."""
         self._parameters = signature.parameters
         self._returns_tuple = function.returns_tuple or len(function.body.results) != 1
         self._out_is_parameter = "out" in signature.names
-        slots = {parameter.position: at for at, parameter in enumerate(signature.parameters)}
-        self._donated = sorted(slots[position] for position in donated)
-        self._aliases = {result: slots[position] for result, position in (aliases or {}).items()}
-        self._sizes: dict[tuple[Any, ...], Sizes] = {}
+        self._donated, self._aliases = signature.donated, signature.aliases
         self._executable: direct.Entry | None = None
         self._direct: Callable[..., Any] = lambda plans, args, out: None
         self._plans: dict[tuple[int, ...], bytes | None] = {}
         self._recent_plans: tuple[bytes, ...] = ()
-        self._familiar: dict[Hashable, _Familiar] = {}
+        self._cached_calls: dict[Hashable, _CachedCall] = {}
         self._dense = arrays.Kind.dense
 
     def _call_directly(self, executable: direct.Entry) -> None:
@@ -97,8 +86,8 @@ class Runnable:
             return compiler.disable(Runnable.__call__)(self, *args, out=out, **keywords)
         if not keywords:
             found = out is None and self._dense and self._dense(args)
-            if found and (familiar := self._familiar.get(found[0])):
-                plan, makers, kind = familiar
+            if found and (cached := self._cached_calls.get(found[0])):
+                plan, makers, kind = cached
                 made, addresses = [], found[1]
                 for maker in makers:
                     made.append(result := args[maker] if isinstance(maker, int) else maker())
@@ -132,11 +121,10 @@ class Runnable:
                 kind = kind or (own if value.ndim or own is not arrays.NUMPY else None)
             views.append(value)
         kind = kind or self.kind
-        key = tuple([(view.shape, view.dtype) for view in views])
-        sizes = self._sizes.get(key) or self._remember(key, views)
-        if plan := self._recall(sizes, views):
+        sizes = self._signature.sizes(views)
+        if plan := self._plan_for(sizes, views):
             if kind.dense and outs is None:
-                self._familiarize(args, plan, sizes, kind)
+                self._cache_call(args, plan, sizes, kind)
             if (results := self._run_directly(plan, args, views, outs, sizes, kind)) is not None:
                 return results
         buffers = [view if is_dense(view) else dense_copy(view) for view in views]
@@ -155,24 +143,19 @@ class Runnable:
     def __repr__(self) -> str:
         return f"<{type(self).__name__.lower()} {self._signature}>"
 
-    def _remember(self, key: tuple[Any, ...], views: Sequence[Array]) -> Sizes:
-        if len(self._sizes) >= _MAX_REMEMBERED_SIZES:
-            self._sizes.clear()
-            self._plans.clear()
-            self._familiar.clear()
-        self._sizes[key] = sizes = self._signature.sizes(views)
-        return sizes
-
-    def _recall(self, sizes: Sizes, views: Sequence[Array]) -> bytes | None:
+    def _plan_for(self, sizes: Sizes, views: Sequence[Array]) -> bytes | None:
         """The plan for these sizes, if there is one. It joins the recent ones."""
         if sizes.dims not in self._plans:
+            if len(self._plans) >= MOST_CACHED_SHAPES:
+                self._plans.clear()
+                self._cached_calls.clear()
             self._plans[sizes.dims] = self._plan(sizes, views)
         plan = self._plans.get(sizes.dims)
         if plan and plan not in self._recent_plans:
             self._recent_plans = (plan, *self._recent_plans[: _MAX_RECENT_PLANS - 1])
         return plan
 
-    def _familiarize(
+    def _cache_call(
         self, args: Sequence[Any], plan: bytes, sizes: Sizes, kind: arrays.Kind
     ) -> None:
         if args and kind.dense and (found := kind.dense(args)):
@@ -180,7 +163,7 @@ class Runnable:
                 self._aliases[at] if at in self._aliases else kind.allocator(*result)
                 for at, result in enumerate(sizes.results)
             ]
-            self._dense, self._familiar[found[0]] = kind.dense, _Familiar(plan, makers, kind)
+            self._dense, self._cached_calls[found[0]] = kind.dense, _CachedCall(plan, makers, kind)
 
     def _plan(self, sizes: Sizes, views: Sequence[Array]) -> bytes | None:
         shapes = ((views[slot].shape, sizes.results[at][0]) for at, slot in self._aliases.items())
@@ -243,15 +226,9 @@ class Runnable:
             slot: _destination(args[slot], f"donated {self._parameters[slot].label}", views[slot])
             for slot in self._donated
         }
-        outs = {} if out is None else self._outs(out, sizes)
-        for slot, donor in donors.items():
-            _refuse_overlap(donor, [donors[other] for other in donors if other > slot])
-        for at, slot in self._aliases.items():
-            if (views[slot].shape, buffers[slot].dtype) == sizes.results[at]:
-                outs.setdefault(at, donors[slot])
-        for at, target in outs.items():
-            kept = [donors[slot] for other, slot in self._aliases.items() if other != at]
-            _refuse_overlap(target, kept + [outs[other] for other in outs if other > at])
+        given = () if out is None else self._signature.outs(out)
+        outs = {at: _destination(value, label) for at, value, label in given}
+        outs = destinations.of_results(self._signature, sizes, outs, donors, overlap)
         for slot in donors:
             for other, buffer in enumerate(buffers):
                 if other not in donors and overlap(buffers[slot], buffer):
@@ -276,13 +253,6 @@ class Runnable:
                 target.view[...] = results[at]
         return [outs[at].value if at in outs else kind.wrap(x) for at, x in enumerate(results)]
 
-    def _outs(self, values: Sequence[Any], sizes: Sizes) -> dict[int, _Destination]:
-        outs = {}
-        for at, value, label in self._signature.outs(values):
-            outs[at] = _destination(value, label)
-            self._signature.check_out(at, outs[at].view, label, sizes)
-        return outs
-
 
 def _is_free(array: Array, buffers: Sequence[Array]) -> bool:
     """Whether the array is dense, and clear of these dense buffers."""
@@ -299,24 +269,10 @@ def _written(value: Any, view: Array | None = None) -> Array:
     return value if type(value) is ndarray else _destination(value, "", view).view
 
 
-def _destination(value: Any, label: str, view: Array | None = None) -> _Destination:
+def _destination(value: Any, label: str, view: Array | None = None) -> Destination[Array]:
     own_view, kind = conversion.view_of(value, label)
     view = own_view if view is None else view
-    if not view.flags.writeable or (kind is arrays.NUMPY and not isinstance(value, ndarray)):
-        raise ArgumentError(f"{label} is read-only", help="pass a copy that can be written")
-    if may_repeat_elements(view):
-        raise ArgumentError(
-            f"{label} cannot be written: some of its elements share memory, as in a broadcast",
-            help="pass a contiguous copy",
-        )
+    is_writable = view.flags.writeable and (kind is not arrays.NUMPY or isinstance(value, ndarray))
+    check_writable(label, is_writable=is_writable, repeats_elements=may_repeat_elements(view))
     kind.before_write(value, label)
-    return _Destination(value, view, label)
-
-
-def _refuse_overlap(first: _Destination, others: Sequence[_Destination]) -> None:
-    for second in others:
-        if overlap(first.view, second.view):
-            raise ArgumentError(
-                f"{first.label} and {second.label} share memory, and the call writes both",
-                help="pass separate arrays",
-            )
+    return Destination(value, view, label)

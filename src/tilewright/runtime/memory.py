@@ -6,7 +6,6 @@ import ctypes
 import math
 import mmap
 import sys
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -15,25 +14,15 @@ from tilewright.lazy import Array
 
 ALIGNMENT = 64
 LEAST_FOR_HUGE_PAGES = 4 << 20
-
-
-def _address_reader() -> Callable[[Array], int]:
-    """`array.ctypes.data` costs over a microsecond. NumPy's C ABI puts the same pointer first in
-    the object, where reading it costs a tenth of that."""
-    pointer_at, header = ctypes.c_size_t.from_address, object.__basicsize__
-
-    def read_field(array: Array) -> int:
-        return pointer_at(id(array) + header).value
-
-    probe = np.zeros(2)[1:]
-    if sys.implementation.name == "cpython" and read_field(probe) == probe.ctypes.data:
-        return read_field
-    return lambda array: int(array.ctypes.data)
-
-
-address = _address_reader()
 _BYTE = np.dtype(np.uint8)
 _libc = ctypes.CDLL(None)
+_pointer_at, _OBJECT_HEADER = ctypes.c_size_t.from_address, object.__basicsize__
+
+
+def address(array: Array) -> int:
+    """`array.ctypes.data` costs over a microsecond. NumPy's C ABI puts the same pointer first in
+    the object, where reading it costs a tenth of that."""
+    return _pointer_at(id(array) + _OBJECT_HEADER).value
 
 
 def allocate(shape: tuple[int, ...], dtype: Any) -> Array:

@@ -14,6 +14,7 @@ from tilewright.runtime import arrays, conversion, dims
 from tilewright.runtime.memory import native_dtype
 from tilewright.sym import Var
 
+MOST_CACHED_SHAPES = 4096
 _NUMBERS = (bool, int, float)
 
 
@@ -107,11 +108,23 @@ def require_dims(function: Function, known: Collection[Var]) -> None:
 class Signature:
     """A function as its caller sees it: without the parameters that weights are bound to."""
 
-    def __init__(self, function: Function, weights: Mapping[int, Array]) -> None:
+    def __init__(
+        self,
+        function: Function,
+        weights: Mapping[int, Array],
+        donated: Iterable[int] = (),
+        aliases: Mapping[int, int] | None = None,
+    ) -> None:
         self.function, self.weights = function, weights
         every = parameters(function)
         self.parameters = [p for p in every if p.position not in weights]
         self.names = [p.name for p in self.parameters]
+        slots = {parameter.position: at for at, parameter in enumerate(self.parameters)}
+        self.donated = sorted(slots[position] for position in donated)
+        """By slot, which is a place in `parameters`."""
+        self.aliases = {result: slots[position] for result, position in (aliases or {}).items()}
+        """The slot of the donated argument in which a result is left."""
+        self._sizes: dict[tuple[Any, ...], Sizes] = {}
         self._weights = [(every[position], array) for position, array in weights.items()]
         require_dims(function, sym.free_vars(p.type.stored_shape for p in every))
 
@@ -130,6 +143,14 @@ class Signature:
         return (*args, *(keywords[name] for name in wanted))
 
     def sizes(self, views: Sequence[Array]) -> Sizes:
+        key = tuple([(view.shape, view.dtype) for view in views])
+        if (sizes := self._sizes.get(key)) is None:
+            if len(self._sizes) >= MOST_CACHED_SHAPES:
+                self._sizes.clear()
+            sizes = self._sizes[key] = self._solve(views)
+        return sizes
+
+    def _solve(self, views: Sequence[Array]) -> Sizes:
         values = dims_from([*self._weights, *zip(self.parameters, views, strict=True)])
         require_dims(self.function, values)
         return Sizes(

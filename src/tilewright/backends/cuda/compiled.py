@@ -17,7 +17,6 @@ from tilewright.ir import Function
 from tilewright.lazy import Array
 from tilewright.runtime.arrays import Kind
 from tilewright.runtime.call import Runnable
-from tilewright.runtime.signature import Signature
 
 if TYPE_CHECKING:
     from tilewright.backends.cuda.runtime.simulated import CallCounts
@@ -69,13 +68,13 @@ class OnGpu(_ForGpu):
     ) -> None:
         runner = self._set_up(code, function, donated)
         loader = Loader(code, self._binary.cubin, weights)
-        self._on_device = DeviceCall(Signature(function, weights), runner, loader, donated)
 
         def run(buffers: list[Array], dims: tuple[int, ...]) -> None:
             with DeviceQueue(loader, current_device(), LEGACY_STREAM) as queue:
                 runner.run_on_host_arrays(queue, buffers, dims, queue.loaded.weights)
 
         super().__init__(function, run, weights, kind, donated, code.program.aliases)
+        self._on_device = DeviceCall(self._signature, runner, loader)
 
     def _run(self, args: tuple[Any, ...], outs: tuple[Any, ...] | None) -> Sequence[Any]:
         """If any array is on a GPU, the results are there too."""

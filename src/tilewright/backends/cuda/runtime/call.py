@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -13,13 +12,12 @@ from tilewright.backends.cuda.runtime.loaded import DeviceQueue, Loader
 from tilewright.backends.cuda.runtime.runner import Runner
 from tilewright.backends.cuda.runtime.shortcut import Shortcut
 from tilewright.errors import ArgumentError
-from tilewright.runtime import memory
+from tilewright.runtime import destinations, memory
+from tilewright.runtime.destinations import Destination, check_writable
 from tilewright.runtime.signature import Signature, Sizes
 
-_MOST_REMEMBERED = 4096
 
-
-class _Given(NamedTuple):
+class _Argument(NamedTuple):
     """A value of the caller's. It has no kind if it is not on a GPU."""
 
     value: Any
@@ -27,42 +25,31 @@ class _Given(NamedTuple):
     kind: Kind | None
 
 
-class _Destination(NamedTuple):
-    value: Any
-    label: str
-    view: View
-
-
 class DeviceCall:
-    """Parameters go by slot: their place among those that have no weight."""
-
-    def __init__(
-        self, signature: Signature, runner: Runner, loader: Loader, donated: frozenset[int]
-    ) -> None:
+    def __init__(self, signature: Signature, runner: Runner, loader: Loader) -> None:
         self._signature, self._runner, self._loader = signature, runner, loader
-        slots = {parameter.position: at for at, parameter in enumerate(signature.parameters)}
-        self._donated = sorted(slots[position] for position in donated)
-        self._aliases = {at: slots[position] for at, position in runner.program.aliases.items()}
+        self._donated, self._aliases = signature.donated, signature.aliases
         self._shortcut = Shortcut(runner, loader)
-        self._sizes: dict[tuple[Any, ...], Sizes] = {}
 
     def __call__(self, args: Sequence[Any], outs: tuple[Any, ...] | None) -> Sequence[Any]:
         """Takes a value for each parameter. One of them, or of `outs`, is on a GPU."""
         if outs != () and (done := self._shortcut.run(args, outs or ())) is not None:
             return done
         parameters = self._signature.parameters
-        given = [_Given(x, p.label, kind_of(x)) for x, p in zip(args, parameters, strict=True)]
-        wanted = {} if outs is None else self._wanted(outs)
+        given = [_Argument(x, p.label, kind_of(x)) for x, p in zip(args, parameters, strict=True)]
+        named = () if outs is None else self._signature.outs(outs)
+        wanted = {at: _Argument(x, label, kind_of(x)) for at, x, label in named}
         queue, streams = self._queue_for([*given, *wanted.values()])
         with queue:
             _join(queue, streams)
             views = [self._view(slot, each, queue.handle) for slot, each in enumerate(given)]
-            sizes = self._sizes_of(views)
+            sizes = self._signature.sizes(views)
             donors = {
                 slot: _destination(given[slot], f"donated {given[slot].label}", queue.handle)
                 for slot in self._donated
             }
-            targets = self._targets(wanted, donors, sizes, queue.handle)
+            targets = {at: _destination(x, x.label, queue.handle) for at, x in wanted.items()}
+            targets = destinations.of_results(self._signature, sizes, targets, donors, _overlap)
             buffers = [self._buffer(slot, view, donors, queue) for slot, view in enumerate(views)]
             results = [
                 self._result(at, sizes, targets.get(at), buffers, queue)
@@ -81,10 +68,7 @@ class DeviceCall:
                 for at, result in enumerate(results)
             ]
 
-    def _wanted(self, outs: Sequence[Any]) -> dict[int, _Given]:
-        return {at: _Given(x, label, kind_of(x)) for at, x, label in self._signature.outs(outs)}
-
-    def _queue_for(self, given: Sequence[_Given]) -> tuple[DeviceQueue, set[int | None]]:
+    def _queue_for(self, given: Sequence[_Argument]) -> tuple[DeviceQueue, set[int | None]]:
         """A queue on the first array's device and stream, and the streams of all the arrays."""
         found = [(each, each.kind) for each in given if each.kind]
         first, kind = found[0]
@@ -101,7 +85,7 @@ class DeviceCall:
         queue = DeviceQueue(self._loader, device(ordinal), stream or LEGACY_STREAM, kind)
         return queue, {stream, *rest}
 
-    def _view(self, slot: int, given: _Given, stream: int) -> Any:
+    def _view(self, slot: int, given: _Argument, stream: int) -> Any:
         """A `View`, or a NumPy array for a value on the host."""
         parameter = self._signature.parameters[slot]
         if given.kind is None:
@@ -112,42 +96,8 @@ class DeviceCall:
             error.span = parameter.span
             raise
 
-    def _sizes_of(self, views: Sequence[Any]) -> Sizes:
-        key = tuple([(view.shape, view.dtype) for view in views])
-        if (sizes := self._sizes.get(key)) is None:
-            if len(self._sizes) >= _MOST_REMEMBERED:
-                self._sizes.clear()
-            sizes = self._sizes[key] = self._signature.sizes(views)
-        return sizes
-
-    def _targets(
-        self,
-        wanted: Mapping[int, _Given],
-        donors: Mapping[int, _Destination],
-        sizes: Sizes,
-        stream: int,
-    ) -> dict[int, _Destination]:
-        """The caller's array in which each result must end up, if there is one."""
-        targets = {at: _destination(each, each.label, stream) for at, each in wanted.items()}
-        for at, (_, label, view) in targets.items():
-            self._signature.check_out(at, view, label, sizes)
-        for at, slot in self._aliases.items():
-            if (donors[slot].view.shape, donors[slot].view.dtype) == sizes.results[at]:
-                targets.setdefault(at, donors[slot])
-        pairs = [*itertools.combinations(donors.values(), 2)]
-        pairs += itertools.combinations(targets.values(), 2)
-        for at, slot in self._aliases.items():
-            pairs += [(target, donors[slot]) for other, target in targets.items() if other != at]
-        for first, second in pairs:
-            if _overlap(first.view, second.view):
-                raise ArgumentError(
-                    f"{first.label} and {second.label} share memory, and the call writes both",
-                    help="pass separate arrays",
-                )
-        return targets
-
     def _buffer(
-        self, slot: int, view: Any, donors: Mapping[int, _Destination], queue: DeviceQueue
+        self, slot: int, view: Any, donors: Mapping[int, Destination[View]], queue: DeviceQueue
     ) -> View:
         if not isinstance(view, View):
             dense = view if memory.is_dense(view) else memory.dense_copy(view)
@@ -160,7 +110,7 @@ class DeviceCall:
         self,
         at: int,
         sizes: Sizes,
-        target: _Destination | None,
+        target: Destination[View] | None,
         buffers: Sequence[View],
         queue: DeviceQueue,
     ) -> View:
@@ -177,8 +127,8 @@ class DeviceCall:
         self,
         at: int,
         result: View,
-        target: _Destination | None,
-        donors: Mapping[int, _Destination],
+        target: Destination[View] | None,
+        donors: Mapping[int, Destination[View]],
         queue: DeviceQueue,
     ) -> Any:
         if target is None:
@@ -205,22 +155,17 @@ def _join(queue: DeviceQueue, streams: set[int | None]) -> None:
             queue.cu.cuStreamSynchronize(stream)
 
 
-def _destination(given: _Given, label: str, stream: int) -> _Destination:
+def _destination(given: _Argument, label: str, stream: int) -> Destination[View]:
     if given.kind is None:
         raise ArgumentError(
             f"{label} is not on the GPU, as other arrays of this call are",
             help="move it to the GPU, or pass only arrays in the CPU's memory",
         )
     view = view_of(given.kind, given.value, stream, label)
-    if not view.is_writable:
-        raise ArgumentError(f"{label} is read-only", help="pass a copy that can be written")
-    if not view.is_dense and memory.may_repeat_elements(view.outline()):
-        raise ArgumentError(
-            f"{label} cannot be written: some of its elements share memory, as in a broadcast",
-            help="pass a contiguous copy",
-        )
+    repeats = not view.is_dense and memory.may_repeat_elements(view.outline())
+    check_writable(label, is_writable=view.is_writable, repeats_elements=repeats)
     given.kind.before_write(given.value, label)
-    return _Destination(given.value, label, view)
+    return Destination(given.value, view, label)
 
 
 def _overlap(first: View, second: View) -> bool:

@@ -10,9 +10,7 @@ from tilewright.backends.cuda.runtime.device import device
 from tilewright.backends.cuda.runtime.loaded import DeviceQueue, Loader
 from tilewright.backends.cuda.runtime.runner import Runner
 from tilewright.errors import ArgumentError
-from tilewright.runtime.signature import Sizes
-
-_MOST_REMEMBERED = 4096
+from tilewright.runtime.signature import MOST_CACHED_SHAPES, Sizes
 
 
 class Shortcut:
@@ -25,7 +23,7 @@ class Shortcut:
     def accept(self, values: Sequence[Any], sizes: Sizes) -> None:
         """`values` are the arguments of a call that was right, then any arrays of its `out`."""
         if isinstance(kind := kind_of(values[0]), TorchKind) and (found := kind.plain(values)):
-            if len(self._accepted) >= _MOST_REMEMBERED:
+            if len(self._accepted) >= MOST_CACHED_SHAPES:
                 self._accepted.clear()
             self._accepted[found[0]] = sizes
 
