@@ -22,11 +22,12 @@ from tilewright.checking.dataflow import typical
 from tilewright.checking.rounding import inner_roundings
 from tilewright.ir import CALL, Evaluate, Function, Node, Op, Region, Value
 from tilewright.lazy import Array
+from tilewright.ops.blocks import ASSEMBLE
 from tilewright.ops.matmul import Matmul
 from tilewright.ops.numerics import convert
 from tilewright.ops.reduce import MEAN, Reduction
+from tilewright.ops.slicing import INSERT
 from tilewright.schedule.inline import inline
-from tilewright.schedule.streaming.windows import Axis, Label, operand_labels
 
 Perturb: TypeAlias = Callable[[Node, list[Array]], list[Array]]
 """Changes the operands that an op is about to get."""
@@ -115,8 +116,8 @@ class _Rewriter:
 
 
 def _has_windows(node: Node) -> bool:
-    rank = node.results[0].type.rank if node.results else 0
-    return operand_labels(node, (0,) * rank) is not None
+    """An insert writes in place, and an assembly is the work of several units."""
+    return node.op not in (INSERT, ASSEMBLE) and node.op.indexing(node) is not None
 
 
 def _group(root: Node, deferred: Mapping[Node, int]) -> list[Node]:
@@ -153,21 +154,12 @@ class _Step(NamedTuple):
 def _step(node: Node, wanted: _Axes, is_last: bool) -> _Step:
     """The windows that give the `wanted` one, or a wider one if the op needs an axis whole. The
     axes that the last node sums over are axes of the block too, after those of its result."""
-    rank, axes = len(wanted), [*wanted]
-    operands: list[list[int | None]] = [[None] * x.type.rank for x in node.operands]
-    for dim, axis in enumerate(wanted):
-        probe: list[Label] = [Axis.ROWS if at == dim else 0 for at in range(rank)]
-        labels = operand_labels(node, tuple(probe)) or ()
-        if not any(Axis.ROWS in each for each in labels):
-            axes[dim] = None
-        for own, each in zip(operands, labels, strict=False):
-            if Axis.ROWS in (trailing := each[len(each) - len(own) :]):
-                own[trailing.index(Axis.ROWS)] = axis
-    for own, each in zip(operands, operand_labels(node, (0,) * rank) or (), strict=True):
-        summed = [at - len(each) for at, label in enumerate(each) if label is Axis.KEYS]
-        for axis, dim in enumerate(summed if is_last else (), rank):
-            own[dim] = axis
-    return _Step(node, tuple(axes), [*map(tuple, operands)])
+    maps, rank = node.op.indexing(node), len(wanted)
+    assert maps
+    named = {axis.loop for axes in maps.operands for axis in axes}
+    axes = tuple(axis if dim in named else None for dim, axis in enumerate(wanted))
+    summed = (axis if is_last else None for axis in range(rank, rank + maps.reduced))
+    return _Step(node, axes, maps.pull((*axes, *summed), None))
 
 
 class _Blockwise(Op):

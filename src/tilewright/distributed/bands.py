@@ -12,10 +12,10 @@ from typing import NamedTuple
 
 from tilewright import sym
 from tilewright.distributed.host import COLLECTIVE, Kind, fills_new_tensor
-from tilewright.distributed.signatures import signature
 from tilewright.ir import READ_INDEX, Node, Region, Storage, Value
 from tilewright.layout import Layout, MeshAxis
 from tilewright.ops.matmul import MATMUL
+from tilewright.ops.slicing import INSERT
 from tilewright.sym import Int
 
 
@@ -82,10 +82,10 @@ def _is_plain(node: Node) -> bool:
 
 def operand_dims(node: Node, dim: int) -> list[int | None] | None:
     """The axis of each operand that goes with this axis of the result, if the op passes it on."""
-    labels = signature(node) if _is_plain(node) else None
-    if labels is None or labels.results[dim] is None:
+    maps = node.op.indexing(node) if _is_plain(node) and node.op is not INSERT else None
+    if maps is None:
         return None
-    dims = [own.index(dim) if dim in own else None for own in labels.operands]
+    dims = [own.index(dim) if dim in own else None for own in maps.cut_by]
     pairs = zip(node.operands, dims, strict=True)
     extents = {x.type.extents[at] for x, at in pairs if at is not None}
     return dims if extents == {node.result.type.extents[dim]} else None

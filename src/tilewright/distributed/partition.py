@@ -1,7 +1,7 @@
 """Rewrites a program over a mesh of devices as one device's work on its own shards.
 
 Shardings flow forward from the parameters and from each `reshard`. An op runs on the shards of its
-operands wherever its signature allows, and a collective goes in wherever it does not.
+operands wherever its indexing allows, and a collective goes in wherever it does not.
 """
 
 from __future__ import annotations
@@ -24,20 +24,29 @@ from tilewright.distributed.shards import (
     nothing,
     shard_type,
 )
-from tilewright.distributed.signatures import NORMALIZATIONS, Signature, signature
 from tilewright.errors import ProgramError
 from tilewright.ir import DType, Function, Node, Region, TensorType, Value
 from tilewright.ir.control import control_axes
+from tilewright.ir.indexing import IndexingMaps
 from tilewright.layout import varying_axes
 from tilewright.ops import elementwise as ew
 from tilewright.ops import reduce
 from tilewright.ops.blocks import ASSEMBLE
 from tilewright.ops.composite import Composite, expansion
 from tilewright.ops.generate import EMPTY, FILL
+from tilewright.ops.norms import Normalization
 from tilewright.ops.reshard import RESHARD
 from tilewright.ops.slicing import INSERT
 from tilewright.ops.views import RESHAPE, WINDOW
-from tilewright.schedule.cuts import Cut, Cuts, along, moved, part_starts
+from tilewright.schedule.cuts import (
+    Cut,
+    Cuts,
+    along,
+    moved,
+    numbered,
+    part_starts,
+    reduced_in_parts,
+)
 from tilewright.schedule.inline import open_meshes
 from tilewright.schedule.prune import prune
 from tilewright.sym import Int, VarKind
@@ -134,16 +143,16 @@ class _Partitioner(Resharder):
         if op is RESHAPE:
             return self.reshaped(node)
         held = [self.shards[x].sharding for x in node.operands]
-        labels = signature(node)
+        maps = op.indexing(node)
         if isinstance(op, Composite) and any(own != WHOLE for own in held):
-            is_cut_across = op in NORMALIZATIONS and any(
+            is_cut_across = isinstance(op, Normalization) and any(
                 cut.dim in node.attrs["dims"] for cut in held[0].cuts
             )
-            if labels is None or is_cut_across:
+            if maps is None or is_cut_across:
                 return self.expanded(node)
-        if labels is None:
+        if maps is None:
             return [*map(Shard, self.rewrite(node, [*map(self.fit, node.operands)]))]
-        return self.labelled(node, labels, held)
+        return self.indexed(node, maps, held)
 
     def retype(self, type: TensorType) -> TensorType:
         return shard_type(type, ())
@@ -159,34 +168,21 @@ class _Partitioner(Resharder):
         self.nodes(primitives)
         return [self.shards[result] for result in primitives.results]
 
-    def labelled(self, node: Node, labels: Signature, held: Sequence[Sharding]) -> list[Shard]:
-        cuts = rules.chosen_cuts(node, labels, held, self.apart(node))
+    def indexed(self, node: Node, maps: IndexingMaps, held: Sequence[Sharding]) -> list[Shard]:
+        cuts = rules.chosen_cuts(node, maps, held, self.apart(node))
         terms = rules.kept_terms(node, held, self.apart(node) | axes_of(cuts))
         operands = [
-            self.fit(x, Sharding(rules.numbered(cuts, own), partial))
-            for x, own, partial in zip(node.operands, labels.operands, terms, strict=True)
+            self.fit(x, Sharding(numbered(cuts, own), partial))
+            for x, own, partial in zip(node.operands, maps.cut_by, terms, strict=True)
         ]
-        kept = rules.numbered(cuts, labels.results)
+        kept = numbered(cuts, range(node.results[0].type.rank))
         across, partial = axes_of(cuts) - axes_of(kept), Axes().union(*terms)
         if across and isinstance(node.op, reduce.Reduction):
-            return [Shard(self.reduced(node, operands[0], across), Sharding(kept, partial))]
+            total = reduced_in_parts(
+                self.emit, node, operands, lambda x, op: self.all_reduce(x, across, op)
+            )
+            return [Shard(total, Sharding(kept, partial))]
         return self.apply(node, operands, Sharding(kept, partial | across))
-
-    def reduced(self, node: Node, x: Value, across: Axes) -> Value:
-        """Floats cross in f32, so that the result is rounded once."""
-        op, dims, dtype = node.op, node.attrs["dims"], node.result.type.dtype
-        assert isinstance(op, reduce.Reduction)
-        wide = DType.f32 if dtype.is_float else dtype
-        own = self.emit(
-            reduce.SUM if op is reduce.MEAN else op, self.emit(ew.CAST, x, dtype=wide), dims=dims
-        )
-        combine = {reduce.MEAN: reduce.SUM, reduce.ABS_MAX: reduce.MAX}.get(op, op)
-        total = self.all_reduce(own, across, combine)
-        if op is reduce.MEAN:
-            count = sym.product(node.operands[0].type.extents[dim] for dim in dims)
-            value = float(count) if isinstance(count, int) else count
-            total = self.emit(ew.DIV, total, self.scalar(value, wide))
-        return self.emit(ew.CAST, total, dtype=dtype)
 
     def resharded(self, node: Node) -> Shard:
         (source,), type = node.operands, node.result.type

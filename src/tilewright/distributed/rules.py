@@ -7,29 +7,17 @@ from collections.abc import Sequence
 from tilewright import sym
 from tilewright.distributed.mesh import Axes, meets
 from tilewright.distributed.shards import Sharding, joined
-from tilewright.distributed.signatures import Labels, Signature
 from tilewright.ir import Node, TensorType
+from tilewright.ir.indexing import IndexingMaps
 from tilewright.layout import Split
-from tilewright.ops import elementwise as ew
-from tilewright.ops import reduce
-from tilewright.ops.blocks import ASSEMBLE
-from tilewright.ops.gather import GATHER
-from tilewright.ops.join import CONCAT, REPEAT
-from tilewright.ops.matmul import MATMUL
+from tilewright.ops.elementwise import CAST
 from tilewright.schedule.cuts import Cuts, along, even_cuts, moved
 from tilewright.sym import Int
 from tilewright.sym.bounds import exact_quotient
 
-_LINEAR = (ew.ADD, ew.SUB, ew.NEG, reduce.SUM, reduce.MEAN, ASSEMBLE, CONCAT, REPEAT)
 
-
-def numbered(cuts: Cuts, labels: Labels) -> Cuts:
-    """Cuts of labels as cuts of the axes that have them."""
-    return moved(cuts, lambda label: labels.index(label) if label in labels else None)
-
-
-def chosen_cuts(node: Node, labels: Signature, held: Sequence[Sharding], apart: Axes) -> Cuts:
-    """The cuts of an op's labels. Where operands differ the first wins, but even cuts win over
+def chosen_cuts(node: Node, maps: IndexingMaps, held: Sequence[Sharding], apart: Axes) -> Cuts:
+    """The cuts of an op's loops. Where operands differ the first wins, but even cuts win over
     those that a reshape left, because a weight is cut evenly and should stay where it is."""
 
     def is_uneven(at: int) -> bool:
@@ -37,24 +25,20 @@ def chosen_cuts(node: Node, labels: Signature, held: Sequence[Sharding], apart: 
         return held[at].cuts != even_cuts(node.operands[at].type.shape, splits)
 
     order = sorted(range(len(held)), key=is_uneven)
-    return joined((moved(held[at].cuts, labels.operands[at].__getitem__) for at in order), apart)
+    return joined((moved(held[at].cuts, maps.cut_by[at].__getitem__) for at in order), apart)
 
 
 def kept_terms(node: Node, held: Sequence[Sharding], taken: Axes) -> list[Axes]:
     """For each operand, the axes along which the op takes it as a term of a sum."""
-    op, none = node.op, [Axes()] * len(held)
     terms = [own.without(taken).partial for own in held]
     first = next((at for at, axes in enumerate(terms) if axes), None)
-    if first is None:
-        return none
-    if op in _LINEAR:
-        rest = (axis for axes in terms for axis in axes if not meets(axis, terms[first]))
-        return [terms[first].union(rest) if len(held) == 2 else terms[first]] * len(held)
-    is_float = all(x.type.dtype.is_float for x in (node.operands[0], node.results[0]))
-    in_first = op.is_view or op in (ew.DIV, GATHER) or (op is ew.CAST and is_float)
-    if op in (ew.MUL, MATMUL) or (first == 0 and in_first):
-        none[first] = terms[first]
-    return none
+    wraps = node.op is CAST and not node.operands[0].type.dtype.is_float
+    if first is None or wraps:
+        return [Axes()] * len(held)
+    group, kept = node.op.linear_with(first, node.attrs), terms[first]
+    if len(held) == 2 and 1 in group:
+        kept = kept.union(axis for axis in terms[1] if not meets(axis, kept))
+    return [kept if at in group else Axes() for at in range(len(held))]
 
 
 def regrouped(node: Node, held: Cuts) -> tuple[Cuts, Cuts]:

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import sys
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from tilewright import sym
 from tilewright.errors import InternalError, Span
+from tilewright.ir.indexing import AxisKind, IndexingMaps, OperandAxis, aligned
 from tilewright.ir.interface import Interface
 from tilewright.ir.types import TensorType
 from tilewright.ir.work import Work
@@ -18,15 +20,21 @@ from tilewright.sym import Int, Var
 
 Attrs: TypeAlias = Mapping[str, Any]
 Evaluate: TypeAlias = Callable[[Int], int]
+EVERY_OPERAND = range(sys.maxsize)
 
 
 class Op:
-    """What every operation provides: its result types, its reference meaning and its cost."""
+    """What every operation provides: its types, meaning, cost, indexing and linearity."""
 
     is_view = False
     """Its result names elements of its first operand, and takes no memory."""
     has_effect = False
     """It must run even if nothing uses its results."""
+    along: AxisKind | None = None
+    """If its operands broadcast against its results: the kind of the axes that its attribute `dim`
+    or `dims` names, if any. That is then all of its `indexing`."""
+    linear: Sequence[Container[int]] = ()
+    """Groups of operands. With the others fixed, it is linear in those of a group together."""
 
     def __init__(self, name: str) -> None:
         self.name = name
@@ -43,6 +51,18 @@ class Op:
 
     def work(self, node: Node) -> Work:
         return Work()
+
+    def indexing(self, node: Node) -> IndexingMaps | None:
+        """None if it needs all of each operand, or if only its expansion can tell."""
+        if self.along is None:
+            return None
+        dims = node.attrs.get("dims", [node.attrs["dim"]] if "dim" in node.attrs else ())
+        others, result = dict.fromkeys(dims, OperandAxis(self.along)), node.results[0].type
+        return IndexingMaps([aligned(x.type, result, others) for x in node.operands])
+
+    def linear_with(self, operand: int, attrs: Attrs) -> Container[int]:
+        """The group of `linear` that has this operand, or an empty one."""
+        return next((group for group in self.linear if operand in group), ())
 
     def merges(self, attrs: Attrs) -> frozenset[MeshAxis]:
         """The mesh axes whose units all contribute to one result."""

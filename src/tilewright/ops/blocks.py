@@ -12,7 +12,8 @@ from dataclasses import replace
 
 from tilewright import sym
 from tilewright.errors import ProgramError
-from tilewright.ir import Attrs, Builder, Op, TensorType, Value
+from tilewright.ir import Attrs, Builder, Node, Op, TensorType, Value
+from tilewright.ir.indexing import IndexingMaps, keeping
 from tilewright.layout import Block, MeshAxis, Split, varying_axes
 from tilewright.ops import specs, views
 
@@ -20,8 +21,15 @@ from tilewright.ops import specs, views
 class Assemble(Op):
     """Joins the units' tensors along `block.dim` into one that is split along `block.axis`."""
 
+    linear = ((0,),)
+
     def infer(self, operands: Sequence[TensorType], attrs: Attrs) -> tuple[TensorType, ...]:
         return (_assembled(operands[0], attrs["block"]),)
+
+    def indexing(self, node: Node) -> IndexingMaps:
+        source = node.operands[0].type
+        kept = {dim: dim for dim in range(source.rank) if dim != node.attrs["block"].dim}
+        return IndexingMaps([keeping(source, kept)])
 
     def merges(self, attrs: Attrs) -> frozenset[MeshAxis]:
         return frozenset((attrs["block"].axis,))

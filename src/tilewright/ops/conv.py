@@ -11,6 +11,7 @@ from typing import Any
 from tilewright import sym
 from tilewright.errors import ProgramError
 from tilewright.ir import Attrs, Builder, Count, DType, Evaluate, Node, TensorType, Value, Work
+from tilewright.ir.indexing import IndexingMaps, keeping
 from tilewright.ir.types import show_shape
 from tilewright.lazy import Array, np
 from tilewright.ops import blocks, shapes, specs, views
@@ -61,6 +62,10 @@ class _Conv2d(Composite):
             total += filters @ seen.reshape(batch, groups, depth, total.shape[-1])
         total = total.reshape(batch, channels, *size)
         return (convert(total + bias[0][:, None, None] if bias else total, type.dtype),)
+
+    def indexing(self, node: Node) -> IndexingMaps:
+        image, *others = (operand.type for operand in node.operands)
+        return IndexingMaps([keeping(image, {0: 0}), *(keeping(type, {}) for type in others)])
 
     def work(self, node: Node) -> Work:
         result, weight = node.result.type, node.operands[1].type

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -21,6 +21,7 @@ from tilewright.ir import (
     Value,
     Work,
 )
+from tilewright.ir.indexing import AxisKind
 from tilewright.lazy import Array, np
 from tilewright.ops import blocks, numerics, shapes
 from tilewright.ops.generate import constant, default_dtype
@@ -33,6 +34,8 @@ class Elementwise(Op):
     """`unit` is the class that it is counted in; `alu` means a flop, or an integer op.
     `is_costly` marks an op that is worth storing rather than computing twice."""
 
+    along = AxisKind.PARALLEL
+
     def __init__(
         self,
         name: str,
@@ -41,6 +44,7 @@ class Elementwise(Op):
         *,
         unit: str = "alu",
         is_costly: bool = False,
+        linear: Sequence[Container[int]] = (),
         remedy: str = "",
     ) -> None:
         super().__init__(name)
@@ -48,6 +52,7 @@ class Elementwise(Op):
         self.accepts = accepts
         self.unit = unit
         self.is_costly = is_costly or unit == "special"
+        self.linear = linear
         self.remedy = remedy
 
     def __call__(self, b: Builder, *operands: Operand, **attrs: Any) -> Value:
@@ -89,6 +94,9 @@ class Elementwise(Op):
 class _Cast(Elementwise):
     def result_dtype(self, dtypes: Sequence[DType], attrs: Attrs) -> DType:
         return DType.from_name(attrs["dtype"])
+
+    def linear_with(self, operand: int, attrs: Attrs) -> Container[int]:
+        return super().linear_with(operand, attrs) if attrs["dtype"].is_float else ()
 
 
 class _Reinterpret(_Cast):
@@ -153,10 +161,10 @@ _MOST_MULTIPLIED = 8
 _INTEGER_DIVISION = 'use `//` on integers, or convert first with `tf.cast(x, "f32")`'
 _FLOAT_DIVISION = "on floats, use `tf.floor(a / b)`"
 
-ADD = Elementwise("add", "add")
-SUB = Elementwise("sub", "subtract")
-MUL = Elementwise("mul", "multiply")
-DIV = Elementwise("div", "divide", FLOATS, is_costly=True, remedy=_INTEGER_DIVISION)
+ADD = Elementwise("add", "add", linear=[(0, 1)])
+SUB = Elementwise("sub", "subtract", linear=[(0, 1)])
+MUL = Elementwise("mul", "multiply", linear=[(0,), (1,)])
+DIV = Elementwise("div", "divide", FLOATS, is_costly=True, linear=[(0,)], remedy=_INTEGER_DIVISION)
 FLOOR_DIV = Elementwise(
     "floor_div", "floor_divide", INTEGERS, is_costly=True, remedy=_FLOAT_DIVISION
 )
@@ -183,7 +191,7 @@ BINARY = (
 
 NOT = Elementwise("logical_not", "logical_not", BOOLS, unit="predicate")
 BIT_NOT = Elementwise("bitwise_not", "invert", INTEGERS)
-NEG = Elementwise("neg", "negative")
+NEG = Elementwise("neg", "negative", linear=[(0,)])
 ABS = Elementwise("abs", "abs")
 SIGN = Elementwise("sign", "sign")
 SQUARE = Elementwise("square", "square")
@@ -218,7 +226,7 @@ GELU_ERF = Elementwise(
 )
 POW = Elementwise("pow", lambda x, y: np.float_power(x, y), FLOATS, unit="special")
 CLAMP = Elementwise("clamp", lambda x, low, high: np.minimum(np.maximum(x, low), high))
-CAST = _Cast("cast", lambda x: x, ANY)
+CAST = _Cast("cast", lambda x: x, ANY, linear=[(0,)])
 REINTERPRET = _Reinterpret("reinterpret", lambda x: x, NUMBERS)
 WHERE = _Select("where", "where", ANY, unit="select")
 

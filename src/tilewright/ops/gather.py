@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 from dataclasses import replace
 
 from tilewright import sym
 from tilewright.errors import ExecutionError, ProgramError
 from tilewright.ir import Attrs, Builder, DType, Evaluate, Node, Op, TensorType, Value, Work
+from tilewright.ir.indexing import AxisKind, IndexingMaps, keeping
 from tilewright.ir.types import show_shape
 from tilewright.lazy import Array, np
 from tilewright.ops import blocks, shapes, specs, views
@@ -35,6 +36,8 @@ class Gather(Indexing):
     """Slice `i` along `dim` is slice `index[i]` of the first operand. With `in_range`, the
     indices are known to be so, and compiled code does not check them."""
 
+    linear: Sequence[Container[int]] = ((0,),)
+
     def infer(self, operands: Sequence[TensorType], attrs: Attrs) -> tuple[TensorType, ...]:
         table, index = operands
         dim = attrs["dim"]
@@ -50,6 +53,11 @@ class Gather(Indexing):
         check_index_array(index, table.shape[dim])
         return (np.take(table, index.astype(np.int64), axis=dim),)
 
+    def indexing(self, node: Node) -> IndexingMaps:
+        (table, index), dim = (x.type for x in node.operands), node.attrs["dim"]
+        kept = {at: at for at in range(table.rank) if at != dim}
+        return IndexingMaps([keeping(table, kept), keeping(index, {0: dim})])
+
     def work(self, node: Node) -> Work:
         result = node.result.type
         return Work(reads=(result, node.operands[1].type), writes=(result,))
@@ -57,6 +65,8 @@ class Gather(Indexing):
 
 class _GatherOrFill(Gather, Composite):
     """An index out of range gives a slice of `fill`."""
+
+    linear = ()
 
     def evaluate(
         self, node: Node, operands: Sequence[Array], number: Evaluate
@@ -86,6 +96,8 @@ class _GatherOrFill(Gather, Composite):
 
 class _TakeAlong(Indexing, Composite):
     """An element is the first operand's at the same place, but at `index` along `dim`."""
+
+    along = AxisKind.GATHERED
 
     def infer(self, operands: Sequence[TensorType], attrs: Attrs) -> tuple[TensorType, ...]:
         (table, index), dim = operands, attrs["dim"]

@@ -7,6 +7,8 @@ from dataclasses import replace
 
 from tilewright.errors import ProgramError
 from tilewright.ir import Attrs, Builder, Evaluate, Node, TensorType, Value, Work
+from tilewright.ir.indexing import AxisKind
+from tilewright.ir.nodes import EVERY_OPERAND
 from tilewright.ir.types import show_shape
 from tilewright.lazy import Array, np
 from tilewright.ops import blocks, shapes, specs, views
@@ -19,6 +21,9 @@ from tilewright.sym import Int
 
 class _Concat(Composite):
     """The valid elements of each operand follow those of the one before, along `dim`."""
+
+    along = AxisKind.GATHERED
+    linear = (EVERY_OPERAND,)
 
     def infer(self, operands: Sequence[TensorType], attrs: Attrs) -> tuple[TensorType, ...]:
         dim = attrs["dim"]
@@ -49,6 +54,9 @@ class _Concat(Composite):
 
 
 class _Repeat(Composite):
+    along = AxisKind.GATHERED
+    linear = ((0,),)
+
     def infer(self, operands: Sequence[TensorType], attrs: Attrs) -> tuple[TensorType, ...]:
         dim, repeats = attrs["dim"], attrs["repeats"]
         capacity, extent = shapes.axis_of(operands[0], dim)

@@ -20,6 +20,7 @@ from tilewright.ir import (
     Value,
     Work,
 )
+from tilewright.ir.indexing import AxisKind, IndexingMaps, OperandAxis, aligned
 from tilewright.ir.types import show_shape
 from tilewright.layout import Block
 from tilewright.lazy import Array, np
@@ -31,6 +32,8 @@ from tilewright.ops.reduce import reduce
 
 class Matmul(Op):
     """`[..., M, K]` by `[..., K, N]`, summed in f32 or, for integers, in `dtype`."""
+
+    linear = ((0,), (1,))
 
     def space(self, left: TensorType, right: TensorType) -> TensorType:
         """The `[..., M, N, K]` products."""
@@ -72,6 +75,12 @@ class Matmul(Op):
         if dtype.is_float:
             return np.matmul(widen(left), widen(right))
         return np.matmul(convert(left, dtype), convert(right, dtype))
+
+    def indexing(self, node: Node) -> IndexingMaps:
+        result = node.result.type
+        depth = OperandAxis(AxisKind.REDUCED, result.rank)
+        sides = zip(node.operands, (result.rank - 1, result.rank - 2), strict=True)
+        return IndexingMaps([aligned(x.type, result, {dim: depth}) for x, dim in sides], 1)
 
     def work(self, node: Node) -> Work:
         left, right = (operand.type for operand in node.operands)

@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from tilewright.errors import ProgramError
 from tilewright.ir import Attrs, Builder, Count, DType, Evaluate, Node, TensorType, Value, Work
+from tilewright.ir.indexing import AxisKind
 from tilewright.ir.types import show_shape
 from tilewright.lazy import Array, np
 from tilewright.ops import blocks, shapes, specs, views
@@ -16,8 +17,10 @@ from tilewright.ops.numerics import convert, widen
 from tilewright.ops.reduce import reduce
 
 
-class _Normalization(Composite):
+class Normalization(Composite):
     """Rescales the first operand by statistics over `dims`. Other operands broadcast against it."""
+
+    along = AxisKind.SCANNED
 
     def infer(self, operands: Sequence[TensorType], attrs: Attrs) -> tuple[TensorType, ...]:
         for operand in operands:
@@ -53,7 +56,7 @@ def _mean(array: Array, dims: tuple[int, ...]) -> Array:
     return array.sum(axis=dims, keepdims=True) / np.prod([array.shape[dim] for dim in dims])
 
 
-class _Softmax(_Normalization):
+class _Softmax(Normalization):
     def count(self, space: TensorType) -> Count:
         return Count("flop", space)
 
@@ -80,7 +83,7 @@ class _LogSoftmax(_Softmax):
         return ew.SUB(b, below, ew.LOG(b, reduce(b, ew.EXP(b, below), attrs["dims"], kind="sum")))
 
 
-class _RmsNorm(_Normalization):
+class _RmsNorm(Normalization):
     def reference(self, operands: Sequence[Array], attrs: Attrs) -> Array:
         x, weight = operands
         return x / np.sqrt(_mean(x * x, attrs["dims"]) + attrs["eps"]) * weight
@@ -91,7 +94,7 @@ class _RmsNorm(_Normalization):
         return ew.MUL(b, ew.MUL(b, x, ew.RSQRT(b, ew.ADD(b, power, attrs["eps"]))), weight)
 
 
-class _LayerNorm(_Normalization):
+class _LayerNorm(Normalization):
     def reference(self, operands: Sequence[Array], attrs: Attrs) -> Array:
         x, weight, bias = operands
         centred = x - _mean(x, attrs["dims"])

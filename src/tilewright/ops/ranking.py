@@ -8,6 +8,7 @@ from dataclasses import replace
 from tilewright import sym
 from tilewright.errors import ProgramError
 from tilewright.ir import Attrs, Builder, Count, DType, Evaluate, Node, TensorType, Value, Work
+from tilewright.ir.indexing import AxisKind
 from tilewright.lazy import Array, np
 from tilewright.ops import blocks, gather, selection, shapes, specs, views
 from tilewright.ops import elementwise as ew
@@ -20,6 +21,8 @@ from tilewright.sym import Int
 
 class _ArgExtreme(Composite):
     """The position along `dim` of the maximum or minimum, which NaN always is."""
+
+    along = AxisKind.SCANNED
 
     def infer(self, operands: Sequence[TensorType], attrs: Attrs) -> tuple[TensorType, ...]:
         (type,) = operands
@@ -45,6 +48,8 @@ class _ArgExtreme(Composite):
 
 class _TopK(Composite):
     """The `k` largest or smallest along `dim`, in order, and their positions. NaN is largest."""
+
+    along = AxisKind.SCANNED
 
     def infer(self, operands: Sequence[TensorType], attrs: Attrs) -> tuple[TensorType, ...]:
         (type,), dim, k = operands, attrs["dim"], attrs["k"]

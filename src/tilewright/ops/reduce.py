@@ -8,6 +8,7 @@ from dataclasses import replace
 
 from tilewright.errors import ProgramError, choose_from
 from tilewright.ir import Attrs, Builder, Count, DType, Evaluate, Node, Op, TensorType, Value, Work
+from tilewright.ir.indexing import AxisKind, IndexingMaps, OperandAxis, aligned
 from tilewright.lazy import Array, np
 from tilewright.ops import blocks, shapes, specs, views
 from tilewright.ops import elementwise as ew
@@ -37,6 +38,7 @@ class Reduction(Op):
         self.combine = combine
         self.identity = identity
         self.accepts = accepts
+        self.linear = [(0,)] if combine is ew.ADD else []
 
     def infer(self, operands: Sequence[TensorType], attrs: Attrs) -> tuple[TensorType, ...]:
         (type,) = operands
@@ -66,6 +68,14 @@ class Reduction(Op):
             result = result / np.prod([x.shape[dim] for dim in dims])
         return result
 
+    def indexing(self, node: Node) -> IndexingMaps:
+        """An axis of one element takes no loop."""
+        source, result, dims = node.operands[0].type, node.result.type, reduced_dims(node)
+        others = dict.fromkeys(node.attrs["dims"], OperandAxis(AxisKind.SCANNED))
+        for loop, dim in enumerate(dims, result.rank):
+            others[dim] = OperandAxis(AxisKind.REDUCED, loop)
+        return IndexingMaps([aligned(source, result, others)], len(dims))
+
     def over(self, b: Builder, x: Value, dims: tuple[int, ...]) -> Value:
         """As passes emit it: a kernel has no loop to reduce along where every axis is a unit."""
         if all(map(x.type.is_unit, dims)):
@@ -76,6 +86,10 @@ class Reduction(Op):
         space = node.operands[0].type
         count = Count("flop" if space.dtype.is_float else "integer", space)
         return Work((count,), (space,), (node.result.type,))
+
+
+def reduced_dims(node: Node) -> list[int]:
+    return [dim for dim in node.attrs["dims"] if not node.operands[0].type.is_unit(dim)]
 
 
 SUM = Reduction("reduce_sum", ew.ADD, lambda dtype: 0, shapes.NUMBERS)

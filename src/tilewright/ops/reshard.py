@@ -8,6 +8,7 @@ from dataclasses import replace
 from tilewright import sym
 from tilewright.errors import ProgramError
 from tilewright.ir import Attrs, Builder, Evaluate, Node, Op, Storage, TensorType, Value, Work
+from tilewright.ir.indexing import AxisKind
 from tilewright.ir.types import show_shape
 from tilewright.layout import Layout, Split
 from tilewright.lazy import Array
@@ -19,6 +20,9 @@ from tilewright.sym import Int
 class Reshard(Op):
     """The operand in `storage`, cut by `splits`, with room for `shape`. A sum stays unfinished
     along `partial`."""
+
+    along = AxisKind.PARALLEL
+    linear = ((0,),)
 
     def infer(self, operands: Sequence[TensorType], attrs: Attrs) -> tuple[TensorType, ...]:
         (type,) = operands

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 
 from tilewright import sym
 from tilewright.ir import Attrs, Builder, Count, DType, Evaluate, Node, TensorType, Value, Work
+from tilewright.ir.indexing import AxisKind
 from tilewright.lazy import Array, np
 from tilewright.ops import blocks, shapes, specs, views
 from tilewright.ops import elementwise as ew
@@ -20,6 +21,8 @@ _RUN = 16
 
 
 class _CumulativeSum(Composite):
+    along = AxisKind.SCANNED
+
     def infer(self, operands: Sequence[TensorType], attrs: Attrs) -> tuple[TensorType, ...]:
         return (operands[0],)
 

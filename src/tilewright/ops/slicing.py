@@ -10,6 +10,7 @@ from typing import Any
 from tilewright import sym
 from tilewright.errors import ProgramError
 from tilewright.ir import Attrs, Builder, Evaluate, Node, Op, Storage, TensorType, Value, Work
+from tilewright.ir.indexing import IndexingMaps, keeping
 from tilewright.ir.types import show_shape
 from tilewright.layout import MeshAxis, varying_axes
 from tilewright.lazy import Array
@@ -27,6 +28,8 @@ class Insert(Op):
     `shared` all write into one tensor. With `masks`, it is no op of the user's: it only keeps the
     rest of a carried value."""
 
+    linear = ((0, 1),)
+
     def infer(self, operands: Sequence[TensorType], attrs: Attrs) -> tuple[TensorType, ...]:
         shapes.same_dtype("insert_slice", [operand.dtype for operand in operands])
         return (operands[0],)
@@ -41,6 +44,12 @@ class Insert(Op):
             update
         )
         return (result,)
+
+    def indexing(self, node: Node) -> IndexingMaps:
+        target, update = (operand.type for operand in node.operands)
+        spans = enumerate(zip(node.attrs["offsets"], update.shape, strict=True))
+        kept = {dim: dim for dim, span in spans if span == (0, target.shape[dim])}
+        return IndexingMaps([keeping(target, kept)] * 2)
 
     def work(self, node: Node) -> Work:
         if node.attrs.get("masks"):

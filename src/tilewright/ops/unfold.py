@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from tilewright import sym
 from tilewright.ir import Attrs, Builder, Evaluate, Node, Op, TensorType, Value, Work
+from tilewright.ir.indexing import IndexingMaps, keeping
 from tilewright.lazy import Array, np
 from tilewright.ops import views
 from tilewright.ops.numerics import convert
@@ -29,6 +30,16 @@ class Walk(NamedTuple):
 class _Mapped(Op):
     def infer(self, operands: Sequence[TensorType], attrs: Attrs) -> tuple[TensorType, ...]:
         return (replace(operands[0].unplaced(), shape=attrs["shape"], extents=attrs["extents"]),)
+
+    def indexing(self, node: Node) -> IndexingMaps:
+        source, result, walks = node.operands[0].type, node.result.type, node.attrs["walks"]
+        walked, kept = [walk.dim for walk in walks], {}
+        for at, (dim, step) in enumerate(walks):
+            old, new = (dim, at) if self is UNFOLD else (at, dim)
+            is_plain = (walked.count(dim), step, node.attrs["starts"][dim]) == (1, 1, 0)
+            if is_plain and source.extents[old] == result.extents[new]:
+                kept[old] = new
+        return IndexingMaps([keeping(source, kept)])
 
 
 class Unfold(_Mapped):

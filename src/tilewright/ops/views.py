@@ -8,15 +8,19 @@ from dataclasses import replace
 from tilewright import sym
 from tilewright.errors import InternalError
 from tilewright.ir import Attrs, Builder, Evaluate, Node, Op, TensorType, Value, Work
+from tilewright.ir.indexing import AxisKind, IndexingMaps, keeping
 from tilewright.lazy import Array, np
 from tilewright.sym import Int
 
 
-class Window(Op):
+class _View(Op):
+    is_view = True
+    linear = ((0,),)
+
+
+class Window(_View):
     """`extents` elements along each axis, from `starts`, `steps` apart. With `block`, it is a
     unit's own block of a split tensor. With `local`, it is a tensor of the unit's own."""
-
-    is_view = True
 
     def infer(self, operands: Sequence[TensorType], attrs: Attrs) -> tuple[TensorType, ...]:
         layout = operands[0].layout
@@ -35,6 +39,11 @@ class Window(Op):
         attrs = node.attrs
         index = window_index(operands[0], attrs["starts"], attrs["extents"], attrs["steps"], number)
         return (operands[0][index],)
+
+    def indexing(self, node: Node) -> IndexingMaps:
+        moves = enumerate(zip(node.attrs["starts"], node.attrs["steps"], strict=True))
+        kept = {dim: dim for dim, move in moves if move == (0, 1)}
+        return IndexingMaps([keeping(node.operands[0].type, kept)])
 
 
 def window_index(
@@ -55,11 +64,9 @@ def window_index(
     return (*slices, ...)
 
 
-class Permute(Op):
+class Permute(_View):
     """Result axis `i` is the operand's axis `dims[i]`, or a new unit axis for None. Axes left out
     have one element. With `copies`, the program as written moves the data."""
-
-    is_view = True
 
     def infer(self, operands: Sequence[TensorType], attrs: Attrs) -> tuple[TensorType, ...]:
         return (operands[0].taking(attrs["dims"]),)
@@ -72,16 +79,18 @@ class Permute(Op):
         shape = [*map(number, node.result.type.extents)]
         return (operands[0].transpose(kept + dropped).reshape(shape),)
 
+    def indexing(self, node: Node) -> IndexingMaps:
+        kept = {dim: at for at, dim in enumerate(node.attrs["dims"]) if dim is not None}
+        return IndexingMaps([keeping(node.operands[0].type, kept)])
+
     def work(self, node: Node) -> Work:
         moved = (node.result.type,) if node.attrs.get("copies") else ()
         return Work(reads=moved, writes=moved)
 
 
-class Reshape(Op):
+class Reshape(_View):
     """The same elements in row-major order. Each of `groups` pairs a run of the operand's axes
     with the run of the result's that holds the same elements."""
-
-    is_view = True
 
     def infer(self, operands: Sequence[TensorType], attrs: Attrs) -> tuple[TensorType, ...]:
         shape = attrs["shape"]
@@ -98,11 +107,21 @@ class Reshape(Op):
     ) -> tuple[Array, ...]:
         return (operands[0].reshape([*map(number, node.attrs["extents"])]),)
 
+    def indexing(self, node: Node) -> IndexingMaps:
+        source, result, kept = node.operands[0].type, node.result.type, {}
+        for olds, news in node.attrs["groups"]:
+            if len(olds) + len(news) > 2:
+                olds = [dim for dim in olds if not source.is_unit(dim)]
+                news = [dim for dim in news if not result.is_unit(dim)]
+            if len(olds) == len(news) == 1:
+                kept[olds[0]] = news[0]
+        return IndexingMaps([keeping(source, kept)])
 
-class Expand(Op):
+
+class Expand(_View):
     """Repeats unit axes."""
 
-    is_view = True
+    along = AxisKind.PARALLEL
 
     def infer(self, operands: Sequence[TensorType], attrs: Attrs) -> tuple[TensorType, ...]:
         return (replace(operands[0], shape=attrs["shape"], extents=attrs["extents"]),)
@@ -113,10 +132,8 @@ class Expand(Op):
         return (np.broadcast_to(operands[0], [*map(number, node.attrs["extents"])]),)
 
 
-class Strided(Op):
+class Strided(_View):
     """Element `[i, j]` is element `i * strides[0] + j * strides[1]` of a vector that has it."""
-
-    is_view = True
 
     def infer(self, operands: Sequence[TensorType], attrs: Attrs) -> tuple[TensorType, ...]:
         return (TensorType.whole(operands[0].dtype, attrs["shape"]),)

@@ -19,11 +19,11 @@ from tilewright.ops.elementwise import CAST, Elementwise
 from tilewright.ops.gather import GATHER
 from tilewright.ops.generate import FILL, IOTA
 from tilewright.ops.matmul import MATMUL
-from tilewright.ops.reduce import Reduction
+from tilewright.ops.reduce import Reduction, reduced_dims
 from tilewright.ops.slicing import INSERT
 from tilewright.ops.unfold import FOLD, UNFOLD
 from tilewright.ops.views import EXPAND, PERMUTE, RESHAPE, WINDOW
-from tilewright.schedule.kernel import KERNEL, AxisMap, Space, operand_maps, reduced_dims
+from tilewright.schedule.kernel import KERNEL, AxisMap, Space, operand_maps
 from tilewright.sym import Int
 
 _MOST_NODES = 96

@@ -7,12 +7,8 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from tilewright.ir import Attrs, Node, Op, TensorType
-from tilewright.ops.gather import GATHER
-from tilewright.ops.matmul import MATMUL
-from tilewright.ops.reduce import Reduction
 from tilewright.ops.slicing import INSERT
-from tilewright.ops.unfold import UNFOLD
-from tilewright.ops.views import PERMUTE, RESHAPE
+from tilewright.ops.unfold import FOLD
 from tilewright.sym import Int
 
 AxisMap: TypeAlias = tuple[int | None, ...]
@@ -53,27 +49,10 @@ def final_insert(node: Node) -> Node | None:
 
 def operand_maps(node: Node, own: AxisMap, reduced: Sequence[int]) -> list[AxisMap]:
     """How a node that is indexed by `own` indexes each of its operands."""
-    types = [operand.type for operand in node.operands]
-    maps: list[Sequence[int | None]] = [own] * len(types)
-    if node.op is PERMUTE:
-        dims = node.attrs["dims"]
-        maps = [[own[dims.index(dim)] if dim in dims else None for dim in range(types[0].rank)]]
-    elif isinstance(node.op, Reduction):
-        summed = dict(zip(reduced_dims(node), reduced, strict=True))
-        maps = [[summed.get(dim, axis) for dim, axis in enumerate(own)]]
-    elif node.op is MATMUL:
-        depth = reduced[0] if reduced else None
-        maps = [[*own[:-1], depth], [*own[:-2], depth, own[-1]]]
-    elif node.op in (UNFOLD, RESHAPE):
-        maps = [[None] * types[0].rank]
-    elif node.op is GATHER:
-        dim = node.attrs["dim"]
-        maps = [[*own[:dim], None, *own[dim + 1 :]], [own[dim]]]
+    writes = node.op in (INSERT, FOLD)  # the loops then run over what it writes
+    maps = None if writes else node.op.indexing(node)
+    loops = maps.pull((*own, *reduced), None) if maps else [own] * len(node.operands)
     return [
-        tuple(None if type.is_unit(dim) else axes[dim - type.rank] for dim in range(type.rank))
-        for type, axes in zip(types, maps, strict=True)
+        tuple(None if x.type.is_unit(dim) else loop for dim, loop in enumerate(axes))
+        for x, axes in zip(node.operands, loops, strict=True)
     ]
-
-
-def reduced_dims(node: Node) -> list[int]:
-    return [dim for dim in node.attrs["dims"] if not node.operands[0].type.is_unit(dim)]

@@ -6,26 +6,36 @@ stay apart until something needs the whole tensor; the blocks then write it toge
 
 from __future__ import annotations
 
+import functools
 from collections import ChainMap
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
 from tilewright import sym
-from tilewright.ir import DType, Function, Node, Op, Region, Storage, TensorType, Value
+from tilewright.ir import Function, Node, Op, Region, Storage, TensorType, Value
 from tilewright.ir.control import control_axes
+from tilewright.ir.indexing import IndexingMaps
 from tilewright.ir.rewrite import Rewriter
 from tilewright.layout import Layout, MeshAxis, varying_axes
-from tilewright.ops import elementwise as ew
 from tilewright.ops import reduce
 from tilewright.ops.blocks import ASSEMBLE
 from tilewright.ops.composite import Composite, expansion
 from tilewright.ops.generate import EMPTY, FILL
-from tilewright.ops.matmul import MATMUL
 from tilewright.ops.reshard import RESHARD
 from tilewright.ops.slicing import INSERT
-from tilewright.ops.views import EXPAND, PERMUTE, RESHAPE, WINDOW
-from tilewright.schedule.cuts import Cut, Cuts, along, even_cuts, moved, part_starts, part_type
+from tilewright.ops.views import PERMUTE, WINDOW
+from tilewright.schedule.cuts import (
+    Cut,
+    Cuts,
+    along,
+    even_cuts,
+    moved,
+    numbered,
+    part_starts,
+    part_type,
+    reduced_in_parts,
+)
 from tilewright.schedule.inline import open_meshes
 from tilewright.schedule.prune import prune
 from tilewright.sym import Int
@@ -164,9 +174,6 @@ class _Localizer(Rewriter):
         cuts = _declared(type)
         if op in (FILL, EMPTY) and cuts:
             return _Part(self.emit(op, **{**node.attrs, "type": part_type(type, cuts)}), cuts)
-        if isinstance(op, ew.Elementwise) and cuts:
-            operands = [self.broadcast(x, type, cuts) for x in node.operands]
-            return _Part(self.emit(op, *operands, **node.attrs), cuts)
         if op is ASSEMBLE:
             block, (value, held) = node.attrs["block"], self.parts[node.operands[0]]
             length = sym.ceildiv(block.capacity, block.axis.size)
@@ -174,22 +181,43 @@ class _Localizer(Rewriter):
             return _Part(value, (Cut(block.axis, block.dim, length), *held)) if is_lazy else None
         if op is RESHARD:
             return self.reshard(node, cuts)
-        if op is MATMUL:
-            return self.matmul(node, cuts)
-        if op is INSERT:
-            return self.insert(node)
-        if not node.operands or not (part := self.parts[node.operands[0]]).cuts:
+        if op is WINDOW and (part := self.own_block(node)):
+            return part
+        is_cut = cuts or any(self.parts[x].cuts for x in node.operands)
+        if not is_cut or not (maps := op.indexing(node)):
             return None
-        if isinstance(op, reduce.Reduction):
-            return self.reduction(node, part)
-        return self.view(node, part) if op in (WINDOW, PERMUTE, RESHAPE, EXPAND) else None
+        return self.insert(node, maps) if op is INSERT else self.indexed(node, maps, cuts)
 
-    def broadcast(self, old: Value, like: TensorType, cuts: Cuts) -> Value:
-        def own(dim: int) -> int | None:
-            at = dim + old.type.rank - like.rank
-            return None if at < 0 or (old.type.shape[at] == 1 != like.shape[dim]) else at
-
-        return self.fit(old, moved(cuts, own))
+    def indexed(self, node: Node, maps: IndexingMaps, cuts: Cuts) -> _Part | None:
+        """A view or a reduction keeps the cuts of its operand. Any other op takes those that its
+        result declares, and those that an operand has along a reduced axis."""
+        op, type, loops = node.op, node.result.type, maps.cut_by
+        held = [
+            moved(self.parts[x].cuts, own.__getitem__)
+            for x, own in zip(node.operands, loops, strict=True)
+        ]
+        if op.is_view or isinstance(op, reduce.Reduction):
+            cuts, source = held[0], node.operands[0]
+            if len(cuts) < len(self.parts[source].cuts):
+                return None
+            pairs = zip(cuts, self.parts[source].cuts, strict=True)
+            if op.is_view and any(type.shape[a.dim] != source.type.shape[b.dim] for a, b in pairs):
+                return None
+        else:
+            summed = next(filter(None, (along(own, type.rank) for own in held)), ())
+            cuts += tuple(cut for cut in summed if all(cut.axis is not c.axis for c in cuts))
+        if not cuts or any(all(cut.dim not in own for own in loops) for cut in cuts):
+            return None
+        operands = [*map(self.fit, node.operands, (numbered(cuts, own) for own in loops))]
+        kept = numbered(cuts, range(type.rank))
+        if across := tuple(cut for cut in cuts if cut not in kept):
+            merge = functools.partial(self.finish, kept, across, type)
+            return _Part(reduced_in_parts(self.emit, node, operands, merge))
+        attrs = {key: value for key, value in node.attrs.items() if key != "block"}
+        if "shape" in attrs:
+            like = part_type(type, cuts)
+            attrs.update(shape=like.shape, extents=like.extents)
+        return _Part(self.emit(op, *operands, **attrs), cuts)
 
     def reshard(self, node: Node, cuts: Cuts) -> _Part:
         (source,), type = node.operands, node.result.type
@@ -198,40 +226,21 @@ class _Localizer(Rewriter):
         value, shape = self.fit(source, cuts), part_type(type, cuts).shape
         return _Part(self.emit(RESHARD, value, shape=shape, splits=(), storage=type.storage), cuts)
 
-    def view(self, node: Node, part: _Part) -> _Part | None:
-        (value, cuts), attrs = part, dict(node.attrs)
-        source, type = node.operands[0].type, node.result.type
-        dims: dict[int, int] = {}
-        """Where each axis that the view keeps whole ends up."""
-        if node.op is PERMUTE:
-            dims = {dim: at for at, dim in enumerate(attrs["dims"]) if dim is not None}
-        elif node.op is RESHAPE:
-            dims = {old[0]: new[0] for old, new in attrs["groups"] if len(old) == len(new) == 1}
-        else:
-            for dim in range(type.rank):
-                moves = node.op is WINDOW and (attrs["starts"][dim], attrs["steps"][dim]) != (0, 1)
-                if not moves and type.shape[dim] == source.shape[dim]:
-                    dims[dim] = dim
-            if block := attrs.pop("block", None):
-                own = Cut(block.axis, block.dim, type.shape[block.dim])
-                if along(cuts, block.dim)[:1] == (own,):
-                    rest = tuple(cut for cut in cuts if cut != own)
-                    return _Part(self.window(value, part_type(type, rest)), rest)
-        if any(cut.dim not in dims for cut in cuts):
+    def own_block(self, node: Node) -> _Part | None:
+        """A window that is the part which each unit holds already."""
+        (value, cuts), type = self.parts[node.operands[0]], node.result.type
+        block = node.attrs.get("block")
+        own = block and Cut(block.axis, block.dim, type.shape[block.dim])
+        if not own or along(cuts, own.dim)[:1] != (own,):
             return None
-        cuts = moved(cuts, dims.get)
-        if node.op is not PERMUTE:
-            like = part_type(type, cuts)
-            attrs.update(shape=like.shape, extents=like.extents)
-        return _Part(self.emit(node.op, value, **attrs), cuts)
+        rest = tuple(cut for cut in cuts if cut != own)
+        return _Part(self.window(value, part_type(type, rest)), rest)
 
-    def insert(self, node: Node) -> _Part | None:
+    def insert(self, node: Node, maps: IndexingMaps) -> _Part | None:
         target, update = node.operands
         (value, cuts), offsets = self.parts[target], node.attrs["offsets"]
         if cuts:
-            whole = (offsets[c.dim] == 0 and update.type.shape[c.dim] == target.type.shape[c.dim]
-                     for c in cuts)  # fmt: skip
-            if not all(whole) or node.attrs.get("shared"):
+            if any(maps.cut_by[0][cut.dim] is None for cut in cuts) or node.attrs.get("shared"):
                 return None
             return _Part(self.emit(INSERT, value, self.fit(update, cuts), **node.attrs), cuts)
         part = self.parts[update]
@@ -245,58 +254,15 @@ class _Localizer(Rewriter):
         }
         return _Part(self.b.append(INSERT, (value, part.value), attrs, [node.result.type]).result)
 
-    def matmul(self, node: Node, cuts: Cuts) -> _Part | None:
-        (left, right), type = node.operands, node.result.type
-        depth = moved(along(self.parts[left].cuts, left.type.rank - 1), lambda _: 0)
-        depth = depth or moved(along(self.parts[right].cuts, right.type.rank - 2), lambda _: 0)
-        depth = tuple(cut for cut in depth if cut.axis not in {other.axis for other in cuts})
-        if not cuts and not depth:
-            return None
-
-        def operand(old: Value, summed: int) -> Value:
-            def own(dim: int) -> int | None:
-                at = dim + old.type.rank - type.rank
-                repeats = at < 0 or (old.type.shape[at] == 1 != type.shape[dim])
-                return None if repeats or at == summed else at
-
-            return self.fit(old, moved(cuts, own) + moved(depth, lambda _: summed))
-
-        operands = operand(left, left.type.rank - 1), operand(right, right.type.rank - 2)
-        if not depth:
-            return _Part(self.emit(MATMUL, *operands, **node.attrs), cuts)
-        product = self.emit(MATMUL, *operands, dtype=_wide(type.dtype))
-        total = self.finish(_Part(product, cuts), depth, type, reduce.SUM)
-        return _Part(self.emit(ew.CAST, total, dtype=type.dtype))
-
-    def reduction(self, node: Node, part: _Part) -> _Part:
-        op, dims, type = node.op, node.attrs["dims"], node.result.type
-        across = tuple(cut for cut in part.cuts if cut.dim in dims)
-        kept = tuple(cut for cut in part.cuts if cut.dim not in dims)
-        if not across:
-            return _Part(self.emit(op, part.value, **node.attrs), kept)
-        op = reduce.SUM if op is reduce.MEAN else op
-        partial = self.emit(op, self.emit(ew.CAST, part.value, dtype=_wide(type.dtype)), dims=dims)
-        total = self.finish(_Part(partial, kept), across, type, op)
-        if node.op is reduce.MEAN:
-            count = sym.product(node.operands[0].type.extents[dim] for dim in dims)
-            scalar = TensorType.whole(total.type.dtype, (), Storage.umat)
-            value = float(count) if isinstance(count, int) else count
-            total = self.emit(ew.DIV, total, self.emit(FILL, type=scalar, value=value))
-        return _Part(self.emit(ew.CAST, total, dtype=type.dtype))
-
-    def finish(self, partial: _Part, across: Cuts, type: TensorType, op: Op) -> Value:
+    def finish(self, kept: Cuts, across: Cuts, type: TensorType, partial: Value, op: Op) -> Value:
         """Reduces the partial results of the units along `across` to one tensor of `type`."""
         lead = len(across)
         dims = (*[None] * lead, *range(type.rank))
         cuts = tuple(Cut(cut.axis, at, 1) for at, cut in enumerate(across))
-        cuts += moved(partial.cuts, lambda dim: dim + lead)
-        all_terms = replace(type.taking(dims), dtype=partial.value.type.dtype)
+        cuts += moved(kept, lambda dim: dim + lead)
+        all_terms = replace(type.taking(dims), dtype=partial.type.dtype)
         for at, cut in enumerate(across):
             all_terms = all_terms.resized(at, *[sym.maximum(0, cut.axis.size)] * 2)
-        terms = self.assemble(_Part(self.emit(PERMUTE, partial.value, dims=dims), cuts), all_terms)
+        terms = self.assemble(_Part(self.emit(PERMUTE, partial, dims=dims), cuts), all_terms)
         total = self.emit(op, terms, dims=tuple(range(lead)))
         return self.emit(PERMUTE, total, dims=tuple(range(lead, lead + type.rank)))
-
-
-def _wide(dtype: DType) -> DType:
-    return DType.f32 if dtype.is_float else dtype

@@ -3,32 +3,20 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
 from tilewright import sym
 from tilewright.ir import Node, Op, Region, Value
-from tilewright.ops import norms
-from tilewright.ops.conv import CONV2D
 from tilewright.ops.elementwise import CAST, Elementwise
-from tilewright.ops.gather import GATHER, GATHER_OR_FILL, TAKE_ALONG
 from tilewright.ops.generate import FILL, IOTA
-from tilewright.ops.join import CONCAT, REPEAT
 from tilewright.ops.matmul import MATMUL
-from tilewright.ops.ranking import ARGMAX, ARGMIN, TOPK
-from tilewright.ops.reduce import Reduction
-from tilewright.ops.reshard import RESHARD
-from tilewright.ops.scan import CUMSUM
-from tilewright.ops.views import EXPAND, PERMUTE, RESHAPE, WINDOW
+from tilewright.ops.reduce import Reduction, reduced_dims
+from tilewright.ops.views import EXPAND, PERMUTE, RESHAPE
 from tilewright.sym import Int
 
 _MOST_WINDOWS = 160
-_ALONG_AXES = (
-    *(norms.SOFTMAX, norms.LOG_SOFTMAX, norms.RMS_NORM, norms.LAYER_NORM),
-    *(ARGMAX, ARGMIN, TOPK, CUMSUM, CONCAT, REPEAT, TAKE_ALONG),
-)
-"""They work along `dim` or `dims`, on each row by itself."""
 
 
 class Axis(enum.Enum):
@@ -75,9 +63,7 @@ class Window:
 
 
 def _labelled(value: Value, labels: Sequence[Label]) -> Labels:
-    """Under broadcasting."""
-    own = labels[len(labels) - value.type.rank :]
-    return tuple(Axis.WHOLE if n == 1 else x for n, x in zip(value.type.shape, own, strict=True))
+    return tuple(Axis.WHOLE if n == 1 else x for n, x in zip(value.type.shape, labels, strict=True))
 
 
 class Puller:
@@ -106,62 +92,26 @@ class Puller:
 
     def _operands(self, node: Node, window: Window) -> Sequence[Sequence[Label]] | None:
         """The labels of each operand, or None to leave the node outside."""
-        op, labels = node.op, window.labels
-        has_rows = Axis.ROWS in labels or not self.has_rows
+        if node.op is RESHAPE:
+            return _before_reshape(node, window.labels)
+        if self._recomputes(node, window) and (maps := node.op.indexing(node)):
+            summed = Axis.WHOLE if node.op is MATMUL and node is not self.product else Axis.KEYS
+            return maps.pull((*window.labels, summed), Axis.WHOLE)
+        return [] if node.op in (FILL, IOTA) else None
+
+    def _recomputes(self, node: Node, window: Window) -> bool:
+        op, has_rows = node.op, Axis.ROWS in window.labels or not self.has_rows
         is_square = window.has_keys and has_rows
-        if op in (FILL, IOTA):
-            return []
-        if op in (PERMUTE, RESHAPE, EXPAND):
-            return operand_labels(node, labels)
         if isinstance(op, Elementwise):
             is_own = (
                 self.region.use_counts.get(node.result) == 1 and node.result in self.region.defined
             )
-            is_cheap = not window.has_keys or not op.is_costly
-            return operand_labels(node, labels) if is_square or (is_own and is_cheap) else None
-        if op is MATMUL and (node is self.product or (is_square and _depth_is_short(node))):
-            return operand_labels(node, labels, Axis.KEYS if node is self.product else Axis.WHOLE)
+            return is_square or (is_own and (not window.has_keys or not op.is_costly))
+        if op is MATMUL:
+            return node is self.product or (is_square and _depth_is_short(node))
         if isinstance(op, Reduction) and has_rows and not window.has_keys:
-            source = node.operands[0].type
-            dims = [dim for dim in node.attrs["dims"] if not source.is_unit(dim)]
-            if len(dims) == 1 and source.extents[dims[0]] == self.keys:
-                return operand_labels(node, labels)
-        return None
-
-
-def operand_labels(
-    node: Node, labels: Labels, summed: Label = Axis.KEYS
-) -> Sequence[Sequence[Label]] | None:
-    """The window of each operand that gives a window of the result, or None if that is not known.
-    An operand has the last of its labels, as in broadcasting. A label that no operand gets is on an
-    axis that the op computes whole. `summed` labels the axes that it sums over."""
-    op, attrs = node.op, node.attrs
-
-    def replaced(dims: Collection[int], label: Label = Axis.WHOLE) -> list[Label]:
-        return [label if dim in dims else x for dim, x in enumerate(labels)]
-
-    if op is PERMUTE:
-        dims, rank = attrs["dims"], node.operands[0].type.rank
-        return [[labels[dims.index(d)] if d in dims else Axis.WHOLE for d in range(rank)]]
-    if op is RESHAPE:
-        return _before_reshape(node, labels)
-    if op in (EXPAND, RESHARD) or isinstance(op, Elementwise):
-        return [labels] * len(node.operands)
-    if op is MATMUL:
-        return [[*labels[:-1], summed], [*labels[:-2], summed, labels[-1]]]
-    if isinstance(op, Reduction):
-        return [replaced(attrs["dims"], summed)]
-    if op is WINDOW:
-        cuts = enumerate(zip(attrs["starts"], attrs["steps"], strict=True))
-        return [replaced([dim for dim, cut in cuts if cut != (0, 1)])]
-    if op in (GATHER, GATHER_OR_FILL):
-        return [replaced([attrs["dim"]]), [labels[attrs["dim"]]]]
-    if op is CONV2D:
-        whole = [[Axis.WHOLE] * x.type.rank for x in node.operands[1:]]
-        return [replaced(range(1, len(labels))), *whole]
-    if op in _ALONG_AXES:
-        return [replaced(attrs.get("dims") or [attrs["dim"]])] * len(node.operands)
-    return None
+            return [node.operands[0].type.extents[d] for d in reduced_dims(node)] == [self.keys]
+        return op in (PERMUTE, EXPAND)
 
 
 WIDEST = 256
