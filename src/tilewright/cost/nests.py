@@ -45,9 +45,8 @@ class _Nest:
     def __init__(self, w: WorkWriter, nest: Nest) -> None:
         self.w, self.nest = w, nest.without_kept_jumps()
         contraction = find_contraction(self.nest)
-        self.factors = {t: t.args for t in self.nest.terms if t.op is MATMUL}
-        self.factors.update(contraction.factors if contraction else {})
-        self.absorbed = {term.args[0] for term in self.factors if term.op is not MATMUL}
+        self.factors = contraction.factors if contraction and len(contraction.depth) == 1 else {}
+        self.absorbed = {term.args[0] for term in self.factors}
         """The multiplications of a sum that is computed as a matrix product."""
         self.sources: dict[Term, list[Value]] = {}
         """What each term waits for."""

@@ -1,65 +1,86 @@
-"""Recognizes a nest whose reductions are all sums of products, and groups its loops."""
+"""Recognizes a nest whose reductions are all sums of products, and groups its loops.
+
+A matmul has no term of its own: `a @ b` is the sum of products that a user might spell out. In
+`out[b, m, n] = sum over k of left[b, m, k] * right[k, n]`, the M group is `b` and `m`, N is `n`
+and K is `k`. A convolution is the same form, with a K loop for each axis of its window.
+"""
 
 from __future__ import annotations
 
 from typing import NamedTuple
 
 from tilewright.ir import DType
-from tilewright.lower.nest import Nest, Term
+from tilewright.lower.nest import LOAD, Nest, Term
 from tilewright.ops import elementwise as ew
-from tilewright.ops.matmul import MATMUL
 from tilewright.ops.reduce import SUM
-
-_TOTALS = (DType.f32, DType.i32)
 
 
 class Contraction(NamedTuple):
-    """The loops that are in none of these groups, nor reduced, are the batch."""
+    """Each loop of the nest is in one group."""
 
     factors: dict[Term, tuple[Term, Term]]
-    """The left and the right operand of each sum."""
-    rows: frozenset[int]
-    """M: the loops that only left operands run along."""
-    columns: frozenset[int]
+    """The left and the right operand of each sum, before they are widened to its dtype."""
+    batch: tuple[int, ...]
+    rows: tuple[int, ...]
+    """M: the kept loops that only left operands run along."""
+    columns: tuple[int, ...]
     """N: those that only right operands run along."""
+    depth: tuple[int, ...]
+    """K: the reduced loops."""
+
+    @property
+    def operands(self) -> list[Term]:
+        return [*dict.fromkeys(x for pair in self.factors.values() for x in pair)]
+
+    @property
+    def dtype(self) -> DType:
+        """That of the sums."""
+        return next(iter(self.factors)).dtype
 
 
 def find_contraction(nest: Nest) -> Contraction | None:
-    sums = [term for term in nest.terms if term.reduces]
-    if len(nest.reduced) != 1 or not nest.out.axes.isdisjoint(nest.reduced) or nest.out.guards:
+    sums = nest.reductions
+    if len({term.dtype for term in sums}) != 1 or not all(map(_sums_products, sums)):
         return None
-    if not all(map(_is_product, sums)) or len({term.dtype for term in sums}) != 1:
+    if not nest.reduced or not nest.out.axes.isdisjoint(nest.reduced):
         return None
-    pairs = {term: factors(term) for term in sums}
-    sides = [*zip(*pairs.values(), strict=True)]
-    left, right = (frozenset().union(*(nest.axes[term] for term in side)) for side in sides)
-    has_depth = all(nest.reduced[0] in nest.axes[term] for side in sides for term in side)
-    if (not has_depth and not nest.matmul) or left == right:
+    pairs = {term: _factors(term) for term in sums}
+    left, right = ({a for pair in pairs.values() for a in nest.axes[pair[side]]} for side in (0, 1))
+    rows, columns = (
+        tuple(a for a in nest.kept if a in own) for own in (left - right, right - left)
+    )
+    has_depth = all(nest.axes[x] >= {*nest.reduced} for pair in pairs.values() for x in pair)
+    # A product that reuses neither operand, or merely scales a sum, is a plain reduction.
+    if not (rows and columns) and not (has_depth and (rows or columns)):
         return None
-    return Contraction(pairs, left - right, right - left)
+    batch = tuple(axis for axis in nest.kept if axis not in rows + columns)
+    return Contraction(pairs, batch, rows, columns, nest.reduced)
 
 
-def _is_product(term: Term) -> bool:
-    if term.op is MATMUL:
-        return True
+def find_matmul(nest: Nest) -> Contraction | None:
+    """A contraction over one loop that reuses both of its operands."""
+    found = find_contraction(nest)
+    return found if found and found.rows and found.columns and len(found.depth) == 1 else None
+
+
+def is_plain_matmul(nest: Nest) -> bool:
+    """Whether it is a matmul of two float matrices that are read from memory, not computed."""
+    found = find_matmul(nest) if nest.from_matrices else None
+    return found is not None and all(x.op is LOAD and x.dtype.is_float for x in found.operands)
+
+
+def _sums_products(term: Term) -> bool:
     (products,) = term.args
-    is_sum = term.op is SUM and products.op is ew.MUL and term.dtype in _TOTALS
+    is_sum = term.op is SUM and products.op is ew.MUL and products.dtype.bits >= 32
     return is_sum and not any(inner.reduces for inner in products.walk())
 
 
-def factors(term: Term) -> tuple[Term, Term]:
-    left, right = map(_narrowest, term.args if term.op is MATMUL else term.args[0].args)
+def _factors(term: Term) -> tuple[Term, Term]:
+    left, right = map(_unwidened, term.args[0].args)
     return left, right
 
 
-def _narrowest(term: Term) -> Term:
-    """Without the casts that change no register."""
-    while term.op is ew.CAST and _holds(term.dtype, term.args[0].dtype):
-        (term,) = term.args
-    return term
-
-
-def _holds(wide: DType, narrow: DType) -> bool:
-    if wide is DType.f32:
-        return narrow.is_float
-    return wide is DType.i32 and narrow.is_integer and narrow.bits < 32
+def _unwidened(term: Term) -> Term:
+    source = term.args[0].dtype if term.op is ew.CAST else term.dtype
+    is_same_kind = source.is_float if term.dtype.is_float else source.is_integer
+    return term.args[0] if is_same_kind and source.bits < term.dtype.bits else term

@@ -17,6 +17,7 @@ from typing import NamedTuple
 from tilewright import sym
 from tilewright.ir import DType
 from tilewright.lazy import np
+from tilewright.lower.contraction import find_matmul
 from tilewright.lower.nest import CONSTANT, INDEX, Access, Nest, Term
 from tilewright.ops import elementwise as ew
 from tilewright.ops.numerics import convert
@@ -94,6 +95,7 @@ def _with_numbers(nest: Nest, offsets: bool, change: Callable[[int, int], Int]) 
     the members must have in common."""
     nest = nest.without_kept_jumps().coalesced()
     is_small = not nest.reduced and sym.upper_bound(sym.product(nest.extents)) <= _SMALL
+    offsets = offsets and not find_matmul(nest)
 
     def size(n: Int) -> Int:
         return change(n, 0) if is_small and isinstance(n, int) and n > 1 else n
@@ -108,7 +110,7 @@ def _with_numbers(nest: Nest, offsets: bool, change: Callable[[int, int], Int]) 
 
     def moved(access: Access) -> Access:
         strides = tuple(n if n is None or not access.buffer else size(n) for n in access.strides)
-        is_in_text = not access.buffer or (offsets and not nest.matmul)
+        is_in_text = not access.buffer or offsets
         offset = position(access.offset) if is_in_text else access.offset
         return access._replace(offset=offset, strides=strides)
 

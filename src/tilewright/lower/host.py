@@ -7,7 +7,7 @@ last pass of a back end turns each into the `Launch` of a kernel.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
 from tilewright import sym
@@ -210,6 +210,26 @@ def with_blocks(
     return (
         statement._replace(body=change(statement.body)) if isinstance(statement, For) else statement
     )
+
+
+def with_computes(
+    program: HostProgram, change: Callable[[Compute, Frame], Sequence[Statement]]
+) -> HostProgram:
+    """Replaces each nest outside the parallel loops. `change` may reserve temporaries."""
+    frame = replace(program.frame, slots=[*program.frame.slots])
+
+    def changed(body: list[Statement]) -> list[Statement]:
+        new: list[Statement] = []
+        for statement in body:
+            if isinstance(statement, Compute):
+                new += change(statement, frame)
+            elif isinstance(statement, For) and statement.frame:
+                new.append(statement)
+            else:
+                new.append(with_blocks(statement, changed))
+        return new
+
+    return program._replace(frame=frame, body=changed(program.body))
 
 
 def walk(body: Sequence[Statement]) -> Iterator[Statement]:

@@ -8,7 +8,7 @@ from tilewright import sym
 from tilewright.ir import DType, Node, TensorType, Value
 from tilewright.lower.buffers import View
 from tilewright.lower.nest import CONSTANT, INDEX, LOAD, Access, Jump, Nest, Term
-from tilewright.ops.elementwise import CAST, MUL
+from tilewright.ops.elementwise import MUL
 from tilewright.ops.gather import GATHER
 from tilewright.ops.generate import FILL, IOTA
 from tilewright.ops.matmul import MATMUL
@@ -68,14 +68,18 @@ def kernel_nest(kernel: Node, inputs: Sequence[View], out: View) -> Nest:
                 node.attrs["start"], [step if a in own else None for a in range(loops)], dtype
             )
         elif node.op is MATMUL:
-            made = _product(args, dtype, own)
+            made = _product(args, dtype)
         else:
             made = Term(node.op, dtype, tuple(args))
         terms[node.result, own] = made
     if node.op is FOLD:
         return Nest(space.extents, space.reduced, made, _walked(node, out, own, loops))
     stored = (node.operands[1] if node.op is INSERT else node.result).type
-    return Nest(space.extents, space.reduced, made, _access(out, stored, own, loops))
+    sides = (
+        own[-2:] for node, own in zip(body.nodes, space.maps, strict=True) if node.op is MATMUL
+    )
+    from_matrices = any(None not in axes for axes in sides)
+    return Nest(space.extents, space.reduced, made, _access(out, stored, own, loops), from_matrices)
 
 
 def _access(view: View, type: TensorType, axes: AxisMap, loops: int) -> Access:
@@ -119,26 +123,12 @@ def _walked(node: Node, view: View, axes: AxisMap, loops: int) -> Access:
     return access._replace(guards=tuple(guards))
 
 
-def _cast(term: Term, dtype: DType) -> Term:
-    return term if term.dtype is dtype else Term(CAST, dtype, (term,))
-
-
 def _index(start: Int, steps: Sequence[Int | None], dtype: DType) -> Term:
     ramp = DType.i32 if dtype is DType.i32 else DType.i64
-    return _cast(Term(INDEX, ramp, access=Access(None, ramp, start, tuple(steps))), dtype)
+    return Term(INDEX, ramp, access=Access(None, ramp, start, tuple(steps))).cast(dtype)
 
 
-def _widens_a_float(term: Term) -> bool:
-    return term.op is CAST and term.dtype is DType.f32 and term.args[0].dtype.is_float
-
-
-def _product(operands: Sequence[Term], dtype: DType, own: AxisMap) -> Term:
-    """A product with a single row or column reads each element once, so it is a plain sum. So is
-    one of integers, or of computed operands."""
-    loads = [term.args[0] if _widens_a_float(term) else term for term in operands]
-    left, right = (t.access.axes if t.access and t.op is LOAD else frozenset() for t in loads)
-    if dtype.is_float and own[-2] in left and own[-1] in right:
-        return _cast(Term(MATMUL, DType.f32, tuple(loads)), dtype)
+def _product(operands: Sequence[Term], dtype: DType) -> Term:
     wide = DType.f32 if dtype.is_float else dtype
-    products = Term(MUL, wide, tuple(_cast(load, wide) for load in loads))
-    return _cast(Term(SUM, wide, (products,)), dtype)
+    products = Term(MUL, wide, tuple(term.cast(wide) for term in operands))
+    return Term(SUM, wide, (products,)).cast(dtype)

@@ -11,8 +11,8 @@ from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 
 from tilewright.lower import host
+from tilewright.lower.contraction import find_matmul
 from tilewright.lower.nest import AFTER, LOAD, STORE, Nest, Term
-from tilewright.ops.matmul import MATMUL
 
 _MOST_TERMS = 96
 _MOST_SIBLINGS = 3
@@ -95,23 +95,22 @@ def _gathers(nest: Nest) -> list[Term]:
 
 def _side_by_side(first: Nest, second: Nest) -> Nest | None:
     """For two matmuls that are alike but for where one operand and the result lie."""
-    one, other = first.matmul, second.matmul
-    if not one or not other or (first.extents, first.reduced) != (second.extents, second.reduced):
+    if (first.extents, first.reduced) != (second.extents, second.reduced):
         return None
-    terms = [*first.terms, *second.terms]
-    sums = [term for term in terms if term.reduces]
-    if len(terms) > _MOST_TERMS or len(sums) > _MOST_SIBLINGS or not _commute(first, second):
+    if not (one := find_matmul(first)) or not (other := find_matmul(second)):
         return None
-    if any(term.op is not MATMUL or _form(term, False) != _form(one, False) for term in sums):
+    sums = one.factors | other.factors
+    if len(first.terms) + len(second.terms) > _MOST_TERMS or len(sums) > _MOST_SIBLINGS:
+        return None
+    if len({_form(term, False) for term in sums}) > 1 or not _commute(first, second):
         return None
     if first.out.strides != second.out.strides or first.out.guards or second.out.guards:
         return None
-    for side, operand in enumerate(one.args):
-        if all(_form(term.args[side], True) == _form(operand, True) for term in sums):
+    for side in zip(*sums.values(), strict=True):
+        if len({_form(operand, True) for operand in side}) == 1:
             stored = Term(STORE, first.root.dtype, (first.root,), first.out)
             both = replace(second, root=Term(AFTER, second.root.dtype, (stored, second.root)))
-            shared = {term.args[side]: operand for term in sums}
-            return both.replacing(shared)
+            return both.replacing(dict.fromkeys(side, side[0]))
     return None
 
 

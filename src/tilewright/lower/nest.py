@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeAlias
 from tilewright import sym
 from tilewright.ir import DType, Op
 from tilewright.lower.buffers import Buffer
-from tilewright.ops.matmul import MATMUL
+from tilewright.ops.elementwise import CAST
 from tilewright.ops.reduce import Reduction
 from tilewright.sym import Int
 
@@ -66,7 +66,7 @@ AFTER = Op("after")
 
 @dataclass(frozen=True, eq=False)
 class Term:
-    """`op` is one of those above, an elementwise op, a reduction, or a matmul of two loads."""
+    """`op` is one of those above, an elementwise op or a reduction."""
 
     op: Op
     dtype: DType
@@ -76,7 +76,10 @@ class Term:
 
     @property
     def reduces(self) -> bool:
-        return self.op is MATMUL or isinstance(self.op, Reduction)
+        return isinstance(self.op, Reduction)
+
+    def cast(self, dtype: DType) -> Term:
+        return self if self.dtype is dtype else Term(CAST, dtype, (self,))
 
     def walk(self) -> list[Term]:
         """It and all that it needs, each after its arguments."""
@@ -100,6 +103,9 @@ class Nest:
     reduced: tuple[int, ...]
     root: Term
     out: Access
+    from_matrices: bool = False
+    """The program multiplies two matrices here. The loops cannot tell that from a batch of
+    matrix-vector products, which the CPU splits and merges by other rules."""
 
     @functools.cached_property
     def terms(self) -> list[Term]:
@@ -135,8 +141,13 @@ class Nest:
         return frozenset(x.buffer for x in (self.out, *stores) if x and x.buffer)
 
     @property
-    def matmul(self) -> Term | None:
-        return next((term for term in self.terms if term.op is MATMUL), None)
+    def reductions(self) -> list[Term]:
+        return [term for term in self.terms if term.reduces]
+
+    @property
+    def results(self) -> Int:
+        """The points of the kept loops."""
+        return sym.product(self.extents[axis] for axis in self.kept)
 
     def reads(self, buffer: Buffer | None) -> list[Term]:
         return [term for term in self.terms if term.access and term.access.buffer is buffer]
@@ -169,6 +180,14 @@ class Nest:
 
     def with_strides(self, change: Callable[[Strides], Strides]) -> Nest:
         return self.with_accesses(lambda access: access._replace(strides=change(access.strides)))
+
+    def with_loops(self, order: Sequence[int]) -> Nest:
+        """Only these loops, in this order. Nothing may run along the others."""
+        return replace(
+            self.with_strides(lambda strides: tuple(strides[axis] for axis in order)),
+            extents=tuple(self.extents[axis] for axis in order),
+            reduced=tuple(at for at, axis in enumerate(order) if axis in self.reduced),
+        )
 
     def without_kept_jumps(self) -> Nest:
         """Splits each outer loop that a jump counts in two, so that its repeats are a loop."""

@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from tilewright.backends.base import Backend, Loaded, Options, Pass, Settings, SettingsError
 from tilewright.backends.cpu.isa import FLAGS, Isa, find_isa, require_isa
-from tilewright.backends.cpu.kernels import form_kernels, is_product, is_sweep
+from tilewright.backends.cpu.kernels import form_kernels
+from tilewright.backends.cpu.matmul.product import is_sweep
 from tilewright.backends.cpu.program import CpuCode, generate
 from tilewright.errors import ArgumentError
 from tilewright.ir import Function
@@ -17,8 +18,8 @@ from tilewright.lazy import Array
 from tilewright.lower import host
 from tilewright.lower.arena import workspace_bytes
 from tilewright.lower.bufferize import bufferize
+from tilewright.lower.contraction import is_plain_matmul
 from tilewright.lower.merge import merge_kernels, merge_siblings
-from tilewright.lower.parts import cut_into_parts
 from tilewright.lower.split import split_reductions
 from tilewright.schedule import fuse, streaming
 from tilewright.schedule.decisions import Decisions, Site, ladder
@@ -77,10 +78,9 @@ class CpuBackend(Backend):
             Pass.of(streaming.stream, streams, decisions),
             Pass.of(fuse.fuse, fuse.Policy(prologues=True, siblings=True)),
             Pass.of(bufferize, options.bound, options.donated, prepares=True, shares_slots=False),
-            Pass.of(cut_into_parts, decisions),
-            Pass.of(split_reductions),
-            Pass.of(merge_siblings, functools.partial(is_product, isa=self.isa)),
-            Pass.of(merge_kernels, functools.partial(is_sweep, isa=self.isa)),
+            Pass.of(split_reductions, decisions, among_threads=True),
+            Pass.of(merge_siblings, is_plain_matmul),
+            Pass.of(merge_kernels, is_sweep),
             Pass.of(form_kernels, decisions, self.isa, self.threads),
         )
 

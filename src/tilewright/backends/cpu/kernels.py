@@ -107,14 +107,6 @@ class _Former:
         return kernels.nest_launch(compute, name, values, kernel, renaming)
 
 
-def is_product(nest: Nest, isa: Isa) -> bool:
-    return find_product(nest.coalesced(), isa.lanes) is not None
-
-
-def is_sweep(nest: Nest, isa: Isa) -> bool:
-    return not is_product(nest, isa) and not nest.matmul
-
-
 class Variant(NamedTuple):
     """A launch runs the first of its kernel's variants whose condition holds."""
 

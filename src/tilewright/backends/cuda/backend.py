@@ -22,7 +22,7 @@ from tilewright.layout.threads import WARP
 from tilewright.lazy import Array
 from tilewright.lower import host
 from tilewright.lower.bufferize import bufferize
-from tilewright.lower.parts import cut_into_parts
+from tilewright.lower.split import split_reductions
 from tilewright.schedule import fuse, streaming
 from tilewright.schedule.capacity import check_shared_memory
 from tilewright.schedule.decisions import Decisions, Site
@@ -117,7 +117,7 @@ class CudaBackend(Backend):
             Pass.of(fuse.fuse, nests.FUSIONS),
             Pass("bufferize", in_buffers),
             Pass.of(nests.reshape_nests, chip, aligns=options.matmul_strategy is None),
-            Pass.of(cut_into_parts, decisions, functools.partial(nests.default_parts, chip=chip)),
+            Pass.of(split_reductions, decisions, functools.partial(nests.default_parts, chip=chip)),
             Pass.of(form_kernels, decisions, chip, choices, name),
         )
 

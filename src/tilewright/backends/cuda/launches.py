@@ -17,7 +17,7 @@ from tilewright.backends import c_text
 from tilewright.backends.cuda import space
 from tilewright.backends.cuda.indices import ASSUMED_MULTIPLE
 from tilewright.backends.cuda.kernel import fit_kernel
-from tilewright.backends.cuda.lowering.nest_tiles import NestTiler
+from tilewright.backends.cuda.lowering.nest_tiles import NestTiler, tiling_of
 from tilewright.backends.cuda.lowering.nests import in_memory
 from tilewright.backends.cuda.lowering.placed import held_in_memory, held_in_tiles
 from tilewright.backends.cuda.lowering.tiles import (
@@ -135,7 +135,7 @@ class _Former:
         return [host.with_blocks(statement, inside)]
 
     def nest_kernel(self, compute: host.Compute, context: Context) -> list[host.Statement]:
-        default = space.default_tiling(compute.nest, self.chip)
+        default = tiling_of(compute.nest, self.chip)
         kind = kernels.kind_of(default.nest, bool(default.product))
         pick = functools.partial(
             space.pick_for_nest, tiling=default, chip=self.chip, base=self.choices
@@ -149,7 +149,7 @@ class _Former:
             b = TileBuilder(self.chip)
             b.span = compute.span
             tiler = NestTiler(b, choices)
-            tiling = tiler.tiling(compute.nest)
+            tiling = tiling_of(compute.nest, self.chip, choices)
             if sym.upper_bound(tiling.count) < 1:
                 return _Definition()
             block = Var("block", 0, tiling.count - 1, VarKind.COORDINATE)

@@ -15,10 +15,11 @@ from typing import NamedTuple
 from tilewright import sym
 from tilewright.backends.cuda.architectures import MMA
 from tilewright.backends.cuda.fragments import fragments
-from tilewright.backends.cuda.lowering.nest_tiles import NestTiler, Tiling
+from tilewright.backends.cuda.lowering.nest_tiles import Tiling
 from tilewright.backends.cuda.lowering.tiles import PRODUCT, Chip, Choices, TileBuilder
 from tilewright.ir import LOOP, DType, Node, TensorType, Value
 from tilewright.layout.threads import WARP
+from tilewright.lower.contraction import find_matmul
 from tilewright.lower.nest import Nest
 from tilewright.ops.matmul import MATMUL
 from tilewright.schedule.decisions import AUTO, Picker, ladder
@@ -32,10 +33,6 @@ _MOST_ELEMENTS = 16384
 _MOST_HELD = 64
 """The elements of a tile without a product that one thread may hold."""
 _MOST_STAGES = 8
-
-
-def default_tiling(nest: Nest, chip: Chip) -> Tiling:
-    return NestTiler(TileBuilder(chip), Choices()).tiling(nest)
 
 
 def register_room(warps: int) -> int:
@@ -131,10 +128,11 @@ class Cover(NamedTuple):
 
 def operand_dtype(nest: Nest, chip: Chip) -> tuple[DType, bool]:
     """What a product's operands are in shared memory, and whether tensor cores take that."""
-    assert nest.matmul is not None
-    b, unit = TileBuilder(chip), (1, 1)
-    left, right = (Value(TensorType.whole(term.dtype, unit)) for term in nest.matmul.args)
-    product = b.product(left, right, TensorType.whole(nest.matmul.dtype, unit), None)
+    matmul, b, unit = find_matmul(nest), TileBuilder(chip), (1, 1)
+    assert matmul is not None
+    factors = next(iter(matmul.factors.values()))
+    left, right = (Value(TensorType.whole(term.dtype, unit)) for term in factors)
+    product = b.product(left, right, TensorType.whole(matmul.dtype, unit), None)
     assert product.node is not None
     dtype = product.node.operands[0].type.dtype
     return dtype, chip.multiplies(dtype, product.type.dtype)
@@ -149,7 +147,7 @@ def cover(rows: int, columns: int, warps: int, on_tensor_cores: bool, by_rows: b
 
 
 def products(nest: Nest) -> int:
-    return sum(term.op is MATMUL for term in nest.terms)
+    return len(nest.reductions)
 
 
 def stage_bytes(tile: Cover, depth: int, dtype: DType, count: int) -> int:

@@ -8,9 +8,11 @@ from dataclasses import dataclass, replace
 
 from tilewright import sym
 from tilewright.ir import DType
-from tilewright.lower.contraction import factors, find_contraction
+from tilewright.lower.contraction import Contraction, find_contraction, is_plain_matmul
 from tilewright.lower.nest import LOAD, Access, Nest, Term
 from tilewright.sym import Int
+
+_TOTALS = (DType.f32, DType.i32)
 
 
 @dataclass(frozen=True)
@@ -26,8 +28,10 @@ class Product:
     @functools.cached_property
     def operands(self) -> dict[Term, tuple[Term, Term]]:
         """The left and the right operand of each sum."""
-        pairs = {term: factors(term) for term in self.nest.terms if term.reduces}
-        return {term: (b, a) if self.is_swapped else (a, b) for term, (a, b) in pairs.items()}
+        contraction = find_contraction(self.nest)
+        assert contraction is not None
+        pairs = contraction.factors.items()
+        return {term: (b, a) if self.is_swapped else (a, b) for term, (a, b) in pairs}
 
     @property
     def lefts(self) -> list[Term]:
@@ -90,8 +94,21 @@ def plain_load(operand: Term, dtype: DType) -> Access | None:
     return access if is_read and access and not access.guards else None
 
 
+def _supported(nest: Nest) -> Contraction | None:
+    """The matmul kernels take one K loop, sum in 32 bits and store whole vectors."""
+    found = find_contraction(nest)
+    if not found or len(found.depth) > 1 or found.dtype not in _TOTALS or nest.out.guards:
+        return None
+    has_depth = all(found.depth[0] in nest.axes[operand] for operand in found.operands)
+    return found if has_depth or is_plain_matmul(nest) else None
+
+
+def is_sweep(nest: Nest) -> bool:
+    return _supported(nest.coalesced()) is None
+
+
 def find_product(nest: Nest, lanes: int) -> Product | None:
-    if (contraction := find_contraction(nest)) is None:
+    if (contraction := _supported(nest)) is None:
         return None
     row, column = _longest(nest, contraction.rows), _longest(nest, contraction.columns)
     is_swapped = column is None or (row is not None and _is_better_column(nest, row, column, lanes))

@@ -7,23 +7,27 @@ from typing import NamedTuple
 
 from tilewright import sym
 from tilewright.backends.cuda.lowering.tile_sizes import elementwise_tile, matmul_tile, usual
-from tilewright.backends.cuda.lowering.tiles import GUARDED, TAKE, Choices, TileBuilder
+from tilewright.backends.cuda.lowering.tiles import GUARDED, TAKE, Chip, Choices, TileBuilder
 from tilewright.errors import InternalError
 from tilewright.ir import BRANCH, LOOP, READ_INDEX, REQUIRE, DType, Region, TensorType, Value
 from tilewright.lower import host
 from tilewright.lower.buffers import Buffer, Guard, View
+from tilewright.lower.contraction import Contraction, find_matmul
 from tilewright.lower.nest import AFTER, CONSTANT, INDEX, LOAD, STORE, Access, Nest, Term
 from tilewright.ops import elementwise as ew
 from tilewright.ops import reduce, shapes
 from tilewright.ops.slicing import INSERT
 from tilewright.sym import Int, Var, VarKind
 
+_DEFAULTS = Choices()
+
 
 class Tiling(NamedTuple):
     nest: Nest
     sizes: list[int]
     product: tuple[int, int] | None = None
-    """The loops along the rows and the columns of its matmul."""
+    """The loops along the rows and the columns of a tile of its `matmul`."""
+    matmul: Contraction | None = None
 
     def tiles(self, axis: int) -> Int:
         return sym.maximum(0, sym.ceildiv(self.nest.extents[axis], self.sizes[axis]))
@@ -36,6 +40,22 @@ class Tiling(NamedTuple):
         return "tiles of " + " × ".join(map(str, self.sizes))
 
 
+def tiling_of(nest: Nest, chip: Chip, choices: Choices = _DEFAULTS) -> Tiling:
+    """A tile of a matmul spans the longest loop of each group, and one trip of the others."""
+    nest = nest.coalesced()
+    if (matmul := find_matmul(nest)) is None:
+        return Tiling(nest, [*(choices.sizes or elementwise_tile(nest))])
+    groups = (matmul.rows, matmul.columns, matmul.depth)
+    axes = [max(group, key=lambda axis: usual(nest.extents[axis])) for group in groups]
+    m, n, k = (nest.extents[axis] for axis in axes)
+    batches = sym.product(size for axis, size in enumerate(nest.extents) if axis not in axes)
+    dtype = max((operand.dtype for operand in matmul.operands), key=lambda dtype: dtype.bits)
+    tile = choices.tile or matmul_tile((m, n, k), batches, dtype, chip, len(matmul.factors))
+    along = dict(zip(axes, tile, strict=True))
+    sizes = [along.get(axis, 1) for axis in range(len(nest.extents))]
+    return Tiling(nest, sizes, (axes[0], axes[1]), matmul)
+
+
 class NestTiler:
     def __init__(
         self, b: TileBuilder, choices: Choices, bases: Mapping[Buffer, Int] | None = None
@@ -45,26 +65,6 @@ class NestTiler:
         self.b = b
         self.choices = choices
         self.bases = bases
-
-    def tiling(self, nest: Nest) -> Tiling:
-        nest = nest.coalesced()
-        if (matmul := nest.matmul) is None:
-            return Tiling(nest, [*(self.choices.sizes or elementwise_tile(nest))])
-        left, right = (nest.axes[operand] for operand in matmul.args)
-        rows, columns = (
-            max(own - other - {*nest.reduced}, key=lambda axis: usual(nest.extents[axis]))
-            for own, other in ((left, right), (right, left))
-        )
-        axes = (rows, columns, *nest.reduced)
-        batches = sym.product(n for axis, n in enumerate(nest.extents) if axis not in axes)
-        dtype = max((operand.dtype for operand in matmul.args), key=lambda dtype: dtype.bits)
-        m, n, k = (nest.extents[axis] for axis in axes)
-        siblings = sum(term.op is matmul.op for term in nest.terms)
-        tile = self.choices.tile or matmul_tile((m, n, k), batches, dtype, self.b.chip, siblings)
-        sizes = dict(zip(axes, tile, strict=True))
-        return Tiling(
-            nest, [sizes.get(axis, 1) for axis in range(len(nest.extents))], (rows, columns)
-        )
 
     def view(self, view: View) -> View:
         base = (self.bases or {}).get(view.buffer, 0)
@@ -80,7 +80,7 @@ class NestTiler:
         for statement in body:
             if isinstance(statement, host.Compute):
                 b.span = statement.span
-                tiling = self.tiling(statement.nest)
+                tiling = tiling_of(statement.nest, b.chip, self.choices)
                 var = Var("tile", 0, tiling.count - 1, VarKind.LOOP)
                 with b.region() as scope:
                     self.tile(tiling, var)
@@ -173,10 +173,10 @@ class _Tile:
         return tuple(Guard(*self.place(index, dims), limit) for index, limit in access.guards)
 
     def run(self) -> None:
-        nest = self.nest
-        if nest.matmul:
-            self.multiply([term for term in nest.terms if term.reduces])
-        pending = [term for term in nest.terms if term.reduces and not nest.matmul]
+        nest, matmul = self.nest, self.tiling.matmul
+        if matmul:
+            self.multiply(matmul.factors)
+        pending = [] if matmul else nest.reductions
         while pending and self.walked:
             ready = [term for term in pending if not self.awaits(term, pending)]
             self.reduce_in_passes(ready)
@@ -209,19 +209,19 @@ class _Tile:
         if not axes:
             return step(inits)
         axis, outside = axes[0], dict(self.values)
-        var = self.start(axis, "depth" if self.nest.matmul else "at", VarKind.LOOP)
+        var = self.start(axis, "depth" if self.tiling.matmul else "at", VarKind.LOOP)
         params = [Value(init.type, init.name) for init in inits]
         with self.b.region(params) as scope:
             body = scope.close(self.walk(axes[1:], params, step))
         self.values, self.starts[axis] = outside, 0
         attrs = {"var": var, "start": 0, "stop": self.nest.extents[axis], "step": self.sizes[axis]}
-        attrs["prefetches"] = bool(self.nest.matmul)
+        attrs["prefetches"] = bool(self.tiling.matmul)
         results = self.b.append(LOOP, inits, attrs, [init.type for init in inits], [body]).results
         for result, init in zip(results, inits, strict=True):
             result.name = init.name
         return results
 
-    def multiply(self, terms: Sequence[Term]) -> None:
+    def multiply(self, factors: Mapping[Term, tuple[Term, Term]]) -> None:
         """Sibling products share one loop, and the tiles that they have in common."""
         rows, columns = self.dims
         (depth,) = self.nest.reduced
@@ -230,7 +230,7 @@ class _Tile:
             sides = []
             for side, dims in enumerate(([rows, depth], [depth, columns])):
                 self.values, self.dims, whole = {}, dims, frozenset(dims)
-                own = {x: self.value(x) for x in dict.fromkeys(term.args[side] for term in terms)}
+                own = {x: self.value(x) for x in dict.fromkeys(xs[side] for xs in factors.values())}
                 sides.append(
                     {
                         x: self.b.stretch(v, self.type(x.dtype, whole, self.dims))
@@ -239,17 +239,17 @@ class _Tile:
                 )
             self.values, self.dims = {}, [rows, columns]
             return [
-                self.b.product(sides[0][term.args[0]], sides[1][term.args[1]], total.type, total)
-                for term, total in zip(terms, totals, strict=True)
+                self.b.product(sides[0][left], sides[1][right], total.type, total)
+                for (left, right), total in zip(factors.values(), totals, strict=True)
             ]
 
         totals = [
-            self.b.fill(0, self.type(t.dtype, frozenset(self.dims), self.dims)) for t in terms
+            self.b.fill(0, self.type(t.dtype, frozenset(self.dims), self.dims)) for t in factors
         ]
         for total in totals:
             total.name = "total"
         totals = list(self.walk(self.walked, totals, step))
-        self.values = dict(zip(terms, totals, strict=True))
+        self.values = dict(zip(factors, totals, strict=True))
 
     def reduce_in_passes(self, terms: Sequence[Term]) -> None:
         """Each thread keeps running values of its own, and they meet once, at the end."""
