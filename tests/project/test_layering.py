@@ -10,7 +10,7 @@ import pytest
 PACKAGE = Path(__file__).parents[2] / "src" / "tilewright"
 LAYERS = (
     {"_version"},
-    {"errors", "lazy"},
+    {"errors", "files", "lazy"},
     {"sym"},
     {"layout"},
     {"target"},

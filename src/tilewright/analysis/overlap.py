@@ -11,7 +11,7 @@ from tilewright.cost.work import STRIDED
 from tilewright.ir import Node
 from tilewright.ops.views import WINDOW
 from tilewright.sym import Int, Var, VarKind
-from tilewright.sym.piecewise import as_line
+from tilewright.sym.expr import as_line
 from tilewright.sym.sums import Range
 
 _MOST_PAIRED = 32

@@ -14,7 +14,7 @@ from pathlib import Path
 from typing import Any, BinaryIO
 
 from tilewright.errors import ArgumentError, TilewrightError, TilewrightWarning, render
-from tilewright.runtime.files import replacing
+from tilewright.files import replacing
 
 THOUSANDS = r"[1-9][0-9]{0,2}(?:,[0-9]{3}){1,9}"
 

@@ -155,7 +155,8 @@ class _Aligner(Rewriter):
         regions, arms = [], []
         for old in node.regions:
             region = self.entered(old, given)
-            own = {inner.attrs["var"] for inner in _nodes(region) if inner.op is READ_INDEX}
+            nested = Function("", (), region).walk()
+            own = {inner.attrs["var"] for inner in nested if inner.op is READ_INDEX}
             with self.b.region(region.params) as scope:
                 scope.nodes += region.nodes
                 arms.append(
@@ -249,10 +250,6 @@ class _Aligner(Rewriter):
             else:
                 self.common(0, *own)
         return tuple(shifts)
-
-
-def _nodes(region: Region) -> list[Node]:
-    return [*Function("", (), region).walk()]
 
 
 def _is_near_end(start: Int, extent: Int) -> bool:

@@ -8,12 +8,12 @@ from typing import Any, TypeAlias
 
 from tilewright import sym
 from tilewright.errors import ProgramError
-from tilewright.frontend import operators, trees
+from tilewright.frontend import operators
 from tilewright.frontend.context import Context
 from tilewright.frontend.flow import written_into
 from tilewright.frontend.slots import Slot, Unbound, is_data, is_same
 from tilewright.frontend.values import Condition, Known, Operators, Traced, computed, lift, unwrap
-from tilewright.ir import BRANCH, Builder, Value
+from tilewright.ir import BRANCH, Builder, Value, trees
 from tilewright.ir.builder import Scope
 from tilewright.layout import MeshAxis, varying_axes
 from tilewright.ops.generate import EMPTY

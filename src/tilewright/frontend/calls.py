@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from tilewright import sym
 from tilewright.errors import ProgramError, TilewrightError
-from tilewright.frontend import limits, trees, variants
+from tilewright.frontend import limits, variants
 from tilewright.frontend.context import Context, TracingBuilder, current
 from tilewright.frontend.expressions import named
 from tilewright.frontend.inputs import Argument
@@ -20,7 +20,7 @@ from tilewright.frontend.source import ByIdentity
 from tilewright.frontend.statements import Body, Returned
 from tilewright.frontend.tensor_types import fits, show, solve_dims
 from tilewright.frontend.values import Index, Known, Traced, Window, lift, unwrap
-from tilewright.ir import CALL, DType, Function, Param, TensorType, Value
+from tilewright.ir import CALL, DType, Function, Param, TensorType, Value, trees
 from tilewright.ir.builder import Scope
 from tilewright.ops import blocks
 from tilewright.ops.elementwise import adapt, as_dtype

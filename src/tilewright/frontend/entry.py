@@ -10,7 +10,7 @@ from typing import Any
 
 from tilewright import sym
 from tilewright.errors import ArgumentError, ProgramError, Span, choose_from
-from tilewright.frontend import calls, limits, methods, trees
+from tilewright.frontend import calls, limits, methods
 from tilewright.frontend.alignment import check_alignment
 from tilewright.frontend.context import Context, Tracing, TracingBuilder
 from tilewright.frontend.counters import drop_counter_checks
@@ -23,7 +23,7 @@ from tilewright.frontend.locate import located, running_span
 from tilewright.frontend.mesh import hardware_units
 from tilewright.frontend.programs import Func, Method, Program, topologies_of
 from tilewright.frontend.values import Traced, unwrap
-from tilewright.ir import Function, Interface, Param, Value
+from tilewright.ir import Function, Interface, Param, Value, trees
 from tilewright.layout import LEVELS, Topology
 from tilewright.ops import blocks, views
 from tilewright.ops.specs import TensorSpec, describe

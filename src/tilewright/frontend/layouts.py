@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from tilewright.errors import ProgramError, choose_from
-from tilewright.frontend import trees
+from tilewright.ir import trees
 from tilewright.ops.specs import describe, integer
 
 _REDUCTIONS = ("sum", "max", "min")

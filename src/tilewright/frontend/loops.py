@@ -9,14 +9,14 @@ from typing import Any, TypeAlias
 
 from tilewright import sym
 from tilewright.errors import ProgramError
-from tilewright.frontend import limits, trees
+from tilewright.frontend import limits
 from tilewright.frontend.branches import Key
 from tilewright.frontend.context import Context, Memory
 from tilewright.frontend.flow import keeps_axis, written_into
 from tilewright.frontend.ranges import Range
 from tilewright.frontend.slots import Slot, is_data, is_same
 from tilewright.frontend.values import Index, Traced, unwrap
-from tilewright.ir import LOOP, Builder, Value, trip_count
+from tilewright.ir import LOOP, Builder, Value, trees, trip_count
 from tilewright.ir.builder import Scope
 from tilewright.layout import MeshAxis, varying_axes
 from tilewright.ops.specs import describe

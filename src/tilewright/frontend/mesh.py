@@ -9,10 +9,11 @@ from typing import Any
 
 from tilewright import sym
 from tilewright.errors import ProgramError, choose_from
-from tilewright.frontend import layouts, trees
+from tilewright.frontend import layouts
 from tilewright.frontend.context import current
 from tilewright.frontend.locate import MissingAttribute
 from tilewright.frontend.values import AxisName, Coordinate, unwrap
+from tilewright.ir import trees
 from tilewright.ir.types import show_shape
 from tilewright.layout import MeshAxis, MeshView, Topology
 from tilewright.layout.mesh import STATED_LEVELS

@@ -8,14 +8,13 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 from tilewright.errors import ProgramError
-from tilewright.frontend import trees
 from tilewright.frontend.context import suspended
 from tilewright.frontend.dims import EntryDims
 from tilewright.frontend.inputs import SLICED, Argument, LengthNeeded, Lengths, Path, Untyped
 from tilewright.frontend.instances import Instance
 from tilewright.frontend.programs import Method, Module, ModuleList
 from tilewright.frontend.values import Traced, unwrap
-from tilewright.ir import Function, Value
+from tilewright.ir import Function, Value, trees
 from tilewright.ops.specs import TensorSpec
 
 Traces: TypeAlias = tuple[Function, EntryDims]

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 from tilewright import sym
 from tilewright.errors import ProgramError, nearest
-from tilewright.frontend import layouts, operators, placements, ranges, trees
+from tilewright.frontend import layouts, operators, placements, ranges
 from tilewright.frontend.context import current, is_tracing
 from tilewright.frontend.locate import MissingAttribute
 from tilewright.frontend.mesh import axes_of
@@ -27,7 +27,7 @@ from tilewright.frontend.values import (
     unwrap,
     unwrap_offset,
 )
-from tilewright.ir import Builder, Value
+from tilewright.ir import Builder, Value, trees
 from tilewright.ops import blocks, specs
 from tilewright.ops.catalog import CATALOG
 

@@ -11,7 +11,6 @@ from typing import Any
 
 from tilewright import sym
 from tilewright.errors import ProgramError
-from tilewright.frontend import trees
 from tilewright.frontend.context import current, is_tracing
 from tilewright.frontend.layouts import (
     Broadcast,
@@ -24,6 +23,7 @@ from tilewright.frontend.layouts import (
 )
 from tilewright.frontend.mesh import axes_of
 from tilewright.frontend.values import AxisName, Coordinate, lift, resolved_axis, unwrap
+from tilewright.ir import trees
 from tilewright.layout import Split as Cut
 from tilewright.ops.specs import Placed, Placement, describe
 from tilewright.sym import Int

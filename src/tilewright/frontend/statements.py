@@ -8,14 +8,14 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from tilewright.errors import ProgramError
-from tilewright.frontend import branches, chains, choices, limits, liveness, loops, trees
+from tilewright.frontend import branches, chains, choices, limits, liveness, loops
 from tilewright.frontend.expressions import Evaluator, refuse
 from tilewright.frontend.locate import located
 from tilewright.frontend.mesh import Mesh, OpenMesh, view_of
 from tilewright.frontend.ranges import Range
 from tilewright.frontend.slots import Unbound
 from tilewright.frontend.values import Index, Operators, Traced, position
-from tilewright.ir import MESH, Value, trip_count
+from tilewright.ir import MESH, Value, trees, trip_count
 from tilewright.ops import blocks
 from tilewright.ops.specs import describe
 from tilewright.sym import Int, Var

@@ -13,6 +13,7 @@ from tilewright.ir import DType, Storage, TensorType
 from tilewright.ir.types import show_shape
 from tilewright.ops.specs import TensorSpec, describe
 from tilewright.sym import Int
+from tilewright.sym.expr import as_line
 
 
 class Tensor:
@@ -66,9 +67,8 @@ def solve_dims(pairs: Sequence[tuple[TensorSpec, TensorType]]) -> dict[str, tupl
         if len(unknown) != 1 or not isinstance(dim := unknown[0], DimVar):
             continue
         linear = sym.substitute(size, {v: found[v.name][1] for v in size.vars if v is not dim})
-        offset = sym.substitute(linear, {dim: 0})
-        slope = sym.substitute(linear, {dim: 1}) - offset
-        if slope != 0 and linear == slope * dim + offset:
+        slope, offset = as_line(linear, dim) or (0, 0)
+        if slope != 0:
             found[dim.name] = dim, sym.floordiv(extent - offset, slope)
     return found
 

@@ -12,10 +12,9 @@ from typing import Any, NoReturn
 
 from tilewright import sym
 from tilewright.errors import ProgramError, nearest
-from tilewright.frontend import trees
 from tilewright.frontend.context import current
 from tilewright.frontend.locate import MissingAttribute
-from tilewright.ir import DType, Value
+from tilewright.ir import DType, Value, trees
 from tilewright.layout import MeshAxis, Split
 from tilewright.ops import blocks, slicing, specs
 from tilewright.ops.catalog import CATALOG

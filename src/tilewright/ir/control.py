@@ -4,11 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tilewright import sym
 from tilewright.ir.nodes import Attrs, Node, Op
 from tilewright.ir.types import TensorType
 from tilewright.layout import MeshAxis, varying_axes
-from tilewright.sym import Int
 
 
 class Statement(Op):
@@ -40,13 +38,6 @@ READ_INDEX = Statement("read_index")
 REQUIRE = Statement("require")
 """Stops the run unless `condition` is 1. `message` has a `{}` for each of `values`; `help` is
 the remedy. An `implied` check follows from the other nodes, so it does not tell programs apart."""
-
-
-def trip_count(start: Int, stop: Int, step: Int) -> Int:
-    """The length of `range(start, stop, step)`. The sign of a step is always known."""
-    if sym.upper_bound(step) < 0:
-        start, stop, step = -start, -stop, -step
-    return sym.maximum(0, sym.ceildiv(stop - start, step))
 
 
 def control_axes(node: Node) -> frozenset[MeshAxis]:

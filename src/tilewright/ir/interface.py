@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tilewright.errors import ArgumentError
+from tilewright.ir.trees import map_leaves
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,7 +44,7 @@ class Interface:
         return tuple(flat[position] for position in sorted(flat))
 
     def nest(self, results: Sequence[Any]) -> Any:
-        return _filled(self.results, results)
+        return map_leaves(lambda at: None if at is None else results[at], self.results)
 
 
 def _is_nest(tree: object) -> bool:
@@ -67,11 +68,3 @@ def _collect(tree: Any, value: Any, label: str, flat: dict[Any, Any]) -> None:
         )
     for key in _keys(tree):
         _collect(tree[key], value[key], f"{label}[{key!r}]", flat)
-
-
-def _filled(tree: Any, results: Sequence[Any]) -> Any:
-    if not _is_nest(tree):
-        return None if tree is None else results[tree]
-    if isinstance(tree, dict):
-        return {key: _filled(item, results) for key, item in tree.items()}
-    return getattr(tree, "_make", type(tree))(_filled(item, results) for item in tree)

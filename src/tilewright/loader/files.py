@@ -16,7 +16,6 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from tilewright.compat.imports import importing_beside
 from tilewright.compat.tilefoundry import aliases, builtins_with_aliases
 from tilewright.errors import (
     ArgumentError,
@@ -28,6 +27,7 @@ from tilewright.errors import (
 )
 from tilewright.frontend import Program
 from tilewright.frontend.locate import line_span, user_spans
+from tilewright.loader.imports import importing_beside
 from tilewright.loader.selection import select
 
 _LOCK = threading.RLock()  # a load changes `sys.path` and `sys.modules` while it lasts
@@ -61,7 +61,7 @@ def _read(path: Path) -> str:
         return importlib.util.decode_source(path.read_bytes())
     except OSError as error:
         near = os.path.isdir(path.parent) and nearest(
-            path.name, map(_name, path.parent.glob("*.py"))
+            path.name, [other.name for other in path.parent.glob("*.py")]
         )
         raise ArgumentError(
             f"cannot read {path}: {error.strerror}",
@@ -74,10 +74,6 @@ def _read(path: Path) -> str:
             f"{path} is not text in the encoding that Python expects: {error}",
             help="save it as UTF-8, or name its encoding in a `# coding: ...` line",
         ) from None
-
-
-def _name(path: Path) -> str:
-    return path.name
 
 
 def run_file(path: Path) -> dict[str, Any]:

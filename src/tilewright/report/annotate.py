@@ -2,13 +2,11 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 from tilewright.analysis.units import show_bytes, show_count, show_time
+from tilewright.report.labels import Record
 from tilewright.report.listing import own_lines
 from tilewright.report.table import table
 
-Record = dict[str, Any]
 _COUNTS = {"flops": show_count, "gmem_read_bytes": show_bytes, "gmem_write_bytes": show_bytes}
 _SIGNS = {"exact": "", "upper_bound": "<=", "estimate": "~"}
 _LONGEST_GAP = 12

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import bisect
-from typing import Any
 
-Record = dict[str, Any]
+from tilewright.report.labels import Record
+
 Series = dict[str, list[list[float]]]
 
 _COPIED = ("kind", "name", "file", "line", "start_ns", "end_ns", "critical", "lane", "kernel")
@@ -25,10 +25,6 @@ def bars(report: Record) -> Record:
         if bar.get("lane") == "link" and (own := kinds.get((bar["file"], bar["line"]))):
             bar |= {"op": bar["name"], "name": " / ".join(own)}
     return root
-
-
-def title(report: Record) -> str:
-    return ".".join(filter(None, (report["module"], report["function"])))
 
 
 def _bar(span: Record, memory: Series) -> Record:

@@ -3,18 +3,15 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any
 
 from tilewright.analysis.units import QUALIFIERS, show_bytes
+from tilewright.report.labels import Record, sizes, title
 from tilewright.report.table import table
 from tilewright.report.text import advice_lines
-
-Record = dict[str, Any]
 
 
 def comparison(reports: Sequence[Record]) -> str:
     first = reports[0]
-    name = ".".join(filter(None, (first["module"], first["function"])))
     storages = list(dict.fromkeys(s for r in reports for s in r["totals"]["peak_bytes"] or ()))
     header = ["target", *(f">{dim}" for dim in first["dims"]), "", ">FLOPs", ">gmem read"]
     header += [">gmem written", *(f">peak {storage}" for storage in storages)]
@@ -23,11 +20,10 @@ def comparison(reports: Sequence[Record]) -> str:
         [*_row(report, storages), _show(ratio) if ratio and "performance" in report else ""]
         for report, ratio in zip(reports, ratios(reports), strict=True)
     ]
-    lines = [f"{name}, as {first['stage']}", *table(header, rows)]
+    lines = [f"{title(first)}, as {first['stage']}", *table(header, rows)]
     for report in reports:
         if serious := [item for item in report["advice"] if item["severity"] != "note"]:
-            sizes = "".join(f", {dim}={size}" for dim, size in report["dims"].items())
-            lines += ["", f"On {report['target']}{sizes}", *advice_lines(serious)]
+            lines += ["", f"On {report['target']}{sizes(report)}", *advice_lines(serious)]
     return "\n".join(lines) + "\n"
 
 

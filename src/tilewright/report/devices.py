@@ -2,25 +2,24 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator
-from typing import Any
+from collections.abc import Iterator
 
 from tilewright.analysis.units import show_bytes, show_time
+from tilewright.report.labels import Record, where
 from tilewright.report.table import percent, table
 
-Record = dict[str, Any]
 _MOST_ROWS = 16
 _LANE_WIDTH = 64
 
 
-def device_tables(part: Record, where: Callable[[Record], str]) -> Iterator[list[str]]:
+def device_tables(report: Record, part: Record) -> Iterator[list[str]]:
     if "refused" in part:
         yield [f"  cannot be run on several devices: {part['refused']}"]
         return
     rows: list[list[object]] = [
         [
             each["kind"],
-            where(each),
+            where(report, each),
             " ".join(each["axes"]),
             each["group"],
             each["over"],
@@ -31,8 +30,7 @@ def device_tables(part: Record, where: Callable[[Record], str]) -> Iterator[list
         for each in sorted(part["collectives"], key=lambda each: -each["ns"])
     ]
     header = ["collective", ">line", "along", ">group", "over", ">runs", ">bytes per gpu", ">ns"]
-    more = [f"  ... and {len(rows) - _MOST_ROWS:,} more"] * (len(rows) > _MOST_ROWS)
-    yield table(header, rows[:_MOST_ROWS]) + more or ["  no collectives"]
+    yield table(header, rows[:_MOST_ROWS], total=len(rows)) or ["  no collectives"]
     link, room = part["communication_ns"], part["capacity_bytes"]
     share = f"{percent(part['hidden_ns'] / link)} of the communication" if link else ""
     fits = f"; {'over' if part['peak_bytes'] > room else 'of'} {show_bytes(room)}" if room else ""

@@ -12,8 +12,9 @@ from importlib.resources import files
 from string import Template
 
 from tilewright._version import __version__
-from tilewright.report.bars import Record, bars, title
+from tilewright.report.bars import bars
 from tilewright.report.compare import ratios
+from tilewright.report.labels import Record, title
 from tilewright.report.listing import own_lines
 
 VERSION = 1

@@ -7,7 +7,7 @@ import linecache
 from collections.abc import Sequence
 
 from tilewright.frontend.source import function_lines
-from tilewright.report.bars import Record
+from tilewright.report.labels import Record
 
 
 def own_lines(reports: Sequence[Record]) -> dict[str, dict[int, str]]:

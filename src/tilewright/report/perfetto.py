@@ -15,7 +15,8 @@ from dataclasses import dataclass
 
 from tilewright._version import __version__
 from tilewright.errors import ArgumentError, Span
-from tilewright.report.bars import Record, bars, title
+from tilewright.report.bars import bars
+from tilewright.report.labels import Record, sizes, title
 
 VERSION = 1
 _SHOWN_TRIPS = (64, 16, 8, 4, 2)
@@ -59,8 +60,7 @@ def perfetto_trace(reports: Sequence[Record]) -> str:
 
 def _events(report: Record, tids: Iterator[int], most_slices: int) -> Iterator[Record]:
     root = bars(report)
-    sizes = "".join(f", {dim}={size}" for dim, size in report["dims"].items())
-    name = f"{title(report)} on {report['target']}{sizes} (predicted)"
+    name = f"{title(report)} on {report['target']}{sizes(report)} (predicted)"
     if root["end_ns"] > _LONGEST_NS:
         entry = report["functions"][0]
         raise ArgumentError(

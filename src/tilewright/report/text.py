@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,9 +9,9 @@ from tilewright.analysis.units import QUALIFIERS, show_bytes, show_count, show_t
 from tilewright.errors import Span, plural, render
 from tilewright.report.annotate import annotated_source
 from tilewright.report.devices import device_tables
+from tilewright.report.labels import Record, sizes, title, where
 from tilewright.report.table import percent, table
 
-Record = dict[str, Any]
 _ROWS = 8
 _TIMELINE_ROWS = 40
 _UNITS = {"matrix": "matmul", "vector": "vector", "special": "special function"}
@@ -25,12 +24,13 @@ def text_report(report: Record) -> str:
         "roofline": ("Roofline", _roofline),
         "performance": ("Performance (predicted)", _performance),
     }
-    blocks = [[title(report), *_summary(report)]]
+    heading = f"{title(report)} on {report['target']}, as {report['stage']}{sizes(report)}"
+    blocks = [[heading, *_summary(report)]]
     for name in report["executed"]:
         heading, make = sections[name]
         blocks.append([heading, *_joined(filter(None, make(report)))])
     if part := report.get("devices"):
-        tables = device_tables(part, lambda record: _where(report, record))
+        tables = device_tables(report, part)
         blocks.append([f"{part['count']:,} devices, as compiled (predicted)", *_joined(tables)])
     if dispatches := _dispatches(report):
         blocks.append(["Dispatches", *dispatches])
@@ -46,31 +46,11 @@ def _joined(blocks: Any) -> list[str]:
     return [line for block in blocks for line in ("", *block)][1:]
 
 
-def title(report: Record) -> str:
-    name = ".".join(filter(None, (report["module"], report["function"])))
-    sizes = "".join(f", {dim}={size}" for dim, size in report["dims"].items())
-    return f"{name} on {report['target']}, as {report['stage']}{sizes}"
-
-
 def advice_lines(advice: list[Record]) -> Iterator[str]:
     for item in advice:
         span = Span(**item["span"]) if item["span"] else None
         text = render(item["severity"], item["message"], span, item["notes"], item["help"])
         yield from (f"  {line}" for line in text.split("\n"))
-
-
-def _where(report: Record, record: Record) -> str:
-    if record["line"] is None or record["file"] == report["file"]:
-        return str(record["line"] or "")
-    return f"{os.path.basename(record['file'])}:{record['line']}"
-
-
-def _left_out(count: int) -> list[str]:
-    return [f"  ... and {count:,} more"] if count > 0 else []
-
-
-def _more(items: list[Any]) -> list[str]:
-    return _left_out(len(items) - _ROWS)
 
 
 def _summary(report: Record) -> list[str]:
@@ -146,15 +126,15 @@ def _memory(report: Record) -> Iterator[list[str]]:
     reread = [buffer for buffer in part["buffers"] if buffer["stays_in_cache"] is not None]
     rows = [
         [
-            *(b["name"], _where(report, b), b["read_bytes"]),
+            *(b["name"], where(report, b), b["read_bytes"]),
             f"{'' if b['precision'] == 'exact' else '<='}{b['distinct_bytes']:,}",
             f"{b['read_bytes'] / max(1, b['distinct_bytes']):.1f}",
             "stays" if b["stays_in_cache"] else "does not fit",
         ]
         for b in reread[:_ROWS]
     ]
-    yield table(["re-read", ">line", ">bytes", ">distinct", ">times", "cache"], rows) + _more(
-        reread
+    yield table(
+        ["re-read", ">line", ">bytes", ">distinct", ">times", "cache"], rows, total=len(reread)
     )
     for peak in part["peaks"]:
         owner = {"gmem": " per device", "host": ""}.get(peak["memory_level"], " per block")
@@ -162,14 +142,10 @@ def _memory(report: Record) -> Iterator[list[str]]:
         if capacity := peak["capacity_bytes"]:
             text += f" of {capacity:,}, {'fits' if peak['fits'] else 'DOES NOT FIT'}"
         rows = [
-            [tile["bytes"], tile["name"], f"line {_where(report, tile)}", tile["type"]]
+            [tile["bytes"], tile["name"], f"line {where(report, tile)}", tile["type"]]
             for tile in peak["tiles"][:_ROWS]
         ]
-        yield [
-            text,
-            *table([">", "", "", ""], rows, "    "),
-            *_left_out(peak["tile_count"] - _ROWS),
-        ]
+        yield [text, *table([">", "", "", ""], rows, "    ", total=peak["tile_count"])]
 
 
 def _roofline(report: Record) -> Iterator[list[str]]:
@@ -182,11 +158,11 @@ def _roofline(report: Record) -> Iterator[list[str]]:
     rows = [row("whole program", "", "", whole, whole)]
     if len(kernels) > 1 or any(kernel["launches"] != 1 for kernel in kernels):
         rows += [
-            row(k["name"], _where(report, k), k["launches"], k["roofline"], k)
+            row(k["name"], where(report, k), k["launches"], k["roofline"], k)
             for k in kernels[:_ROWS]
         ]
     header = ["kernel", ">line", ">launches", ">FLOP/byte", ">compute ns", ">memory ns", ">link ns"]
-    yield table([*header, "bound by"], rows) + _more(kernels)
+    yield table([*header, "bound by"], rows, total=len(kernels))
 
 
 def _performance(report: Record) -> Iterator[list[str]]:
@@ -197,7 +173,7 @@ def _performance(report: Record) -> Iterator[list[str]]:
         overheads += f"; barriers: {show_time(part['barrier_ns'])} per block"
     rows = [
         [
-            *(k["name"], _where(report, k), show_time(k["predicted_ns"]), k.get("blocks", "")),
+            *(k["name"], where(report, k), show_time(k["predicted_ns"]), k.get("blocks", "")),
             f"{k['waves']:,} ({percent(k['wave_fill'])} full)" if "waves" in k else "",
             f"{k['resident_blocks']} ({k['limited_by']})" if k.get("occupancy") else "",
             percent(k["occupancy"]) if k.get("occupancy") else "",
@@ -206,9 +182,9 @@ def _performance(report: Record) -> Iterator[list[str]]:
         for k in kernels[:_ROWS]
     ]
     header = ["kernel", ">line", ">time", ">blocks", "waves", "room per SM", ">occupancy"]
-    yield [*table([*header, ">overlap"], rows), *_more(kernels), f"  {overheads}"]
+    yield [*table([*header, ">overlap"], rows, total=len(kernels)), f"  {overheads}"]
     rows = [
-        [op["name"], _where(report, op), show_time(op["ns"]), percent(op["ns"], total)]
+        [op["name"], where(report, op), show_time(op["ns"]), percent(op["ns"], total)]
         for op in part["critical_path"][:_ROWS]
     ]
     if len(rows) > 1 and any(kernel["placed"] for kernel in kernels):
@@ -233,13 +209,13 @@ def _timeline(report: Record, root: Record) -> list[str]:
     rows = [
         [
             "  " * depth + span["name"],
-            *(_where(report, span), round(span["start_ns"]), round(span["end_ns"])),
+            *(where(report, span), round(span["start_ns"]), round(span["end_ns"])),
             f"{span['trips']:,} x {show_time(span['stride_ns'])}" if "trips" in span else "",
         ]
         for depth, span in spans[:_TIMELINE_ROWS]
     ]
     header = ["timeline, first trips", ">line", ">start ns", ">end ns", "trips"]
-    return table(header, rows) + _left_out(count - len(rows))
+    return table(header, rows, total=count)
 
 
 def _dispatches(report: Record) -> list[str]:
@@ -247,19 +223,19 @@ def _dispatches(report: Record) -> list[str]:
     counts = ("launches", "flops", "gmem_read_bytes", "gmem_write_bytes")
     rows = [
         [
-            *(k["name"], _where(report, k), *(k[key] for key in counts)),
+            *(k["name"], where(report, k), *(k[key] for key in counts)),
             *(k["workspace_bytes"] or "", k["shared_bytes"] or ""),
             "; ".join([k["ops"], *k["notes"]]),
         ]
         for k in kernels[:_TIMELINE_ROWS]
     ]
     header = ["kernel", ">line", ">launches", ">FLOPs", ">read", ">written", ">workspace", ">smem"]
-    return table([*header, "holds"], rows) + _left_out(len(kernels) - len(rows))
+    return table([*header, "holds"], rows, total=len(kernels))
 
 
 def _operands(report: Record) -> list[str]:
     rows = [
-        [_where(report, op), op["op"], x["name"], x["access"], x["storage"], x["bytes"]]
+        [where(report, op), op["op"], x["name"], x["access"], x["storage"], x["bytes"]]
         for function in report["functions"]
         for op in function["calls"]
         for x in op.get("operands", ())

@@ -23,7 +23,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from tilewright.errors import ToolchainError
-from tilewright.runtime.files import replacing, user_directory
+from tilewright.files import replacing, user_directory
 
 VERSION = 1
 _USUAL_MIB = 1024

@@ -8,6 +8,7 @@ from typing import NamedTuple
 from tilewright import sym
 from tilewright.errors import ArgumentError, Span
 from tilewright.sym import Int, Var
+from tilewright.sym.expr import as_line
 
 _SEARCH_STEPS = 1500
 
@@ -64,9 +65,8 @@ def _settle(axis: Axis, values: dict[Var, int], origins: dict[Var, Axis]) -> boo
             )
         return True
     var = unknown[0]
-    terms = dict(sym.terms_of(sym.substitute(axis.extent, values)))
-    slope, offset = terms.pop((var,), 0), terms.pop((), 0)
-    if terms or not slope:
+    slope, offset = as_line(sym.substitute(axis.extent, values), var) or (0, 0)
+    if not (isinstance(slope, int) and isinstance(offset, int) and slope):
         return False
     value, remainder = divmod(axis.size - offset, slope)
     if remainder:

@@ -4,9 +4,8 @@ from __future__ import annotations
 
 from typing import Any, TypeVar, cast
 
-from tilewright.frontend import trees
 from tilewright.frontend.pickling import Packed
-from tilewright.ir import Function, Interface
+from tilewright.ir import Function, Interface, trees
 
 _Callable = TypeVar("_Callable")
 

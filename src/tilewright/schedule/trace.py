@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import NamedTuple, TypeAlias
 
 from tilewright.errors import ArgumentError, Span
+from tilewright.files import decoded
 
 VERSION = 1
 HEADER = "tilewright schedule"
@@ -136,5 +137,4 @@ def load(source: object) -> Trace:
             f"cannot read the schedule {source}: {getattr(error, 'strerror', error)}",
             help="`tilewright emit SOURCE --format schedule` prints one to start from",
         ) from None
-    is_wide = content[:2] in (b"\xff\xfe", b"\xfe\xff")
-    return parse(content.decode("utf-16" if is_wide else "utf-8", "replace"), str(source))
+    return parse(decoded(content, "replace"), str(source))

@@ -72,6 +72,13 @@ def ceildiv(value: Int, by: Int) -> Int:
     return -floordiv(-value, by)
 
 
+def trip_count(start: Int, stop: Int, step: Int) -> Int:
+    """The length of `range(start, stop, step)`. The sign of a step is always known."""
+    if upper_bound(step) < 0:
+        start, stop, step = -start, -stop, -step
+    return maximum(0, ceildiv(stop - start, step))
+
+
 def minimum(*values: Int) -> Int:
     return _extreme("min", values, proves_le)
 

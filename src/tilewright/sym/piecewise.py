@@ -20,6 +20,8 @@ from tilewright.sym.expr import (
     Sym,
     Var,
     VarKind,
+    as_line,
+    by_factor,
     from_terms,
     product,
     terms_of,
@@ -55,21 +57,6 @@ class Ratio(NamedTuple):
     @property
     def value(self) -> Int:
         return floordiv(self.numerator, self.denominator)
-
-
-def by_factor(value: Int, var: Var) -> dict[Int, Int]:
-    """Maps each product of atoms that use `var`, or 1, to what multiplies it in `value`."""
-    groups: dict[tuple[Sym, ...], dict[tuple[Sym, ...], int]] = {}
-    for monomial, factor in terms_of(value).items():
-        using = tuple(atom for atom in monomial if var in atom.vars)
-        groups.setdefault(using, {})[tuple(a for a in monomial if var not in a.vars)] = factor
-    return {from_terms({using: 1}): from_terms(rest) for using, rest in groups.items()}
-
-
-def as_line(value: Int, var: Var) -> tuple[Int, Int] | None:
-    """`slope` and `rest`, if `value` is `slope * var + rest`."""
-    groups = by_factor(value, var)
-    return (groups.get(var, 0), groups.get(1, 0)) if groups.keys() <= {var, 1} else None
 
 
 def interval_sum(value: Int, var: Var, start: Int, stop: Int) -> Ratio:

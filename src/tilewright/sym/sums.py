@@ -7,9 +7,8 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from tilewright.sym.bounds import proves_le, upper_bound
-from tilewright.sym.expr import Apply, Int, Var, VarKind, free_vars
+from tilewright.sym.expr import Apply, Int, Var, VarKind, as_line, by_factor, free_vars
 from tilewright.sym.functions import (
-    ceildiv,
     evaluate,
     floordiv,
     is_static,
@@ -18,9 +17,10 @@ from tilewright.sym.functions import (
     mod,
     positive,
     substitute,
+    trip_count,
 )
 from tilewright.sym.memo import memoized
-from tilewright.sym.piecewise import NoClosedForm, Ratio, as_line, by_factor, counter, interval_sum
+from tilewright.sym.piecewise import NoClosedForm, Ratio, counter, interval_sum
 from tilewright.sym.relax import bound_above
 
 _FEW_POINTS = 64
@@ -44,11 +44,7 @@ class Range(NamedTuple):
         return free_vars(self[1:])
 
 
-@memoized(1 << 12)
-def _trips(start: Int, stop: Int, step: Int) -> Int:
-    if upper_bound(step) < 0:
-        start, stop, step = -start, -stop, -step
-    return maximum(0, ceildiv(stop - start, step))
+_trips = memoized(1 << 12)(trip_count)
 
 
 class Total(NamedTuple):

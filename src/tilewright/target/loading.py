@@ -6,13 +6,13 @@ import functools
 import math
 import os
 import re
-import sys
 import tomllib
 import zlib
 from pathlib import Path
 from typing import Any
 
 from tilewright.errors import ArgumentError, Span, choose_from
+from tilewright.files import decoded, user_directory
 from tilewright.target.cpu import estimated_target
 from tilewright.target.host import host_cpu
 from tilewright.target.spec import DTYPES, FIELDS, KINDS, RATES, VERSION, Figure, Target, field_of
@@ -51,12 +51,9 @@ def load_target(name_or_path: str | os.PathLike[str] | Target) -> Target:
 def calibration_path() -> Path:
     """The file that, if it exists, stands for `cpu`. Each kind of machine has its own."""
     cpu = host_cpu()
-    base = os.environ.get("XDG_CONFIG_HOME", "")
-    if not os.path.isabs(base):
-        usual = "~/Library/Application Support" if sys.platform == "darwin" else "~/.config"
-        base = os.path.expanduser(usual)
+    base = user_directory("XDG_CONFIG_HOME", "~/.config", "~/Library/Application Support")
     identity = zlib.crc32(repr((cpu.name, cpu.l2_bytes, cpu.l3_bytes)).encode())
-    return Path(base, "tilewright", f"cpu-{cpu.isa}-{cpu.cores}-{identity:08x}.toml")
+    return Path(base or "~/.config/tilewright", f"cpu-{cpu.isa}-{cpu.cores}-{identity:08x}.toml")
 
 
 def _find(name: str, folder: Path, pending: tuple[Path, ...]) -> Target:
@@ -83,9 +80,7 @@ class _File:
         self.path = path
         self.pending = (*pending, Path(os.path.realpath(path)))
         try:
-            data = path.read_bytes()
-            wide = data[:2] in (b"\xff\xfe", b"\xfe\xff")
-            self.text = re.sub(r"\r\n?", "\n", data.decode("utf-16" if wide else "utf-8-sig"))
+            self.text = re.sub(r"\r\n?", "\n", decoded(path.read_bytes()))
         except OSError as error:
             raise ArgumentError(
                 f"cannot read the target file {path}: {error.strerror}",

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 from tilewright.errors import ArgumentError, Span
+from tilewright.files import decoded
 from tilewright.schedule import trace
 from tilewright.tuning.database import Database, checked
 from tilewright.tuning.records import Record, Task, Trial
@@ -36,13 +37,11 @@ def export(database: Database) -> Iterator[str]:
 def read(path: Path) -> list[Entry]:
     """Checks every line of an export."""
     try:
-        content = path.read_bytes()
+        text = decoded(path.read_bytes(), "replace")
     except OSError as error:
         raise ArgumentError(
             f"cannot read {path}: {error.strerror}", help="check the path"
         ) from None
-    is_wide = content[:2] in (b"\xff\xfe", b"\xfe\xff")
-    text = content.decode("utf-16" if is_wide else "utf-8-sig", "replace")
     lines = [(at, line) for at, line in enumerate(text.split("\n"), 1) if line.strip()]
     entries: list[Entry] = []
     keys: set[str] = set()

@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilewright.backends.base import Backend, Code, Loaded, Options
+from tilewright.checking.compare import chunks
 from tilewright.errors import ExecutionError
 from tilewright.lazy import Array
 from tilewright.runtime.memory import allocate
 
-_CHUNK = 1 << 16
 _SAMPLE_SECONDS = 1e-3
 _WARM_SECONDS = 0.01
 """A call that takes longer needs no warming up."""
@@ -131,12 +131,9 @@ def _is_near(actual: Array, expected: Array, bounds: tuple[float, float]) -> boo
     atol, rtol = bounds
     if not atol and not rtol:
         return _is_same(actual, expected)
-    actual, expected = actual.reshape(-1), expected.reshape(-1)
     with np.errstate(all="ignore"):
-        for start in range(0, actual.size, _CHUNK):
-            got, right = (
-                x[start : start + _CHUNK].astype(np.float32, copy=False) for x in (actual, expected)
-            )
+        for _, *pair in chunks(actual, expected):
+            got, right = (x.astype(np.float32, copy=False) for x in pair)
             if not (np.abs(got - right) - rtol * np.abs(right) <= atol).all() and (
                 not np.allclose(got, right, rtol, atol, equal_nan=True)
             ):

@@ -7,8 +7,8 @@ import warnings
 from pathlib import Path
 
 from tilewright.errors import ArgumentError, TilewrightWarning, render
+from tilewright.files import user_directory
 from tilewright.runtime import cache
-from tilewright.runtime.files import user_directory
 
 _FILE = "tuning.sqlite"
 

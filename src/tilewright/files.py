@@ -1,4 +1,4 @@
-"""The user's directories, and files that appear whole or not at all."""
+"""The user's directories and text files, and files that appear whole or not at all."""
 
 from __future__ import annotations
 
@@ -17,6 +17,12 @@ def user_directory(variable: str, usual: str, on_macos: str) -> Path | None:
     if not os.path.isabs(base):
         base = os.path.expanduser(on_macos if sys.platform == "darwin" else usual)
     return Path(base, "tilewright") if os.path.isabs(base) else None
+
+
+def decoded(content: bytes, errors: str = "strict") -> str:
+    """UTF-8, or the UTF-16 that PowerShell's `>` writes."""
+    is_wide = content[:2] in (b"\xff\xfe", b"\xfe\xff")
+    return content.decode("utf-16" if is_wide else "utf-8-sig", errors)
 
 
 @contextlib.contextmanager

@@ -1,0 +1,23 @@
+"""How the reports name a program, its sizes and a line."""
+
+from __future__ import annotations
+
+import os
+from typing import Any
+
+Record = dict[str, Any]
+"""A part of the analysis JSON."""
+
+
+def title(report: Record) -> str:
+    return ".".join(filter(None, (report["module"], report["function"])))
+
+
+def sizes(report: Record) -> str:
+    return "".join(f", {dim}={size}" for dim, size in report["dims"].items())
+
+
+def where(report: Record, record: Record) -> str:
+    if record["line"] is None or record["file"] == report["file"]:
+        return str(record["line"] or "")
+    return f"{os.path.basename(record['file'])}:{record['line']}"
