@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import abc
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
 
@@ -12,7 +12,17 @@ from tilewright.ir import Function
 from tilewright.layout import Topology
 from tilewright.lazy import Array
 from tilewright.lower import host
+from tilewright.lower.bufferize import bufferize
+from tilewright.lower.kernels import form_kernels
 from tilewright.schedule.decisions import Decisions, Site
+from tilewright.schedule.distribute import distribute
+from tilewright.schedule.expand import expand
+from tilewright.schedule.fuse import fuse
+from tilewright.schedule.inline import inline
+from tilewright.schedule.overwrite import drop_overwritten
+from tilewright.schedule.packing import fold_packing
+from tilewright.schedule.shared_operands import stack_rows
+from tilewright.schedule.simplify import simplify
 from tilewright.schedule.strategy import STRATEGIES
 from tilewright.target import Target
 
@@ -100,11 +110,8 @@ class Backend(abc.ABC):
     @classmethod
     @abc.abstractmethod
     def create(cls, target: Target | None, settings: Settings) -> Backend:
-        """With no `target`, it is the hardware that is present. Refuses what does not apply."""
-
-    @abc.abstractmethod
-    def passes(self, function: Function, options: Options, decisions: Decisions) -> Sequence[Pass]:
-        """From `function` to a host program of launches. They put each choice to `decisions`."""
+        """With no `target`, it is the hardware that is present. Refuses what does not apply.
+        Unless it serves a whole kind of chip, its target has its name in the registry."""
 
     @abc.abstractmethod
     def generate(self, program: host.HostProgram) -> Code:
@@ -122,6 +129,22 @@ class Backend(abc.ABC):
         """The code as a function of arrays. `kind` is that of the weights."""
 
     # What a back end may change.
+
+    def passes(self, function: Function, options: Options, decisions: Decisions) -> Sequence[Pass]:
+        """From `function` to a host program of launches. They put each choice to `decisions`.
+        By default, a kernel is a fused loop nest, or a parallel loop of them."""
+        return (
+            *map(Pass.of, (inline, distribute)),
+            *self.to_primitives(),
+            Pass.of(fuse),
+            Pass.of(bufferize, options.bound, options.donated),
+            Pass.of(form_kernels),
+        )
+
+    @staticmethod
+    def to_primitives(*own: Callable[[Function], Function]) -> Iterator[Pass]:
+        """The passes that leave only primitives. Its `own` run before those are simplified."""
+        return map(Pass.of, (fold_packing, expand, *own, simplify, drop_overwritten, stack_rows))
 
     def require_device(self) -> None:
         """Raises if this machine cannot run the code."""

@@ -291,7 +291,7 @@ def _summed(
     op: Matmul | Reduction, parts: Iterator[tuple[Node, list[Array]]], number: Evaluate, count: int
 ) -> Array:
     """A sum, or another reduction, of `count` terms that come in parts."""
-    combine = getattr(np, str(op.combine.reference)) if isinstance(op, Reduction) else np.add
+    combine = op.combine.function if isinstance(op, Reduction) else np.add
     total: Any = None
     for node, operands in parts:
         part = op.unrounded(node, operands, number)

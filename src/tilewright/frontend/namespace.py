@@ -32,7 +32,9 @@ from tilewright.ops import blocks, specs
 from tilewright.ops.catalog import CATALOG
 
 
-def _public(name: str, op: Callable[..., Any]) -> Callable[..., Any]:
+def expose(name: str, op: Callable[..., Any]) -> Callable[..., Any]:
+    """`op`, which takes a builder first, as a function that a program can call."""
+
     def call(*args: Any, **kwargs: Any) -> Any:
         current(f"`tf.{name}`")
         try:
@@ -118,7 +120,7 @@ def _schedule(*args: Any, **kwargs: Any) -> NoReturn:
 
 
 OPS: dict[str, Callable[..., Any]] = {
-    name: _public(name, op) for name, op in (CATALOG | {"reshard": _reshard}).items()
+    name: expose(name, op) for name, op in (CATALOG | {"reshard": _reshard}).items()
 }
 OPS.update(insert_slice=_with_windows(OPS["insert_slice"]), tile=ranges.tile, ceildiv=ceildiv)
 OPS.update(meshcoord=_mesh_coordinate, schedule=_schedule)

@@ -3,6 +3,7 @@ definition for those that are equal."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -13,6 +14,7 @@ from tilewright.ir.fingerprint import Fingerprint
 from tilewright.ir.printer import Namer
 from tilewright.lower import host
 from tilewright.lower.buffers import Buffer, Frame
+from tilewright.lower.contraction import is_plain_matmul
 from tilewright.lower.families import generalized
 from tilewright.lower.nest import Nest
 from tilewright.schedule.decisions import Decisions, Picker
@@ -160,7 +162,41 @@ def nest_launch(
     return host.Launch(kernel, name, compute.span, compute.summary, compute.boundary, renaming)
 
 
-def parallel_launch(loop: host.For, table: KernelTable) -> host.Statement:
+def form_kernels(program: host.HostProgram) -> host.HostProgram:
+    """For a back end that makes no choices: each nest is a kernel as it stands."""
+    table = KernelTable(program, offsets=True)
+
+    def launch(compute: host.Compute, context: Context) -> host.Launch:
+        found = table.find(compute, lambda: host.Kernel(**nest_facts(compute)))
+        label = compute.result or kind_of(compute.nest, is_plain_matmul(compute.nest))
+        return nest_launch(compute, table.name(compute.span, label), {}, *found)
+
+    return program._replace(body=as_launches(program.body, Context(), table, launch))
+
+
+def as_launches(
+    body: Sequence[host.Statement],
+    context: Context,
+    table: KernelTable,
+    launch: Callable[[host.Compute, Context], host.Launch],
+) -> list[host.Statement]:
+    """Each nest becomes its `launch`, and each outermost parallel loop one launch of those."""
+    new: list[host.Statement] = []
+    for statement in body:
+        if isinstance(statement, host.Compute):
+            statement = launch(statement, context)
+        elif host.blocks(statement):
+            inside = functools.partial(
+                as_launches, context=context.inside(statement), table=table, launch=launch
+            )
+            statement = host.with_blocks(statement, inside)
+        if isinstance(statement, host.For) and statement.frame and statement.is_parallel:
+            statement = _parallel_launch(statement, table)
+        new.append(statement)
+    return new
+
+
+def _parallel_launch(loop: host.For, table: KernelTable) -> host.Statement:
     """A parallel loop of launches as one launch, whose blocks are the loop's trips."""
     if not (steps := host.launches(loop.body)):
         return loop

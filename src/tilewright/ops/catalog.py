@@ -60,10 +60,6 @@ def _unary(op: ew.Elementwise) -> Callable[..., Any]:
     return lambda b, x: op(b, x)
 
 
-def _reduction(kind: str) -> Callable[..., Any]:
-    return lambda b, x, axes=None, keepdim=False: reduce.reduce(b, x, axes, keepdim, kind)
-
-
 def _quantifier(name: str, kind: str) -> Callable[..., Any]:
     def call(b: Builder, x: Value, axes: object = None, keepdim: bool = False) -> Value:
         truth = ew.as_dtype(b, specs.tensor(x, name), DType.bool)
@@ -146,11 +142,11 @@ CATALOG: dict[str, Callable[..., Any]] = {
     "binary": lambda b, lhs, rhs, kind: _by_kind(_BINARY, kind)(b, lhs, rhs),
     "unary": lambda b, x, kind: _by_kind(_UNARY, kind)(b, x),
     "pow": ew.power,
-    "sum": _reduction("sum"),
-    "mean": _reduction("mean"),
-    "amax": _reduction("max"),
-    "amin": _reduction("min"),
-    "prod": _reduction("prod"),
+    "sum": reduce.SUM,
+    "mean": reduce.MEAN,
+    "amax": reduce.MAX,
+    "amin": reduce.MIN,
+    "prod": reduce.PROD,
     "any": _quantifier("any", "max"),
     "all": _quantifier("all", "min"),
     "concat": _joining(join.concat),

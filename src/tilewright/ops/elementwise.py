@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Container, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -32,7 +32,10 @@ from tilewright.ops.specs import Operand
 
 class Elementwise(Op):
     """`unit` is the class that it is counted in; `alu` means a flop, or an integer op.
-    `is_costly` marks an op that is worth storing rather than computing twice."""
+    `is_costly` marks an op that is worth storing rather than computing twice.
+
+    An op that the back ends do not know brings `spellings`: by `Backend.language`, an expression in
+    which `{0}`, `{1}` and so on stand for the operands."""
 
     along = AxisKind.PARALLEL
 
@@ -45,6 +48,7 @@ class Elementwise(Op):
         unit: str = "alu",
         is_costly: bool = False,
         linear: Sequence[Container[int]] = (),
+        spellings: Mapping[str, str] = {},
         remedy: str = "",
     ) -> None:
         super().__init__(name)
@@ -53,11 +57,25 @@ class Elementwise(Op):
         self.unit = unit
         self.is_costly = is_costly or unit == "special"
         self.linear = linear
+        self.spellings = spellings
         self.remedy = remedy
 
     def __call__(self, b: Builder, *operands: Operand, **attrs: Any) -> Value:
         values = self.coerce(b, operands)
         return b.emit(self, *blocks.meet(b, values, blocks.trailing_labels(values)), **attrs)
+
+    @property
+    def function(self) -> Any:
+        """`reference`, which may be given as the name of one of NumPy's."""
+        return getattr(np, self.reference) if isinstance(self.reference, str) else self.reference
+
+    def spell(self, language: str, args: Sequence[str]) -> str:
+        if language not in self.spellings:
+            raise ProgramError(
+                f"`{self.name}` has no spelling in the language `{language}`",
+                help=f'where it is defined, add "{language}" to its `spellings`',
+            )
+        return f"({self.spellings[language].format(*args)})"
 
     def coerce(self, b: Builder, operands: Sequence[Operand]) -> list[Value]:
         return unify(b, operands, as_float=self.accepts == FLOATS)
@@ -77,10 +95,8 @@ class Elementwise(Op):
     ) -> tuple[Array, ...]:
         type = node.result.type
         shape = [*map(number, type.extents)]
-        function = (
-            getattr(np, self.reference) if isinstance(self.reference, str) else self.reference
-        )
-        return (convert(function(*(widen(clip_to(x, shape)) for x in operands)), type.dtype),)
+        exact = self.function(*(widen(clip_to(x, shape)) for x in operands))
+        return (convert(exact, type.dtype),)
 
     def work(self, node: Node) -> Work:
         space = node.result.type
@@ -229,6 +245,8 @@ CLAMP = Elementwise("clamp", lambda x, low, high: np.minimum(np.maximum(x, low),
 CAST = _Cast("cast", lambda x: x, ANY, linear=[(0,)])
 REINTERPRET = _Reinterpret("reinterpret", lambda x: x, NUMBERS)
 WHERE = _Select("where", "where", ANY, unit="select")
+EXACT = (MAXIMUM, MINIMUM, CLAMP, RELU, WHERE)
+"""Each gives one of its operands, so a result needs no rounding."""
 
 
 def cast(b: Builder, x: Operand, dtype: object) -> Value:

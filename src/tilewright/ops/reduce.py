@@ -25,7 +25,8 @@ class ReduceKind(enum.StrEnum):
 
 
 class Reduction(Op):
-    """`combine` also merges partial results; `identity` is the result over no elements."""
+    """`combine` also merges partial results; `identity` is the result over no elements.
+    `combine` must be associative and commutative, and its reference a ufunc."""
 
     def __init__(
         self,
@@ -39,6 +40,18 @@ class Reduction(Op):
         self.identity = identity
         self.accepts = accepts
         self.linear = [(0,)] if combine is ew.ADD else []
+
+    def __call__(self, b: Builder, x: Value, axes: object = None, keepdim: bool = False) -> Value:
+        """Reduces over `axes`, or over all of them."""
+        rank = specs.tensor(x, "reduce").type.rank
+        if not isinstance(keepdim, int):
+            raise ProgramError(
+                f"`keepdim` must be True or False, not {specs.describe(keepdim)}",
+                help='name the kind, as in `tf.reduce(x, (1,), kind="sum")`',
+            )
+        dims = tuple(range(rank) if axes is None else sorted(specs.dimensions(axes, rank)))
+        result = b.emit(self, blocks.settle(b, x, dims), dims=dims)
+        return views.permute(b, result, [d for d in range(rank) if keepdim or d not in dims])
 
     def infer(self, operands: Sequence[TensorType], attrs: Attrs) -> tuple[TensorType, ...]:
         (type,) = operands
@@ -62,8 +75,9 @@ class Reduction(Op):
         x = widen(operands[0])
         if self is ABS_MAX:
             x = np.abs(x)
-        ufunc = getattr(np, str(self.combine.reference))
-        result = ufunc.reduce(x, axis=dims, keepdims=True, initial=self.identity(dtype))
+        result = self.combine.function.reduce(
+            x, axis=dims, keepdims=True, initial=self.identity(dtype)
+        )
         if self is MEAN:
             result = result / np.prod([x.shape[dim] for dim in dims])
         return result
@@ -105,16 +119,6 @@ def reduce(
     b: Builder, x: Value, axes: object = None, keepdim: bool = True, kind: str = "mean"
 ) -> Value:
     """Reduces over `axes`, or over all of them."""
-    rank = specs.tensor(x, "reduce").type.rank
     if not isinstance(kind, str) or kind not in _BY_KIND:
         raise ProgramError(f"unknown kind of reduction {kind!r}", help=choose_from(kind, _BY_KIND))
-    if not isinstance(keepdim, int):
-        raise ProgramError(
-            f"`keepdim` must be True or False, not {specs.describe(keepdim)}",
-            help='name the kind, as in `tf.reduce(x, (1,), kind="sum")`',
-        )
-    dims = tuple(range(rank) if axes is None else sorted(specs.dimensions(axes, rank)))
-    result = b.emit(_BY_KIND[kind], blocks.settle(b, x, dims), dims=dims)
-    return (
-        result if keepdim else views.permute(b, result, [d for d in range(rank) if d not in dims])
-    )
+    return _BY_KIND[kind](b, x, axes, keepdim)

@@ -24,13 +24,8 @@ from tilewright.lower.split import split_reductions
 from tilewright.schedule import fuse, streaming
 from tilewright.schedule.decisions import Decisions, Site, ladder
 from tilewright.schedule.distribute import distribute
-from tilewright.schedule.expand import expand
 from tilewright.schedule.inline import inline
-from tilewright.schedule.overwrite import drop_overwritten
-from tilewright.schedule.packing import fold_packing
 from tilewright.schedule.prologues import expose_prologues
-from tilewright.schedule.shared_operands import stack_rows
-from tilewright.schedule.simplify import simplify
 from tilewright.sym import Int
 from tilewright.target import Target
 from tilewright.target.cpu import estimated_target
@@ -73,8 +68,8 @@ class CpuBackend(Backend):
             lambda dtype, width: _STREAM_TILES, ladder(32, 2048), 1, self.cpu.cores, clips=True
         )
         return (
-            *map(Pass.of, (inline, distribute, fold_packing, expand, expose_prologues)),
-            *map(Pass.of, (simplify, drop_overwritten, stack_rows)),
+            *map(Pass.of, (inline, distribute)),
+            *self.to_primitives(expose_prologues),
             Pass.of(streaming.stream, streams, decisions),
             Pass.of(fuse.fuse, fuse.Policy(prologues=True, siblings=True)),
             Pass.of(bufferize, options.bound, options.donated, prepares=True, shares_slots=False),

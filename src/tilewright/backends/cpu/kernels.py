@@ -59,19 +59,8 @@ class _Former:
     def statements(
         self, body: Sequence[host.Statement], context: Context, weights: Weights | None
     ) -> list[host.Statement]:
-        new: list[host.Statement] = []
-        for statement in body:
-            if isinstance(statement, host.Compute):
-                statement = self.nest(statement, context, weights)
-            elif host.blocks(statement):
-                inside = functools.partial(
-                    self.statements, context=context.inside(statement), weights=weights
-                )
-                statement = host.with_blocks(statement, inside)
-            if isinstance(statement, host.For) and statement.frame and statement.is_parallel:
-                statement = kernels.parallel_launch(statement, self.table)
-            new.append(statement)
-        return new
+        launch = functools.partial(self.nest, weights=weights)
+        return kernels.as_launches(body, context, self.table, launch)
 
     def nest(self, compute: host.Compute, context: Context, weights: Weights | None) -> host.Launch:
         nest = compute.nest.without_kept_jumps().coalesced()

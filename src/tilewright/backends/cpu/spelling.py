@@ -5,7 +5,6 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 
-from tilewright.errors import InternalError
 from tilewright.ir import DType, Op
 from tilewright.ops import elementwise as ew
 
@@ -148,7 +147,6 @@ _ON_FLOATS: dict[Op, str] = {
     },
 }
 _ON_BOOLS: dict[Op, str] = {ew.MAXIMUM: "{0} | {1}", ew.MINIMUM: "{0} & {1}"}
-_EXACT = (ew.MAXIMUM, ew.MINIMUM, ew.CLAMP, ew.RELU, ew.WHERE)
 
 
 def apply(op: Op, dtype: DType, operand_dtype: DType, args: Sequence[str]) -> str:
@@ -158,7 +156,7 @@ def apply(op: Op, dtype: DType, operand_dtype: DType, args: Sequence[str]) -> st
     if op is ew.REINTERPRET:
         return f"({vector_type(dtype)}){args[0]}"
     value = compute(op, operand_dtype, args)
-    return value if op in _EXACT else settle(dtype, value)
+    return value if op in ew.EXACT else settle(dtype, value)
 
 
 def compute(op: Op, dtype: DType, args: Sequence[str]) -> str:
@@ -194,9 +192,8 @@ def compute(op: Op, dtype: DType, args: Sequence[str]) -> str:
         ew.ABS: select(dtype, below, f"-{a}", a),
         ew.SIGN: f"tw_convert({below} - {above}, {vector_type(dtype)})",
     }
-    if op not in forms:
-        raise InternalError(f"`{op.name}` on {dtype} has no spelling in C")
-    return forms[op]
+    assert isinstance(op, ew.Elementwise)
+    return forms[op] if op in forms else op.spell("c", args)
 
 
 def _shift(op: Op, dtype: DType, value: str, count: str) -> str:

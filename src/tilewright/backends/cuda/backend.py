@@ -27,15 +27,11 @@ from tilewright.schedule import fuse, streaming
 from tilewright.schedule.capacity import check_shared_memory
 from tilewright.schedule.decisions import Decisions, Site
 from tilewright.schedule.distribute import distribute
-from tilewright.schedule.expand import expand
 from tilewright.schedule.grid import form_grids
 from tilewright.schedule.inline import inline
 from tilewright.schedule.localize import localize
 from tilewright.schedule.overlaps import unproved_grids
-from tilewright.schedule.overwrite import drop_overwritten, zeroed_for_grids
-from tilewright.schedule.packing import fold_packing
-from tilewright.schedule.shared_operands import stack_rows
-from tilewright.schedule.simplify import simplify
+from tilewright.schedule.overwrite import zeroed_for_grids
 from tilewright.schedule.tileable import mark_tiles
 from tilewright.target import Target, load_target
 
@@ -111,7 +107,7 @@ class CudaBackend(Backend):
         choices = replace(self.choices, warps=self.choices.warps or _declared_warps(function, chip))
         return (
             *(Pass.of(inline), Pass.of(place), Pass("form_grids", grids)),
-            *map(Pass.of, (fold_packing, expand, simplify, drop_overwritten, stack_rows)),
+            *self.to_primitives(),
             Pass.of(stream),
             Pass.of(mark_tiles, _LARGEST_TILE),
             Pass.of(fuse.fuse, nests.FUSIONS),

@@ -36,7 +36,6 @@ _LIBRARY: dict[Op, str] = {
 }
 _QUICK = (ew.EXP, ew.EXP2, ew.SIGMOID, ew.SILU, ew.GELU_TANH)
 """These have a shorter form, as exact as the 16-bit operands of a tensor core call for."""
-_EXACT = (ew.MAXIMUM, ew.MINIMUM, ew.CLAMP, ew.RELU, ew.WHERE)
 
 
 def register_type(dtype: DType) -> str:
@@ -56,7 +55,7 @@ def is_narrow(dtype: DType) -> bool:
 
 
 def needs_rounding(op: Op, dtype: DType) -> bool:
-    return is_narrow(dtype) and op not in _EXACT
+    return is_narrow(dtype) and op not in ew.EXACT
 
 
 def rounded(dtype: DType, value: str) -> str:
@@ -102,5 +101,7 @@ def apply(op: Op, dtype: DType, source: DType, args: Sequence[str], *, quick: bo
         return f"tw_unfused({_FORMS[op].format(*args)})"
     if op in _FORMS:
         return _FORMS[op].format(*args)
+    if isinstance(op, ew.Elementwise) and op.spellings:
+        return op.spell("cuda", args)
     name = f"tw_quick_{op.name}" if quick and op in _QUICK else _LIBRARY.get(op, f"tw_{op.name}")
     return f"{name}({', '.join(args)})"
