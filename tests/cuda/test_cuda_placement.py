@@ -175,11 +175,11 @@ def test_offsets_are_wide_only_where_they_must_be():
                 at = g.unit * 4096
                 return tf.insert_slice(x, x[at : at + 4096] * 2, (at,))
 
-        return build(doubled)[0]
+        return build(doubled)
 
-    narrow, wide = doubled(1 << 20), doubled(3 << 30)
+    (narrow, _), (wide, binary) = doubled(1 << 20), doubled(3 << 30)
     assert "(long long)unit" in wide.source and "(long long)unit" not in narrow.source
-    assert re.search(r"mul\.wide\.[su]32 .*, 4096;|shl\.b64 .*, 1[23];", wide.binary.ptx)
+    assert re.search(r"mul\.wide\.[su]32 .*, 4096;|shl\.b64 .*, 1[23];", binary.ptx)
 
 
 def test_an_index_from_a_tensor_stays_on_the_device():

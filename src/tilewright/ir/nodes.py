@@ -6,7 +6,7 @@ import functools
 import sys
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from tilewright import sym
 from tilewright.errors import InternalError, Span
@@ -189,6 +189,16 @@ class Param:
     span: Span | None = None
 
 
+class Doubts(NamedTuple):
+    """Mistakes that only data can show, so that a simulator blames the program for them. Each
+    gives the line of an insert."""
+
+    overlaps: dict[Span | None, Span | None]
+    """By the line of a grid whose windows are not proved apart."""
+    gaps: dict[Span | None, Span | None]
+    """By the line of a `tf.empty` that a grid may leave part of."""
+
+
 @dataclass(frozen=True, eq=False)
 class Function:
     """A callee is typed for its call site, so it may use its caller's variables and mesh."""
@@ -206,6 +216,7 @@ class Function:
     """How callers nest the arguments and results of an entry function, if they do."""
     choices: tuple[tuple[str, tuple[int, ...]], ...] = field(default=(), repr=False)
     """The name and the values of each Choice that was left open, and so took its first."""
+    doubts: Doubts = field(default=Doubts({}, {}), repr=False)
 
     def walk(self) -> Iterator[Node]:
         """Its nodes, then those of each function that it calls, once."""

@@ -66,7 +66,8 @@ def bufferize(
     block.preparation = [] if prepares else None
     statements = block.run(dense(params, body.params), dense(homes, body.results))
     arguments, preparation = (*params, *results), block.preparation or ()
-    return host.HostProgram(arguments, function.dims, frame, statements, aliases, preparation)
+    program = host.HostProgram(arguments, function.dims, frame, statements, aliases, preparation)
+    return program._replace(doubts=function.doubts)
 
 
 def bufferize_grid(grid: host.Grid, lower: Callable[[Function], Function]) -> list[host.Statement]:

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple, TypeAlias, TypeVar
 from tilewright import sym
 from tilewright.errors import Span
 from tilewright.ir import Node, Value
+from tilewright.ir.nodes import Doubts
 from tilewright.lower.buffers import Buffer, Frame, View
 from tilewright.lower.nest import Nest
 from tilewright.sym import Int, Var
@@ -166,16 +167,6 @@ class Check(NamedTuple):
 
 
 Statement: TypeAlias = Compute | Grid | Launch | For | If | Read | Check
-
-
-class Doubts(NamedTuple):
-    """Mistakes that only data can show, so that a simulator blames the program for them. Each
-    gives the line of an insert."""
-
-    overlaps: dict[Span | None, Span | None]
-    """By the line of a grid whose windows are not proved apart."""
-    gaps: dict[Span | None, Span | None]
-    """By the line of a `tf.empty` that a grid may leave part of."""
 
 
 class HostProgram(NamedTuple):

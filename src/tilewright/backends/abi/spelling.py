@@ -7,17 +7,12 @@ import os
 import re
 import string
 from collections.abc import Mapping, Sequence
-from importlib.resources import files
 
 from tilewright import sym
 from tilewright.ir import Node
 from tilewright.sym import Int, Var
 
 _SAFE = frozenset(string.ascii_letters + string.digits + " !#$%&'()*+,-./:;<=>@[]^_`{|}~")
-
-
-def included(name: str) -> str:
-    return (files(__package__) / "include" / name).read_text("utf-8").strip()
 
 
 def literal(text: str) -> str:

@@ -11,9 +11,10 @@ from typing import NamedTuple
 
 from tilewright import sym
 from tilewright._version import __version__
-from tilewright.backends.abi.spelling import comment, failure, included, number
+from tilewright.backends.abi.spelling import comment, failure, number
 from tilewright.backends.abi.tensors import Role, Slot, checks, slots_of
 from tilewright.backends.c_text import block, identifier
+from tilewright.backends.prelude import read_header
 from tilewright.errors import ArgumentError
 from tilewright.ir import Function, Node
 from tilewright.ir.printer import Namer
@@ -95,7 +96,7 @@ class Wrapper:
         paragraphs = [
             "\n".join([*map(comment, remarks), f"#ifndef {guard}", f"#define {guard}"]),
             "#include <stdint.h>",
-            included("types.h"),
+            read_header(__package__, "types.h"),
             '#ifdef __cplusplus\nextern "C" {\n#endif',
             f"typedef struct {self.name}_handle {self.name}_handle;",
             *(f"{comment(f.remark)}\n{f.prototype()};" for f in self._functions()),
@@ -117,7 +118,7 @@ class Wrapper:
         unknown = 'return abi_fail(TILEWRIGHT_BAD_DATA, "a check failed");'
         lines = [
             *(f"#define ABI_{name.upper()} {count}" for name, count in counts.items()),
-            included("checks.h"),
+            read_header(__package__, "checks.h"),
             "\n".join(block(f"typedef struct {self.name}_handle", [*state, *self.device.state]))
             + " abi_state;",
             "\n".join(block("static const abi_declared abi_tensors[] =", declared)) + ";",

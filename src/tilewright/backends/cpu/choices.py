@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from tilewright import sym
-from tilewright.backends.cpu.costs import choose_vector_axis, turned_loads
+from tilewright.backends.cpu.costs import choose_vector_axis, transposed_loads
 from tilewright.backends.cpu.isa import Isa
 from tilewright.backends.cpu.matmul.product import Product
 from tilewright.lower.nest import Nest
@@ -28,7 +28,7 @@ class SweepChoices:
     strip: int = 2048
     """The most elements in a unit of work along a loop that is kept. A multiple of 64."""
     band: int = 8
-    """The rows that a strip reduces in registers, or turns, at a time. A multiple of the lanes
+    """The rows that a strip reduces in registers, or transposes, at a time. A multiple of the lanes
     for the latter."""
     stream_bytes: int = 0
     """A result of this size is written around the caches, which it would only flush. 0 is never."""
@@ -80,7 +80,7 @@ def default_choices(kernel: Nest | Product, isa: Isa) -> Choices:
 def for_sweep(nest: Nest, isa: Isa) -> SweepChoices:
     axis = choose_vector_axis(nest, isa)
     stream_bytes = min(max(isa.cache_bytes[2] // 2, 1 << 23), 1 << 25)
-    if turned_loads(nest, axis, isa)[1]:
+    if transposed_loads(nest, axis, isa)[1]:
         return SweepChoices(axis, strip=64, band=128, stream_bytes=stream_bytes)
     return SweepChoices(axis, stream_bytes=stream_bytes)
 

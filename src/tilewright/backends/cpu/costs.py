@@ -11,7 +11,7 @@ from tilewright.ops.elementwise import Elementwise
 
 _COSTLY_CYCLES = 10
 _LANE_MERGE_CYCLES = 12
-_TURN_CYCLES = 4
+_TRANSPOSE_CYCLES = 4
 _USUAL_EXTENT = 1024
 
 
@@ -24,7 +24,7 @@ def vector_cycles(nest: Nest) -> int:
     return 1 + sum(_COSTLY_CYCLES if is_costly(term) else 1 for term in nest.terms)
 
 
-def turned_loads(nest: Nest, axis: int, isa: Isa) -> tuple[int, list[Term]]:
+def transposed_loads(nest: Nest, axis: int, isa: Isa) -> tuple[int, list[Term]]:
     """Another loop, and the loads that are adjacent along it but not along `axis`."""
     found: dict[int, list[Term]] = {}
     for term in nest.terms if not nest.reduced else ():
@@ -45,10 +45,10 @@ def choose_vector_axis(nest: Nest, isa: Isa) -> int:
 
     def cycles(axis: int) -> float:
         total = float(vector_cycles(nest))
-        turned = [term.access for term in turned_loads(nest, axis, isa)[1]]
+        transposed = [term.access for term in transposed_loads(nest, axis, isa)[1]]
         for access in nest.accesses:
-            if access in turned:
-                total += _TURN_CYCLES
+            if access in transposed:
+                total += _TRANSPOSE_CYCLES
             elif access.buffer and access.strides[axis] not in (None, 0, 1):
                 per_row = access.axes.isdisjoint(nest.reduced)
                 total += isa.lanes * (2 if access is nest.out else 1) / (summed if per_row else 1)

@@ -6,7 +6,7 @@ import math
 
 from tilewright import sym
 from tilewright.backends.cpu.choices import MatmulChoices, SweepChoices
-from tilewright.backends.cpu.costs import turned_loads, vector_cycles
+from tilewright.backends.cpu.costs import transposed_loads, vector_cycles
 from tilewright.backends.cpu.isa import Isa
 from tilewright.backends.cpu.matmul.product import Product
 from tilewright.lower.nest import Nest
@@ -45,9 +45,11 @@ def _footprint(nest: Nest) -> int:
 
 def _sweep(nest: Nest, choices: SweepChoices, isa: Isa) -> float:
     axis, sizes = choices.vector_axis, [max(1, sym.upper_bound(n)) for n in nest.extents]
-    turned = [term.access for term in turned_loads(nest, axis, isa)[1]]
+    transposed = [term.access for term in transposed_loads(nest, axis, isa)[1]]
     apart = [a for a in nest.accesses if a.buffer and a.strides[axis] not in (None, 0, 1)]
-    each = (vector_cycles(nest) + sum(4 if a in turned else 2 * isa.lanes for a in apart)) / _PIPES
+    each = (
+        vector_cycles(nest) + sum(4 if a in transposed else 2 * isa.lanes for a in apart)
+    ) / _PIPES
     if axis in nest.reduced:
         each = max(each, _LATENCY / choices.ways)
     elif nest.reduced:

@@ -7,9 +7,9 @@ from collections.abc import Collection
 
 from tilewright.backends.abi.spelling import literal
 from tilewright.backends.abi.wrapper import Device, Parameter, Sources, Wrapper
+from tilewright.backends.cpu.headers import header
 from tilewright.backends.cpu.isa import FLAGS, Isa
 from tilewright.backends.cpu.native import pool_source
-from tilewright.backends.cpu.prelude import header
 from tilewright.backends.cpu.program import CpuCode
 from tilewright.ir import Function
 

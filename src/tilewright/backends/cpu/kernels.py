@@ -10,7 +10,7 @@ from typing import NamedTuple
 from tilewright import sym
 from tilewright.backends.cpu.body import Body, KernelText
 from tilewright.backends.cpu.choices import MatmulChoices, SweepChoices, for_sweep
-from tilewright.backends.cpu.costs import turned_loads
+from tilewright.backends.cpu.costs import transposed_loads
 from tilewright.backends.cpu.isa import Isa
 from tilewright.backends.cpu.matmul.product import Product, find_product
 from tilewright.backends.cpu.matmul.thin import thin_kernel
@@ -20,7 +20,7 @@ from tilewright.backends.cpu.rows import row_kernel
 from tilewright.backends.cpu.space import pick_choices
 from tilewright.backends.cpu.strips import strip_kernel
 from tilewright.backends.cpu.sweep import streamable
-from tilewright.backends.cpu.transposes import turn_kernel
+from tilewright.backends.cpu.transposes import transpose_kernel
 from tilewright.lower import host, kernels
 from tilewright.lower.kernels import Context, KernelTable
 from tilewright.lower.nest import Nest
@@ -113,8 +113,8 @@ def write_kernel(kernel: NestKernel, isa: Isa) -> list[Variant]:
 def _sweep(nest: Nest, isa: Isa, choices: SweepChoices) -> KernelText:
     body = Body(nest, isa, choices.vector_axis)
     body.streamed = streamable(nest, choices)
-    if turned_loads(nest, choices.vector_axis, isa)[1]:
-        return turn_kernel(body, choices)
+    if transposed_loads(nest, choices.vector_axis, isa)[1]:
+        return transpose_kernel(body, choices)
     return (row_kernel if choices.vector_axis in nest.reduced else strip_kernel)(body, choices)
 
 

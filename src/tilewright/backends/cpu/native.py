@@ -12,9 +12,9 @@ from array import array
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
+from tilewright.backends.cpu.headers import header
 from tilewright.backends.cpu.isa import FLAGS, Isa, require_isa
 from tilewright.backends.cpu.pieces import deal
-from tilewright.backends.cpu.prelude import header
 from tilewright.backends.cpu.program import CpuCode
 from tilewright.errors import ExecutionError, TilewrightError
 from tilewright.ir import Node

@@ -10,7 +10,7 @@ from __future__ import annotations
 import re
 from collections.abc import Mapping, Sequence
 
-from tilewright.backends.cpu.prelude import inlined_size
+from tilewright.backends.cpu.headers import inlined_size
 
 _LEAST_SIZE = 2000
 _LEAST_SHARED = 5000

@@ -20,10 +20,10 @@ from tilewright.backends import c_text
 from tilewright.backends.base import Code
 from tilewright.backends.cpu import spelling
 from tilewright.backends.cpu.body import Pointer
+from tilewright.backends.cpu.headers import prelude
 from tilewright.backends.cpu.isa import Isa
 from tilewright.backends.cpu.kernels import NestKernel, Variant, write_kernel
 from tilewright.backends.cpu.pieces import assemble
-from tilewright.backends.cpu.prelude import prelude
 from tilewright.backends.cpu.tables import tabulated
 from tilewright.ir import Node
 from tilewright.ir.printer import Namer

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from tilewright import sym
 from tilewright.backends.cpu.choices import Choices, MatmulChoices, SweepChoices, default_choices
-from tilewright.backends.cpu.costs import turned_loads
+from tilewright.backends.cpu.costs import transposed_loads
 from tilewright.backends.cpu.isa import Isa
 from tilewright.backends.cpu.matmul.product import Product, loads
 from tilewright.lower.kernels import Context
@@ -60,12 +60,12 @@ def _for_sweep(pick: Picker, nest: Nest, isa: Isa, choices: SweepChoices) -> Swe
     if axis in nest.reduced:
         ways = [n for n in (1, 2, 4, 8) if n * isa.lanes <= sizes[axis]]
         return replace(choices, ways=pick.number("accumulators", choices.ways, ways))
-    turns = bool(turned_loads(nest, axis, isa)[1])
-    legal = range(64, (1024 if turns else 1 << 16) + 1, 64)
+    transposes = bool(transposed_loads(nest, axis, isa)[1])
+    legal = range(64, (1024 if transposes else 1 << 16) + 1, 64)
     usual = ladder(64, 2 * sizes[axis])
     choices = replace(choices, strip=pick.number("strip", choices.strip, legal, usual))
-    if turns or nest.reduced:
-        bands = range(isa.lanes, 129, isa.lanes) if turns else range(1, 65)
+    if transposes or nest.reduced:
+        bands = range(isa.lanes, 129, isa.lanes) if transposes else range(1, 65)
         choices = replace(choices, band=pick.number("band", choices.band, bands, ladder(2, 128)))
     return choices
 
@@ -73,9 +73,9 @@ def _for_sweep(pick: Picker, nest: Nest, isa: Isa, choices: SweepChoices) -> Swe
 def _for_matmul(pick: Picker, product: Product, isa: Isa, choices: MatmulChoices) -> MatmulChoices:
     if min(map(product.most, (product.row, product.column))) > 1 and pick.flag("transposes", False):
         product = product.transposed()
-        turned = default_choices(product, isa)
-        assert isinstance(turned, MatmulChoices)
-        choices = replace(turned, transposes=True)
+        transposed = default_choices(product, isa)
+        assert isinstance(transposed, MatmulChoices)
+        choices = replace(transposed, transposes=True)
     reads = (term.access for right in product.rights for term in loads(right))
     if any(access and access.buffer and access.buffer.is_constant for access in reads):
         choices = replace(choices, packs_weights=pick.flag("packs_weights", choices.packs_weights))

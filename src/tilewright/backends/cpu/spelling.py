@@ -45,7 +45,7 @@ def decode(dtype: DType, raw: str) -> str:
     wide = f"(tw_vi)tw_widen{bits}({raw})"
     if dtype is DType.bool:
         return f"({wide} != 0)"
-    return settle(dtype, wide) if dtype.kind == "signed" else wide
+    return narrowed(dtype, wide) if dtype.kind == "signed" else wide
 
 
 def encode(dtype: DType, value: str) -> str:
@@ -57,7 +57,7 @@ def encode(dtype: DType, value: str) -> str:
     return f"tw_narrow{bits}((tw_v32){value}{' & 1' * (dtype is DType.bool)})"
 
 
-def settle(dtype: DType, value: str) -> str:
+def narrowed(dtype: DType, value: str) -> str:
     """Rounds or wraps the contents of a register to a dtype that is narrower than it."""
     if dtype.bits >= 32 or dtype is DType.bool:
         return value
@@ -80,9 +80,9 @@ def constant(dtype: DType, value: float) -> str:
     if not dtype.is_float:
         return f"tw_splat({vector_type(dtype)}, {_integer_literal(dtype, value)})"
     if math.isfinite(value):
-        return settle(dtype, f"tw_float({float(value)!r})")
+        return narrowed(dtype, f"tw_float({float(value)!r})")
     special = '__builtin_nanf("")' if math.isnan(value) else f"{'-' * (value < 0)}__builtin_inff()"
-    return settle(dtype, f"tw_float({special})")
+    return narrowed(dtype, f"tw_float({special})")
 
 
 def select(dtype: DType, mask: str, chosen: str, other: str) -> str:
@@ -113,7 +113,7 @@ def cast(source: DType, dtype: DType, value: str) -> str:
         highest = _integer_literal(dtype, dtype.highest)
         limits = f"{float(dtype.lowest)}, {dtype.highest + 1.0}, {highest}"
         return f"tw_saturate({type}, {_selector(dtype)}, {value}, {limits})"
-    return settle(dtype, value if type == vector_type(source) else f"tw_convert({value}, {type})")
+    return narrowed(dtype, value if type == vector_type(source) else f"tw_convert({value}, {type})")
 
 
 _EVERYWHERE: dict[Op, str] = {
@@ -156,7 +156,7 @@ def apply(op: Op, dtype: DType, operand_dtype: DType, args: Sequence[str]) -> st
     if op is ew.REINTERPRET:
         return f"({vector_type(dtype)}){args[0]}"
     value = compute(op, operand_dtype, args)
-    return value if op in ew.EXACT else settle(dtype, value)
+    return value if op in ew.EXACT else narrowed(dtype, value)
 
 
 def compute(op: Op, dtype: DType, args: Sequence[str]) -> str:

@@ -65,7 +65,7 @@ class Accumulator:
                 f"(double){self.body.extent(axis)}" for axis in self.body.nest.reduced
             )
             total = f"{total} / tw_float({count})"
-        return spelling.settle(self.term.dtype, total)
+        return spelling.narrowed(self.term.dtype, total)
 
 
 def most_summed(nest: Nest) -> int:

@@ -1,7 +1,7 @@
 """An elementwise kernel that reads an operand across its rows, as a transpose does.
 
 A unit of work is a band of rows across a strip. The operand's part of it is read along its own
-rows, turned in registers a square at a time, and left in scratch for the usual vector loop.
+rows, transposed in registers a square at a time, and left in scratch for the usual vector loop.
 """
 
 from __future__ import annotations
@@ -11,15 +11,15 @@ import functools
 from tilewright.backends.cpu import spelling, sweep
 from tilewright.backends.cpu.body import FULL, Body, KernelText
 from tilewright.backends.cpu.choices import SweepChoices
-from tilewright.backends.cpu.costs import turned_loads
+from tilewright.backends.cpu.costs import transposed_loads
 from tilewright.lower.nest import Term
 
 _LINE = 64
 
 
-def turn_kernel(body: Body, choices: SweepChoices) -> KernelText:
+def transpose_kernel(body: Body, choices: SweepChoices) -> KernelText:
     nest, across = body.nest, body.vector_axis
-    down, loads = turned_loads(nest, across, body.isa)
+    down, loads = transposed_loads(nest, across, body.isa)
     band = max(choices.band, _LINE // min(load.dtype.itemsize for load in loads))
     pitch, length, rows = choices.strip + 16, body.extent(across), body.extent(down)
     areas = {load: f"turned{at}" for at, load in enumerate(loads)}
@@ -31,7 +31,7 @@ def turn_kernel(body: Body, choices: SweepChoices) -> KernelText:
         "band": f"tw_ceildiv({rows}, {band})",
     }
 
-    def turn(load: Term, _: int) -> None:
+    def transpose(load: Term, _: int) -> None:
         assert load.access is not None
         column = {across: "tw_min(column + at, stop - 1)"}
         body.add(f"tw_vf square[{FULL}];")
@@ -57,7 +57,7 @@ def turn_kernel(body: Body, choices: SweepChoices) -> KernelText:
         for load in loads:
             header = f"for (int64_t column = start; column < stop; column += {FULL})"
             with body.block(header), body.along(down):
-                sweep.vectors(body, "top", "bottom", functools.partial(turn, load))
+                sweep.vectors(body, "top", "bottom", functools.partial(transpose, load))
             body.overrides[load] = functools.partial(fetch, load)
         with body.block("for (int64_t row = top; row < bottom; row++)", {down: "row"}):
             sweep.vectors(body, "start", "stop", lambda _: body.store())

@@ -12,8 +12,7 @@ from tilewright.ir import DType
 from tilewright.layout.threads import WARP, Digit
 
 WARPGROUP = 4 * WARP
-M, N = 0, 1
-"""The axes of a result, in the layouts below."""
+BLOCK_REGISTERS, MOST_BLOCKS = 65536, (1 << 31) - 1
 PTX_TYPES = {
     DType.f32: "f32",
     DType.f16: "f16",
@@ -41,9 +40,9 @@ class MatrixInstruction:
     """For each dtype of operands that it takes, that of the sums."""
     promotes_below: int = 0
     """With operands of fewer bits its sums lose precision, so each is added to a second set."""
-    lanes: tuple[Digit, ...] = (Digit(4, N, 2), Digit(8, M, 1))
-    registers: tuple[Digit, ...] = (Digit(2, N, 1), Digit(2, M, 8), Digit(2, N, 8))
-    """With `lanes`, how a warp holds a 16 × 16 block of the result."""
+    lanes: tuple[Digit, ...] = (Digit(4, 1, 2), Digit(8, 0, 1))
+    registers: tuple[Digit, ...] = (Digit(2, 1, 1), Digit(2, 0, 8), Digit(2, 1, 8))
+    """With `lanes`, how a warp holds a 16 × 16 block of the result. Rows are axis 0."""
     from_registers: tuple[bool, bool] = (True, True)
     """Whether the left and the right operand may be in registers, and not in shared memory."""
     transposes_from: int = 0

@@ -18,6 +18,7 @@ from tilewright.backends.cuda.program import CudaCode, generate
 from tilewright.cost.writer import WorkWriter
 from tilewright.errors import ArgumentError
 from tilewright.ir import MESH, Function
+from tilewright.ir.nodes import Doubts
 from tilewright.layout.threads import WARP
 from tilewright.lazy import Array
 from tilewright.lower import host
@@ -94,24 +95,15 @@ class CudaBackend(Backend):
         streams = streaming.Policy(
             tiles, (16, 32, 64, 128, 256), 16, 2 * chip.units, is_backwards=True
         )
-        doubts = host.Doubts({}, {})
-
-        def stream(function: Function) -> Function:
-            doubts.overlaps.update(unproved_grids(function))  # while every grid is the program's
-            doubts.gaps.update(zeroed_for_grids(function))
-            return streaming.stream(function, streams, decisions)
-
-        def in_buffers(function: Function) -> host.HostProgram:
-            return bufferize(function, (), options.donated)._replace(doubts=doubts)
-
         choices = replace(self.choices, warps=self.choices.warps or _declared_warps(function, chip))
         return (
             *(Pass.of(inline), Pass.of(place), Pass("form_grids", grids)),
             *self.to_primitives(),
-            Pass.of(stream),
+            Pass.of(note_doubts),
+            Pass.of(streaming.stream, streams, decisions),
             Pass.of(mark_tiles, _LARGEST_TILE),
             Pass.of(fuse.fuse, nests.FUSIONS),
-            Pass("bufferize", in_buffers),
+            Pass.of(bufferize, (), options.donated),
             Pass.of(nests.reshape_nests, chip, aligns=options.matmul_strategy is None),
             Pass.of(split_reductions, decisions, functools.partial(nests.default_parts, chip=chip)),
             Pass.of(form_kernels, decisions, chip, choices, name),
@@ -220,6 +212,11 @@ class CudaBackend(Backend):
         from tilewright.backends.cuda.trial import race
 
         return race(calls, seconds)
+
+
+def note_doubts(function: Function) -> Function:
+    """It must come while every grid is the program's own."""
+    return replace(function, doubts=Doubts(unproved_grids(function), zeroed_for_grids(function)))
 
 
 def _present() -> Target | None:

@@ -8,7 +8,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 from typing import NamedTuple
 
-from tilewright.backends.cuda.code import Block, Line, Statement, lines_of
+from tilewright.backends.cuda.code import Compound, CudaStatement, Line, lines_of
 from tilewright.backends.cuda.shared import SharedTile, overlap
 from tilewright.lower.buffers import Buffer
 
@@ -23,7 +23,7 @@ class _Pending(NamedTuple):
         return _Pending(*(a | b for a, b in zip(self, other, strict=True)))
 
 
-def insert_barriers(body: list[Statement], barrier: str) -> None:
+def insert_barriers(body: list[CudaStatement], barrier: str) -> None:
     _Walker(barrier).walk(body, _Pending())
 
 
@@ -40,7 +40,7 @@ class _Walker:
         self.barrier = barrier
         self.waits: set[Line] = set()
 
-    def walk(self, body: list[Statement], pending: _Pending) -> _Pending:
+    def walk(self, body: list[CudaStatement], pending: _Pending) -> _Pending:
         at = 0
         while at < len(body):
             statement = body[at]
@@ -50,27 +50,27 @@ class _Walker:
             at += 1
         return pending
 
-    def needed(self, statement: Statement, pending: _Pending) -> Line | None:
-        if isinstance(statement, Block):  # a barrier before a loop saves one in each trip
+    def needed(self, statement: CudaStatement, pending: _Pending) -> Line | None:
+        if isinstance(statement, Compound):  # a barrier before a loop saves one in each trip
             inside = lines_of(statement.body) if statement.only_reads else ()
             reads = frozenset().union(*(line.reads for line in inside))
-            line = Line("", statement.span, reads, settles=statement.repeats)
+            line = Line("", statement.span, reads, needs_barrier=statement.repeats)
         else:
             line = statement
-        # The pipeline orders the copies into its ring; the line that claims the ring settles.
-        writes = {buffer for buffer in line.writes if line.settles or not _is_ring(buffer)}
+        # The pipeline orders the copies into its ring; the line that claims it has `needs_barrier`.
+        writes = {buffer for buffer in line.writes if line.needs_barrier or not _is_ring(buffer)}
         touched = line.reads | writes
-        if _meet(pending.copies, touched) or (line.settles and pending.copies):
+        if _meet(pending.copies, touched) or (line.needs_barrier and pending.copies):
             wait = Line("tw_wait_for_copies();", line.span)
             self.waits.add(wait)
             return wait
-        unsettled = line.settles and any(isinstance(x, SharedTile) for x in pending.writes)
-        if unsettled or _meet(pending.writes, touched) or _meet(pending.reads, writes):
+        is_awaited = line.needs_barrier and any(isinstance(x, SharedTile) for x in pending.writes)
+        if is_awaited or _meet(pending.writes, touched) or _meet(pending.reads, writes):
             return Line(self.barrier, line.span, is_barrier=True)
         return None
 
-    def after(self, statement: Statement, pending: _Pending) -> _Pending:
-        if isinstance(statement, Block):
+    def after(self, statement: CudaStatement, pending: _Pending) -> _Pending:
+        if isinstance(statement, Compound):
             while True:
                 joined = pending.joined(self.walk(statement.body, pending))
                 if joined == pending or not statement.repeats:

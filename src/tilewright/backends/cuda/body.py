@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 from tilewright import sym
 from tilewright.backends.cuda import moves, spelling
-from tilewright.backends.cuda.hopper.feed import Ring, Trip
+from tilewright.backends.cuda.hopper.feed import ConsumerLoop, Ring
 from tilewright.backends.cuda.hopper.stores import store_box
 from tilewright.backends.cuda.hopper.wgmma import emit_wgmma
 from tilewright.backends.cuda.indices import TYPES, bits_of
@@ -23,7 +23,7 @@ from tilewright.backends.cuda.lowering.tiles import (
     capacity,
     renaming,
 )
-from tilewright.backends.cuda.moves import Access
+from tilewright.backends.cuda.moves import TileAccess
 from tilewright.backends.cuda.pipeline import Pipeline, prefetched
 from tilewright.backends.cuda.products import emit_fmas, emit_mma, hoist_left_operand
 from tilewright.backends.cuda.reductions import emit_reduction
@@ -57,7 +57,7 @@ class BodyWriter:
         self.values, self.code, self.layouts = values, values.code, values.layouts
         self.stages, self.status, self.number_check = stages, status, number_check
         self.written = {node.attrs["view"].buffer for node in body.walk() if node.op is STORE}
-        self.is_quick = any(own.instruction for own in self.layouts.products.values())
+        self.is_approximate = any(own.instruction for own in self.layouts.products.values())
         self.deepest = 1
         """The most stages that any of its pipelines has."""
         self.ring: Ring | None = None
@@ -106,7 +106,7 @@ class BodyWriter:
                     return
                 layout = moves.natural_layout(code, view, shape)
             array = self.values.array(value, layout)
-            access = Access(code, moves.Place(view), value.type, layout, attrs["guards"])
+            access = TileAccess(code, moves.Place(view), value.type, layout, attrs["guards"])
             access.store(array, once=attrs["once"])
         elif node.op is REQUIRE:
             arguments = [code.name(self.status), code.text(code.tid), str(self.number_check(node))]
@@ -145,7 +145,7 @@ class BodyWriter:
             args = [reader(i) for reader in readers]
             if is_kept:
                 return f"__fmul_rn({args[0]}, {args[1]})"
-            return spelling.apply(op, type.dtype, source, args, quick=self.is_quick)
+            return spelling.apply(op, type.dtype, source, args, approximate=self.is_approximate)
 
         array = values.compute(values.name(node.result), type.dtype, layout.size, element)
         return Registers(
@@ -166,7 +166,7 @@ class BodyWriter:
             place = values.place(update)
             place = place._replace(view=place.view.shifted([-offset for offset in offsets]))
             array = values.declare(values.name(update), type.dtype, layout.size)
-            Access(code, place, type, layout, guards).load(array)
+            TileAccess(code, place, type, layout, guards).load(array)
             new = values.elements(array)
         element = values.selected(guards, layout, new, values.reader(target, layout))
         array = values.compute(values.name(node.result), type.dtype, layout.size, element)
@@ -175,7 +175,7 @@ class BodyWriter:
     def guarded(self, node: Node, layout: ThreadLayout) -> Registers:
         values, attrs, type = self.values, node.attrs, node.result.type
         array = values.declare(values.name(node.result), type.dtype, layout.size)
-        Access(self.code, moves.Place(attrs["view"]), type, layout, attrs["guards"]).load(array)
+        TileAccess(self.code, moves.Place(attrs["view"]), type, layout, attrs["guards"]).load(array)
         fill = spelling.constant(type.dtype, attrs["fill"])
         if fill != spelling.constant(type.dtype, 0) or type.dtype is DType.f8e8m0:
             element = values.selected(
@@ -200,7 +200,7 @@ class BodyWriter:
         row = code.indices.own("picked", min(most, (1 << 62) // max(1, sym.upper_bound(stride))))
         strides = tuple(0 if dim in still else s for dim, s in enumerate(place.view.strides))
         view = place.view._replace(offset=place.view.offset + row * stride, strides=strides)
-        access = Access(code, place._replace(view=view), type, layout)
+        access = TileAccess(code, place._replace(view=view), type, layout)
         if any(digit.dim is not None for digit in seen.registers[:1]):
             access = access.one_by_one()
         array = values.declare(values.name(node.result), type.dtype, layout.size)
@@ -271,9 +271,9 @@ class BodyWriter:
             if is_loose and layout and layout.size <= _MOST_HOISTED:
                 self.values.reader(value, layout)
 
-    def pipeline(self, loop: Node, carries: Sequence[Registers]) -> Pipeline | Trip | None:
+    def pipeline(self, loop: Node, carries: Sequence[Registers]) -> Pipeline | ConsumerLoop | None:
         if self.ring and loop in self.ring.loops:
-            return Trip(self.values, self.ring, loop, carries)
+            return ConsumerLoop(self.values, self.ring, loop, carries)
         loads = prefetched(self.values, loop, self.written) if self.stages[1] > 1 else []
         return Pipeline(self.values, loop, loads, *self.stages) if loads else None
 

@@ -33,24 +33,26 @@ class Line:
     is_final: bool = False
     """What follows needs no barrier on account of its writes."""
     is_barrier: bool = False
-    settles: bool = False
+    needs_barrier: bool = False
     """Earlier writes to shared memory must be complete and visible before it."""
 
 
 @dataclass(eq=False)
-class Block:
+class Compound:
+    """Statements in braces."""
+
     header: str
     span: Span | None = None
     repeats: bool = False
     only_reads: bool = False
     """It surely runs, and writes no memory."""
-    body: list[Statement] = field(default_factory=list)
+    body: list[CudaStatement] = field(default_factory=list)
 
 
-Statement: TypeAlias = Line | Block
+CudaStatement: TypeAlias = Line | Compound
 
 
-def lines_of(body: Iterable[Statement]) -> Iterator[Line]:
+def lines_of(body: Iterable[CudaStatement]) -> Iterator[Line]:
     for statement in body:
         if isinstance(statement, Line):
             yield statement
@@ -58,7 +60,7 @@ def lines_of(body: Iterable[Statement]) -> Iterator[Line]:
             yield from lines_of(statement.body)
 
 
-class Code:
+class KernelCode:
     """A kernel under construction."""
 
     def __init__(self, threads: int, indices: Indices, choices: Choices) -> None:
@@ -69,7 +71,7 @@ class Code:
         self.tid: Int = indices.own("tid", threads - 1) if threads > 1 else 0
         self.thread_values: dict[Int, Var] = {}
         """What depends on the thread alone, and so is computed once, at the top."""
-        self.body: list[Statement] = []
+        self.body: list[CudaStatement] = []
         self.span: Span | None = None
         self.known: ChainMap[Hashable, Any] = ChainMap()
         """What the statements so far have put in scope."""
@@ -111,7 +113,7 @@ class Code:
 
     @contextmanager
     def block(self, header: str, **flags: bool) -> Iterator[None]:
-        outer, block = self.body, Block(header, self.span, body=[], **flags)
+        outer, block = self.body, Compound(header, self.span, body=[], **flags)
         outer.append(block)
         self.body, self.known = block.body, self.known.new_child()
         yield

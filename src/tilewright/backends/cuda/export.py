@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Collection, Iterable, Sequence
-from importlib.resources import files
 
 from tilewright import sym
 from tilewright.backends.abi.spelling import failure, number
 from tilewright.backends.abi.wrapper import Device, Parameter, Sources, Wrapper
 from tilewright.backends.c_text import block
+from tilewright.backends.cuda.headers import header
 from tilewright.backends.cuda.program import (
     ALIGNMENT,
     CudaCode,
@@ -42,7 +42,7 @@ def sources(name: str, function: Function, donated: Collection[int], code: CudaC
         + code.source.replace('extern "C" __global__', "__global__")
         + "}\n}",
         wrapper.tables(words, program.checks, temporaries=len(program.frame.slots)),
-        (files(__package__) / "include" / "export.h").read_text("utf-8").strip(),
+        header("export.h"),
         _Launcher(code, dict(wrapper.dims)).function(),
         wrapper.definitions(),
     ]

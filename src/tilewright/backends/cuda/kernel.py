@@ -10,9 +10,9 @@ from tilewright.backends.cuda import shared
 from tilewright.backends.cuda.architectures import WARPGROUP
 from tilewright.backends.cuda.barriers import insert_barriers
 from tilewright.backends.cuda.body import BodyWriter
-from tilewright.backends.cuda.code import Block, Code, Line, Statement
-from tilewright.backends.cuda.hopper.clusters import told_apart
-from tilewright.backends.cuda.hopper.feed import Ring, fed_loops
+from tilewright.backends.cuda.code import Compound, CudaStatement, KernelCode, Line
+from tilewright.backends.cuda.hopper.clusters import varying_in_cluster
+from tilewright.backends.cuda.hopper.feed import Ring, tma_loops
 from tilewright.backends.cuda.hopper.producer import block_threads, specialize
 from tilewright.backends.cuda.indices import TYPES, Indices, bits_of
 from tilewright.backends.cuda.layouts import Layouts, choose_threads
@@ -63,7 +63,7 @@ class Draft:
         self.program, self.chip, self.status, choices = program, chip, status, program.choices
         self.original = program
         threads = choices.warps * WARP if choices.warps else choose_threads(program.body, chip)
-        self.code = code = Code(1 if program.per_thread else threads, indices, choices)
+        self.code = code = KernelCode(1 if program.per_thread else threads, indices, choices)
         indices.local(program.block)
         self.layouts = Layouts(program.body, code, chip)
         self.notes = [*program.notes, *self.layouts.notes]
@@ -97,7 +97,7 @@ class Draft:
             program.block,
             *(node.attrs["var"] for node in nodes if "var" in node.attrs),
         }
-        fed, reasons = fed_loops(writer.values, program.body, writer.inside, writer.written)
+        fed, reasons = tma_loops(writer.values, program.body, writer.inside, writer.written)
         self.notes += reasons
         if not fed:
             return
@@ -108,7 +108,7 @@ class Draft:
         is_large = not sym.proves_le(program.count, units)
         # Clusters are not the default: on an H100 they measured 1 to 2% slower.
         if units and choices.cluster and self.chip.architecture.has_clusters:
-            self.apart = told_apart(program, fed)
+            self.apart = varying_in_cluster(program, fed)
         if units and is_large and (is_plain if choices.persistent is None else choices.persistent):
             self.program = strided(program, sym.minimum(program.count, units))
             self.notes.append("persistent blocks")
@@ -137,7 +137,7 @@ class Draft:
         bounds = f"__launch_bounds__({threads}{', 1' * bool(ring)})"
         bounds += " __cluster_dims__(2, 1, 1)" * (self.apart is not None)
         signature = f'extern "C" __global__ void {bounds} @({", ".join(parameters)})'
-        lines = [*_render([Block(signature, body=[*map(Line, head), *body])], "", [None])]
+        lines = [*_render([Compound(signature, body=[*map(Line, head), *body])], "", [None])]
         stores = (node.attrs["view"] for node in program.body.walk() if node.op is STORE)
         return CudaKernel(
             symbol=symbol(lines),
@@ -159,7 +159,7 @@ class Draft:
 
 
 def _opening(
-    program: TileProgram, code: Code, block: str, tiles: Sequence[SharedTile], size: int
+    program: TileProgram, code: KernelCode, block: str, tiles: Sequence[SharedTile], size: int
 ) -> list[str]:
     type = TYPES[bits_of(program.count + THREADS_OF_SINGLE_UNITS)]
     if program.per_thread:
@@ -195,7 +195,7 @@ def _notes(layouts: Layouts, stages: int) -> list[str]:
 
 
 def _render(
-    body: Sequence[Statement], indent: str, shown: list[Span | None]
+    body: Sequence[CudaStatement], indent: str, shown: list[Span | None]
 ) -> Iterator[SourceLine]:
     for statement in body:
         span = statement.span

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple
 from tilewright import sym
 from tilewright.backends import c_text
 from tilewright.backends.cuda import space
+from tilewright.backends.cuda.architectures import MOST_BLOCKS
 from tilewright.backends.cuda.indices import ASSUMED_MULTIPLE
 from tilewright.backends.cuda.kernel import fit_kernel
 from tilewright.backends.cuda.lowering.nest_tiles import NestTiler, tiling_of
@@ -38,7 +39,6 @@ from tilewright.lower.kernels import Context, KernelTable, nest_launch
 from tilewright.schedule.decisions import Decisions
 from tilewright.sym import Int, Var, VarKind
 
-_MOST_BLOCKS = (1 << 31) - 1
 _VALUE_WORDS = 8
 """Room for a failed check's number and its values. The gate and the indices follow."""
 
@@ -246,7 +246,7 @@ class _Former:
                 fill()
             return scope.close(())
 
-        if sym.free_vars([count]) & {*fetched} or sym.upper_bound(count) > _MOST_BLOCKS:
+        if sym.free_vars([count]) & {*fetched} or sym.upper_bound(count) > MOST_BLOCKS:
             blocks = sym.minimum(sym.static_bound(count), 32 * self.chip.units)
             program = strided(program, blocks)
 

@@ -11,7 +11,7 @@ from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 
 from tilewright.backends.cuda import moves
-from tilewright.backends.cuda.code import Code
+from tilewright.backends.cuda.code import KernelCode
 from tilewright.backends.cuda.fragments import Fragments, fragments, warpgroup_fragments
 from tilewright.backends.cuda.lowering.tiles import (
     GLOBAL,
@@ -102,7 +102,7 @@ def transposed_from(value: Value, dims: Sequence[int]) -> tuple[Value, list[int]
 
 
 class Layouts:
-    def __init__(self, body: Region, code: Code, chip: Chip) -> None:
+    def __init__(self, body: Region, code: KernelCode, chip: Chip) -> None:
         self.code = code
         self.notes: list[str] = []
         self.chosen: dict[Value, ThreadLayout] = {}

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from tilewright import sym
 from tilewright.backends.cuda import spelling
-from tilewright.backends.cuda.code import Code
+from tilewright.backends.cuda.code import KernelCode
 from tilewright.backends.cuda.indices import Indices
 from tilewright.backends.cuda.lowering.tile_sizes import usual
 from tilewright.backends.cuda.lowering.tiles import capacity
@@ -53,7 +53,7 @@ def aligned_run(indices: Indices, view: View, shape: Sequence[int], dim: int | N
     return run
 
 
-def natural_layout(code: Code, view: View, shape: Sequence[int]) -> ThreadLayout:
+def natural_layout(code: KernelCode, view: View, shape: Sequence[int]) -> ThreadLayout:
     order = order_of(view, shape)
     run = aligned_run(code.indices, view, shape, order[0] if order else None)
     return blocked(shape, order, run, code.threads)
@@ -73,12 +73,14 @@ def along(type: TensorType, dim: int, start: Int, limit: Int) -> Guard:
     return Guard(start, tuple(int(at == dim) for at in range(type.rank)), limit)
 
 
-def guarded(code: Code, guard: Guard, layout: ThreadLayout, register: Int) -> Int:
+def guarded(code: KernelCode, guard: Guard, layout: ThreadLayout, register: Int) -> Int:
     moves = (code.position(layout, register, d) * s for d, s in enumerate(guard.steps) if s != 0)
     return sum(moves, guard.start)
 
 
-def tests_of(code: Code, guards: Sequence[Guard], layout: ThreadLayout, register: Int) -> list[str]:
+def tests_of(
+    code: KernelCode, guards: Sequence[Guard], layout: ThreadLayout, register: Int
+) -> list[str]:
     tests = []
     for guard in guards:
         number = guarded(code, guard, layout, register)
@@ -87,12 +89,12 @@ def tests_of(code: Code, guards: Sequence[Guard], layout: ThreadLayout, register
     return tests
 
 
-class Access:
+class TileAccess:
     """The accesses with which a thread covers its part of a tile in memory."""
 
     def __init__(
         self,
-        code: Code,
+        code: KernelCode,
         place: Place,
         type: TensorType,
         layout: ThreadLayout,
@@ -131,7 +133,7 @@ class Access:
     def count(self) -> int:
         return self.layout.size // self.width
 
-    def one_by_one(self) -> Access:
+    def one_by_one(self) -> TileAccess:
         self.width, self.cutting = 1, []
         return self
 
@@ -196,18 +198,20 @@ class Access:
         self.code.line(text, writes=[self.view.buffer], is_final=once)
 
 
-def at(code: Code, array: str, index: Int) -> str:
+def at(code: KernelCode, array: str, index: Int) -> str:
     return array if index == 0 else f"{array} + {code.text(index)}"
 
 
-def copy_in(code: Code, source: View, type: TensorType, target: Place, room: Sequence[int]) -> None:
+def copy_in(
+    code: KernelCode, source: View, type: TensorType, target: Place, room: Sequence[int]
+) -> None:
     """Copies from global to shared memory, and fills the rest of `room` with zeros."""
     order = order_of(target.view, room)
     run = aligned_run(code.indices, source, capacity(type), order[0] if order else None)
     layout = blocked(room, order, run, code.threads)
     padded = [-(-n // run) * run if dim in order[:1] else n for dim, n in enumerate(room)]
-    read = Access(code, Place(source), type, layout)
-    write = Access(code, target, TensorType.whole(type.dtype, padded), layout)
+    read = TileAccess(code, Place(source), type, layout)
+    write = TileAccess(code, target, TensorType.whole(type.dtype, padded), layout)
     size = read.width * type.dtype.itemsize
     if size < 4 or read.width != write.width or code.threads == 1:
         array = code.indices.fresh("staged")

@@ -78,7 +78,7 @@ class Pipeline:
     def start(self) -> None:
         code = self.code
         tiles = [tile for tile, _, _ in self.rings.values()]
-        code.line("", writes=tiles, settles=True)
+        code.line("", writes=tiles, needs_barrier=True)
         stage = code.indices.own("stage", self.stages - 2)
         with code.block(f"TW_EACH(stage, {self.stages - 1})"):
             self._copy(self.attrs["start"] + stage * self.attrs["step"], stage)

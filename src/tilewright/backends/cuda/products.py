@@ -5,7 +5,7 @@ from __future__ import annotations
 from tilewright.backends.cuda import spelling
 from tilewright.backends.cuda.fragments import SCALAR_DEPTH, matrix_rows, per_word
 from tilewright.backends.cuda.layouts import seen_by
-from tilewright.backends.cuda.moves import Access, at
+from tilewright.backends.cuda.moves import TileAccess, at
 from tilewright.backends.cuda.values import Registers, Values
 from tilewright.ir import Node, TensorType
 from tilewright.layout.threads import Digit, ThreadLayout, primes, split
@@ -58,7 +58,7 @@ class Operand:
         if self.place is None:
             return self.values.compute(name, dtype, count, lambda i: self.element(first + i))
         array = self.values.declare(name, dtype, count)
-        Access(self.code, self.place, self.padded, self.layout).load(array, first, count)
+        TileAccess(self.code, self.place, self.padded, self.layout).load(array, first, count)
         return array
 
     def words(self, first: Int, count: int) -> str:
@@ -86,7 +86,7 @@ class Operand:
             function, across = "tw_load_matrices_transposed", self.depth
         else:
             return False
-        access = Access(code, place, self.padded, matrix_rows(self.layout, word, across))
+        access = TileAccess(code, place, self.padded, matrix_rows(self.layout, word, across))
 
         def statement(i: Int) -> str:
             return f"{function}({at(code, array, 4 * i)}, {access.pointer(first // 4 + i)});"

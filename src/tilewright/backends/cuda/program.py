@@ -11,8 +11,8 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
 from tilewright.backends.base import Code
+from tilewright.backends.cuda.headers import prelude
 from tilewright.backends.cuda.lowering.tiles import TileProgram
-from tilewright.backends.cuda.prelude import prelude
 from tilewright.backends.cuda.traffic import Traffic
 from tilewright.errors import Span
 from tilewright.lower import host
@@ -32,7 +32,7 @@ class Scalar(NamedTuple):
 
 
 class TensorMap(NamedTuple):
-    """What the copy engine must know of a tensor, contiguous axis first. The swizzle is as wide
+    """What TMA must know of a tensor, contiguous axis first. The swizzle is as wide
     as a row of the box, and what lies past `sizes` reads as zeros."""
 
     buffer: Buffer

@@ -2,7 +2,7 @@
 
 A tile is rows of `pitch` bytes, cut into panels at most 128 bytes wide. Within a panel, bits 7 to 9
 of an offset are XORed into bits 4 to 6, so that eight rows of one 16-byte column fall in different
-banks. These are the swizzles that Hopper's copy engine and tensor cores know too.
+banks. These are the swizzles that TMA and Hopper's tensor cores know too.
 """
 
 from __future__ import annotations
@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tilewright import sym
-from tilewright.backends.cuda.code import Code, Line, Statement, lines_of
+from tilewright.backends.cuda.code import CudaStatement, KernelCode, Line, lines_of
 from tilewright.errors import Span
 from tilewright.ir import DType
 from tilewright.layout.threads import Digit, ThreadLayout, reachable, weighted
@@ -24,8 +24,8 @@ from tilewright.lower.buffers import Buffer, View
 from tilewright.sym import Int
 
 _CHUNK, _LINE = 16, 128
-ENGINE_ALIGNMENT = 1024
-"""The engines swizzle addresses, not offsets, so a tile must start where the pattern does."""
+SWIZZLE_ALIGNMENT = 1024
+"""TMA and `wgmma` swizzle addresses, not offsets, so a tile must start where the pattern does."""
 _SWIZZLED_BITS = 0x3FF
 _REUSE_ABOVE = 16384
 """Reusing an address costs a barrier, which so little memory is not worth."""
@@ -81,7 +81,7 @@ class SharedTile(Buffer):
         panels = sym.floordiv(column, self.panel)
         return (panels * self.rows + row) * self.panel + sym.mod(offset, self.panel)
 
-    def offset_of(self, code: Code, view: View, layout: ThreadLayout, register: Int) -> str:
+    def offset_of(self, code: KernelCode, view: View, layout: ThreadLayout, register: Int) -> str:
         """The byte at which a register's element lies. Where it can, it swizzles the thread's
         part and the register's apart, so that the second becomes a constant."""
         size, mask = view.dtype.itemsize, (self.panel - _CHUNK) * (self.rows > 1)
@@ -89,12 +89,12 @@ class SharedTile(Buffer):
         if parts is None:
             moves = (code.position(layout, register, d) * s for d, s in enumerate(view.strides))
             parts = self.in_panels(sum(moves, view.offset) * size), 0
-        if not mask or not (code.choices.swizzles or self.alignment == ENGINE_ALIGNMENT):
+        if not mask or not (code.choices.swizzles or self.alignment == SWIZZLE_ALIGNMENT):
             return code.text(parts[0] + parts[1])
         return f"tw_swizzle({mask:#x}, {code.text(parts[0])}, {code.text(parts[1])})"
 
     def _apart(
-        self, code: Code, view: View, layout: ThreadLayout, register: Int
+        self, code: KernelCode, view: View, layout: ThreadLayout, register: Int
     ) -> tuple[Int, Int] | None:
         strides = [stride for stride in view.strides if isinstance(stride, int) and stride >= 0]
         if len(strides) < len(view.strides) or view.offset != 0:
@@ -124,7 +124,7 @@ class Lifetime(NamedTuple):
     last: int
 
 
-def allocate(body: Sequence[Statement], lasting: Sequence[SharedTile] = ()) -> list[SharedTile]:
+def allocate(body: Sequence[CudaStatement], lasting: Sequence[SharedTile] = ()) -> list[SharedTile]:
     """Sets the offset of each tile. Two that are never live together may overlap."""
     lives: dict[SharedTile, Lifetime] = {}
     end = _scan(body, lives, 0)
@@ -149,7 +149,7 @@ def _tiles(line: Line) -> list[SharedTile]:
     return sorted(tiles, key=lambda tile: (tile.name, tile.serial))
 
 
-def _scan(body: Sequence[Statement], lives: dict[SharedTile, Lifetime], at: int) -> int:
+def _scan(body: Sequence[CudaStatement], lives: dict[SharedTile, Lifetime], at: int) -> int:
     for statement in body:
         if isinstance(statement, Line):
             at += 1

@@ -13,10 +13,10 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from tilewright import sym
-from tilewright.backends.cuda.architectures import MMA
+from tilewright.backends.cuda.architectures import BLOCK_REGISTERS, MMA
 from tilewright.backends.cuda.fragments import fragments
 from tilewright.backends.cuda.lowering.nest_tiles import Tiling
-from tilewright.backends.cuda.lowering.tiles import PRODUCT, Chip, Choices, TileBuilder
+from tilewright.backends.cuda.lowering.tiles import PRODUCT, Chip, Choices
 from tilewright.ir import LOOP, DType, Node, TensorType, Value
 from tilewright.layout.threads import WARP
 from tilewright.lower.contraction import find_matmul
@@ -25,7 +25,7 @@ from tilewright.ops.matmul import MATMUL
 from tilewright.schedule.decisions import AUTO, Picker, ladder
 from tilewright.schedule.trace import Option
 
-_BLOCK_REGISTERS, _THREAD_REGISTERS = 65536, 255
+_THREAD_REGISTERS = 255
 _SPARE_REGISTERS = 48
 """For addresses, counters and operands."""
 _LONGEST_SIDE = 256
@@ -37,7 +37,7 @@ _MOST_STAGES = 8
 
 def register_room(warps: int) -> int:
     """What each thread has for tiles. A warp lives in one quarter of the register file."""
-    limit = _BLOCK_REGISTERS // (-(-warps // 4) * 4 * WARP) // 8 * 8
+    limit = BLOCK_REGISTERS // (-(-warps // 4) * 4 * WARP) // 8 * 8
     return min(_THREAD_REGISTERS, limit) - _SPARE_REGISTERS
 
 
@@ -128,14 +128,10 @@ class Cover(NamedTuple):
 
 def operand_dtype(nest: Nest, chip: Chip) -> tuple[DType, bool]:
     """What a product's operands are in shared memory, and whether tensor cores take that."""
-    matmul, b, unit = find_matmul(nest), TileBuilder(chip), (1, 1)
+    matmul = find_matmul(nest)
     assert matmul is not None
-    factors = next(iter(matmul.factors.values()))
-    left, right = (Value(TensorType.whole(term.dtype, unit)) for term in factors)
-    product = b.product(left, right, TensorType.whole(matmul.dtype, unit), None)
-    assert product.node is not None
-    dtype = product.node.operands[0].type.dtype
-    return dtype, chip.multiplies(dtype, product.type.dtype)
+    dtype = chip.operand_dtype({x.dtype for x in next(iter(matmul.factors.values()))}, matmul.dtype)
+    return dtype, chip.multiplies(dtype, matmul.dtype)
 
 
 @functools.lru_cache(1 << 14)

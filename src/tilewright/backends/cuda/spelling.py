@@ -34,8 +34,8 @@ _LIBRARY: dict[Op, str] = {
         )
     },
 }
-_QUICK = (ew.EXP, ew.EXP2, ew.SIGMOID, ew.SILU, ew.GELU_TANH)
-"""These have a shorter form, as exact as the 16-bit operands of a tensor core call for."""
+_APPROXIMATE = (ew.EXP, ew.EXP2, ew.SIGMOID, ew.SILU, ew.GELU_TANH)
+"""Beside tensor cores these use the hardware's approximation, whose error 16-bit operands hide."""
 
 
 def register_type(dtype: DType) -> str:
@@ -89,7 +89,9 @@ def cast(source: DType, dtype: DType, value: str) -> str:
     return value if source.is_float else f"({register_type(dtype)}){value}"
 
 
-def apply(op: Op, dtype: DType, source: DType, args: Sequence[str], *, quick: bool = False) -> str:
+def apply(
+    op: Op, dtype: DType, source: DType, args: Sequence[str], *, approximate: bool = False
+) -> str:
     """`source` is the dtype of the last operand."""
     if op is ew.CAST:
         return cast(source, dtype, args[0])
@@ -97,11 +99,15 @@ def apply(op: Op, dtype: DType, source: DType, args: Sequence[str], *, quick: bo
         return f"tw_bit_cast<{register_type(dtype)}>({args[0]})"
     if infix := _INFIX.get(op) or (source.is_float and _FLOAT_INFIX.get(op)):
         return f"{args[0]} {infix} {args[1]}"
-    if op is ew.WHERE and dtype.is_integer:  # it may be a minimum
+    if (
+        op is ew.WHERE and dtype.is_integer
+    ):  # the assembler may see a minimum in it, and miscompile that
         return f"tw_unfused({_FORMS[op].format(*args)})"
     if op in _FORMS:
         return _FORMS[op].format(*args)
     if isinstance(op, ew.Elementwise) and op.spellings:
         return op.spell("cuda", args)
-    name = f"tw_quick_{op.name}" if quick and op in _QUICK else _LIBRARY.get(op, f"tw_{op.name}")
+    if approximate and op in _APPROXIMATE:
+        return f"tw_quick_{op.name}({args[0]})"
+    name = _LIBRARY.get(op, f"tw_{op.name}")
     return f"{name}({', '.join(args)})"

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from tilewright import sym
 from tilewright.backends.cuda import moves, spelling
-from tilewright.backends.cuda.code import Code
+from tilewright.backends.cuda.code import KernelCode
 from tilewright.backends.cuda.layouts import Layouts
 from tilewright.backends.cuda.lowering.tiles import (
     GLOBAL,
@@ -19,8 +19,8 @@ from tilewright.backends.cuda.lowering.tiles import (
     global_view,
     renaming,
 )
-from tilewright.backends.cuda.moves import Access, Place
-from tilewright.backends.cuda.shared import ENGINE_ALIGNMENT, SharedTile
+from tilewright.backends.cuda.moves import Place, TileAccess
+from tilewright.backends.cuda.shared import SWIZZLE_ALIGNMENT, SharedTile
 from tilewright.ir import DType, Node, TensorType, Value
 from tilewright.layout.threads import ThreadLayout, blocked
 from tilewright.lower.buffers import Guard, View, apply_view
@@ -39,7 +39,7 @@ class Registers(NamedTuple):
 
 
 class Values:
-    def __init__(self, code: Code, layouts: Layouts) -> None:
+    def __init__(self, code: KernelCode, layouts: Layouts) -> None:
         self.code = code
         self.layouts = layouts
 
@@ -107,7 +107,7 @@ class Values:
     def _load(self, value: Value, layout: ThreadLayout) -> Registers:
         place = self._readable(value, layout)
         array = self.declare(self.name(value), value.type.dtype, layout.size)
-        Access(self.code, place, value.type, layout).load(array)
+        TileAccess(self.code, place, value.type, layout).load(array)
         self.code.known[value, layout] = held = Registers(array, layout)
         return held
 
@@ -130,7 +130,7 @@ class Values:
             return self.compute(self.name(value), value.type.dtype, layout.size, element)
         place, array = self._readable(source, seen), self.code.indices.fresh(self.name(value))
         self.code.line(f"{spelling.stored_type(value.type.dtype)} {array}[{layout.size}];")
-        Access(self.code, place, source.type, seen).load(array)
+        TileAccess(self.code, place, source.type, seen).load(array)
         return array
 
     def elements(self, array: str) -> Reader:
@@ -178,7 +178,7 @@ class Values:
         count, dtype = sym.upper_bound(sym.product(capacity(source.type))), source.type.dtype
         tile, _ = SharedTile.holding(self.name(source), dtype, [count], [0], self.code.span)
         dense, layout = View.dense(tile, dtype, source.type.extents), self.layouts.of(source)
-        Access(self.code, Place(dense), source.type, layout).store(self.array(source, layout))
+        TileAccess(self.code, Place(dense), source.type, layout).store(self.array(source, layout))
         view = apply_view(node, dense)
         assert view is not None
         self.code.known[node.result, "place"] = Place(view)
@@ -197,7 +197,7 @@ class Values:
         span = value.node.span if value.node else self.code.span
         tile, view = SharedTile.holding(self.name(value), value.type.dtype, room, order, span)
         if self.layouts.async_mma:
-            tile.alignment = ENGINE_ALIGNMENT
+            tile.alignment = SWIZZLE_ALIGNMENT
         return tile, view, room
 
     def stage(self, value: Value, *, padded: bool = False) -> Place:
@@ -208,7 +208,7 @@ class Values:
         if source := global_view(value):
             moves.copy_in(code, source, type, place, room)
         elif not padded:
-            Access(code, place, type, layout).store(self.array(value, layout))
+            TileAccess(code, place, type, layout).store(self.array(value, layout))
         else:
             if any(layout.cover(dim) < size for dim, size in enumerate(room)):
                 layout = blocked(room, moves.order_of(view, room), 1, code.threads)
@@ -221,6 +221,6 @@ class Values:
                 array = self.compute(self.name(value), type.dtype, layout.size, element)
             else:
                 array = self.array(value, layout)
-            Access(code, place, TensorType.whole(type.dtype, room), layout).store(array)
+            TileAccess(code, place, TensorType.whole(type.dtype, room), layout).store(array)
         code.known[value, "place"] = place
         return place

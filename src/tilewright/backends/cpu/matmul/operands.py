@@ -90,7 +90,7 @@ class Operands:
 
         if product.is_along_depth(term):
             with body.block(f"for (int64_t column = left; column < right; column += {FULL})"):
-                self._turn(term, place("column"), spare, width)
+                self._transpose(term, place("column"), spare, width)
             return
         is_packed = is_in_panels(product.source(term))
         band, lanes = self.words if is_packed else _BAND, body.isa.lanes
@@ -149,7 +149,7 @@ class Operands:
                 body.add(f"merged |= {value} << {part * bits};" if part else f"merged = {value};")
         body.add(f"*(tw_v32 *)({to}) = merged;")
 
-    def _turn(self, term: Term, to: str, spare: str, width: int) -> None:
+    def _transpose(self, term: Term, to: str, spare: str, width: int) -> None:
         """One vector's worth of columns that each lie along the depth."""
         body, product = self.body, self.product
         each = f"for (int at = 0; at < {FULL}; at++)"

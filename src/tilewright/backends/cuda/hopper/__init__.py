@@ -1,1 +1,1 @@
-"""What sm_90a adds: `wgmma`, and a producer warp that feeds it through the copy engine (TMA)."""
+"""What sm_90a adds: `wgmma`, and a producer warp that feeds it through TMA."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 
 from tilewright import sym
-from tilewright.backends.cuda.hopper.feed import Load
+from tilewright.backends.cuda.hopper.feed import TmaLoad
 from tilewright.backends.cuda.lowering.tiles import LET, TileProgram
 from tilewright.ir import BRANCH, LOOP, Node
 from tilewright.sym import Var
@@ -13,7 +13,9 @@ from tilewright.sym import Var
 _MOST_BLOCKS = 1 << 14
 
 
-def told_apart(program: TileProgram, fed: Mapping[Node, Sequence[Load]]) -> set[Var] | None:
+def varying_in_cluster(
+    program: TileProgram, fed: Mapping[Node, Sequence[TmaLoad]]
+) -> set[Var] | None:
     """The variables that differ within some pair of blocks; None if pairs gain nothing."""
     count = program.count
     if not isinstance(count, int) or count % 2 or count > _MOST_BLOCKS:

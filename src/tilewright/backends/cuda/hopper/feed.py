@@ -1,7 +1,7 @@
-"""A ring of stages that a producer warp fills through the copy engine, while the others compute.
+"""A ring of stages that a producer warp fills through TMA, while the others compute.
 
 Each stage has two barriers. `full` counts the bytes that arrive; `empty` counts the warps, of every
-block in the cluster, that are done with it. All of a kernel's fed loops take turns in one ring, so
+block in the cluster, that are done with it. All of a kernel's TMA loops share one ring, so
 the producer runs ahead into the next loop, or the next tile, while the consumers finish this one.
 """
 
@@ -11,12 +11,12 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from tilewright.backends.cuda.architectures import WARPGROUP
-from tilewright.backends.cuda.code import Code, Line, lines_of
+from tilewright.backends.cuda.code import KernelCode, Line, lines_of
 from tilewright.backends.cuda.hopper.tensor_maps import Box, Unsuitable, box_of
 from tilewright.backends.cuda.lowering.tiles import GLOBAL, PRODUCT
 from tilewright.backends.cuda.moves import Place
 from tilewright.backends.cuda.pipeline import loads_ahead
-from tilewright.backends.cuda.shared import ENGINE_ALIGNMENT, SharedTile
+from tilewright.backends.cuda.shared import SWIZZLE_ALIGNMENT, SharedTile
 from tilewright.backends.cuda.values import Registers, Values
 from tilewright.ir import LOOP, READ_INDEX, REQUIRE, Node, Region, Value
 from tilewright.layout.threads import WARP, ThreadLayout
@@ -25,17 +25,17 @@ from tilewright.ops.reduce import Reduction
 from tilewright.sym import Var
 
 
-class Load(NamedTuple):
+class TmaLoad(NamedTuple):
     value: Value
     tile: SharedTile
     view: View
     box: Box
 
 
-def fed_loops(
+def tma_loops(
     values: Values, body: Region, inside: Collection[Var], written: set[Buffer]
-) -> tuple[dict[Node, list[Load]], list[str]]:
-    """The loops around `wgmma` whose tiles the copy engine can load, and why not the others."""
+) -> tuple[dict[Node, list[TmaLoad]], list[str]]:
+    """The loops around `wgmma` whose tiles TMA can load, and why not the others."""
     fed, reasons = {}, []
     for node in body.walk():
         source = node.operands[0].node if node.op is READ_INDEX else None
@@ -54,7 +54,7 @@ def fed_loops(
             staged, view = values.tile_for(value), value.node.attrs["view"]
             try:
                 box = box_of(view, value.type, staged, inside, values.code.indices)
-                loads.append(Load(value, *staged[:2], box))
+                loads.append(TmaLoad(value, *staged[:2], box))
             except Unsuitable as reason:
                 if value in values.layouts.staged:
                     reasons.append(f"no TMA for `{values.name(value)}`: {reason}")
@@ -66,10 +66,10 @@ def fed_loops(
 
 class Ring:
     def __init__(
-        self, code: Code, loops: dict[Node, list[Load]], stages: int, cluster: int
+        self, code: KernelCode, loops: dict[Node, list[TmaLoad]], stages: int, cluster: int
     ) -> None:
         self.code, self.loops, self.stages, self.cluster = code, loops, stages, cluster
-        self.pool = SharedTile("ring", stages=stages, alignment=ENGINE_ALIGNMENT)
+        self.pool = SharedTile("ring", stages=stages, alignment=SWIZZLE_ALIGNMENT)
         self.barriers = SharedTile("barriers", pitch=16 * stages)
         for loads in loops.values():
             offset = 0
@@ -85,11 +85,11 @@ class Ring:
         return f"tw_ring<{self.stages}, {self.cluster}> ring{{{barriers}}};"
 
 
-class Trip:
-    """The consumers' side of a fed loop.
+class ConsumerLoop:
+    """The consumers' side of a loop that loads by TMA.
 
     A last product that only accumulates is left running into the next trip. If that trip starts
-    with another product, two warpgroups take turns on the tensor cores: one multiplies while the
+    with another product, two warpgroups ping-pong on the tensor cores: one multiplies while the
     other does what lies between the products, such as a softmax.
     """
 
@@ -105,13 +105,13 @@ class Trip:
         (body,), layouts = loop.regions, values.layouts
         products = [n for n in body.nodes if n.op is PRODUCT and layouts.products[n].is_async]
         self.first, last = products[0], products[-1]
-        self.turns: list[Line] = []
+        self.handoffs: list[Line] = []
         self.tiles: list[SharedTile] = []
         self.carry = self._running_carry(values, body, last, carries)
         has_pause = last is not self.first and any(isinstance(n.op, Reduction) for n in body.nodes)
-        self.takes_turns = bool(self.carry) and has_pause and self.code.threads == 2 * WARPGROUP
-        # Without turns, the assembler may serialize a product that runs on past another.
-        self.running = last if self.carry and (last is self.first or self.takes_turns) else None
+        self.is_ping_pong = bool(self.carry) and has_pause and self.code.threads == 2 * WARPGROUP
+        # Without ping-pong, the assembler may serialize a product that runs on past another.
+        self.running = last if self.carry and (last is self.first or self.is_ping_pong) else None
 
     def _running_carry(
         self, values: Values, body: Region, last: Node, carries: Sequence[Registers]
@@ -142,34 +142,34 @@ class Trip:
         )
         return carries[at].array if is_unread and in_place and is_safe else ""
 
-    def _turn(self, text: str) -> None:
-        if self.takes_turns:
+    def _hand_off(self, text: str) -> None:
+        if self.is_ping_pong:
             self.code.line(text)
-            self.turns += lines_of(self.code.body[-1:])
+            self.handoffs += lines_of(self.code.body[-1:])
 
     def start(self) -> None:
-        self.code.line("", settles=True)
-        self._turn("if (warpgroup == 1) tw_take_turn(1);")
+        self.code.line("", needs_barrier=True)
+        self._hand_off("if (warpgroup == 1) tw_take_turn(1);")
 
     def begin_trip(self) -> None:
         code = self.code
-        code.known[Trip] = self
+        code.known[ConsumerLoop] = self
         code.line("ring.wait_until_full();")
         for load in self.loads:
             code.known[load.value, "place"] = Place(load.view, self.ring.slot)
 
     def before_product(self, node: Node) -> None:
         if node is self.running:
-            self._turn("tw_take_turn(warpgroup);")
+            self._hand_off("tw_take_turn(warpgroup);")
 
     def after_product(self, node: Node, total: str, tiles: Sequence[SharedTile]) -> bool:
-        """Whether it has seen to the wait."""
+        """False if the caller must write the wait for this product."""
         if self.running is None or node not in (self.first, self.running):
             return False
         if node is self.running:
             self.tiles = list(tiles)
         if node is self.first:
-            self._turn("tw_give_turn(warpgroup ^ 1);")
+            self._hand_off("tw_give_turn(warpgroup ^ 1);")
             wait = (
                 "<1>();"
                 if node is self.running
@@ -183,12 +183,14 @@ class Trip:
         code = self.code
         code.line("ring.hold();" if self.running else "ring.hold(), ring.release_held(tid);")
         if any(line.writes for line in lines_of(code.body)):  # a barrier of all would never open
-            self.takes_turns = False
-            for line in self.turns:
+            self.is_ping_pong = False
+            for line in self.handoffs:
                 line.text = ""
 
     def finish(self) -> None:
-        self._turn("if (warpgroup == 0) tw_take_turn(1);")  # waiting, so no arrival is left over
+        self._hand_off(
+            "if (warpgroup == 0) tw_take_turn(1);"
+        )  # waiting, so no arrival is left over
         if self.running:
             self.code.line(f"tw_wgmma_wait<0>(); tw_pin({self.carry});", reads=self.tiles)
             self.code.line("ring.release_held(tid);")

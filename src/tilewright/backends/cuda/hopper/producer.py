@@ -6,16 +6,16 @@ from collections.abc import Collection
 
 from tilewright import sym
 from tilewright.backends.cuda import spelling
-from tilewright.backends.cuda.architectures import WARPGROUP
-from tilewright.backends.cuda.code import Block, Code, Line, Statement
-from tilewright.backends.cuda.hopper.feed import Load, Ring
+from tilewright.backends.cuda.architectures import BLOCK_REGISTERS, WARPGROUP
+from tilewright.backends.cuda.code import Compound, CudaStatement, KernelCode, Line
+from tilewright.backends.cuda.hopper.feed import Ring, TmaLoad
 from tilewright.backends.cuda.lowering.tiles import LET, global_view
 from tilewright.cost import work
 from tilewright.ir import BRANCH, LOOP, READ_INDEX, Region
 from tilewright.layout.threads import WARP
 from tilewright.sym import Var
 
-_PRODUCER_REGISTERS, _ALL_REGISTERS = 40, 65536
+_PRODUCER_REGISTERS = 40
 
 
 def block_threads(consumers: int) -> int:
@@ -23,7 +23,7 @@ def block_threads(consumers: int) -> int:
     return consumers + (WARP if consumers == WARPGROUP else WARPGROUP)
 
 
-def specialize(ring: Ring, body: Region, apart: Collection[Var]) -> list[Statement]:
+def specialize(ring: Ring, body: Region, apart: Collection[Var]) -> list[CudaStatement]:
     """The whole kernel, around the consumers' statements so far. `apart` are the variables that
     differ between the blocks of a cluster."""
     code, consumers = ring.code, ring.code.body
@@ -32,7 +32,7 @@ def specialize(ring: Ring, body: Region, apart: Collection[Var]) -> list[Stateme
         _Producer(code, ring, apart).region(body)
     producer, threads = code.body, block_threads(code.threads)
     if threads % WARPGROUP == 0:
-        total = _ALL_REGISTERS // threads // 8 * 8 * threads // WARPGROUP
+        total = BLOCK_REGISTERS // threads // 8 * 8 * threads // WARPGROUP
         each = min(232, (total - _PRODUCER_REGISTERS) // (code.threads // WARPGROUP) // 8 * 8)
         producer.insert(0, Line(f"tw_give_up_registers<{_PRODUCER_REGISTERS}>();"))
         consumers.insert(0, Line(f"tw_claim_registers<{each}>();"))
@@ -42,13 +42,13 @@ def specialize(ring: Ring, body: Region, apart: Collection[Var]) -> list[Stateme
         Line(ring.declaration()),
         Line(f"if (tid == 0) ring.set_up({ring.warps});"),
         Line("tw_sync_cluster();" if ring.cluster > 1 else "__syncthreads();"),
-        Block(f"if (warpgroup == {code.threads // WARPGROUP})", body=producer),
-        Block("else", body=consumers),
+        Compound(f"if (warpgroup == {code.threads // WARPGROUP})", body=producer),
+        Compound("else", body=consumers),
     ]
 
 
 class _Producer:
-    def __init__(self, code: Code, ring: Ring, apart: Collection[Var]) -> None:
+    def __init__(self, code: KernelCode, ring: Ring, apart: Collection[Var]) -> None:
         self.code, self.ring, self.apart = code, ring, apart
 
     def feeds(self, region: Region) -> bool:
@@ -77,7 +77,7 @@ class _Producer:
                     else:
                         self.region(node.regions[0])
 
-    def fill(self, loads: list[Load]) -> None:
+    def fill(self, loads: list[TmaLoad]) -> None:
         code = self.code
         code.line(f"ring.wait_until_empty({sum(x.tile.rows * x.tile.pitch for x in loads)});")
         for load in loads:
@@ -85,7 +85,7 @@ class _Producer:
             self.copy(load)
         code.line("ring.advance();")
 
-    def copy(self, load: Load) -> None:
+    def copy(self, load: TmaLoad) -> None:
         """A tile that both blocks of a cluster need is loaded half by each, and sent to both."""
         code, ring, tile = self.code, self.ring, load.tile
         map, (column, row, *others) = load.box

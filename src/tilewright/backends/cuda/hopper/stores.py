@@ -1,18 +1,18 @@
-"""Stores a tile through shared memory and the copy engine."""
+"""Stores a tile through shared memory and TMA."""
 
 from __future__ import annotations
 
 from collections.abc import Collection
 
 from tilewright.backends.cuda.hopper.tensor_maps import Unsuitable, box_of
-from tilewright.backends.cuda.moves import Access, Place
+from tilewright.backends.cuda.moves import Place, TileAccess
 from tilewright.backends.cuda.values import Values
 from tilewright.ir import Node, TensorType
 from tilewright.sym import Int, Var
 
 
 def store_box(values: Values, store: Node, inside: Collection[Var]) -> bool:
-    """False if the engine cannot. Nothing else in the kernel may touch the same buffer."""
+    """False if TMA cannot. Nothing else in the kernel may touch the same buffer."""
     code, (value,), target = values.code, store.operands, store.attrs["view"]
     tile, view, room = staged = values.tile_for(value)
     try:
@@ -23,7 +23,7 @@ def store_box(values: Values, store: Node, inside: Collection[Var]) -> bool:
         return False
     layout = values.layouts.of(value)
     whole = TensorType.whole(value.type.dtype, room)
-    Access(code, Place(view), whole, layout).store(values.array(value, layout))
+    TileAccess(code, Place(view), whole, layout).store(values.array(value, layout))
     name = code.tensor_map(map)
 
     def statement(i: Int) -> str:

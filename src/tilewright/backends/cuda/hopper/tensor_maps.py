@@ -1,6 +1,6 @@
-"""Describes a tile of global memory as a box of a tensor map, so that the copy engine moves it.
+"""Describes a tile of global memory as a box of a tensor map, so that TMA moves it.
 
-The engine clips a box at the map's sizes, which the host sets. So each ragged extent must be a
+TMA clips a box at the map's sizes, which the host sets. So each ragged extent must be a
 size that the host knows, less the coordinate at which the tile starts.
 """
 
@@ -23,7 +23,7 @@ _LARGEST_SIZE, _LARGEST_STRIDE = (1 << 31) - 1, (1 << 40) - 1
 
 
 class Unsuitable(Exception):
-    """Why the copy engine cannot move a tile."""
+    """Why TMA cannot move a tile."""
 
 
 class Box(NamedTuple):

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from tilewright import sym
 from tilewright.backends.cuda.architectures import PTX_TYPES, WGMMA
-from tilewright.backends.cuda.code import Code
+from tilewright.backends.cuda.code import KernelCode
 from tilewright.backends.cuda.fragments import per_word
-from tilewright.backends.cuda.hopper.feed import Trip
+from tilewright.backends.cuda.hopper.feed import ConsumerLoop
 from tilewright.backends.cuda.layouts import seen_by
 from tilewright.backends.cuda.moves import at
 from tilewright.backends.cuda.products import Operand, accumulator
@@ -58,7 +58,7 @@ def _places(first: int, how_many: int) -> str:
 class _Shared:
     """An operand in shared memory, as the descriptors of its parts."""
 
-    def __init__(self, code: Code, operand: Operand, groups: Digits) -> None:
+    def __init__(self, code: KernelCode, operand: Operand, groups: Digits) -> None:
         assert operand.place is not None
         self.code, self.operand, self.place = code, operand, operand.place
         assert isinstance(self.place.view.buffer, SharedTile)
@@ -83,7 +83,7 @@ class _Shared:
 def emit_wgmma(values: Values, node: Node) -> Registers:
     code, own, dtype = values.code, values.layouts.products[node], node.operands[0].type.dtype
     rows, columns = node.result.type.rank - 2, node.result.type.rank - 1
-    trip: Trip | None = code.known.get(Trip)
+    trip: ConsumerLoop | None = code.known.get(ConsumerLoop)
     left, right = (Operand(values, node, side) for side in (0, 1))
     groups, blocks = own.result.threads[len(primes(WGMMA.threads)) :], own.blocks
     across = tuple(digit for digit in blocks if digit.dim == columns)

@@ -20,15 +20,3 @@ TW_INLINE void tw_load_matrices_transposed(unsigned* to, unsigned row) {
       c += 4, b += 2;                                                                          \
     }                                                                                          \
   }
-
-TW_MMA(tw_mma_f16, float, "+f", "m16n8k16.row.col.f32.f16.f16.f32")
-
-TW_MMA(tw_mma_bf16, float, "+f", "m16n8k16.row.col.f32.bf16.bf16.f32")
-
-TW_MMA(tw_mma_fp8e4m3, float, "+f", "m16n8k32.row.col.f32.e4m3.e4m3.f32")
-
-TW_MMA(tw_mma_fp8e5m2, float, "+f", "m16n8k32.row.col.f32.e5m2.e5m2.f32")
-
-TW_MMA(tw_mma_i8, int, "+r", "m16n8k32.row.col.s32.s8.s8.s32")
-
-TW_MMA(tw_mma_u8, int, "+r", "m16n8k32.row.col.s32.u8.u8.s32")

@@ -15,7 +15,7 @@ from tilewright.sym import Int, Var
 
 
 def peel(body: Region) -> Region:
-    """Only where masks would stand between tensor-core instructions."""
+    """Peels a loop only where masks would stand between tensor-core instructions."""
     return _Peeler().region(body)
 
 

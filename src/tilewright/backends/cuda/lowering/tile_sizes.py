@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from typing import NamedTuple
 
 from tilewright import sym
 from tilewright.backends.cuda.lowering.tiles import Chip
@@ -67,16 +66,10 @@ def elementwise_tile(nest: Nest) -> list[int]:
     return tile
 
 
-class MatmulTile(NamedTuple):
-    rows: int
-    columns: int
-    depth: int
-
-
 def matmul_tile(
     sizes: tuple[Int, Int, Int], batches: Int, dtype: DType, chip: Chip, siblings: int = 1
-) -> MatmulTile:
-    """The tile with which the chip's last wave ends soonest."""
+) -> tuple[int, int, int]:
+    """The M, N and K of the tile with which the chip's last wave ends soonest."""
     rows, columns, depth = map(usual, sizes)
     on_tensor_cores = dtype.bits <= 16
     sides = (16, 32, 64, 128, 256) if on_tensor_cores else (16, 32, 64, 128)
@@ -104,7 +97,7 @@ def matmul_tile(
         is_small = depth >= 8 * step and stage_bytes(m, n, 2 * step) <= 49152
         if chip.architecture.async_mma and is_small:
             step *= 2  # a small tile's trip is too short to hide its barriers
-    return MatmulTile(m, n, min(step, -(-depth // 16) * 16))
+    return m, n, min(step, -(-depth // 16) * 16)
 
 
 def attention_tiles(chip: Chip, dtype: DType, width: int) -> Tiles:

@@ -35,6 +35,7 @@ TAKE = Op("take")
 """The first operand, which is global, read `stride` elements on for each unit of the second."""
 PRODUCT = Op("matmul")
 """The matrix product of two tiles of one rank and depth, plus the third operand if there is one."""
+_EXACT_IN_F16 = {DType.f16, DType.fp8e4m3, DType.fp8e5m2, DType.f4e2m1}
 
 
 @dataclass(frozen=True)
@@ -52,6 +53,12 @@ class Chip:
     def multiplies(self, dtype: DType, into: DType) -> bool:
         return self.architecture.takes(dtype, into)
 
+    def operand_dtype(self, dtypes: set[DType], into: DType) -> DType:
+        """What a product's operands are converted to."""
+        if len(dtypes) == 1 and self.multiplies(own := next(iter(dtypes)), into):
+            return own
+        return DType.f16 if dtypes <= _EXACT_IN_F16 else into
+
 
 @dataclass(frozen=True)
 class Choices:
@@ -64,7 +71,7 @@ class Choices:
     wgmma: bool | None = None
     """This and the next three give way where the architecture or a shape does not allow them."""
     tma: bool | None = None
-    """A producer warp loads the tiles through the copy engine."""
+    """A producer warp loads the tiles through TMA."""
     persistent: bool | None = None
     cluster: bool | None = None
     """Pairs of blocks share the loads that they have in common."""
@@ -254,11 +261,8 @@ class TileBuilder(Builder):
         """The product in f32, or in the integer dtype of `like`."""
         dtype = DType.f32 if like.dtype.is_float else like.dtype
         operands = [views.pad_rank(self, _unwidened(x), like.rank) for x in (left, right)]
-        own = {x.type.dtype for x in operands}
-        if len(own) > 1 or not self.chip.multiplies(operands[0].type.dtype, dtype):
-            exact = own <= {DType.f16, DType.fp8e4m3, DType.fp8e5m2, DType.f4e2m1}
-            operands = [self.cast(x, DType.f16 if exact else dtype) for x in operands]
-        left, right = operands
+        common = self.chip.operand_dtype({x.type.dtype for x in operands}, dtype)
+        left, right = (self.cast(x, common) for x in operands)
         rows, columns = like.rank - 2, like.rank - 1
         depth = [
             sym.minimum(getattr(left.type, part)[columns], getattr(right.type, part)[rows])

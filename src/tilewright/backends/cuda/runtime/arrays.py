@@ -16,7 +16,7 @@ from tilewright.backends.cuda.runtime.device import Allocation, Device, current_
 from tilewright.errors import ArgumentError
 
 
-class View(NamedTuple):
+class DeviceView(NamedTuple):
     """Elements in a device's memory. Strides count bytes, and `owner` keeps the memory alive."""
 
     address: int
@@ -27,9 +27,9 @@ class View(NamedTuple):
     is_writable: bool = True
 
     @staticmethod
-    def dense(address: int, shape: Sequence[int], dtype: Any, owner: Any = None) -> View:
+    def dense(address: int, shape: Sequence[int], dtype: Any, owner: Any = None) -> DeviceView:
         strides = [dtype.itemsize * math.prod(shape[at + 1 :]) for at in range(len(shape))]
-        return View(address, tuple(shape), tuple(strides), dtype, owner)
+        return DeviceView(address, tuple(shape), tuple(strides), dtype, owner)
 
     @property
     def ndim(self) -> int:
@@ -89,7 +89,7 @@ class DeviceArray:
             raise BufferError("this array is only shared where it lies, and never copied")
         if stream != exchange.NO_WAIT:
             self.hand_over(stream or LEGACY_STREAM)
-        view = View.dense(self.address, self.shape, self.dtype)
+        view = DeviceView.dense(self.address, self.shape, self.dtype)
         outline = exchange.outline(*view[:3], self.dtype.itemsize, self._memory)
         return exchange.capsule_of(outline, self.dtype, here[1], options.get("max_version"))
 
@@ -97,7 +97,7 @@ class DeviceArray:
         return f"<{self.dtype.name}{[*self.shape]} on {self._device}>"
 
 
-class Kind:
+class DeviceKind:
     """Arrays that have the CUDA array interface, and the base for other kinds."""
 
     def __init__(self, namespace: Any = None) -> None:
@@ -117,21 +117,21 @@ class Kind:
         except (AttributeError, TypeError, ValueError, RuntimeError):
             return None
 
-    def view(self, value: Any, stream: int) -> View:
+    def view(self, value: Any, stream: int) -> DeviceView:
         interface = value.__cuda_array_interface__
         address, is_read_only = interface["data"]
         dtype = np.dtype(interface["typestr"])
         if interface.get("mask") is not None or not dtype.isnative:
             raise ValueError("it has a mask, or its bytes are swapped")
-        view = View.dense(address, interface["shape"], dtype, value)
+        view = DeviceView.dense(address, interface["shape"], dtype, value)
         strides = tuple(interface.get("strides") or view.strides)
         return view._replace(strides=strides, is_writable=not is_read_only)
 
-    def empty(self, device: Device, shape: Sequence[int], dtype: Any, stream: int) -> View:
+    def empty(self, device: Device, shape: Sequence[int], dtype: Any, stream: int) -> DeviceView:
         array = DeviceArray(device, shape, dtype, stream)
-        return View.dense(array.address, shape, dtype, array)
+        return DeviceView.dense(array.address, shape, dtype, array)
 
-    def wrap(self, view: View) -> Any:
+    def wrap(self, view: DeviceView) -> Any:
         """What `empty` made, once its work is queued, as the caller's kind of array."""
         array = view.owner
         if self._from_dlpack and exchange.can_describe(view.dtype):
@@ -143,20 +143,20 @@ class Kind:
         """Refuses or records a write that goes around the array's own library."""
 
 
-class _Own(Kind):
+class _Own(DeviceKind):
     def ordinal(self, value: Any) -> int:
         return int(value.__dlpack_device__()[1])
 
-    def view(self, value: Any, stream: int) -> View:
-        return View.dense(value.address, value.shape, value.dtype, value)
+    def view(self, value: Any, stream: int) -> DeviceView:
+        return DeviceView.dense(value.address, value.shape, value.dtype, value)
 
 
 class _DLPack(_Own):
-    def view(self, value: Any, stream: int) -> View:
-        return View(*exchange.describe(value, stream))
+    def view(self, value: Any, stream: int) -> DeviceView:
+        return DeviceView(*exchange.describe(value, stream))
 
 
-class TorchKind(Kind):
+class TorchKind(DeviceKind):
     """Its allocator is quick, is ordered by the stream, and may be used in a capture."""
 
     def __init__(self, torch: Any) -> None:
@@ -170,11 +170,11 @@ class TorchKind(Kind):
     def stream(self, value: Any) -> int:
         return self._torch.cuda.current_stream(value.get_device()).cuda_stream or LEGACY_STREAM
 
-    def view(self, value: Any, stream: int) -> View:
+    def view(self, value: Any, stream: int) -> DeviceView:
         value = self._tensors.resolved(value)
         dtype = self._tensors.numpy_dtype(value.dtype)
         strides = tuple([stride * dtype.itemsize for stride in value.stride()])
-        return View(value.data_ptr(), tuple(value.shape), strides, dtype, value)
+        return DeviceView(value.data_ptr(), tuple(value.shape), strides, dtype, value)
 
     def plain(self, values: Sequence[Any]) -> tuple[tuple[Any, ...], list[int]] | None:
         """If all are tensors that a kernel can use as they lie: a key to their shapes, dtypes and
@@ -184,15 +184,15 @@ class TorchKind(Kind):
             return None
         return found if all(value.is_cuda for value in values) else None
 
-    def empty(self, device: Device, shape: Sequence[int], dtype: Any, stream: int) -> View:
+    def empty(self, device: Device, shape: Sequence[int], dtype: Any, stream: int) -> DeviceView:
         tensor = self.tensor(device, shape, dtype)
-        return View.dense(tensor.data_ptr(), shape, dtype, tensor)
+        return DeviceView.dense(tensor.data_ptr(), shape, dtype, tensor)
 
     def tensor(self, device: Device, shape: Sequence[int], dtype: Any) -> Any:
         torch, theirs = self._torch, self._tensors.torch_dtype(dtype)
         return torch.empty(shape, dtype=theirs, device=torch.device("cuda", device.ordinal))
 
-    def wrap(self, view: View) -> Any:
+    def wrap(self, view: DeviceView) -> Any:
         return view.owner
 
     def before_write(self, value: Any, label: str) -> None:
@@ -200,10 +200,10 @@ class TorchKind(Kind):
 
 
 OWN = _Own()
-_KINDS: dict[type, Kind | None] = {np.ndarray: None, DeviceArray: OWN}
+_KINDS: dict[type, DeviceKind | None] = {np.ndarray: None, DeviceArray: OWN}
 
 
-def kind_of(value: Any) -> Kind | None:
+def kind_of(value: Any) -> DeviceKind | None:
     """None unless the value is an array on a GPU."""
     try:
         kind = _KINDS[type(value)]
@@ -216,18 +216,18 @@ def kind_of(value: Any) -> Kind | None:
     return kind if kind is OWN or hasattr(value, "__cuda_array_interface__") else None
 
 
-def _kind_for(value: Any) -> Kind | None:
+def _kind_for(value: Any) -> DeviceKind | None:
     torch = sys.modules.get("torch")
     if torch is not None and isinstance(value, torch.Tensor):
         return TorchKind(torch)
     namespace = sys.modules.get(type(value).__module__.partition(".")[0])
     if not hasattr(type(value), "__dlpack_device__"):
-        return Kind(namespace)
+        return DeviceKind(namespace)
     has_own = hasattr(value, "__array_namespace__")
     return _DLPack(value.__array_namespace__() if has_own else namespace)
 
 
-def view_of(kind: Kind, value: Any, stream: int, label: str) -> View:
+def view_of(kind: DeviceKind, value: Any, stream: int, label: str) -> DeviceView:
     try:
         return kind.view(value, stream)
     except (TypeError, RuntimeError, BufferError, ValueError, KeyError) as error:

@@ -6,7 +6,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tilewright.backends.cuda.runtime.api import LEGACY_STREAM
-from tilewright.backends.cuda.runtime.arrays import Kind, View, kind_of, view_of
+from tilewright.backends.cuda.runtime.arrays import DeviceKind, DeviceView, kind_of, view_of
 from tilewright.backends.cuda.runtime.device import device
 from tilewright.backends.cuda.runtime.loaded import DeviceQueue, Loader
 from tilewright.backends.cuda.runtime.runner import Runner
@@ -22,7 +22,7 @@ class _Argument(NamedTuple):
 
     value: Any
     label: str
-    kind: Kind | None
+    kind: DeviceKind | None
 
 
 class DeviceCall:
@@ -86,7 +86,7 @@ class DeviceCall:
         return queue, {stream, *rest}
 
     def _view(self, slot: int, given: _Argument, stream: int) -> Any:
-        """A `View`, or a NumPy array for a value on the host."""
+        """A `DeviceView`, or a NumPy array for a value on the host."""
         parameter = self._signature.parameters[slot]
         if given.kind is None:
             return parameter.view(given.value)[0]
@@ -97,12 +97,16 @@ class DeviceCall:
             raise
 
     def _buffer(
-        self, slot: int, view: Any, donors: Mapping[int, Destination[View]], queue: DeviceQueue
-    ) -> View:
-        if not isinstance(view, View):
+        self,
+        slot: int,
+        view: Any,
+        donors: Mapping[int, Destination[DeviceView]],
+        queue: DeviceQueue,
+    ) -> DeviceView:
+        if not isinstance(view, DeviceView):
             dense = view if memory.is_dense(view) else memory.dense_copy(view)
             address = queue.upload(dense, self._signature.parameters[slot].label)
-            return View.dense(address, dense.shape, dense.dtype)
+            return DeviceView.dense(address, dense.shape, dense.dtype)
         is_overwritten = slot not in donors and any(_overlap(view, d.view) for d in donors.values())
         return view if view.is_dense and not is_overwritten else queue.dense_copy(view)
 
@@ -110,13 +114,13 @@ class DeviceCall:
         self,
         at: int,
         sizes: Sizes,
-        target: Destination[View] | None,
-        buffers: Sequence[View],
+        target: Destination[DeviceView] | None,
+        buffers: Sequence[DeviceView],
         queue: DeviceQueue,
-    ) -> View:
+    ) -> DeviceView:
         shape, dtype = sizes.results[at]
         if at in self._aliases:
-            return View.dense(buffers[self._aliases[at]].address, shape, dtype)
+            return DeviceView.dense(buffers[self._aliases[at]].address, shape, dtype)
         if target is None:
             return queue.new_array(shape, dtype)
         if target.view.is_dense and not any(_overlap(target.view, other) for other in buffers):
@@ -126,9 +130,9 @@ class DeviceCall:
     def _deliver(
         self,
         at: int,
-        result: View,
-        target: Destination[View] | None,
-        donors: Mapping[int, Destination[View]],
+        result: DeviceView,
+        target: Destination[DeviceView] | None,
+        donors: Mapping[int, Destination[DeviceView]],
         queue: DeviceQueue,
     ) -> Any:
         if target is None:
@@ -155,7 +159,7 @@ def _join(queue: DeviceQueue, streams: set[int | None]) -> None:
             queue.cu.cuStreamSynchronize(stream)
 
 
-def _destination(given: _Argument, label: str, stream: int) -> Destination[View]:
+def _destination(given: _Argument, label: str, stream: int) -> Destination[DeviceView]:
     if given.kind is None:
         raise ArgumentError(
             f"{label} is not on the GPU, as other arrays of this call are",
@@ -168,7 +172,7 @@ def _destination(given: _Argument, label: str, stream: int) -> Destination[View]
     return Destination(given.value, view, label)
 
 
-def _overlap(first: View, second: View) -> bool:
+def _overlap(first: DeviceView, second: DeviceView) -> bool:
     if not first.nbytes or not second.nbytes:
         return False
     if first.is_dense and second.is_dense:

@@ -7,7 +7,7 @@ import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from tilewright.backends.cuda.runtime.arrays import View
+from tilewright.backends.cuda.runtime.arrays import DeviceView
 
 _RANK = 5
 _WIDEST = 16
@@ -19,7 +19,7 @@ class _Axis(NamedTuple):
     source: int
 
 
-def copies(target: View, source: View) -> Iterator[tuple[int, ...]]:
+def copies(target: DeviceView, source: DeviceView) -> Iterator[tuple[int, ...]]:
     """The parameters of each launch: two addresses, the count, the width, and the axes."""
     if not target.nbytes:
         return

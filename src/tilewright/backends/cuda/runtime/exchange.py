@@ -28,7 +28,7 @@ _READ_ONLY_OR_COPIED = 0b11
 
 
 def describe(producer: Any, stream: int) -> tuple[int, Any, Any, Any, Any, bool]:
-    """The fields of a `View`. The producer makes the array ready for work on the stream."""
+    """The fields of a `DeviceView`. The producer makes the array ready for work on the stream."""
     try:
         capsule = producer.__dlpack__(stream=stream, max_version=(1, 0))
     except TypeError:

@@ -10,16 +10,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from tilewright.backends.cuda.program import CudaCode
 from tilewright.backends.cuda.runtime import nvrtc
 from tilewright.backends.cuda.runtime.api import tensor_map
-from tilewright.backends.cuda.runtime.arrays import OWN, Kind
+from tilewright.backends.cuda.runtime.arrays import OWN, DeviceKind
 from tilewright.backends.cuda.runtime.device import Allocation, Device, Module
 from tilewright.backends.cuda.runtime.graphs import Graphs
-from tilewright.backends.cuda.runtime.packing import Dispatch
+from tilewright.backends.cuda.runtime.packing import PackedLaunch
 from tilewright.backends.cuda.runtime.stream import LaunchConfig, Stream, support
 from tilewright.errors import ArgumentError
 from tilewright.lazy import Array
 
 
-class Loaded:
+class DeviceProgram:
     """A program on one device."""
 
     def __init__(
@@ -71,11 +71,11 @@ class Loader:
     """Puts a program on each device at its first call there."""
 
     def __init__(self, code: CudaCode, cubin: bytes, weights: Mapping[int, Array]) -> None:
-        self._load = functools.partial(Loaded, code, cubin, weights)
-        self._loaded: dict[Device, Loaded] = {}
+        self._load = functools.partial(DeviceProgram, code, cubin, weights)
+        self._loaded: dict[Device, DeviceProgram] = {}
         self._lock = threading.Lock()
 
-    def on(self, stream: Stream) -> Loaded:
+    def on(self, stream: Stream) -> DeviceProgram:
         with self._lock:
             if stream.device not in self._loaded:
                 tidy = stream.device.releases.forget_dead_graphs
@@ -90,7 +90,7 @@ class DeviceQueue(Stream):
 
     stops_at_once = False
 
-    def __init__(self, loader: Loader, device: Device, handle: int, kind: Kind = OWN) -> None:
+    def __init__(self, loader: Loader, device: Device, handle: int, kind: DeviceKind = OWN) -> None:
         super().__init__(device, handle, kind)
         self._loader = loader
 
@@ -106,12 +106,12 @@ class DeviceQueue(Stream):
             addresses.insert(position, address)
         return addresses
 
-    def launch(self, dispatches: Sequence[Dispatch], addresses: Sequence[int]) -> None:
+    def launch(self, dispatches: Sequence[PackedLaunch], addresses: Sequence[int]) -> None:
         for launch in self._launches(dispatches, addresses):
             self.send(launch)
 
     def replay(
-        self, dispatches: Sequence[Dispatch], addresses: Sequence[int], dims: tuple[int, ...]
+        self, dispatches: Sequence[PackedLaunch], addresses: Sequence[int], dims: tuple[int, ...]
     ) -> None:
         if len(dispatches) < 2 or self.is_capturing:
             self.launch(dispatches, addresses)
@@ -125,7 +125,7 @@ class DeviceQueue(Stream):
         return self.is_capturing
 
     def _launches(
-        self, dispatches: Sequence[Dispatch], addresses: Sequence[int]
+        self, dispatches: Sequence[PackedLaunch], addresses: Sequence[int]
     ) -> Iterator[LaunchConfig]:
         for dispatch in dispatches:
             kernel = dispatch.kernel

@@ -7,13 +7,13 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
 from tilewright import sym
+from tilewright.backends.cuda.architectures import MOST_BLOCKS
 from tilewright.backends.cuda.program import CudaKernel, Scalar, TensorMap, arguments_of, kernel_of
 from tilewright.errors import ArgumentError
 from tilewright.lower.buffers import Buffer
 from tilewright.lower.host import Launch
 from tilewright.sym import Var
 
-_MOST_BLOCKS = 2**31 - 1
 _ADDRESS = struct.Struct("<Q")
 _MAP_BYTES, _MAP_ALIGNMENT = 128, 64
 _UNSIGNED_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}
@@ -56,7 +56,7 @@ def _tiled(map: TensorMap, values: Mapping[Var, int]) -> Tiled:
     )
 
 
-class Dispatch(NamedTuple):
+class PackedLaunch(NamedTuple):
     """A launch in which only the addresses are still open."""
 
     launch: Launch
@@ -83,11 +83,11 @@ class Dispatch(NamedTuple):
         return packed
 
 
-def resolve(launch: Launch, values: Mapping[Var, int], slots: Mapping[Buffer, int]) -> Dispatch:
+def resolve(launch: Launch, values: Mapping[Var, int], slots: Mapping[Buffer, int]) -> PackedLaunch:
     blocks = sym.evaluate(launch.blocks, values)
-    if blocks > _MOST_BLOCKS:
+    if blocks > MOST_BLOCKS:
         raise ArgumentError(
-            f"at these sizes a kernel needs {blocks:,} blocks; a GPU allows {_MOST_BLOCKS:,}",
+            f"at these sizes a kernel needs {blocks:,} blocks; a GPU allows {MOST_BLOCKS:,}",
             span=launch.span,
             help="give each block more of the work",
         )
@@ -105,6 +105,6 @@ def resolve(launch: Launch, values: Mapping[Var, int], slots: Mapping[Buffer, in
         elif isinstance(argument, TensorMap):
             maps.append((len(template), slots[argument.buffer], _tiled(argument, values)))
         template += field
-    return Dispatch(
+    return PackedLaunch(
         launch, kernel_of(launch), blocks, template, tuple(offsets), tuple(pointers), tuple(maps)
     )

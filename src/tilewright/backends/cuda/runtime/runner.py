@@ -9,7 +9,7 @@ import numpy as np
 
 from tilewright import sym
 from tilewright.backends.cuda.program import CudaCode
-from tilewright.backends.cuda.runtime.packing import Dispatch, resolve
+from tilewright.backends.cuda.runtime.packing import PackedLaunch, resolve
 from tilewright.errors import ExecutionError
 from tilewright.ir import Node
 from tilewright.lazy import Array
@@ -38,10 +38,10 @@ class Queue(Protocol):
 
     def clear(self, address: int, size: int) -> None: ...
 
-    def launch(self, dispatches: Sequence[Dispatch], addresses: Sequence[int]) -> None: ...
+    def launch(self, dispatches: Sequence[PackedLaunch], addresses: Sequence[int]) -> None: ...
 
     def replay(
-        self, dispatches: Sequence[Dispatch], addresses: Sequence[int], dims: tuple[int, ...]
+        self, dispatches: Sequence[PackedLaunch], addresses: Sequence[int], dims: tuple[int, ...]
     ) -> None:
         """As `launch`, for all of a call's launches, which are the same for the same `dims`."""
 
@@ -53,7 +53,7 @@ class _Sized(NamedTuple):
     """All that follows from the dimensions."""
 
     workspace: list[int]
-    dispatches: list[Dispatch] | None
+    dispatches: list[PackedLaunch] | None
     """None if they depend on data."""
 
 
@@ -120,7 +120,7 @@ class Runner:
         dispatches = None
         if not self._reads:
             dispatches = [
-                d for d in self._walk(self.program.body, values) if isinstance(d, Dispatch)
+                d for d in self._walk(self.program.body, values) if isinstance(d, PackedLaunch)
             ]
         if len(self._sized) >= _MOST_REMEMBERED:
             self._sized.clear()
@@ -130,7 +130,7 @@ class Runner:
     def _step_through(self, queue: Queue, addresses: Sequence[int], dims: tuple[int, ...]) -> None:
         values = dict(zip(self.program.dims, dims, strict=True))
         for step in self._walk(self.program.body, values):
-            if isinstance(step, Dispatch):
+            if isinstance(step, PackedLaunch):
                 queue.launch([step], addresses)
                 if queue.stops_at_once:
                     self._raise_if_failed(queue, addresses[-1])
@@ -144,7 +144,7 @@ class Runner:
 
     def _walk(
         self, body: Sequence[host.Statement], values: dict[Var, int]
-    ) -> Iterator[Dispatch | Read]:
+    ) -> Iterator[PackedLaunch | Read]:
         """The caller binds the variable of each `Read` before it asks for more."""
         for step in body:
             if isinstance(step, host.Launch):

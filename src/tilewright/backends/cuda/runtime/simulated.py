@@ -12,7 +12,7 @@ import numpy as np
 
 from tilewright import ptxsim
 from tilewright.backends.cuda.program import ALIGNMENT, CudaCode
-from tilewright.backends.cuda.runtime.packing import Dispatch
+from tilewright.backends.cuda.runtime.packing import PackedLaunch
 from tilewright.backends.cuda.runtime.runner import Runner
 from tilewright.backends.cuda.runtime.simulator import simulator
 from tilewright.errors import ExecutionError, Span
@@ -123,7 +123,7 @@ class _Queue:
         ctypes.memset(address, 0, size)
         next(each for each in self._memory.buffers if each.start == address).initialized = None
 
-    def launch(self, dispatches: Sequence[Dispatch], addresses: Sequence[int]) -> None:
+    def launch(self, dispatches: Sequence[PackedLaunch], addresses: Sequence[int]) -> None:
         for dispatch in dispatches:
             kernel, params = dispatch.kernel, bytes(dispatch.pack(addresses, ptxsim.tensor_map))
             sizes = ((dispatch.blocks, 1, 1), (kernel.threads, 1, 1), kernel.shared_bytes)
@@ -175,7 +175,7 @@ class _Queue:
         )
 
     def replay(
-        self, dispatches: Sequence[Dispatch], addresses: Sequence[int], dims: tuple[int, ...]
+        self, dispatches: Sequence[PackedLaunch], addresses: Sequence[int], dims: tuple[int, ...]
     ) -> None:
         self.launch(dispatches, addresses)
 

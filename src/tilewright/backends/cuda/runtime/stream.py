@@ -14,7 +14,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from tilewright.backends.cuda.runtime import arrays, nvrtc
-from tilewright.backends.cuda.runtime.arrays import Kind, TorchKind, View
+from tilewright.backends.cuda.runtime.arrays import DeviceKind, DeviceView, TorchKind
 from tilewright.backends.cuda.runtime.copying import copies
 from tilewright.backends.cuda.runtime.device import Device, Module
 from tilewright.errors import ArgumentError
@@ -57,7 +57,7 @@ class LaunchConfig(NamedTuple):
 class Stream:
     """Within `with stream:`, the device's context is current, and temporaries are alive."""
 
-    def __init__(self, device: Device, handle: int, kind: Kind = arrays.OWN) -> None:
+    def __init__(self, device: Device, handle: int, kind: DeviceKind = arrays.OWN) -> None:
         """`kind` is that of the caller, whose library says that it works on this stream."""
         self.device, self.handle, self.kind = device, handle, kind
         self.cu = device.cu
@@ -138,22 +138,22 @@ class Stream:
     def clear(self, address: int, size: int) -> None:
         self.cu.cuMemsetD8Async(address, 0, size, self.handle)
 
-    def copy(self, target: View, source: View) -> None:
+    def copy(self, target: DeviceView, source: DeviceView) -> None:
         for words in copies(target, source):
             blocks = -(-words[2] // _COPY_THREADS)
             self.launch_on_words(support(self.device).copy, blocks, _COPY_THREADS, words)
 
-    def temporary(self, shape: Sequence[int], dtype: Any) -> View:
+    def temporary(self, shape: Sequence[int], dtype: Any) -> DeviceView:
         (address,) = self.allocate([math.prod(shape) * dtype.itemsize])
-        return View.dense(address, shape, dtype)
+        return DeviceView.dense(address, shape, dtype)
 
-    def new_array(self, shape: Sequence[int], dtype: Any) -> View:
+    def new_array(self, shape: Sequence[int], dtype: Any) -> DeviceView:
         """Memory that outlives the call, for `kind.wrap`."""
         if not isinstance(self.kind, TorchKind):
             self.refuse_capture("a result needs new memory", "pass arrays for the results in `out`")
         return self.kind.empty(self.device, shape, dtype, self.handle)
 
-    def dense_copy(self, view: View) -> View:
+    def dense_copy(self, view: DeviceView) -> DeviceView:
         copy = self.temporary(view.shape, view.dtype)
         self.copy(copy, view)
         return copy

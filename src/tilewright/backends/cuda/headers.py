@@ -1,0 +1,31 @@
+"""The helpers in `include/`, and one for each dtype that `mma.sync` takes."""
+
+from __future__ import annotations
+
+import functools
+import re
+
+from tilewright.backends.cuda.architectures import MMA, PTX_TYPES
+from tilewright.backends.prelude import NAME, Helpers, read_header
+from tilewright.ir import DType
+
+header = functools.partial(read_header, __package__)
+_OPENINGS = r"#define |struct (?:\S+\) )?|using |^TW_MMA\(|TW_INLINE .*?(?=\w+\()"
+_DEFINED = re.compile(rf"(?:{_OPENINGS})({NAME.pattern})", re.M)
+
+
+def _mma(dtype: DType, into: DType) -> str:
+    types = ".".join(PTX_TYPES[each] for each in (into, dtype, dtype, into))
+    total = 'float, "+f"' if into.is_float else 'int, "+r"'
+    return f'TW_MMA(tw_mma_{dtype}, {total}, "{MMA.shape(dtype, MMA.columns)}.row.col.{types}")'
+
+
+@functools.cache
+def _helpers() -> Helpers:
+    common = (header(f"{name}.cuh") for name in ("base", "convert", "memory", "math", "matrix"))
+    instructions = (_mma(*dtypes) for dtypes in MMA.accumulators.items())
+    return Helpers([*common, *instructions, header("hopper.cuh")], _DEFINED.findall)
+
+
+def prelude(program: str) -> str:
+    return "\n\n".join(sorted(_helpers().needed_by(program), key=_helpers().paragraphs.index))
