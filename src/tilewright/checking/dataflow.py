@@ -1,4 +1,4 @@
-"""Facts that flow forward through a function, into its loops, branches and callees."""
+"""Forward dataflow analysis of a function, through its loops, branches and callees."""
 
 from __future__ import annotations
 

@@ -35,8 +35,8 @@ _PLAIN_INTEGERS = 100
 _UNGUIDED_INDEX = 16
 
 
-class Recipe(NamedTuple):
-    """How to draw. The first suits most programs; the others are for those that it does not."""
+class Distribution(NamedTuple):
+    """The scale and range of random arguments. The default suits most programs."""
 
     gain: float = 1.0
     is_positive: bool = False
@@ -102,24 +102,24 @@ class Inputs:
         self._uses = _Uses(function)
         self.drawn = [p for p in self._parameters if p.name not in given]
 
-    def draw(self, recipe: Recipe) -> Arguments:
+    def draw(self, dist: Distribution) -> Arguments:
         return {
-            p.name: self._given[p.name] if p.name in self._given else self._array(p, recipe)
+            p.name: self._given[p.name] if p.name in self._given else self._array(p, dist)
             for p in self._parameters
         }
 
     def in_range(
-        self, run: Callable[[Arguments], list[Array]], recipe: Recipe
+        self, run: Callable[[Arguments], list[Array]], dist: Distribution
     ) -> tuple[Arguments, list[Array]]:
         """Arguments and their results. Indices shrink until the program accepts them."""
         if any(p.type.dtype.is_integer for p in self.drawn):
             for share in (1.0, 0.5, 0.1):
-                arguments = self.draw(recipe._replace(index_share=share))
+                arguments = self.draw(dist._replace(index_share=share))
                 try:
                     return arguments, run(arguments)
                 except ExecutionError:
                     continue
-        arguments = self.draw(recipe._replace(index_share=0.0))
+        arguments = self.draw(dist._replace(index_share=0.0))
         try:
             return arguments, run(arguments)
         except ExecutionError as error:
@@ -127,35 +127,35 @@ class Inputs:
                 error.notes.append("the inputs were random; give real ones with --inputs")
             raise
 
-    def _array(self, parameter: Parameter, recipe: Recipe) -> Array:
+    def _array(self, parameter: Parameter, dist: Distribution) -> Array:
         rng = np.random.default_rng([self._seed, zlib.crc32(parameter.name.encode())])
         dtype = parameter.type.dtype
         shape = tuple(sym.evaluate(size, {}) for size in parameter.type.stored_shape)
         if dtype.is_integer:
-            return np.asarray(rng.integers(*self._range(parameter, recipe), shape, dtype.numpy))
+            return np.asarray(rng.integers(*self._range(parameter, dist), shape, dtype.numpy))
         array = np.empty(shape, dtype.numpy)
         for _, chunk in chunks(array):
-            chunk[:] = self._values(rng, chunk.size, parameter, recipe)
+            chunk[:] = self._values(rng, chunk.size, parameter, dist)
         return array
 
     def _values(
-        self, rng: np.random.Generator, count: int, parameter: Parameter, recipe: Recipe
+        self, rng: np.random.Generator, count: int, parameter: Parameter, dist: Distribution
     ) -> Array:
         dtype = parameter.type.dtype
         if not dtype.is_float:
             return rng.random(count) < 0.5
         fan_in = max(1, self._uses.fan_in.get(parameter.position, 1))
-        if recipe.is_positive or dtype is DType.f8e8m0:  # it has no sign
+        if dist.is_positive or dtype is DType.f8e8m0:  # it has no sign
             values = (rng.random(count, np.float32) + 0.5) / fan_in
         else:
             values = rng.standard_normal(count, np.float32) / math.sqrt(fan_in)
-        return convert(values * (1 if parameter.is_const else recipe.gain), dtype)
+        return convert(values * (1 if parameter.is_const else dist.gain), dtype)
 
-    def _range(self, parameter: Parameter, recipe: Recipe) -> tuple[int, int]:
+    def _range(self, parameter: Parameter, dist: Distribution) -> tuple[int, int]:
         dtype, at = parameter.type.dtype, parameter.position
         low, limit = max(-_PLAIN_INTEGERS, int(dtype.lowest)), _PLAIN_INTEGERS
         if at in self._uses.limits or any(at in used for used in self._uses.scalars.values()):
             low, limit = 0, self._uses.limits.get(at, _UNGUIDED_INDEX)
-        if recipe.is_positive or recipe.index_share < 1:
+        if dist.is_positive or dist.index_share < 1:
             low = 0
-        return low, min(max(1, int(limit * recipe.index_share)), int(dtype.highest) + 1)
+        return low, min(max(1, int(limit * dist.index_share)), int(dtype.highest) + 1)

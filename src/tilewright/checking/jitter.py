@@ -1,4 +1,4 @@
-"""Roundings that fall at random, to see how far they can move each result."""
+"""Random perturbation of roundings (Monte Carlo arithmetic), to find ill-conditioned results."""
 
 from __future__ import annotations
 

@@ -13,7 +13,7 @@ from tilewright import interp
 from tilewright.checking import compare
 from tilewright.checking.blockwise import blockwise
 from tilewright.checking.compare import Scale, Verdict
-from tilewright.checking.inputs import Arguments, Inputs, Recipe
+from tilewright.checking.inputs import Arguments, Distribution, Inputs
 from tilewright.checking.jitter import jittered
 from tilewright.checking.room import MOST_INTERPRETED, require_room
 from tilewright.checking.rounding import rounding_noise
@@ -21,7 +21,12 @@ from tilewright.errors import ExecutionError
 from tilewright.ir import Function
 from tilewright.lazy import Array
 
-_RECIPES = (Recipe(), Recipe(gain=2**-5), Recipe(is_positive=True), Recipe(gain=2**-10))
+_DISTRIBUTIONS = (
+    Distribution(),
+    Distribution(gain=2**-5),
+    Distribution(is_positive=True),
+    Distribution(gain=2**-10),
+)
 _SAFETY = 4
 """How many times the expected rounding noise an element may be off."""
 _LOOSEST = 0.25
@@ -46,8 +51,8 @@ class Reference:
         self._noise = rounding_noise(function)
         self.drawn = [parameter.name for parameter in inputs.drawn]
         least = math.inf
-        for recipe in _RECIPES if inputs.drawn else _RECIPES[:1]:
-            arguments, results = inputs.in_range(self._interpret, recipe)
+        for dist in _DISTRIBUTIONS if inputs.drawn else _DISTRIBUTIONS[:1]:
+            arguments, results = inputs.in_range(self._interpret, dist)
             if (lost := _share_not_finite(results)) < least:
                 least, self.arguments, self.results = lost, arguments, results
             if lost <= _MOST_UNCHECKED:

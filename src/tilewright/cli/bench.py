@@ -78,7 +78,7 @@ def _measure(
     backend: Backend,
     target: Target,
 ) -> dict[str, Any]:
-    from tilewright.checking.inputs import Inputs, Recipe
+    from tilewright.checking.inputs import Distribution, Inputs
     from tilewright.driver.analyze import analyze
 
     function, sizes = given.trace(program, dims)
@@ -93,7 +93,9 @@ def _measure(
         compile_seconds += time.perf_counter() - start
         return options.as_list(compiled(*inputs))
 
-    arguments, results = Inputs(function, given.arrays, args.seed).in_range(first_call, Recipe())
+    arguments, results = Inputs(function, given.arrays, args.seed).in_range(
+        first_call, Distribution()
+    )
     keyword = "out_" if any(p.name == "out" and not p.is_const for p in function.params) else "out"
     fresh = [at for at, result in enumerate(results) if not any(result is x for x in inputs)]
 

@@ -46,7 +46,7 @@ def run(args: argparse.Namespace) -> int:
         )
 
     from tilewright import frontend
-    from tilewright.checking.inputs import Inputs, Recipe
+    from tilewright.checking.inputs import Distribution, Inputs
     from tilewright.cli import tensor_files
     from tilewright.cli.given import Given
     from tilewright.driver.compile import interpret
@@ -79,7 +79,7 @@ def run(args: argparse.Namespace) -> int:
         counted.update(options.counted(compiled))
         return results
 
-    _, results = Inputs(function, given.arrays, args.seed).in_range(execute, Recipe())
+    _, results = Inputs(function, given.arrays, args.seed).in_range(execute, Distribution())
     named = {f"output_{at}" if count > 1 else "output": x for at, x in enumerate(results)}
     if args.output:
         tensor_files.write(args.output, named, protect=protect)

@@ -107,13 +107,13 @@ def _check_outputs(args: argparse.Namespace, database: Path, protect: Sequence[P
 def _tune(
     args: argparse.Namespace, program: Any, given: Given, dims: dict[str, int], database: Path
 ) -> tuple[dict[str, int], Tuned]:
-    from tilewright.checking.inputs import Inputs, Recipe
+    from tilewright.checking.inputs import Distribution, Inputs
     from tilewright.report import tuning
     from tilewright.tuning.tune import tune
 
     function, sizes = given.trace(program, dims)
     names = [param.name for param in function.params if param.is_const]
-    drawn = Inputs(function, given.arrays, args.seed).draw(Recipe()) if names else {}
+    drawn = Inputs(function, given.arrays, args.seed).draw(Distribution()) if names else {}
     with tuning.Bar(sys.stderr) as bar:
         try:
             tuned = tune(

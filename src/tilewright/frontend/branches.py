@@ -12,7 +12,7 @@ from tilewright.frontend import operators
 from tilewright.frontend.context import Context
 from tilewright.frontend.flow import written_into
 from tilewright.frontend.slots import Slot, Unbound, is_data, is_same
-from tilewright.frontend.values import Condition, Known, Operators, Traced, computed, lift, unwrap
+from tilewright.frontend.values import Condition, Known, Operators, Tracer, computed, lift, unwrap
 from tilewright.ir import BRANCH, Builder, Value, trees
 from tilewright.ir.builder import Scope
 from tilewright.layout import MeshAxis, varying_axes
@@ -31,7 +31,7 @@ _MOST_TERMS = 32
 
 
 def as_computed(tree: Any) -> Any:
-    """A value that a known size has picked, as it would be if a run-time branch had."""
+    """Makes the integers of an arm that was picked at trace time act as a branch's results do."""
     return trees.map_leaves(lambda leaf: Known(leaf) if type(leaf) is int else leaf, tree)
 
 
@@ -58,21 +58,21 @@ def branch(
     context: Context, site: Hashable, holds: Int, arms: Sequence[Arm], entering: Mapping[str, Any]
 ) -> dict[str, Any]:
     """`entering` has the earlier values of the variables that the arms may assign."""
-    b, memory, control = context.builder, context.memory.child(site), varying_axes([holds])
+    b, memo, control = context.builder, context.memo.child(site), varying_axes([holds])
     olds = {
         (name, at): unwrap(leaf)
         for name, tree in entering.items()
         for at, leaf in enumerate(trees.leaves(tree))
-        if isinstance(leaf, Traced)
+        if isinstance(leaf, Tracer)
     }
     first = {key: Slot.of(old) for key, old in olds.items()}
     passed = {
         key: slot
         for key in first
-        if (slot := memory.learnt.get((key, first[key]), first[key])) is not None
+        if (slot := memo.slots.get((key, first[key]), first[key])) is not None
     }
     while True:
-        with context.remembering(memory):
+        with context.remembering(memo):
             sides = [_trace(b, arm, entering, passed, control) for arm in arms]
         leaving, pairs = _merge(b, holds, sides)
         slots, packed = {}, {}
@@ -86,7 +86,7 @@ def branch(
         if revised == passed:
             break
         passed = {key: slot for key, slot in revised.items() if slot is not None}
-    memory.learnt = {(key, slot): passed.get(key) for key, slot in first.items()}
+    memo.slots = {(key, slot): passed.get(key) for key, slot in first.items()}
     slots |= passed
 
     operands: list[Value] = []
@@ -115,7 +115,7 @@ def branch(
         own = [results.pop(0) for _ in slot.types]
         own[0].name = name
         leaves = trees.leaves(leaving[name])
-        leaves[at] = Traced(slot.unpack(b, own))
+        leaves[at] = Tracer(slot.unpack(b, own))
         leaving[name] = trees.rebuild(leaving[name], leaves)
     return leaving
 
@@ -134,7 +134,7 @@ def _trace(
             name: trees.rebuild(
                 tree,
                 (
-                    Traced(params[name, at]) if (name, at) in params else leaf
+                    Tracer(params[name, at]) if (name, at) in params else leaf
                     for at, leaf in enumerate(trees.leaves(tree))
                 ),
             )

@@ -12,14 +12,14 @@ from tilewright.errors import ProgramError, TilewrightError
 from tilewright.frontend import limits, variants
 from tilewright.frontend.context import Context, TracingBuilder, current
 from tilewright.frontend.expressions import named
-from tilewright.frontend.inputs import Argument
+from tilewright.frontend.inputs import Inferred
 from tilewright.frontend.instances import Instance
 from tilewright.frontend.locate import called_from, located
 from tilewright.frontend.programs import Func, topologies_of
 from tilewright.frontend.source import ByIdentity
-from tilewright.frontend.statements import Body, Returned
+from tilewright.frontend.statements import Executor, Returned
 from tilewright.frontend.tensor_types import fits, show, solve_dims
-from tilewright.frontend.values import Index, Known, Traced, Window, lift, unwrap
+from tilewright.frontend.values import Index, Known, TileIndex, Tracer, lift, unwrap
 from tilewright.ir import CALL, DType, Function, Param, TensorType, Value, trees
 from tilewright.ir.builder import Scope
 from tilewright.ops import blocks
@@ -70,7 +70,7 @@ def call(callee: Func, args: Sequence[Any], kwargs: Mapping[str, Any], path: str
             f"a module is passed to `{callee.name}`, which belongs to another",
             help="attach the module to the one that calls it",
         )
-    operands = [unwrap(leaf) for leaf in leaves if isinstance(leaf, Traced)]
+    operands = [unwrap(leaf) for leaf in leaves if isinstance(leaf, Tracer)]
     identity = (trees.structure(arguments), *map(_identity, leaves), *dims.items())
     is_conditional = any(scope.is_conditional for scope in b.scopes)
     key = (callee, identity, b.scope.mesh, b.scope.control, is_conditional)
@@ -102,11 +102,11 @@ def call(callee: Func, args: Sequence[Any], kwargs: Mapping[str, Any], path: str
     scope = f"{path}{callee.name}".removesuffix(".forward")
     node.span, results = node.span and node.span._replace(scope=scope), iter(node.results)
     return trees.map_leaves(
-        lambda leaf: Traced(next(results)) if isinstance(leaf, Traced) else leaf, traced.returned
+        lambda leaf: Tracer(next(results)) if isinstance(leaf, Tracer) else leaf, traced.returned
     )
 
 
-def _own_weight(context: Context, callee: Func, path: str, name: str) -> Traced:
+def _own_weight(context: Context, callee: Func, path: str, name: str) -> Tracer:
     with context.active():
         type: TensorType = unwrap(callee.definition.parameter_types[name]).type
     if not all(map(sym.is_static, type.extents)):
@@ -115,15 +115,15 @@ def _own_weight(context: Context, callee: Func, path: str, name: str) -> Traced:
             help="give the weight a size that no clipped tile determines",
         )
     param = Param(path + name, True, callee.definition.span_of(name))
-    return Traced(context.weight(param, type))
+    return Tracer(context.weight(param, type))
 
 
 def _identity(leaf: Any) -> Any:
-    if isinstance(leaf, Traced):
+    if isinstance(leaf, Tracer):
         return leaf.value.type
     if isinstance(leaf, Index | Known):
         unwrap(leaf)
-        return type(leaf), (leaf.window, leaf.step) if isinstance(leaf, Window) else leaf.bound
+        return type(leaf), (leaf.window, leaf.step) if isinstance(leaf, TileIndex) else leaf.bound
     return (type(leaf), repr(leaf)) if isinstance(leaf, int | float | str) else ByIdentity(leaf)
 
 
@@ -156,17 +156,17 @@ def _arguments(
     }
 
 
-def as_tensor(value: Any, spec: TensorSpec | None, what: str) -> Traced:
+def as_tensor(value: Any, spec: TensorSpec | None, what: str) -> Tracer:
     """A tensor as it is, and a number as a scalar of the annotated dtype."""
     value = lift(value)
-    if spec and isinstance(value, Argument) and value.tensor is None:
+    if spec and isinstance(value, Inferred) and value.tensor is None:
         value.becomes(spec)
-    if not isinstance(value, Traced | Index | int | float):
+    if not isinstance(value, Tracer | Index | int | float):
         raise ProgramError(
             f"{what} must be a tensor, not {describe(value)}",
             help="pass arrays in as parameters of the entry function",
         )
-    return Traced(adapt(current().builder, unwrap(value), spec.dtype if spec else None))
+    return Tracer(adapt(current().builder, unwrap(value), spec.dtype if spec else None))
 
 
 def _bind_dims(
@@ -204,12 +204,12 @@ def _specialise(
     params: list[Param] = []
 
     def inside(name: str, leaf: Any) -> Any:
-        if not isinstance(leaf, Traced):
+        if not isinstance(leaf, Tracer):
             return named(leaf, name)
         is_const = name in specs and specs[name].is_const
         params.append(Param(name, is_const, definition.span_of(name)))
         scope.params += (Value(leaf.value.type, name),)
-        return Traced(scope.params[-1])
+        return Tracer(scope.params[-1])
 
     with context.active():
         context.units = {t.level: t.size for t in topologies_of(callee)}
@@ -218,7 +218,7 @@ def _specialise(
             for name, tree in arguments.items()
         }
         outcome, _ = run_body(context, callee, variables)
-        results = [unwrap(leaf) for leaf in trees.leaves(outcome.value) if isinstance(leaf, Traced)]
+        results = [unwrap(leaf) for leaf in trees.leaves(outcome.value) if isinstance(leaf, Tracer)]
     weights = list(context.weights.values())
     scope.params += tuple(value for _, value in weights)
     function = Function(
@@ -243,7 +243,7 @@ def run_body(
         if function.variants:
             outcome = Returned(_dispatch(context, function, variables), definition.tree)
         else:
-            outcome = Body(context, function, variables).run()
+            outcome = Executor(context, function, variables).run()
     finally:
         context.tracing.stack.pop()
     span = context.builder.span = definition.span(outcome.statement)
@@ -291,7 +291,7 @@ def _checked(name: str, value: Any, declared: Any, specs: list[TensorSpec | None
     spec = unwrap(declared)
     tensor = as_tensor(value, spec, f"the result of `{name}`")
     if spec.dtype is DType.f32 and tensor.dtype.is_float and tensor.dtype.bits < 32:  # it is exact
-        tensor = Traced(as_dtype(current().builder, unwrap(tensor), spec.dtype))
+        tensor = Tracer(as_dtype(current().builder, unwrap(tensor), spec.dtype))
     whole = blocks.global_type(tensor.value.type)
     if not fits(spec, whole):
         raise ProgramError(

@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 from tilewright import sym
 from tilewright.frontend import branches, limits
 from tilewright.frontend.context import Context
-from tilewright.frontend.values import Traced, unwrap
+from tilewright.frontend.values import Tracer, unwrap
 from tilewright.ir import DType
 from tilewright.ops.generate import constant
 from tilewright.ops.subscripts import as_index
 from tilewright.sym import Int
 
 _GROUP = 3
-"""The tests that are nested, between two looks at whether one has held."""
+"""How many tests nest in each other. Each group runs only if no earlier test has held."""
 
 
 class Cases(NamedTuple):
@@ -66,14 +66,14 @@ def first_to_hold(
     b, possible = context.builder, dict[int, None]()
     end = len(tests)
 
-    def number(at: int) -> Traced:
+    def number(at: int) -> Tracer:
         possible[at] = None
-        return Traced(constant(b, [*possible].index(at), DType.i64))
+        return Tracer(constant(b, [*possible].index(at), DType.i64))
 
     def among(first: int, stop: int) -> Any:
         nonlocal end
         if first >= min(stop, end):
-            return Traced(constant(b, -1, DType.i64))
+            return Tracer(constant(b, -1, DType.i64))
         holds = truth(tests[first])
         if holds == 1:
             end = first

@@ -76,7 +76,7 @@ class TracingBuilder(Builder):
         return super().emit_all(op, *taken, **attrs)
 
     def finished(self, x: Value) -> Value:
-        """A value with no sum left to do. Its readers share one all-reduce."""
+        """The value after the all-reduce of any partial sum, which its readers share."""
         earlier = self._finished.get(x)
         if earlier is None or not any(scope is earlier[0] for scope in self.scopes):
             self._finished[x] = self.scope, partials.finished(self, x)
@@ -88,17 +88,17 @@ class TracingBuilder(Builder):
 
 
 @dataclass
-class Memory:
-    """What one loop or branch has learnt about its types. When an enclosing loop is traced again
-    it starts from here, so that the passes of nested loops add up and do not multiply."""
+class TypeMemo:
+    """The fixed point of one loop's or branch's carried types. When an enclosing loop is traced
+    again it starts from here, so that the passes of nested loops add up and do not multiply."""
 
-    learnt: dict[Hashable, Any] = field(default_factory=dict)
-    children: dict[Hashable, Memory] = field(default_factory=dict)
+    slots: dict[Hashable, Any] = field(default_factory=dict)
+    children: dict[Hashable, TypeMemo] = field(default_factory=dict)
     visits: Counter[Hashable] = field(default_factory=Counter)
 
-    def child(self, site: Hashable) -> Memory:
+    def child(self, site: Hashable) -> TypeMemo:
         self.visits[site] += 1
-        return self.children.setdefault((site, self.visits[site]), Memory())
+        return self.children.setdefault((site, self.visits[site]), TypeMemo())
 
 
 @dataclass
@@ -111,9 +111,9 @@ class Context:
     """The dimensions that a call has bound to the extents of its arguments."""
     units: dict[str, Int] = field(default_factory=dict)
     """The units of each level that a callee's own module declares."""
-    memory: Memory = field(default_factory=Memory)
+    memo: TypeMemo = field(default_factory=TypeMemo)
     weights: dict[str, tuple[Param, Value]] = field(default_factory=dict)
-    """The weights that its calls have left out, by path. They follow its declared parameters."""
+    """The weights of the child modules that it calls, by path. They become its last parameters."""
     constant_loops: dict[Var, int] = field(default_factory=dict)
     """The trips of each open loop that could be unrolled."""
 
@@ -142,14 +142,14 @@ class Context:
         return _activate(self)
 
     @contextmanager
-    def remembering(self, memory: Memory) -> Iterator[None]:
-        """One pass over the body of the loop or branch that owns `memory`."""
-        outer, self.memory = self.memory, memory
-        memory.visits.clear()
+    def remembering(self, memo: TypeMemo) -> Iterator[None]:
+        """One pass over the body of the loop or branch that owns `memo`."""
+        outer, self.memo = self.memo, memo
+        memo.visits.clear()
         try:
             yield
         finally:
-            self.memory = outer
+            self.memo = outer
 
 
 _CURRENT: ContextVar[Context | None] = ContextVar("tilewright.context", default=None)

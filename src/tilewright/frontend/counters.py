@@ -1,5 +1,8 @@
-"""A counter that a loop carries is held as a scalar, as data is. As an offset it is a loop's index
-all the same, so a write at it clips and needs no check."""
+"""Drops the bounds checks of writes whose offset is a counter that a loop carries.
+
+A write at an offset read from data is checked, and one at a loop's index is clipped. A carried
+counter is a scalar tensor as data is, so only a taint analysis after the trace tells them apart.
+"""
 
 from __future__ import annotations
 
@@ -19,7 +22,7 @@ def drop_counter_checks(function: Function) -> Function:
 
 
 def _from_data(function: Function) -> set[Value | Var]:
-    """The values and variables that a tensor in memory has a part in."""
+    """The values and variables that depend on a tensor in memory."""
     feeds: dict[Value | Var, list[Value | Var]] = defaultdict(list)
     pending: list[Value | Var] = [*function.body.params]
     for node in function.walk():

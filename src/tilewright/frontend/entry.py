@@ -22,7 +22,7 @@ from tilewright.frontend.inputs import Lengths
 from tilewright.frontend.locate import located, running_span
 from tilewright.frontend.mesh import hardware_units
 from tilewright.frontend.programs import Func, Method, Program, topologies_of
-from tilewright.frontend.values import Traced, unwrap
+from tilewright.frontend.values import Tracer, unwrap
 from tilewright.ir import Function, Interface, Param, Value, trees
 from tilewright.layout import LEVELS, Topology
 from tilewright.ops import blocks, views
@@ -79,7 +79,7 @@ def _of_func(function: Func, given: Mapping[str, int]) -> tuple[Function, EntryD
             span = b.span
             _declare_units(context, function)
             values = [Value(unwrap(spec).type, name) for name, spec in specs.items()]
-            variables = {value.name: Traced(value) for value in values}
+            variables = {value.name: Tracer(value) for value in values}
             outcome, declared = calls.run_body(context, function, variables)
             span = b.span
             params = list(zip(function.params, values, strict=True))
@@ -209,7 +209,7 @@ def _spec(function: Func, name: str) -> TensorSpec:
 
 
 def _result(b: TracingBuilder, name: str, item: Any, spec: TensorSpec | None) -> Value:
-    if isinstance(item, Traced) and (axes := blocks.global_type(item.value.type).varies):
+    if isinstance(item, Tracer) and (axes := blocks.global_type(item.value.type).varies):
         listed = ", ".join(sorted(f"`{axis}`" for axis in axes))
         raise ProgramError(
             f"the result of `{name}` differs from unit to unit along {listed}",

@@ -8,10 +8,10 @@ import operator
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any, NoReturn
+from typing import Any
 
 from tilewright.errors import ProgramError, nearest
-from tilewright.frontend import branches, chains, choices, layouts, limits, namespace, operators
+from tilewright.frontend import branches, chains, layouts, limits, namespace, operators, picks
 from tilewright.frontend.aliases import MUTABLE, Aliases
 from tilewright.frontend.context import Context
 from tilewright.frontend.instances import Instance
@@ -19,11 +19,12 @@ from tilewright.frontend.locate import located
 from tilewright.frontend.programs import Func
 from tilewright.frontend.ranges import tile
 from tilewright.frontend.slots import Unbound
+from tilewright.frontend.unsupported import refuse
 from tilewright.frontend.values import (
     Condition,
     Operators,
-    Traced,
-    Window,
+    TileIndex,
+    Tracer,
     lift,
     no_attribute,
     position,
@@ -62,32 +63,6 @@ _MUTATORS = frozenset(
     {"append", "extend", "insert", "pop", "popitem", "remove", "discard", "clear", "add"}
     | {"update", "setdefault", "sort", "reverse"}
 )
-_UNSUPPORTED: dict[type, tuple[str, str]] = {
-    ast.While: ("`while`", "loop over `range` with a bound, and put the condition in an `if`"),
-    ast.Break: ("`break`", "put the rest of the loop's body under an `if`"),
-    ast.Continue: ("`continue`", "put the rest of the loop's body under an `if`"),
-    ast.Lambda: ("`lambda`", "define the function outside the @func"),
-    ast.FunctionDef: ("a nested `def`", "define the function outside the @func"),
-    ast.ClassDef: ("a nested `class`", "define the class outside the @func"),
-    ast.Import: ("`import`", "import at the top of the file"),
-    ast.ImportFrom: ("`import`", "import at the top of the file"),
-    ast.Global: ("`global`", "a @func is pure: return the value"),
-    ast.Nonlocal: ("`nonlocal`", "a @func is pure: return the value"),
-    ast.Try: ("`try`", "test the condition with `if`"),
-    ast.Raise: ("`raise`", "write `assert condition, message`"),
-    ast.Delete: ("`del`", "leave it out: a tensor's memory is freed after its last use"),
-    ast.Match: ("`match`", "use `if` and `elif`"),
-    ast.NamedExpr: ("`:=`", "assign on a line of its own"),
-    ast.Yield: ("`yield`", "return a tuple"),
-    ast.Attribute: ("assigning to an attribute", "assign to a variable"),
-}
-
-
-def refuse(node: ast.AST) -> NoReturn:
-    what, remedy = _UNSUPPORTED.get(
-        type(node), (f"`{type(node).__name__}`", "compute it in plain Python, outside the @func")
-    )
-    raise ProgramError(f"{what} is not supported in a @func", help=remedy)
 
 
 @dataclass
@@ -224,7 +199,7 @@ class Evaluator:
     def _Attribute(self, node: ast.Attribute) -> Any:
         owner = self.evaluate(node.value)
         self.at(node)
-        if isinstance(owner, Traced) and node.attr not in ("shape", "dtype", "ndim", "T"):
+        if isinstance(owner, Tracer) and node.attr not in ("shape", "dtype", "ndim", "T"):
             raise no_attribute(node.attr)
         if isinstance(owner, MUTABLE) and node.attr in _MUTATORS:
             raise ProgramError(
@@ -237,7 +212,7 @@ class Evaluator:
         whole, index = self.evaluate(node.value), self.evaluate(node.slice)
         self.at(node)
         if isinstance(whole, tuple | list) and isinstance(index, Operators):
-            return self.aliases.picked(choices.choose(self.context, node, whole, index), whole)
+            return self.aliases.picked(picks.choose(self.context, node, whole, index), whole)
         return whole[index]
 
     def _Call(self, node: ast.Call) -> Any:
@@ -366,9 +341,9 @@ class Evaluator:
 
 def named(value: Any, name: str) -> Any:
     """A value as a variable holds it. A tensor takes the first name that it is given."""
-    if isinstance(value, Window) and value.is_moved:
+    if isinstance(value, TileIndex) and value.is_moved:
         return position(value.value)
-    if isinstance(value, Traced):
+    if isinstance(value, Tracer):
         value.value.name = value.value.name or name
     elif type(value) is tuple:
         return tuple(named(item, name) for item in value)
@@ -390,7 +365,7 @@ def _unpacked(targets: Sequence[ast.expr], value: Any) -> list[Any]:
 
 
 def _with_item(whole: Any, index: Any, value: Any) -> Any:
-    if isinstance(whole, Traced):
+    if isinstance(whole, Tracer):
         return whole.assigned(index, value)
     if type(whole) not in (list, dict):
         raise ProgramError(

@@ -1,4 +1,4 @@
-"""Questions about where a region's results come from."""
+"""Use-def queries: where a region's results come from."""
 
 from __future__ import annotations
 

@@ -20,7 +20,7 @@ from typing import Any, NoReturn, TypeAlias
 
 from tilewright.errors import ProgramError
 from tilewright.frontend.context import current
-from tilewright.frontend.values import Traced, unwrap
+from tilewright.frontend.values import Tracer, unwrap
 from tilewright.ir import Value
 from tilewright.ops.specs import TensorSpec, describe
 
@@ -56,7 +56,7 @@ class Lengths:
     known: Mapping[Path, int]
     takes_slices: bool = False
     """An argument that is sliced before any other use is a sequence, and not a tensor."""
-    latest: Argument | None = None
+    latest: Inferred | None = None
     """The last argument that gave an item without knowing its own length."""
     progress: int = 0
     """How many tensors have been given a type."""
@@ -69,14 +69,14 @@ class Lengths:
         return {_pattern(latest.path): latest.drawn - 1}
 
 
-class Argument(Traced):
+class Inferred(Tracer):
     """An argument, or a part of one, that has no annotation."""
 
     def __init__(self, path: Path, lengths: Lengths) -> None:
         self.path, self.lengths = path, lengths
         self.scope = current().builder.scopes[0]
         self.tensor: Value | None = None
-        self.items: dict[int, Argument] = {}
+        self.items: dict[int, Inferred] = {}
         self.drawn = 0
         self.is_sliced = False
         self.length = lengths.known.get(_pattern(path))
@@ -112,9 +112,9 @@ class Argument(Traced):
             f"types, or give that from outside with `Module.method.typed({self.path[0]}=...)`",
         )
 
-    def _item(self, index: int) -> Argument:
+    def _item(self, index: int) -> Inferred:
         if index not in self.items:
-            self.items[index] = Argument((*self.path, index), self.lengths)
+            self.items[index] = Inferred((*self.path, index), self.lengths)
         return self.items[index]
 
     def __len__(self) -> int:
@@ -141,7 +141,7 @@ class Argument(Traced):
             return self._item(int(index))
         return self._item(range(len(self))[index])
 
-    def _slice(self, index: slice) -> tuple[Argument, ...]:
+    def _slice(self, index: slice) -> tuple[Inferred, ...]:
         pattern = (*_pattern(self.path), repr(index), *SLICED)
         if self.length is None:
             if pattern not in self.lengths.known:
@@ -156,12 +156,12 @@ class Argument(Traced):
             help="collect the new values in a list of your own, and return that",
         )
 
-    def __iter__(self) -> Iterator[Argument]:  # type: ignore[override]
+    def __iter__(self) -> Iterator[Inferred]:  # type: ignore[override]
         if self.tensor is not None:
             super().__iter__()
         return self._draw()
 
-    def _draw(self) -> Iterator[Argument]:
+    def _draw(self) -> Iterator[Inferred]:
         for index in itertools.count():
             if self.length is None:
                 if index == _MAX_DRAWN:

@@ -9,7 +9,7 @@ from typing import Any
 _COMPREHENSIONS = (ast.ListComp, ast.SetComp, ast.DictComp, ast.GeneratorExp)
 
 
-class Liveness:
+class VariableLiveness:
     def __init__(self, body: Sequence[ast.stmt]) -> None:
         self._leaving: dict[ast.stmt, frozenset[str]] = {}
         self._exposed: dict[ast.For, set[str]] = {}

@@ -11,11 +11,11 @@ from tilewright import sym
 from tilewright.errors import ProgramError
 from tilewright.frontend import limits
 from tilewright.frontend.branches import Key
-from tilewright.frontend.context import Context, Memory
+from tilewright.frontend.context import Context, TypeMemo
 from tilewright.frontend.flow import keeps_axis, written_into
-from tilewright.frontend.ranges import Range
+from tilewright.frontend.ranges import LoopRange
 from tilewright.frontend.slots import Slot, is_data, is_same
-from tilewright.frontend.values import Index, Traced, unwrap
+from tilewright.frontend.values import Index, Tracer, unwrap
 from tilewright.ir import LOOP, Builder, Value, trees, trip_count
 from tilewright.ir.builder import Scope
 from tilewright.layout import MeshAxis, varying_axes
@@ -30,12 +30,17 @@ _SAME_TYPE = "a variable that a loop carries keeps its dtype and shape"
 
 
 def loop(
-    context: Context, site: Hashable, name: str, over: Range, trip: Trip, carried: dict[str, Any]
+    context: Context,
+    site: Hashable,
+    name: str,
+    over: LoopRange,
+    trip: Trip,
+    carried: dict[str, Any],
 ) -> dict[str, Any]:
     """The carried variables after the loop."""
     b = context.builder
     limits.check_bounds(over.start, over.stop, over.step)
-    tracer = _Loop(context, context.memory.child(site), name, over, carried)
+    tracer = _Loop(context, context.memo.child(site), name, over, carried)
     if trip_count(over.start, over.stop, over.step) != 0:
         return tracer.run(trip)
     # The body never runs at these sizes, so it may have no meaning at them.
@@ -50,7 +55,7 @@ def loop(
         b.warnings.update(warnings)
 
 
-def _variable(name: str, over: Range) -> Var:
+def _variable(name: str, over: LoopRange) -> Var:
     start, stop, step = over.start, over.stop, over.step
     rises = sym.lower_bound(step) > 0
     last = stop - (1 if rises else -1)
@@ -70,11 +75,11 @@ def _variable(name: str, over: Range) -> Var:
 
 class _Loop:
     def __init__(
-        self, context: Context, memory: Memory, name: str, over: Range, carried: dict[str, Any]
+        self, context: Context, memo: TypeMemo, name: str, over: LoopRange, carried: dict[str, Any]
     ) -> None:
-        self.context, self.memory, self.over, self.carried = context, memory, over, carried
+        self.context, self.memo, self.over, self.carried = context, memo, over, carried
         self.b: Builder = context.builder
-        self.var: Var = memory.learnt.setdefault(over, _variable(name, over))
+        self.var: Var = memo.slots.setdefault(over, _variable(name, over))
         self.control: frozenset[MeshAxis] = varying_axes([self.var])
         self.initial = {
             (name, at): unwrap(leaf)
@@ -99,11 +104,11 @@ class _Loop:
                 break
             del b.scope.nodes[mark:]
             if any(revised[key].dynamic != slot.dynamic for key, slot in slots.items()):
-                self.memory.children.clear()  # they were learnt for extents that are gone
+                self.memo.children.clear()  # they were learnt for extents that are gone
             slots = revised
         else:
             raise ProgramError("the types that this loop carries never settle", help=_SAME_TYPE)
-        self.memory.learnt.update({(key, first[key]): slot for key, slot in slots.items()})
+        self.memo.slots.update({(key, first[key]): slot for key, slot in slots.items()})
         over = self.over
         attrs = {"var": self.var, "start": over.start, "stop": over.stop, "step": over.step}
         types = [param.type for param in scope.params]
@@ -114,8 +119,8 @@ class _Loop:
         )
 
     def _recalled(self, key: Key, slot: Slot) -> Slot:
-        learnt: Slot = self.memory.learnt.get((key, slot), slot)
-        return learnt if all(map(self.b.knows, learnt.type.extents)) else slot
+        slots: Slot = self.memo.slots.get((key, slot), slot)
+        return slots if all(map(self.b.knows, slots.type.extents)) else slot
 
     def _variables(
         self, slots: Mapping[Key, Slot], values: Mapping[Key, list[Value]]
@@ -126,7 +131,7 @@ class _Loop:
             for at in range(len(leaves)):
                 if (name, at) in slots:
                     values[name, at][0].name = name
-                    leaves[at] = Traced(slots[name, at].unpack(self.b, values[name, at]))
+                    leaves[at] = Tracer(slots[name, at].unpack(self.b, values[name, at]))
             variables[name] = trees.rebuild(tree, leaves)
         return variables
 
@@ -137,7 +142,7 @@ class _Loop:
         b = self.b
         params = {key: [*map(Value, slot.types)] for key, slot in slots.items()}
         flat = [param for group in params.values() for param in group]
-        with b.region(flat, control=self.control) as scope, self.context.remembering(self.memory):
+        with b.region(flat, control=self.control) as scope, self.context.remembering(self.memo):
             scope.bound.add(self.var)
             index = self.over.window(self.var, len(b.scopes)) if self.over.is_tiled else None
             leaving = trip(

@@ -10,10 +10,10 @@ from typing import Any, NamedTuple, TypeAlias
 from tilewright.errors import ProgramError
 from tilewright.frontend.context import suspended
 from tilewright.frontend.dims import EntryDims
-from tilewright.frontend.inputs import SLICED, Argument, LengthNeeded, Lengths, Path, Untyped
+from tilewright.frontend.inputs import SLICED, Inferred, LengthNeeded, Lengths, Path, Untyped
 from tilewright.frontend.instances import Instance
 from tilewright.frontend.programs import Method, Module, ModuleList
-from tilewright.frontend.values import Traced, unwrap
+from tilewright.frontend.values import Tracer, unwrap
 from tilewright.ir import Function, Value, trees
 from tilewright.ops.specs import TensorSpec
 
@@ -75,8 +75,8 @@ class _Search:
         return self._try_lengths(known, pattern, refusal)
 
     def _try_lengths(self, known: Mapping[Path, int], pattern: Path, refusal: Untyped) -> Traces:
-        """A length stands if the method runs with it, and has no use for one item more. A
-        slice can leave items out, so there one item more must fail."""
+        """Accepts the first length with which the method runs, and would not use one item more.
+        A slice can leave items out, so for a sliced sequence one item more must fail."""
         has_run = False
         for length in self.candidates:
             if found := self._if_it_runs({**known, pattern: length}):
@@ -138,12 +138,12 @@ def run(method: Method, lengths: Lengths) -> Run:
         if isinstance(type, TensorSpec):
             value = Value(unwrap(type).type, ".".join(map(str, path)))
             weights.update([value] * type.is_const)
-            return Traced(value)
+            return Tracer(value)
         if isinstance(type, Mapping):
             return {key: made((*path, key), item) for key, item in type.items()}
         if isinstance(type, tuple | list):
             return tuple(made((*path, at), item) for at, item in enumerate(type))
-        return Argument(path, lengths) if type is ... else type
+        return Inferred(path, lengths) if type is ... else type
 
     args, keywords, every = [], {}, {}
     for name, param in list(definition.signature.parameters.items())[1:]:
@@ -160,7 +160,7 @@ def run(method: Method, lengths: Lengths) -> Run:
     arguments = {
         name: trees.map_leaves(_parts, tree)
         for name, tree in every.items()
-        if any(isinstance(leaf, Traced) for leaf in trees.leaves(tree))
+        if any(isinstance(leaf, Tracer) for leaf in trees.leaves(tree))
     }
     return Run(arguments, returned, frozenset(weights))
 
@@ -190,6 +190,6 @@ def _spelt_out(type: Any) -> Any:
 
 
 def _parts(leaf: Any) -> Any:
-    if isinstance(leaf, Argument):
+    if isinstance(leaf, Inferred):
         return leaf.parts()
-    return leaf.value if isinstance(leaf, Traced) else None
+    return leaf.value if isinstance(leaf, Tracer) else None

@@ -19,7 +19,7 @@ from tilewright.frontend.values import (
     Index,
     Known,
     Operators,
-    Traced,
+    Tracer,
     apply,
     computed,
     lift,
@@ -64,7 +64,7 @@ def ceildiv(value: Any, by: Any) -> Any:
     """`value / by`, rounded up, on integers, sizes and integer tensors."""
     if is_tracing():
         value, by = lift(value), lift(by)
-    if isinstance(value, Traced) or isinstance(by, Traced):
+    if isinstance(value, Tracer) or isinstance(by, Tracer):
         return -(-value // by)
     if not all(isinstance(x, int | sym.Sym | Index) for x in (value, by)) or (
         type(by) is int and by == 0
@@ -157,11 +157,11 @@ def _extreme(python: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _length(value: Any) -> Any:
-    return value.shape[0] if isinstance(value, Traced) and value.ndim else len(value)
+    return value.shape[0] if isinstance(value, Tracer) and value.ndim else len(value)
 
 
 def _int(value: Any = 0, *base: Any) -> Any:
-    if isinstance(value, Traced):
+    if isinstance(value, Tracer):
         return OPS["cast"](value, "i64")
     if isinstance(value, Index | Known):
         return computed(value.value)

@@ -18,8 +18,8 @@ from tilewright.frontend.values import (
     Integer,
     Known,
     Operators,
-    Traced,
-    Window,
+    TileIndex,
+    Tracer,
     apply,
     computed,
     lift,
@@ -82,14 +82,14 @@ def integer_of(value: Any) -> Int:
 
 def _is_bool(value: object) -> bool:
     return isinstance(value, bool | Condition) or (
-        isinstance(value, Traced) and value.dtype is DType.bool
+        isinstance(value, Tracer) and value.dtype is DType.bool
     )
 
 
 def binary(name: str, left: Any, right: Any) -> Any:
     """`name` is that of the operator's method, or `min` or `max`."""
     left, right = lift(left), lift(right)
-    if not isinstance(left, Traced) and not isinstance(right, Traced):
+    if not isinstance(left, Tracer) and not isinstance(right, Tracer):
         if name == "matmul":
             return place(left, right)
         if not all(isinstance(x, int | float | Index) for x in (left, right)):
@@ -143,7 +143,7 @@ def _on_scalars(name: str, left: Any, right: Any) -> Any:
 
 
 def _derived(rule: Callable[..., Int], *operands: Any) -> Any:
-    """What a rule gives for integers. What is computed from a position is a position."""
+    """Applies a rule to integers and their forms. A result from a loop's index is a `position`."""
     values = [*map(integer_of, operands)]
     bounds = [x.bound if isinstance(x, Integer) else None for x in operands]
     forms = [bound.form if bound else value for bound, value in zip(bounds, values, strict=True)]
@@ -156,25 +156,25 @@ def _derived(rule: Callable[..., Int], *operands: Any) -> Any:
     return computed(value, value, next(sizes, None))
 
 
-def _moved(name: str, left: Any, right: Any) -> Window | None:
-    """A tile shifted or scaled. The sum of two tiles is the inner one, inside the outer."""
-    depths = [x.depth if isinstance(x, Window) else -1 for x in (left, right)]
+def _moved(name: str, left: Any, right: Any) -> TileIndex | None:
+    """A tile shifted or scaled. The sum of two tiles is the inner loop's, clipped to the outer."""
+    depths = [x.depth if isinstance(x, TileIndex) else -1 for x in (left, right)]
     if name in ("add", "mul") and depths[0] < depths[1]:
         left, right = right, left
-    if not isinstance(left, Window):
+    if not isinstance(left, TileIndex):
         return None
     start, size, limit = left.window.start, left.window.size, left.window.limit
     by, step = integer_of(right), left.step
-    if name == "add" and isinstance(right, Window):
+    if name == "add" and isinstance(right, TileIndex):
         limit = sym.minimum(limit + by, by + right.window.size, right.window.limit)
         moved = TileWindow(start + by, size, limit)
-    elif name == "add" or (name == "sub" and not isinstance(right, Window)):
+    elif name == "add" or (name == "sub" and not isinstance(right, TileIndex)):
         moved = TileWindow(_ARITHMETIC[name](start, by), size, _ARITHMETIC[name](limit, by))
     elif name == "mul" and sym.is_static(by) and sym.lower_bound(by) >= 0:
         moved, step = TileWindow(start * by, size * by, limit * by), step * by
     else:
         return None
-    return Window(moved, left.depth, step=step, is_moved=True)
+    return TileIndex(moved, left.depth, step=step, is_moved=True)
 
 
 def place(size: Any, axes: Any) -> Any:
@@ -194,7 +194,7 @@ def place(size: Any, axes: Any) -> Any:
 
 
 def unary(name: str, x: Any) -> Any:
-    if isinstance(x, Traced):
+    if isinstance(x, Tracer):
         if name == "invert":
             name = "logical_not" if _is_bool(x) else "bitwise_not"
         return x if name == "pos" else apply(CATALOG[name], x)
@@ -209,7 +209,7 @@ def unary(name: str, x: Any) -> Any:
 def truth(value: Any) -> Int:
     """1 or 0, or an expression that is one of them at run time."""
     value = lift(value)
-    if isinstance(value, Traced):
+    if isinstance(value, Tracer):
         b = current().builder
         scalar = blocks.settle(b, unwrap(value))
         if not all(map(scalar.type.is_unit, range(scalar.type.rank))):

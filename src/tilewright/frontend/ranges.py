@@ -9,14 +9,14 @@ from typing import Any
 from tilewright import sym
 from tilewright.errors import ProgramError
 from tilewright.frontend.context import current
-from tilewright.frontend.values import Window, unwrap
+from tilewright.frontend.values import TileIndex, unwrap
 from tilewright.ir import trip_count
 from tilewright.ops.subscripts import TileWindow, as_index
 from tilewright.sym import Int
 
 
 @dataclass(frozen=True)
-class Range:
+class LoopRange:
     """The sign of `step` is known."""
 
     start: Int
@@ -39,8 +39,8 @@ class Range:
         bounds = (self.start, self.stop, self.step, *(self.counts or ()))
         return all(isinstance(bound, int) for bound in bounds)
 
-    def window(self, start: Int, depth: int) -> Window:
-        return Window(TileWindow(start, self.step, self.stop), depth)
+    def window(self, start: Int, depth: int) -> TileIndex:
+        return TileIndex(TileWindow(start, self.step, self.stop), depth)
 
     def __iter__(self) -> Iterator[Any]:
         """Unrolls it, as a comprehension or a plain Python function does."""
@@ -71,7 +71,7 @@ def _bounds(what: str, args: tuple[Any, ...]) -> tuple[Int, Int, Int]:
     return start, stop, step
 
 
-def make_range(*args: Any) -> range | Range:
+def make_range(*args: Any) -> range | LoopRange:
     if not 1 <= len(args) <= 3:
         raise ProgramError(
             f"`range` takes 1 to 3 arguments, not {len(args)}",
@@ -82,11 +82,11 @@ def make_range(*args: Any) -> range | Range:
         return range(start, stop, step)
     if sym.lower_bound(step) < 0 < sym.upper_bound(step):
         trips = sym.maximum(0, -sym.floordiv(start - stop, step))
-        return Range(0, trips, 1, counts=(start, stop, step))
-    return Range(start, stop, step)
+        return LoopRange(0, trips, 1, counts=(start, stop, step))
+    return LoopRange(start, stop, step)
 
 
-def tile(*args: Any, step: Any = None) -> Range:
+def tile(*args: Any, step: Any = None) -> LoopRange:
     """`tile(stop, step)` or `tile(start, stop, step)`: windows of `step` elements, the last
     one clipped."""
     args = args if step is None else (*args, step)
@@ -95,7 +95,7 @@ def tile(*args: Any, step: Any = None) -> Range:
             f"`tile` takes 2 or 3 arguments, not {len(args)}",
             help="write `tile(size, step)` or `tile(start, stop, step)`",
         )
-    tiles = Range(*_bounds("tile", (0, *args)[-3:]), is_tiled=True)
+    tiles = LoopRange(*_bounds("tile", (0, *args)[-3:]), is_tiled=True)
     if not sym.is_static(tiles.step):
         raise ProgramError(
             f"the size of a tile must be fixed for a whole call, and `{tiles.step}` is not",
@@ -107,7 +107,7 @@ def tile(*args: Any, step: Any = None) -> Range:
 def reverse(sequence: Any) -> Any:
     if isinstance(sequence, range):
         return sequence[::-1]
-    if not isinstance(sequence, Range):
+    if not isinstance(sequence, LoopRange):
         return reversed(sequence)
     if sequence.is_tiled:
         raise ProgramError(
@@ -115,6 +115,6 @@ def reverse(sequence: Any) -> Any:
         )
     start, step = sequence.start, sequence.step
     last = start + (trip_count(start, sequence.stop, step) - 1) * step
-    return Range(
+    return LoopRange(
         last, start - (1 if sym.lower_bound(step) > 0 else -1), -step, counts=sequence.counts
     )

@@ -16,7 +16,7 @@ from typing import Any
 from tilewright import sym
 from tilewright.errors import ProgramError
 from tilewright.frontend.tensor_types import show
-from tilewright.frontend.values import Index, Traced, lift
+from tilewright.frontend.values import Index, Tracer, lift
 from tilewright.ir import Builder, DType, Storage, TensorType, Value
 from tilewright.layout import Layout, MeshAxis, Split, varying_axes
 from tilewright.ops import blocks, shapes, views
@@ -37,12 +37,12 @@ class Unbound:
 
 def is_data(value: object) -> bool:
     """Whether a slot can hold it."""
-    return isinstance(lift(value), Traced | Index | int | float)
+    return isinstance(lift(value), Tracer | Index | int | float)
 
 
 def is_same(left: Any, right: Any) -> bool:
     """Whether two Python values are interchangeable."""
-    if isinstance(left, Traced) and isinstance(right, Traced):
+    if isinstance(left, Tracer) and isinstance(right, Tracer):
         return left.value is right.value
     plain = type(left) is type(right) and isinstance(left, str | int | float | range)
     return left is right or (plain and repr(left) == repr(right))

@@ -20,7 +20,7 @@ from typing import Any
 from tilewright.errors import ProgramError, Span
 from tilewright.frontend import layouts
 from tilewright.frontend.context import suspended
-from tilewright.frontend.liveness import Liveness
+from tilewright.frontend.liveness import VariableLiveness
 from tilewright.frontend.locate import located
 
 
@@ -51,7 +51,7 @@ class Definition:
         return filled
 
     def body_names(self) -> ChainMap[str, Any]:
-        """A name that had no value yet at decoration, such as a later function, has today's."""
+        """A name that had no value at decoration, such as a later function, is looked up late."""
         late = self.function.__globals__
         return ChainMap(
             self._closure, self._filled_cells(), self._globals, late, *self._enclosing, _BUILTINS
@@ -99,8 +99,8 @@ class Definition:
         return tree
 
     @functools.cached_property
-    def liveness(self) -> Liveness:
-        return Liveness(self.tree.body)
+    def liveness(self) -> VariableLiveness:
+        return VariableLiveness(self.tree.body)
 
     def span_of(self, name: str) -> Span:
         """The place of a parameter, or of the annotation of `return`."""

@@ -8,13 +8,14 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from tilewright.errors import ProgramError
-from tilewright.frontend import branches, chains, choices, limits, liveness, loops
-from tilewright.frontend.expressions import Evaluator, refuse
+from tilewright.frontend import branches, chains, limits, liveness, loops, picks
+from tilewright.frontend.expressions import Evaluator
 from tilewright.frontend.locate import located
 from tilewright.frontend.mesh import Mesh, OpenMesh, view_of
-from tilewright.frontend.ranges import Range
+from tilewright.frontend.ranges import LoopRange
 from tilewright.frontend.slots import Unbound
-from tilewright.frontend.values import Index, Operators, Traced, position
+from tilewright.frontend.unsupported import refuse
+from tilewright.frontend.values import Index, Operators, Tracer, position
 from tilewright.ir import MESH, Value, trees, trip_count
 from tilewright.ops import blocks
 from tilewright.ops.specs import describe
@@ -35,7 +36,7 @@ class _Picked(NamedTuple):
 _Statement: TypeAlias = "ast.stmt | _Picked | chains.Cases"
 
 
-class Body(Evaluator):
+class Executor(Evaluator):
     def run(self) -> Returned:
         tree = self.definition.tree
         if self.function.mesh is None:
@@ -222,8 +223,8 @@ class Body(Evaluator):
             )
         over = self.evaluate(node.iter)
         if isinstance(over, range):
-            over = Range(over.start, over.stop, over.step)
-        if isinstance(over, Range):
+            over = LoopRange(over.start, over.stop, over.step)
+        if isinstance(over, LoopRange):
             if self._stays_a_loop(node, over):
                 return
             over = over if over.is_tiled else map(position, over)
@@ -231,12 +232,12 @@ class Body(Evaluator):
             self.assign(node.target, item)
             self.block(node.body)
 
-    def _stays_a_loop(self, node: ast.For, over: Range) -> bool:
+    def _stays_a_loop(self, node: ast.For, over: LoopRange) -> bool:
         """Emits the loop, unless its body needs the variable as a constant."""
         mark, own = len(self.b.scope.nodes), set[Var]()
         try:
             self._loop(node, over, own)
-        except choices.Unroll as request:
+        except picks.Unroll as request:
             if own.isdisjoint(request.variables):
                 raise
             del self.b.scope.nodes[mark:]
@@ -246,7 +247,7 @@ class Body(Evaluator):
                 self.context.constant_loops.pop(var, None)
         return True
 
-    def _loop(self, node: ast.For, over: Range, own: set[Var]) -> None:
+    def _loop(self, node: ast.For, over: LoopRange, own: set[Var]) -> None:
         """`own` gains the loop's variable, if its bounds are constants."""
         if not isinstance(target := node.target, ast.Name):
             raise ProgramError(
@@ -302,7 +303,7 @@ class Body(Evaluator):
             "read it by name after the `with`, not through a function that was defined earlier",
         )
         for name, tree in self._bound({*live.assigned(node)} - {*live.leaving(node)}).items():
-            scopes = (leaf.scope for leaf in trees.leaves(tree) if isinstance(leaf, Traced))
+            scopes = (leaf.scope for leaf in trees.leaves(tree) if isinstance(leaf, Tracer))
             if not all(any(scope is each for each in self.b.scopes) for scope in scopes):
                 self.variables[name] = gone
         return outcome
@@ -322,7 +323,7 @@ class Body(Evaluator):
             made = dict.fromkeys(
                 leaf.value
                 for leaf in trees.leaves(tree)
-                if isinstance(leaf, Traced) and leaf.scope is scope
+                if isinstance(leaf, Tracer) and leaf.scope is scope
             )
             results = [self._assembled(value) for value in made]
         b.scope.bound |= scope.bound
@@ -331,9 +332,9 @@ class Body(Evaluator):
         outside = {}
         for value, result in zip(made, node.results, strict=True):
             result.name = value.name
-            outside[value] = Traced(result)
+            outside[value] = Tracer(result)
         tree = trees.map_leaves(
-            lambda leaf: outside.get(leaf.value, leaf) if isinstance(leaf, Traced) else leaf, tree
+            lambda leaf: outside.get(leaf.value, leaf) if isinstance(leaf, Tracer) else leaf, tree
         )
         if outcome is not None:
             return outcome._replace(value=tree)

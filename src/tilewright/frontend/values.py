@@ -1,4 +1,4 @@
-"""What a program's variables hold while it is traced, and the way to and from the ops' terms.
+"""What a program's variables hold while it is traced, and conversions to and from IR values.
 
 These objects have Python's operators, so a plain function that a @func calls is traced too.
 """
@@ -29,8 +29,8 @@ class Operators:
     __array_ufunc__ = None  # so that a NumPy scalar on the left gives way
 
 
-class Traced(Operators):
-    """A tensor, and the scope in which it may be used."""
+class Tracer(Operators):
+    """Stands for a tensor during a trace: its IR value, and the scope in which it may be used."""
 
     def __init__(self, value: Value) -> None:
         self.value = value
@@ -103,7 +103,7 @@ def no_attribute(name: str) -> MissingAttribute:
 
 
 class Integer(Operators):
-    """A computed integer. It remembers what a subscript must know of how it was computed."""
+    """A computed integer. `bound` keeps its symbolic form, which tells how a subscript reads it."""
 
     value: Int
     _bound: Bound | None = None
@@ -144,7 +144,7 @@ class Index(Integer):
 
 
 class Known(Integer, Computed):
-    """An `Index` that this trace knows. It behaves as it would if it were left open."""
+    """An index that is constant at these sizes. It acts as an `Index`, so sizes change no rule."""
 
     __hash__ = int.__hash__
 
@@ -167,7 +167,7 @@ class Coordinate(Index):
         return hash(self.value)
 
 
-class Window(Index):
+class TileIndex(Index):
     """The variable of a `tile` loop: a window as a subscript, and its start anywhere else."""
 
     def __init__(
@@ -194,7 +194,7 @@ class AxisName:
 
 
 def computed(value: Int, form: Int | None = None, minuend: Int | None = None) -> Any:
-    """`form` and `minuend` are those of its `Bound`."""
+    """An `Index`, or a `Known` for a constant. `form` and `minuend` fill its `Bound`."""
     result = Index(value) if isinstance(value, Sym) else Known(value)
     if form is not None:
         result._bound = Bound(value, form, minuend)
@@ -226,7 +226,7 @@ def lift(value: Any) -> Any:
 def wrap(result: Any) -> Any:
     """What an op gives, as a program sees it."""
     if isinstance(result, Value):
-        return Traced(result)
+        return Tracer(result)
     if isinstance(result, tuple | list):
         return trees.map_leaves(wrap, result)
     return computed(result) if specs.is_index(result) else result
@@ -235,7 +235,7 @@ def wrap(result: Any) -> Any:
 def unwrap(value: Any) -> Any:
     """A program's value as ops take it. One that has left its scope is refused."""
     value = lift(value)
-    if isinstance(value, Traced):
+    if isinstance(value, Tracer):
         return _in_scope(value)
     if isinstance(value, Known):
         return Computed(value)
@@ -259,7 +259,7 @@ def unwrap_index(index: Any) -> Any:
         return trees.map_leaves(unwrap_index, index)
     if isinstance(index, slice):
         return slice(_unwrap_bound(index.start), _unwrap_bound(index.stop), unwrap(index.step))
-    if not isinstance(index, Window):
+    if not isinstance(index, TileIndex):
         return _unwrap_bound(index)
     plain = unwrap(index)
     if index.step == 1:
@@ -277,7 +277,7 @@ def _unwrap_bound(index: Any) -> Any:
 
 def unwrap_offset(offset: Any) -> Any:
     """As `unwrap`, for where a window is written, which the end of a tile's loop clips."""
-    is_window = isinstance(offset, Window) and offset.step == 1
+    is_window = isinstance(offset, TileIndex) and offset.step == 1
     return unwrap_index(offset) if is_window else unwrap(offset)
 
 
@@ -291,7 +291,7 @@ def resolved_axis(axis: MeshAxis | AxisName) -> MeshAxis:
     return axis.resolve() if isinstance(axis, AxisName) else axis
 
 
-def _in_scope(traced: Traced) -> Value:
+def _in_scope(traced: Tracer) -> Value:
     b = current().builder
     name = f"`{traced.value.name}`" if traced.value.name else "this tensor"
     if not any(scope is traced.scope for scope in b.scopes):

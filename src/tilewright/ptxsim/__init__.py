@@ -4,10 +4,10 @@ Python parses the text and assembles each kernel; the interpreter in `core/` run
 compiles `core_source()` with `CORE_FLAGS` and gives the library to `Simulator`.
 """
 
+from tilewright.ptxsim.address_space import Memory
 from tilewright.ptxsim.counts import Counts, InstructionCounts
-from tilewright.ptxsim.faults import Fault, Site
-from tilewright.ptxsim.memory import Memory
-from tilewright.ptxsim.module import Module, Simulator
+from tilewright.ptxsim.faults import Fault, Location
+from tilewright.ptxsim.module import PtxModule, Simulator
 from tilewright.ptxsim.native import CORE_FLAGS, core_source
 from tilewright.ptxsim.tensor_maps import tensor_map
 
@@ -16,10 +16,10 @@ __all__ = [
     "Counts",
     "Fault",
     "InstructionCounts",
+    "Location",
     "Memory",
-    "Module",
+    "PtxModule",
     "Simulator",
-    "Site",
     "core_source",
     "tensor_map",
 ]

@@ -8,19 +8,19 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from tilewright.ptxsim.encoding import SPACE, Type
-from tilewright.ptxsim.faults import Fault, Site, Unsupported
+from tilewright.ptxsim.faults import Fault, Location, Unsupported
 from tilewright.ptxsim.native import INSTRUCTION, Core
 from tilewright.ptxsim.opcodes import decode
 from tilewright.ptxsim.opcodes.form import Form, Slot
-from tilewright.ptxsim.operands import Scope, Storage, Symbol, aligned
-from tilewright.ptxsim.ranking import ranks
+from tilewright.ptxsim.operands import Allocator, Symbol, Symbols, aligned
+from tilewright.ptxsim.reconvergence import ranks
 from tilewright.ptxsim.syntax import (
-    Function,
     Instruction,
     Label,
     Position,
-    Program,
-    Registers,
+    PtxFunction,
+    PtxProgram,
+    RegisterDecl,
     Variable,
     split_operands,
 )
@@ -30,7 +30,7 @@ _CLOCK = re.compile(r"%(clock|clock64|globaltimer)")
 
 
 @dataclass(frozen=True, eq=False)
-class Kernel:
+class PtxKernel:
     name: str
     attributes: Mapping[str, Sequence[int]]
     parameter_bytes: int
@@ -45,7 +45,7 @@ class Kernel:
     instructions: Sequence[Instruction]
     files: Mapping[int, str]
 
-    def site(self, pc: int) -> Site:
+    def site(self, pc: int) -> Location:
         return _site(self.instructions[pc], self.files)
 
 
@@ -58,14 +58,17 @@ class _Entry:
     words: list[int] = field(default_factory=list)
     results: int = 0
     offsets: list[int] = field(default_factory=list)
-    label: tuple[Scope, str] | None = None
+    label: tuple[Symbols, str] | None = None
 
 
 def assemble(
-    core: Core, program: Program, function: Function, variables: Mapping[str, Variable | Symbol]
-) -> Kernel:
+    core: Core,
+    program: PtxProgram,
+    function: PtxFunction,
+    variables: Mapping[str, Variable | Symbol],
+) -> PtxKernel:
     assembler = _Assembler(program, variables)
-    scope, parameter_bytes = Scope(None), 0
+    scope, parameter_bytes = Symbols(None), 0
     for parameter in function.parameters:
         offset = aligned(parameter_bytes, parameter.alignment)
         scope.variables[parameter.name] = Symbol("param", offset)
@@ -78,7 +81,7 @@ def assemble(
     code, operands = assembler.pack(core)
     storage = assembler.storage
     storage.finish()
-    return Kernel(
+    return PtxKernel(
         function.name,
         function.attributes,
         parameter_bytes,
@@ -95,17 +98,17 @@ def assemble(
     )
 
 
-def _site(instruction: Instruction, files: Mapping[int, str]) -> Site:
+def _site(instruction: Instruction, files: Mapping[int, str]) -> Location:
     if instruction.position is None:
-        return Site(instruction.ptx_line)
+        return Location(instruction.ptx_line)
     file, line = instruction.position
-    return Site(instruction.ptx_line, files.get(file), line)
+    return Location(instruction.ptx_line, files.get(file), line)
 
 
 class _Assembler:
-    def __init__(self, program: Program, variables: Mapping[str, Variable | Symbol]) -> None:
+    def __init__(self, program: PtxProgram, variables: Mapping[str, Variable | Symbol]) -> None:
         self.program = program
-        self.storage = Storage(variables)
+        self.storage = Allocator(variables)
         self.entries: list[_Entry] = []
         self.instructions: list[Instruction] = []
         self.callers: list[str] = []
@@ -114,7 +117,7 @@ class _Assembler:
     def refuse(self, error: Unsupported, instruction: Instruction) -> Fault:
         return Fault("unsupported", str(error), _site(instruction, self.program.files))
 
-    def add_body(self, function: Function, scope: Scope, call_site: Position | None) -> None:
+    def add_body(self, function: PtxFunction, scope: Symbols, call_site: Position | None) -> None:
         self.callers.append(function.name)
         tops = [self.local_top]
         for statement in function.body or ():
@@ -126,13 +129,13 @@ class _Assembler:
                     raise self.refuse(error, instruction) from None
             elif isinstance(statement, Label):
                 scope.labels[statement.name] = statement.targets or len(self.entries)
-            elif isinstance(statement, Registers):
+            elif isinstance(statement, RegisterDecl):
                 for name, size in statement.names:
                     scope.declare(name, size, statement.bits)
             elif isinstance(statement, Variable):
                 scope.variables[statement.name] = self.placed(statement)
             elif statement == "{":
-                scope = Scope(scope)
+                scope = Symbols(scope)
                 tops.append(self.local_top)
             else:
                 scope = scope.parent or scope
@@ -150,7 +153,7 @@ class _Assembler:
         self.local_bytes = max(self.local_bytes, self.local_top)
         return Symbol("local", address)
 
-    def add_statement(self, scope: Scope, instruction: Instruction) -> None:
+    def add_statement(self, scope: Symbols, instruction: Instruction) -> None:
         if instruction.opcode in ("call", "call.uni"):
             self.add_call(scope, instruction)
         elif instruction.opcode in ("ret", "ret.uni"):
@@ -158,7 +161,7 @@ class _Assembler:
         else:
             self.add(scope, instruction)
 
-    def add_call(self, scope: Scope, call: Instruction) -> None:
+    def add_call(self, scope: Symbols, call: Instruction) -> None:
         names = [operand for operand in call.operands if operand[0] != "("]
         lists = [split_operands(operand[1:-1]) for operand in call.operands if operand[0] == "("]
         if names == ["__assertfail"]:
@@ -174,7 +177,7 @@ class _Assembler:
         actuals = [name for names in lists for name in names]
         if len(formals) != len(actuals):
             raise Unsupported(f"`{function.name}` has {len(formals)} parameters and results")
-        inner = Scope(None)
+        inner = Symbols(None)
         for formal, actual in zip(formals, actuals, strict=True):
             inner.variables[formal.name] = self.storage.variable(scope, actual)
         if call.guard:
@@ -185,7 +188,7 @@ class _Assembler:
 
     def add(
         self,
-        scope: Scope,
+        scope: Symbols,
         instruction: Instruction,
         opcode: str | None = None,
         operands: list[str] | None = None,
@@ -217,7 +220,7 @@ class _Assembler:
         self.instructions.append(instruction)
 
     def add_operand(
-        self, entry: _Entry, scope: Scope, slot: Slot, text: str | None, is_result: bool
+        self, entry: _Entry, scope: Symbols, slot: Slot, text: str | None, is_result: bool
     ) -> None:
         storage, words = self.storage, entry.words
         resolve = storage.result if is_result else storage.source
@@ -251,7 +254,7 @@ class _Assembler:
         else:
             self.add_address(entry, scope, text[1:-1], entry.form.space == SPACE["generic"])
 
-    def add_address(self, entry: _Entry, scope: Scope, text: str, generic: bool) -> None:
+    def add_address(self, entry: _Entry, scope: Symbols, text: str, generic: bool) -> None:
         word, offset, space = self.storage.address(scope, text, generic)
         entry.words.append(word)
         entry.offsets.append((offset + 2**63) % 2**64 - 2**63)

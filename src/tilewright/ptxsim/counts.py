@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from tilewright.ptxsim.assembler import Kernel
+from tilewright.ptxsim.assembler import PtxKernel
 from tilewright.ptxsim.encoding import COUNT
 
 _NAMES = [name for name in COUNT if name != "end"]
@@ -44,12 +44,12 @@ class InstructionCounts(_Totals):
 class Counts(_Totals):
     """`Counts()` is zero, and counts add up with `+`."""
 
-    _tables: dict[Kernel, NDArray[np.uint64]] = field(
+    _tables: dict[PtxKernel, NDArray[np.uint64]] = field(
         default_factory=dict, repr=False, compare=False
     )
 
     @staticmethod
-    def of(kernel: Kernel, table: NDArray[np.uint64]) -> Counts:
+    def of(kernel: PtxKernel, table: NDArray[np.uint64]) -> Counts:
         """`table` has a row for each instruction and a column for each count."""
         return Counts(
             **dict(zip(_NAMES, table.sum(axis=0).tolist(), strict=True)), _tables={kernel: table}

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 
-class Site(NamedTuple):
+class Location(NamedTuple):
     """An instruction, and the source line that it came from if the PTX says."""
 
     ptx_line: int
@@ -25,7 +25,7 @@ class Fault(Exception):
     """
 
     def __init__(
-        self, kind: str, message: str, site: Site | None = None, other: Site | None = None
+        self, kind: str, message: str, site: Location | None = None, other: Location | None = None
     ) -> None:
         super().__init__(kind, message, site, other)
         self.kind = kind

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 import re
 
-from tilewright.ptxsim.assembler import Kernel
+from tilewright.ptxsim.assembler import PtxKernel
 from tilewright.ptxsim.faults import Fault
 
 Size = tuple[int, int, int]
@@ -19,14 +19,14 @@ _SHARED_KIB = {70: 96, 75: 64, 80: 163, 86: 99, 87: 163, 89: 99, 120: 99, 121: 9
 _MOST_SHARED_KIB = 227
 
 
-def declared(kernel: Kernel, directive: str) -> Size | None:
+def declared(kernel: PtxKernel, directive: str) -> Size | None:
     if directive not in kernel.attributes:
         return None
     x, y, z = [*kernel.attributes[directive], 1, 1, 1][:3]
     return x, y, z
 
 
-def entry_registers(kernel: Kernel) -> int:
+def entry_registers(kernel: PtxKernel) -> int:
     """The registers of each thread in a kernel that uses setmaxnreg; 0 if nothing bounds them."""
     if most := declared(kernel, "maxnreg"):
         return most[0]
@@ -39,7 +39,13 @@ def entry_registers(kernel: Kernel) -> int:
 
 
 def check_launch(
-    kernel: Kernel, target: str, grid: Size, block: Size, cluster: Size, shared: int, params: bytes
+    kernel: PtxKernel,
+    target: str,
+    grid: Size,
+    block: Size,
+    cluster: Size,
+    shared: int,
+    params: bytes,
 ) -> None:
     def need(holds: bool, complaint: str) -> None:
         if not holds:

@@ -10,15 +10,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tilewright.ptxsim import limits
-from tilewright.ptxsim.assembler import Kernel, assemble
+from tilewright.ptxsim.address_space import MappedRange, Memory, regions
+from tilewright.ptxsim.assembler import PtxKernel, assemble
 from tilewright.ptxsim.counts import Counts
 from tilewright.ptxsim.encoding import COUNT, FAULT
-from tilewright.ptxsim.faults import Fault, Site, Unsupported
+from tilewright.ptxsim.faults import Fault, Location, Unsupported
 from tilewright.ptxsim.limits import Size
-from tilewright.ptxsim.memory import Buffer, Memory, regions
-from tilewright.ptxsim.native import NO_PC, Core, Launch, Report
+from tilewright.ptxsim.native import NO_PC, Core, LaunchStruct, ReportStruct
 from tilewright.ptxsim.operands import Symbol
-from tilewright.ptxsim.syntax import Program, Variable, literal_bits, parse
+from tilewright.ptxsim.syntax import PtxProgram, Variable, literal_bits, parse
 
 _KINDS = {number: name.replace("_", " ") for name, number in FAULT.items()}
 _POINTER = re.compile(r"(?:generic\()?([A-Za-z_$][\w$]*)\)?(?:\+(\d+))?")
@@ -28,19 +28,19 @@ class Simulator:
     def __init__(self, library: ctypes.CDLL) -> None:
         self._core = Core(library)
 
-    def load(self, ptx: str) -> Module:
+    def load(self, ptx: str) -> PtxModule:
         """Raises a `Fault` if any kernel in the text uses something that is not simulated."""
-        return Module(self._core, parse(ptx))
+        return PtxModule(self._core, parse(ptx))
 
 
-class Module:
+class PtxModule:
     """The kernels of one PTX text, and its variables in global and constant memory."""
 
-    def __init__(self, core: Core, program: Program) -> None:
+    def __init__(self, core: Core, program: PtxProgram) -> None:
         self._core = core
         self._target = program.target
         self._contents: list[NDArray[np.uint8]] = []
-        self._buffers: list[Buffer] = []
+        self._buffers: list[MappedRange] = []
         self._variables: dict[str, Variable | Symbol] = {}
         for name, variable in program.variables.items():
             self._variables[name] = (
@@ -89,7 +89,7 @@ class Module:
         limits.check_launch(code, self._target, grid, block, cluster, shared_bytes, params)
         table = np.zeros((len(code.instructions), COUNT["end"]), np.uint64)
         mapped = regions([*self._buffers, *memory.buffers])
-        launch = Launch(
+        launch = LaunchStruct(
             code=code.code.buffer_info()[0],
             constants=code.constants.buffer_info()[0],
             specials=code.specials.buffer_info()[0],
@@ -125,7 +125,7 @@ class Module:
                 self._initial_value(text, bits, variable.type[0] == "f") for text in variable.values
             ]
         except Unsupported as error:
-            raise Fault("unsupported", str(error), Site(variable.ptx_line)) from None
+            raise Fault("unsupported", str(error), Location(variable.ptx_line)) from None
         data = b"".join((code % 2**bits).to_bytes(bits // 8, "little") for code in codes)[:size]
         # The gap keeps an access just past one variable from landing in another.
         content = np.zeros(size + variable.alignment + 64, np.uint8)
@@ -134,7 +134,7 @@ class Module:
         address = content.ctypes.data + offset
         self._contents.append(content)
         self._buffers.append(
-            Buffer(address, address + size, variable.name, variable.space == "global")
+            MappedRange(address, address + size, variable.name, variable.space == "global")
         )
         return Symbol(variable.space, address)
 
@@ -145,6 +145,6 @@ class Module:
         return literal_bits(text, bits, is_real)
 
 
-def _fault(kernel: Kernel, report: Report) -> Fault:
+def _fault(kernel: PtxKernel, report: ReportStruct) -> Fault:
     site, other = (None if pc == NO_PC else kernel.site(pc) for pc in (report.pc, report.other_pc))
     return Fault(_KINDS[report.kind], report.message.decode(errors="replace"), site, other)

@@ -53,7 +53,7 @@ def core_source() -> str:
     return "\n".join([encoding.header(), *parts])
 
 
-class Region(ctypes.Structure):
+class RegionStruct(ctypes.Structure):
     _fields_ = (
         ("start", c_uint64),
         ("end", c_uint64),
@@ -64,7 +64,7 @@ class Region(ctypes.Structure):
     )
 
 
-class Report(ctypes.Structure):
+class ReportStruct(ctypes.Structure):
     _fields_ = (
         ("kind", c_uint32),
         ("pc", c_uint32),
@@ -73,12 +73,12 @@ class Report(ctypes.Structure):
     )
 
 
-class Launch(ctypes.Structure):
+class LaunchStruct(ctypes.Structure):
     _fields_ = (
         ("code", c_void_p),
         ("constants", c_void_p),
         ("specials", c_void_p),
-        ("regions", ctypes.POINTER(Region)),
+        ("regions", ctypes.POINTER(RegionStruct)),
         ("params", c_char_p),
         ("counts", c_void_p),
         ("seed", c_uint64),
@@ -97,7 +97,7 @@ class Launch(ctypes.Structure):
         ("cluster", c_uint32 * 3),
         ("late_copies", c_uint32),
         ("allow_equal_writes", c_uint32),
-        ("report", Report),
+        ("report", ReportStruct),
     )
 
 
@@ -107,7 +107,7 @@ class Core:
     def __init__(self, library: ctypes.CDLL) -> None:
         self._library = library
         self._handlers: dict[str, int] = {}
-        library.ptxsim_begin.argtypes = (ctypes.POINTER(Launch),)
+        library.ptxsim_begin.argtypes = (ctypes.POINTER(LaunchStruct),)
         library.ptxsim_begin.restype = c_void_p
         library.ptxsim_run.argtypes = (c_void_p, c_uint64)
         library.ptxsim_end.argtypes = (c_void_p,)
@@ -119,7 +119,7 @@ class Core:
             self._handlers[name] = ctypes.cast(self._library[f"op_{name}"], c_void_p).value or 0
         return self._handlers[name]
 
-    def run(self, launch: Launch, instruction_limit: int | None) -> None:
+    def run(self, launch: LaunchStruct, instruction_limit: int | None) -> None:
         """Runs in slices, so that Ctrl-C works. A fault is left in `launch.report`."""
         machine = self._library.ptxsim_begin(launch)
         if not machine:

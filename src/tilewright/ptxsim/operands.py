@@ -38,10 +38,10 @@ class Symbol(NamedTuple):
     address: int
 
 
-class Scope:
+class Symbols:
     """The names that one pair of braces declares."""
 
-    def __init__(self, parent: Scope | None) -> None:
+    def __init__(self, parent: Symbols | None) -> None:
         self.parent = parent
         self.registers: dict[str, Register] = {}  # those in use, of this scope and the outer ones
         self.declared: dict[str, int] = {}  # the bits of each register
@@ -75,7 +75,7 @@ def aligned(offset: int, alignment: int) -> int:
     return -(-offset // alignment) * alignment
 
 
-class Storage:
+class Allocator:
     """The rows and the shared memory of one kernel, given out when a name is first used."""
 
     def __init__(self, variables: Mapping[str, Variable | Symbol]) -> None:
@@ -99,7 +99,7 @@ class Storage:
         self.static_shared = start - SHARED_START
         self.constants.update({row: start + offset for offset, row in self._dynamic_rows.items()})
 
-    def register(self, scope: Scope, name: str) -> Register | None:
+    def register(self, scope: Symbols, name: str) -> Register | None:
         register = scope.registers.get(name)
         if register is None:
             if bits := scope.bits_of(name):
@@ -111,7 +111,7 @@ class Storage:
                 scope.registers[name] = register
         return register
 
-    def result(self, scope: Scope, text: str, type: int) -> int:
+    def result(self, scope: Symbols, text: str, type: int) -> int:
         if text == "_":
             return SINK_ROW << ROW_SHIFT | type
         register = self.register(scope, text)
@@ -119,7 +119,7 @@ class Storage:
             raise Unsupported(f"`{text}` is not a register that is declared")
         return _typed(register, text, type)
 
-    def source(self, scope: Scope, text: str, type: int) -> int:
+    def source(self, scope: Symbols, text: str, type: int) -> int:
         if register := self.register(scope, text):
             return _typed(register, text, type)
         if text[0] == "!" and type == Type.PRED:
@@ -139,7 +139,7 @@ class Storage:
         name, offset = _split_offset(text)
         return self._symbol(scope, name, offset, generic=False)[0] | type
 
-    def address(self, scope: Scope, text: str, generic: bool) -> tuple[int, int, str | None]:
+    def address(self, scope: Symbols, text: str, generic: bool) -> tuple[int, int, str | None]:
         """The base of `[text]`, its offset, and the state space of the variable that it names."""
         name, offset = _split_offset(text)
         if register := self.register(scope, name):
@@ -149,7 +149,7 @@ class Storage:
         word, space = self._symbol(scope, name, 0, generic)
         return word | Type.U64, offset, space
 
-    def variable(self, scope: Scope | None, name: str) -> Variable | Symbol:
+    def variable(self, scope: Symbols | None, name: str) -> Variable | Symbol:
         while scope and name not in scope.variables:
             scope = scope.parent
         found = (scope.variables if scope else self._variables).get(name)
@@ -163,7 +163,7 @@ class Storage:
             self.constants[row] = value
         return self._constant_rows[value] << ROW_SHIFT
 
-    def _symbol(self, scope: Scope, name: str, offset: int, generic: bool) -> tuple[int, str]:
+    def _symbol(self, scope: Symbols, name: str, offset: int, generic: bool) -> tuple[int, str]:
         found = self.variable(scope, name)
         if generic and found.space != "const":
             offset += SPACE[found.space] << WINDOW_SHIFT

@@ -8,7 +8,7 @@ import struct
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tilewright.ptxsim.faults import Fault, Site, Unsupported
+from tilewright.ptxsim.faults import Fault, Location, Unsupported
 
 Position = tuple[int, int]  # the number of a source file, and a line in it
 
@@ -26,7 +26,7 @@ class Label(NamedTuple):
     targets: list[str] | None = None  # of `.branchtargets`
 
 
-class Registers(NamedTuple):
+class RegisterDecl(NamedTuple):
     names: list[tuple[str, int | None]]  # `%r<9>`, as ("%r", 9), stands for %r0 to %r8
     bits: int
 
@@ -42,11 +42,11 @@ class Variable:
     ptx_line: int
 
 
-Statement = Instruction | Label | Registers | Variable | str  # "{" and "}" bound a scope
+Statement = Instruction | Label | RegisterDecl | Variable | str  # "{" and "}" bound a scope
 
 
 @dataclass
-class Function:
+class PtxFunction:
     name: str
     is_kernel: bool
     results: list[Variable]
@@ -56,11 +56,11 @@ class Function:
 
 
 @dataclass
-class Program:
+class PtxProgram:
     target: str = ""
     files: dict[int, str] = field(default_factory=dict)
     variables: dict[str, Variable] = field(default_factory=dict)
-    functions: dict[str, Function] = field(default_factory=dict)
+    functions: dict[str, PtxFunction] = field(default_factory=dict)
 
 
 _NAME = r"[A-Za-z_$%][\w$]*"
@@ -105,7 +105,7 @@ _ATTRIBUTES = {
 _ESCAPE = re.compile(rb"\\([0-7]{1,3}|.)")
 
 
-def parse(text: str) -> Program:
+def parse(text: str) -> PtxProgram:
     return _Parser(text).program()
 
 
@@ -162,7 +162,7 @@ class _Parser:
         return self.line
 
     def refuse(self, message: str, offset: int) -> Fault:
-        return Fault("unsupported", message, Site(self.text.count("\n", 0, offset) + 1))
+        return Fault("unsupported", message, Location(self.text.count("\n", 0, offset) + 1))
 
     def read(self, pattern: re.Pattern[str]) -> re.Match[str]:
         match = pattern.match(self.text, self.end)
@@ -173,8 +173,8 @@ class _Parser:
         self.end = match.end()
         return match
 
-    def program(self) -> Program:
-        program = Program()
+    def program(self) -> PtxProgram:
+        program = PtxProgram()
         while (match := self.read(_TOP_LEVEL))["done"] is None:
             if match["target"]:
                 program.target = match["target"]
@@ -208,7 +208,7 @@ class _Parser:
             self.line_at(offset),
         )
 
-    def registers(self, match: re.Match[str]) -> Registers:
+    def registers(self, match: re.Match[str]) -> RegisterDecl:
         bits = {"pred": 1, "f16x2": 32}.get(match["type"]) or int(match["type"][1:])
         if bits not in (1, 8, 16, 32, 64):
             raise self.refuse(f"registers of {bits} bits are not simulated", match.start("type"))
@@ -217,9 +217,9 @@ class _Parser:
             if not (name := _REGISTER.fullmatch(text)):
                 raise self.refuse(f"`{text}` is not the name of a register", match.start("type"))
             names.append((name[1], int(name[2]) if name[2] else None))
-        return Registers(names, bits)
+        return RegisterDecl(names, bits)
 
-    def function(self, match: re.Match[str]) -> Function:
+    def function(self, match: re.Match[str]) -> PtxFunction:
         offset = match.start("kind")
         results, parameters = (
             [
@@ -235,7 +235,7 @@ class _Parser:
                 raise self.refuse(f"the directive `.{name}` is not simulated", offset)
             attributes[name] = [int(number) for number in re.findall(r"\d+", numbers)]
         body = self.body() if match["end"] == "{" else None
-        return Function(
+        return PtxFunction(
             match["name"], match["kind"] == "entry", results, parameters, attributes, body
         )
 

@@ -41,7 +41,7 @@ class Runnable:
     """A program that can be called on arrays, from any number of threads."""
 
     recipe: Callable[[Function, Mapping[int, Array], arrays.Kind], tuple[Any, ...]] | None = None
-    """Gives what `__reduce__` should."""
+    """Makes the result of `__reduce__`. The driver sets it."""
 
     def __init__(
         self,
@@ -60,14 +60,14 @@ class Runnable:
         self._returns_tuple = function.returns_tuple or len(function.body.results) != 1
         self._out_is_parameter = "out" in signature.names
         self._donated, self._aliases = signature.donated, signature.aliases
-        self._executable: direct.Entry | None = None
+        self._executable: direct.EntryPoint | None = None
         self._direct: Callable[..., Any] = lambda plans, args, out: None
         self._plans: dict[tuple[int, ...], bytes | None] = {}
         self._recent_plans: tuple[bytes, ...] = ()
         self._cached_calls: dict[Hashable, _CachedCall] = {}
         self._dense = arrays.Kind.dense
 
-    def _call_directly(self, executable: direct.Entry) -> None:
+    def _call_directly(self, executable: direct.EntryPoint) -> None:
         """Lets plain calls go around the engine, which must do no more than run `executable`."""
         if executable.direct and not self._out_is_parameter:
             self._executable = executable
@@ -144,7 +144,7 @@ class Runnable:
         return f"<{type(self).__name__.lower()} {self._signature}>"
 
     def _plan_for(self, sizes: Sizes, views: Sequence[Array]) -> bytes | None:
-        """The plan for these sizes, if there is one. It joins the recent ones."""
+        """The plan of a direct call at these sizes, if there is one. Later calls try it first."""
         if sizes.dims not in self._plans:
             if len(self._plans) >= MOST_CACHED_SHAPES:
                 self._plans.clear()
@@ -171,11 +171,11 @@ class Runnable:
             return None
         words = iter(self._executable.open_words)
         arguments = [
-            direct.Buffer(next(words), view.shape, p.type.dtype.numpy, slot in self._donated)
+            direct.ArraySpec(next(words), view.shape, p.type.dtype.numpy, slot in self._donated)
             for slot, (p, view) in enumerate(zip(self._parameters, views, strict=True))
         ]
         results = [
-            direct.Buffer(next(words), shape, dtype, True, self._aliases.get(at, -1))
+            direct.ArraySpec(next(words), shape, dtype, True, self._aliases.get(at, -1))
             for at, (shape, dtype) in enumerate(sizes.results)
         ]
         return self._executable.plan(sizes.dims, arguments, results, self._returns_tuple)
@@ -197,7 +197,7 @@ class Runnable:
             targets = [None if x is None else _written(x) for x in given]
             for slot in self._donated:
                 _written(args[slot], views[slot])
-        except ArgumentError:  # the general path words it
+        except ArgumentError:  # the general path raises it with a label
             return None
         for at, target in enumerate(targets) if kind.dense else ():
             if target is None and at not in self._aliases:

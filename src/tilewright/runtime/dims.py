@@ -13,7 +13,7 @@ from tilewright.sym.expr import as_line
 _SEARCH_STEPS = 1500
 
 
-class Axis(NamedTuple):
+class SizedAxis(NamedTuple):
     """An axis that is declared as `extent` and came with `size` elements."""
 
     extent: Int
@@ -26,10 +26,10 @@ class Axis(NamedTuple):
         return f"axis {self.position} of {self.label}"
 
 
-def solve(axes: Sequence[Axis]) -> dict[Var, int]:
+def solve(axes: Sequence[SizedAxis]) -> dict[Var, int]:
     """The dimensions that these axes determine. It raises if no values in range fit them all."""
     values: dict[Var, int] = {}
-    origins: dict[Var, Axis] = {}
+    origins: dict[Var, SizedAxis] = {}
     pending = sorted(axes, key=lambda axis: not isinstance(axis.extent, Var))
     while True:
         left = [axis for axis in pending if not _settle(axis, values, origins)]
@@ -46,11 +46,11 @@ def limits(var: Var) -> tuple[int, int]:
     return sym.lower_bound(var), sym.upper_bound(var)
 
 
-def _vars(axis: Axis) -> list[Var]:
+def _vars(axis: SizedAxis) -> list[Var]:
     return sorted(sym.free_vars([axis.extent]), key=lambda var: var.key)
 
 
-def _settle(axis: Axis, values: dict[Var, int], origins: dict[Var, Axis]) -> bool:
+def _settle(axis: SizedAxis, values: dict[Var, int], origins: dict[Var, SizedAxis]) -> bool:
     """Checks the axis, or solves it if it is linear in its one unknown."""
     unknown = [var for var in _vars(axis) if var not in values]
     if not unknown:
@@ -82,7 +82,7 @@ def _settle(axis: Axis, values: dict[Var, int], origins: dict[Var, Axis]) -> boo
     return True
 
 
-def _search(axes: Sequence[Axis], values: dict[Var, int]) -> dict[Var, int]:
+def _search(axes: Sequence[SizedAxis], values: dict[Var, int]) -> dict[Var, int]:
     """The only solution, by halving ranges; nothing if there are several, or it cannot tell."""
     extents = [sym.substitute(axis.extent, values) for axis in axes]
     unknown = sorted(sym.free_vars(extents), key=lambda var: var.key)
@@ -115,7 +115,7 @@ def _search(axes: Sequence[Axis], values: dict[Var, int]) -> dict[Var, int]:
     return solutions[0] if len(solutions) == 1 and not boxes else {}
 
 
-def _impossible(axes: Sequence[Axis]) -> ArgumentError:
+def _impossible(axes: Sequence[SizedAxis]) -> ArgumentError:
     first, *others = axes
     return ArgumentError(
         f"{first} has size {first.size}, but it must be {first.extent}, "

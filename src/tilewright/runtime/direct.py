@@ -37,7 +37,7 @@ _ABI_VERSION, _NEW_FROM_DESCR, _SET_BASE_OBJECT = 0, 94, 282
 _BYTE = np.dtype(np.uint8)
 
 
-class Buffer(NamedTuple):
+class ArraySpec(NamedTuple):
     """An argument or a result. `alias` is the argument whose memory a result is left in."""
 
     word: int
@@ -47,7 +47,7 @@ class Buffer(NamedTuple):
     alias: int = -1
 
 
-class Entry(Protocol):
+class EntryPoint(Protocol):
     """A loaded C function that takes one array of words."""
 
     direct: Direct | None
@@ -57,8 +57,8 @@ class Entry(Protocol):
     def plan(
         self,
         dims: Sequence[int],
-        arguments: Sequence[Buffer],
-        results: Sequence[Buffer],
+        arguments: Sequence[ArraySpec],
+        results: Sequence[ArraySpec],
         returns_tuple: bool,
     ) -> bytes | None: ...
 
@@ -71,8 +71,8 @@ def plan(
     entry: int,
     fail: Callable[[int], None],
     words: Sequence[int],
-    arguments: Sequence[Buffer],
-    results: Sequence[Buffer],
+    arguments: Sequence[ArraySpec],
+    results: Sequence[ArraySpec],
     returns_tuple: bool,
 ) -> bytes | None:
     """A `plan_t`, unless a size is too large for one. It borrows `fail` and the dtypes."""

@@ -11,7 +11,7 @@ _Callable = TypeVar("_Callable")
 
 
 class Nested:
-    """`flat` takes an array for each parameter, and gives a flat tuple. It lends its attributes."""
+    """Wraps `flat`, which takes and gives flat lists of arrays, and forwards attributes to it."""
 
     def __init__(self, flat: Any, interface: Interface, out: str) -> None:
         self.flat, self._interface, self._out = flat, interface, out

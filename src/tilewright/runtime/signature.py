@@ -38,7 +38,7 @@ class Parameter(NamedTuple):
 
 
 class Sizes(NamedTuple):
-    """All that follows from the shapes of one call's arguments."""
+    """The open dimensions and the results' shapes, as one call's arguments determine them."""
 
     dims: tuple[int, ...]
     results: tuple[tuple[tuple[int, ...], Any], ...]
@@ -89,7 +89,9 @@ def dims_from(given: Iterable[tuple[Parameter, Array]]) -> dict[Var, int]:
                 span=span,
                 help="reshape it, and check the order of the arguments",
             )
-        axes += [dims.Axis(shape[at], size, label, at, span) for at, size in enumerate(array.shape)]
+        axes += [
+            dims.SizedAxis(shape[at], size, label, at, span) for at, size in enumerate(array.shape)
+        ]
     return dims.solve(axes)
 
 

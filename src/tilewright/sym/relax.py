@@ -1,4 +1,4 @@
-"""Bounds that give up some variables and keep the others."""
+"""Symbolic bounds on an expression that eliminate some variables and keep the others."""
 
 from __future__ import annotations
 

@@ -146,27 +146,27 @@ def _add_up(value: Int, ranges: Sequence[Range], limit: int) -> int | None:
 
 
 def _fuse(value: Int, ranges: list[Range]) -> tuple[Int, Range]:
-    """Takes the innermost loop from `ranges`. Where the trips of an outer one only fill in its
-    steps, as those of units that take turns do, takes that too, and makes the two one loop."""
+    """Takes the innermost loop from `ranges`. If an outer loop only interleaves with it, as the
+    units of a grid-stride loop do, takes that too, and coalesces the two."""
     loop = ranges.pop()
     used = free_vars((value,))
     if loop.var not in used or not isinstance(loop.step, int) or loop.step < 0:
         return value, loop
     for outer in ranges:
-        turn, turns = outer.var, outer.stop
-        if (outer.start, outer.step) != (0, 1) or not isinstance(turns, int) or turns < 1:
+        unit, units = outer.var, outer.stop
+        if (outer.start, outer.step) != (0, 1) or not isinstance(units, int) or units < 1:
             continue
-        if loop.step % turns or any(turn in other.uses for other in ranges):
+        if loop.step % units or any(unit in other.uses for other in ranges):
             continue
-        step = loop.step // turns
-        start, stop = loop.start - turn * step, loop.stop
-        if turn in used and turn not in loop.uses:
+        step = loop.step // units
+        start, stop = loop.start - unit * step, loop.stop
+        if unit in used and unit not in loop.uses:
             start, stop = loop.start, loop.start + loop.trips * loop.step
         index = Var(loop.var.name, start, stop - 1, VarKind.LOOP)
-        if turn in free_vars((start, stop)):
+        if unit in free_vars((start, stop)):
             continue
-        fused = substitute(value, {loop.var: index - turn * step + (loop.start - start)})
-        if turn not in free_vars((fused,)):
+        fused = substitute(value, {loop.var: index - unit * step + (loop.start - start)})
+        if unit not in free_vars((fused,)):
             ranges.remove(outer)
             return fused, Range(index, start, stop, step)
     return value, loop

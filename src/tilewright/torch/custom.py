@@ -148,7 +148,7 @@ class _Kernel:
         copier.b = cx.b
         return _one_or_many(copier.splice(function.body, operands))
 
-    def _axes(self, shapes: Sequence[Sequence[Any]]) -> list[dims.Axis]:
+    def _axes(self, shapes: Sequence[Sequence[Any]]) -> list[dims.SizedAxis]:
         axes = []
         for parameter, shape in zip(parameters(self.function), shapes, strict=True):
             declared, label, span = parameter.type.stored_shape, parameter.label, parameter.span
@@ -158,7 +158,7 @@ class _Kernel:
                     span=span,
                     help="reshape it, and check the order of the arguments",
                 )
-            axes += [dims.Axis(declared[at], n, label, at, span) for at, n in enumerate(shape)]
+            axes += [dims.SizedAxis(declared[at], n, label, at, span) for at, n in enumerate(shape)]
         return axes
 
 

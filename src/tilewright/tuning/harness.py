@@ -35,24 +35,24 @@ def _race(calls: Sequence[Callable[[], object]], seconds: float, rounds: int) ->
     """Each is timed as a ratio to the first within a round, which cancels a drift in speed."""
     once = [_timed(call, 1) for call in calls]
     counts = [max(1, int(_SAMPLE_SECONDS / each)) for each in once]
-    turns = [once] if min(once) > _WARM_SECONDS else []
+    timings = [once] if min(once) > _WARM_SECONDS else []
     end = time.perf_counter() + seconds
-    while (len(turns) < rounds or time.perf_counter() < end) and not _is_settled(turns):
-        order = [(at + len(turns)) % len(calls) for at in range(len(calls))]
+    while (len(timings) < rounds or time.perf_counter() < end) and not _is_settled(timings):
+        order = [(at + len(timings)) % len(calls) for at in range(len(calls))]
         times = {at: _timed(calls[at], counts[at]) for at in order}
-        turns.append([times[at] for at in range(len(calls))])
-    times_of = [*zip(*turns, strict=True)]
+        timings.append([times[at] for at in range(len(calls))])
+    times_of = [*zip(*timings, strict=True)]
     return [statistics.median(times_of[0]) * _ratio(own, times_of[0]) for own in times_of]
 
 
 def _ratio(own: Sequence[float], first: Sequence[float]) -> float:
-    """The worse of two estimates, since noise seldom flatters both."""
+    """The greater of the median ratio and the ratio of minima: noise seldom lowers both."""
     paired = statistics.median(a / b for a, b in zip(own, first, strict=True))
     return max(paired, min(own) / min(first))
 
 
-def _is_settled(turns: Sequence[Sequence[float]]) -> bool:
-    return bool(turns) and all(len(turn) == 2 and turn[1] > _HOPELESS * turn[0] for turn in turns)
+def _is_settled(timings: Sequence[Sequence[float]]) -> bool:
+    return bool(timings) and all(len(x) == 2 and x[1] > _HOPELESS * x[0] for x in timings)
 
 
 def _timed(call: Callable[[], object], count: int) -> float:
@@ -63,7 +63,7 @@ def _timed(call: Callable[[], object], count: int) -> float:
 
 
 class Harness:
-    """Candidates are known by a key, and all share one set of buffers."""
+    """Holds the loaded candidates, by key. All share one set of buffers."""
 
     def __init__(self) -> None:
         self._loaded: dict[str, Loaded] = {}

@@ -18,7 +18,7 @@ class Progress(NamedTuple):
     failures: int
 
 
-class Dispatch(NamedTuple):
+class SiteOutcome(NamedTuple):
     """A site of the winning schedule."""
 
     name: str
@@ -43,7 +43,7 @@ class Tuned:
     trials: tuple[Trial, ...]
     """In order, with those of earlier runs."""
     resumed: int
-    dispatches: tuple[Dispatch, ...]
+    dispatches: tuple[SiteOutcome, ...]
     elapsed_seconds: float
     database: str
 

@@ -14,7 +14,7 @@ from tilewright.schedule import trace
 from tilewright.tuning.bench import Bench, Entry
 from tilewright.tuning.database import Database
 from tilewright.tuning.lookup import task_of
-from tilewright.tuning.outcome import Dispatch, Progress, Tuned
+from tilewright.tuning.outcome import Progress, SiteOutcome, Tuned
 from tilewright.tuning.proposals import METHODS
 from tilewright.tuning.records import OK, Record, Trial
 from tilewright.tuning.space import Candidate, Space, wishes_of
@@ -234,7 +234,7 @@ class Search:
         pairs = (self._race([entry]) for entry in entries)
         return [self.call_seconds, *(self.call_seconds * own / theirs for theirs, own in pairs)]
 
-    def _dispatches(self, winner: Candidate) -> Iterator[Dispatch]:
+    def _dispatches(self, winner: Candidate) -> Iterator[SiteOutcome]:
         sites = [
             site for past in self.past.values() if past.candidate for site in past.candidate.sites
         ]
@@ -251,6 +251,6 @@ class Search:
                 if value != defaults.get(question.label, question.default)
             }
             if site.subject is not None or changes:
-                yield Dispatch(
+                yield SiteOutcome(
                     site.name, site.title, cost / winner.estimate, len(settings), changes
                 )

@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 from tilewright import sym
 from tilewright._version import __version__
+from tilewright.backends.abi.arguments import CTensor, Role, checks, slots_of
 from tilewright.backends.abi.spelling import comment, failure, number
-from tilewright.backends.abi.tensors import Role, Slot, checks, slots_of
 from tilewright.backends.c_text import block, identifier
 from tilewright.backends.prelude import read_header
 from tilewright.errors import ArgumentError
@@ -23,18 +23,18 @@ from tilewright.sym import Var
 _TENSORS = "const tilewright_tensor *const *x"
 
 
-class Parameter(NamedTuple):
+class CParam(NamedTuple):
     type: str
     name: str
     remark: str
 
 
-class Device(NamedTuple):
+class DeviceHooks(NamedTuple):
     alignment: int
     state: Sequence[str] = ()
     """The members that it adds to a handle."""
-    to_create: Sequence[Parameter] = ()
-    to_run: Sequence[Parameter] = ()
+    to_create: Sequence[CParam] = ()
+    to_run: Sequence[CParam] = ()
     guard: Sequence[str] = ()
     """The first statements of `create`."""
 
@@ -52,7 +52,7 @@ class Sources(NamedTuple):
 class _Declared(NamedTuple):
     remark: str
     start: str
-    parameters: Sequence[Parameter]
+    parameters: Sequence[CParam]
     body: Sequence[str]
 
     def prototype(self) -> str:
@@ -74,7 +74,7 @@ class Wrapper:
         donated: Collection[int],
         aliases: Mapping[int, int],
         dims: Sequence[Var],
-        device: Device,
+        device: DeviceHooks,
     ) -> None:
         self.name, self.function, self.device = name, function, device
         self.slots = slots_of(function, donated, aliases)
@@ -85,7 +85,7 @@ class Wrapper:
         self._inputs = self._having(Role.INPUT, Role.DONATED)
         self._results = self._having(Role.RESULT)
 
-    def _having(self, *roles: Role) -> list[Slot]:
+    def _having(self, *roles: Role) -> list[CTensor]:
         return [slot for slot in self.slots if slot.role in roles]
 
     def header(self, how_to_build: str) -> str:
@@ -160,7 +160,7 @@ class Wrapper:
             _Declared(
                 "Frees a handle, which may be null.",
                 f"void {name}_destroy",
-                [Parameter(f"{name}_handle *", "handle", "")],
+                [CParam(f"{name}_handle *", "handle", "")],
                 ["if (handle) abi_close(handle);", "free(handle);"],
             ),
             _Declared(
@@ -171,14 +171,14 @@ class Wrapper:
             ),
         ]
 
-    def _tensor(self, slot: Slot) -> Parameter:
+    def _tensor(self, slot: CTensor) -> CParam:
         remark = f"{slot.dtype} [{', '.join(map(str, slot.shape))}]"
         if slot.role is Role.DONATED:
             held = [other.name for other in self._having(Role.ALIAS) if other.home == slot.at]
             remark += f", updated in place to {held[0]}" if held else ", overwritten"
-        return Parameter("const tilewright_tensor *", self._names[slot.at], remark)
+        return CParam("const tilewright_tensor *", self._names[slot.at], remark)
 
-    def _gather(self, given: Sequence[Slot]) -> list[str]:
+    def _gather(self, given: Sequence[CTensor]) -> list[str]:
         """Declares `x` and `dims`. The weights that are not `given` are the handle's."""
         places = {slot.at: f"handle->weights + {n}" for n, slot in enumerate(self._weights)}
         places |= {slot.at: self._names[slot.at] for slot in given}
@@ -214,7 +214,7 @@ class Wrapper:
             "Makes a handle."
             + " The weights' data must stay as it is until it is destroyed." * bool(weights)
         )
-        handle = Parameter(f"{self.name}_handle **", "handle", "")
+        handle = CParam(f"{self.name}_handle **", "handle", "")
         parameters = [handle, *own, *map(self._tensor, weights)]
         return _Declared(remark, f"int {self.name}_create", parameters, body)
 
@@ -223,7 +223,7 @@ class Wrapper:
         parameters = [self._handle(), *map(self._tensor, self._inputs)]
         for slot in self._results:
             name = f"{self._names[slot.at]}shape"
-            parameters.append(Parameter("int64_t *", name, f"room for {len(slot.shape)}, or null"))
+            parameters.append(CParam("int64_t *", name, f"room for {len(slot.shape)}, or null"))
             body += (
                 f"if ({name}) {name}[{axis}] = (int64_t)({number(size, self.dims)});"
                 for axis, size in enumerate(slot.shape)
@@ -244,5 +244,5 @@ class Wrapper:
         parameters = [self._handle(), *own, *map(self._tensor, given)]
         return _Declared(remark, f"int {self.name}_run", parameters, body)
 
-    def _handle(self) -> Parameter:
-        return Parameter(f"const {self.name}_handle *", "handle", "")
+    def _handle(self) -> CParam:
+        return CParam(f"const {self.name}_handle *", "handle", "")

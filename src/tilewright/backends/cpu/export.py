@@ -6,7 +6,7 @@ import re
 from collections.abc import Collection
 
 from tilewright.backends.abi.spelling import literal
-from tilewright.backends.abi.wrapper import Device, Parameter, Sources, Wrapper
+from tilewright.backends.abi.wrapper import CParam, DeviceHooks, Sources, Wrapper
 from tilewright.backends.cpu.headers import header
 from tilewright.backends.cpu.isa import FLAGS, Isa
 from tilewright.backends.cpu.native import pool_source
@@ -30,10 +30,10 @@ def sources(
     isa: Isa,
 ) -> Sources:
     flags = (*FLAGS, *isa.flags, "-pthread")
-    device = Device(
+    device = DeviceHooks(
         alignment=1,
         state=["int threads;", "void *packed[ABI_PACKED + 1];"],
-        to_create=[Parameter("int ", "threads", "0 for one on each core that the process may use")],
+        to_create=[CParam("int ", "threads", "0 for one on each core that the process may use")],
         guard=_guard(isa),
     )
     wrapper = Wrapper(name, function, donated, code.program.aliases, code.program.dims, device)

@@ -121,8 +121,8 @@ class Executable:
     def plan(
         self,
         dims: Sequence[int],
-        arguments: Sequence[direct.Buffer],
-        results: Sequence[direct.Buffer],
+        arguments: Sequence[direct.ArraySpec],
+        results: Sequence[direct.ArraySpec],
         returns_tuple: bool,
     ) -> bytes | None:
         """What `direct` needs for calls with these sizes. It is valid while this object lives."""

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterable, Sequence
 
 from tilewright import sym
 from tilewright.backends.abi.spelling import failure, number
-from tilewright.backends.abi.wrapper import Device, Parameter, Sources, Wrapper
+from tilewright.backends.abi.wrapper import CParam, DeviceHooks, Sources, Wrapper
 from tilewright.backends.c_text import block
 from tilewright.backends.cuda.headers import header
 from tilewright.backends.cuda.program import (
@@ -24,7 +24,7 @@ from tilewright.lower.buffers import Buffer
 from tilewright.lower.host import Check, Read
 from tilewright.sym import Int, Var
 
-_DEVICE = Device(ALIGNMENT, to_run=[Parameter("void *", "stream", "a cudaStream_t, or null")])
+_DEVICE = DeviceHooks(ALIGNMENT, to_run=[CParam("void *", "stream", "a cudaStream_t, or null")])
 _MAP_TYPES = {1: "UINT8", 2: "UINT16", 4: "UINT32", 8: "UINT64"}
 
 

@@ -86,7 +86,9 @@ class _Queue:
 
     stops_at_once = True
 
-    def __init__(self, module: ptxsim.Module, code: CudaCode, options: Mapping[str, Any]) -> None:
+    def __init__(
+        self, module: ptxsim.PtxModule, code: CudaCode, options: Mapping[str, Any]
+    ) -> None:
         self.launches: list[LaunchCounts] = []
         self._module, self._code, self._options = module, code, options
         self._memory = ptxsim.Memory()
@@ -192,7 +194,7 @@ class _Queue:
         return address
 
 
-def _where(site: ptxsim.Site) -> str:
+def _where(site: ptxsim.Location) -> str:
     in_source = f"line {site.line} of the CUDA source, " if site.line else ""
     return f"{in_source}line {site.ptx_line} of the PTX"
 

@@ -9,11 +9,11 @@ from dataclasses import dataclass
 import numpy as np
 from numpy.typing import NDArray
 
-from tilewright.ptxsim.native import Region
+from tilewright.ptxsim.native import RegionStruct
 
 
 @dataclass(eq=False)
-class Buffer:
+class MappedRange:
     start: int
     end: int
     name: str
@@ -32,13 +32,13 @@ class Memory:
     """
 
     def __init__(self) -> None:
-        self.buffers: list[Buffer] = []
+        self.buffers: list[MappedRange] = []
 
     def map(
         self, address: int, nbytes: int, name: str, writable: bool = True, initialized: bool = True
     ) -> None:
         flags = None if initialized else np.zeros(nbytes, np.uint8)
-        self.buffers.append(Buffer(address, address + nbytes, name, writable, flags))
+        self.buffers.append(MappedRange(address, address + nbytes, name, writable, flags))
 
     def forget(self, address: int, nbytes: int) -> None:
         """Makes a read of these bytes a fault again, until they are written."""
@@ -50,12 +50,12 @@ class Memory:
                 buffer.initialized[first : address + nbytes - buffer.start] = 0
 
 
-def regions(buffers: Sequence[Buffer]) -> ctypes.Array[Region]:
+def regions(buffers: Sequence[MappedRange]) -> ctypes.Array[RegionStruct]:
     """The table that the core searches from its start."""
     writable = [buffer for buffer in reversed(buffers) if buffer.writable]
     ordered = writable + [buffer for buffer in reversed(buffers) if not buffer.writable]
     table = [
-        Region(
+        RegionStruct(
             buffer.start,
             buffer.end,
             None if buffer.initialized is None else buffer.initialized.ctypes.data,
@@ -68,4 +68,4 @@ def regions(buffers: Sequence[Buffer]) -> ctypes.Array[Region]:
         )
         for buffer in ordered
     ]
-    return (Region * len(table))(*table)
+    return (RegionStruct * len(table))(*table)

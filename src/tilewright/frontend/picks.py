@@ -43,18 +43,18 @@ def choose(context: Context, site: Hashable, items: Sequence[Any], position: Any
         raise IndexError("the list is empty")
     if isinstance(index, int):
         return items[index % len(items)]
-    choice = _Choice(site, index, items)
+    choice = _Selected(site, index, items)
     return choice if isinstance(items[0], Instance) else choice._pick(lambda item: item)
 
 
-class _Choice:
+class _Selected:
     """One of several modules, or of their members. The branches are made when it is called."""
 
     def __init__(self, site: Hashable, index: Int, items: Sequence[Any]) -> None:
         self._site, self._index, self._items = site, index, items
 
-    def __getattr__(self, name: str) -> _Choice:
-        return _Choice(self._site, self._index, [getattr(item, name) for item in self._items])
+    def __getattr__(self, name: str) -> _Selected:
+        return _Selected(self._site, self._index, [getattr(item, name) for item in self._items])
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return self._pick(lambda item: item(*args, **kwargs))

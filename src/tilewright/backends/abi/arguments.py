@@ -20,7 +20,7 @@ class Role(enum.Enum):
     ALIAS = "a result that is left in a donated argument"
 
 
-class Slot(NamedTuple):
+class CTensor(NamedTuple):
     """A parameter or a result. In the C, it is `x[at]`."""
 
     at: int
@@ -48,22 +48,22 @@ _WRITTEN = (Role.DONATED, Role.RESULT)
 
 def slots_of(
     function: Function, donated: Collection[int], aliases: Mapping[int, int]
-) -> list[Slot]:
+) -> list[CTensor]:
     slots = []
     for at, (param, value) in enumerate(zip(function.params, function.body.params, strict=True)):
         role = Role.WEIGHT if param.is_const else Role.DONATED if at in donated else Role.INPUT
-        slots.append(Slot(at, param.name, role, value.type.dtype, value.type.stored_shape, at))
+        slots.append(CTensor(at, param.name, role, value.type.dtype, value.type.stored_shape, at))
     results = function.body.results
     for n, value in enumerate(results):
         name, at = f"result {n}" if len(results) > 1 else "result", len(slots)
         role = Role.ALIAS if n in aliases else Role.RESULT
         slots.append(
-            Slot(at, name, role, value.type.dtype, value.type.stored_shape, aliases.get(n, at))
+            CTensor(at, name, role, value.type.dtype, value.type.stored_shape, aliases.get(n, at))
         )
     return slots
 
 
-def checks(slots: Sequence[Slot], names: Mapping[Var, str], known: set[Var]) -> list[str]:
+def checks(slots: Sequence[CTensor], names: Mapping[Var, str], known: set[Var]) -> list[str]:
     """Statements that check these tensors' types and shapes. They solve for each dimension that
     some axis is linear in, and it joins the `known` ones. An axis that has others is skipped."""
     lines = [f"abi_check_type(x[{slot.at}], abi_tensors + {slot.at})" for slot in slots]

@@ -1,4 +1,4 @@
-"""The order in which the parts of a diverged warp run, so that they meet again as soon as they can.
+"""The order in which the parts of a diverged warp run, so that they reconverge early.
 
 The text of a kernel may put a rare branch after the `ret`, or a loop's exit before its body. Ranks
 are a topological order instead, in which each loop is contiguous and precedes all that follows it.
