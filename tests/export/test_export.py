@@ -11,7 +11,7 @@ import pytest
 from commands import LINEAR, tilewright, write_program
 from exported import HERE, build_and_run, export, run
 
-from tilewright.backends.abi.spelling import included
+from tilewright.backends.prelude import read_header
 from tilewright.ir import DType
 
 MESSAGES = [
@@ -58,7 +58,9 @@ def test_a_library_shows_only_its_own_names_and_needs_no_python(folder):
 
 
 def test_every_dtype_has_a_number_of_its_own():
-    numbers = dict(re.findall(r"TILEWRIGHT_(\w+) = (\d+)", included("types.h")))
+    numbers = dict(
+        re.findall(r"TILEWRIGHT_(\w+) = (\d+)", read_header("tilewright.backends.abi", "types.h"))
+    )
     assert len({numbers[dtype.name.upper()] for dtype in DType}) == len(DType)
 
 
@@ -111,7 +113,9 @@ def test_the_page_names_each_option_and_code():
     parser = argparse.ArgumentParser(add_help=False)
     importlib.import_module("tilewright.cli.export").add_arguments(parser)
     names = re.findall(r"--[a-z-]+", parser.format_help())
-    names += re.findall(r"TILEWRIGHT_(?:BAD|NO)_\w+", included("types.h"))
+    names += re.findall(
+        r"TILEWRIGHT_(?:BAD|NO)_\w+", read_header("tilewright.backends.abi", "types.h")
+    )
     assert not [name for name in names if name not in page and name != "--device"]
 
 
