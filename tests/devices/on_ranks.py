@@ -1,15 +1,24 @@
 """What the tests' ranks share.
 
-The C compiler takes seconds for each rank's part of a program. So most cases interpret the work
-between the collectives, and those marked `native` compile it.
+The C compiler takes seconds for each rank's part of a program. So most cases interpret it,
+ and those marked `native` compile it.
 """
 
 import contextlib
+import functools
 import os
+import types
 from unittest import mock
+
+import numpy as np
 
 import tilewright as tw
 from tilewright import interp, ir
+from tilewright.distributed.analyze import _MeshCloser
+from tilewright.distributed.program import fix_rank
+from tilewright.lower import host
+from tilewright.lower.buffers import Buffer, View
+from tilewright.ops.collectives import START
 
 _GROUPS = {}
 
@@ -31,36 +40,66 @@ def in_group(count, native, case, *args):
         return case(_GROUPS[count], *args)
 
 
+@contextlib.contextmanager
 def interpreted():
-    from tilewright.distributed.runtime import tensors as memory
-    from tilewright.distributed.runtime.machine import Piece
-    from tilewright.distributed.runtime.pieces import Compiler
+    """Each collective ends where it starts."""
+    from tilewright.ranks.exchange import Rank, merging
+    from tilewright.ranks.variants import Variant
 
-    def piece(self, function, bound, donated):
-        ir.verify(function)
-        values, count = (*function.body.params, *function.body.results), len(function.params)
+    def run(variant):
+        function = fix_rank(variant.workload.partitioned(variant.schedule), variant.devices.rank)
+        return functools.partial(interpret, _MeshCloser(variant.workload.function).run(function))
 
-        def run(tensors, dims):
-            arrays = [
-                memory.as_numpy(x, v.type.dtype) for x, v in zip(tensors, values, strict=True)
-            ]
-            if function.name == "merge":
-                arrays = [array.reshape(-1) for array in arrays]
-            sizes = dict(zip(function.dims, dims, strict=True))
-            results = interp.run(function, arrays[:count], sizes)
-            for array, result in zip(arrays[count:], results, strict=True):
-                assert array.shape == result.shape
-                array[...] = result
+    def merge(rank, op, dtype, terms, total):
+        interpret(
+            merging(op, dtype, len(terms)), [x.view(-1) for x in (*terms, total)], [total.numel()]
+        )
 
-        return Piece(run, (), {}, frozenset(), "", ())
+    code = types.SimpleNamespace(program=types.SimpleNamespace(aliases={}))
+    with (
+        mock.patch.multiple(Variant, run=property(run), code=code),
+        mock.patch.object(Rank, "merge", merge),
+    ):
+        yield
 
-    return mock.patch.object(Compiler, "piece", piece)
+
+def interpret(function, tensors, dims, communicate=None):
+    from tilewright.runtime.tensors import borrow
+
+    def start(op, node, operands, number):
+        target, source = (np.array(x, order="C") for x in operands)
+        dtype, attrs = node.result.type.dtype, node.attrs
+        views = [View.dense(Buffer(""), dtype, x.shape) for x in (source, target)]
+        views[1] = views[1].shifted([*map(number, attrs["offsets"])])
+        values, addresses = (
+            (*map(number, attrs["values"]),),
+            (source.ctypes.data, target.ctypes.data),
+        )
+        communicate(host.Start(attrs["collective"], *views, values, 0, None), {}, addresses, None)
+        communicate(host.Wait(views[1].buffer, views[0].buffer, None), {}, addresses, None)
+        return (target,)
+
+    def evaluate(op, node, operands, number):
+        return start(op, node, operands, number) if op is START else (operands[0],)
+
+    ir.verify(function)
+    values, count = (*function.body.params, *function.body.results), len(function.params)
+    arrays = [borrow(x, v.type.dtype.numpy) for x, v in zip(tensors, values, strict=True)]
+    with (
+        mock.patch.object(type(START), "evaluate", evaluate)
+        if communicate
+        else contextlib.nullcontext()
+    ):
+        results = interp.run(function, arrays[:count], dict(zip(function.dims, dims, strict=True)))
+    for array, result in zip(arrays[count:], results, strict=True):
+        assert array.shape == result.shape
+        array[...] = result
 
 
 def call(group, make, *arrays, batched=False, **options):
     """The results of the program that `make(ranks)` gives, and the bytes that this rank sent."""
     f = tw.compile(make(group.size()), devices=group, **options)
-    f._backend.is_batched = batched
+    f._rank.is_batched = batched
     return f(*arrays), f.sent_bytes
 
 

@@ -88,12 +88,12 @@ def run_cases(group, make, seeds):
             for at, s in enumerate(shapes)
         ]
         f = tw.compile(program, devices=group, overlap=seed % 3 + 1)
-        f._backend.is_batched = seed % 5 == 0
+        f._rank.is_batched = seed % 5 == 0
         ((shard, index, _),) = f.parts(*arrays)
         try:
             close(shard, expected(*arrays)[index], 1e-4)
         except AssertionError as error:
-            raise AssertionError(f"seed {seed}:\n{f.host}") from error
+            raise AssertionError(f"seed {seed}") from error
         sent.append(f.sent_bytes)
     return sent
 

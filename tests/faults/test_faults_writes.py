@@ -12,7 +12,6 @@ from numpy.testing import assert_array_equal
 
 import tilewright as tw
 from tilewright import DimVar, Mesh, Tensor, ceildiv, frontend, func, kernels, tf, tile
-from tilewright.distributed import program as devices
 from tilewright.ir import print_function
 from tilewright.schedule.trace import Trace
 
@@ -165,7 +164,7 @@ def test_devices_whose_windows_overlap_are_refused():
             return tf.insert_slice(x, x[m.d * 16 : m.d * 16 + 17] + m.d, (m.d * 16, 0))
 
     with pytest.raises(tw.ProgramError, match=f"{HERE}overlap"):
-        devices.build(frontend.trace(racing), 2, None)
+        tw.analyze(racing, stage="scheduled", devices=2)
 
 
 def test_overlap_at_some_sizes_or_strides_is_an_error_at_those(backend):

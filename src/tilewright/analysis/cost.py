@@ -84,7 +84,8 @@ def op_cost(node: Node, work: Work, mesh: MeshView, nest: Nest) -> OpCost:
         held = in_bytes(elements(type), type.dtype)
         add(Key("sent", axes[0].level), sym.ceildiv(held * passes * (group - 1), group))
     if work.transfer:
-        add(Key("sent", work.transfer.axis.level), nest.total(work.transfer.bytes).value)
+        each_sends = nest.total(work.transfer.bytes).value
+        add(Key("sent", work.transfer.axes[0].level), each_sends * mesh.units("gpu"))
     return OpCost(cost, reads, writes, max(work.precision, bound_unless(exact)))
 
 

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
 from tilewright.analysis.cost import Cost, Tally, bound_unless
 from tilewright.analysis.footprint import Footprints
 from tilewright.analysis.kernels import Kernel, Roofline, find_kernels, whole_ns
+from tilewright.analysis.lanes import Lanes
 from tilewright.analysis.liveness import Liveness
 from tilewright.analysis.processor import Processor
 from tilewright.analysis.sites import Frame, Site, build_frames
 from tilewright.analysis.timeline import Timeline
 from tilewright.ir import CALL, Function, TensorType
 from tilewright.ir.work import Precision
+from tilewright.ops.collectives import WAIT
 from tilewright.target import Target
 
 
@@ -101,9 +103,18 @@ class Figures:
         return Roofline(*map(sum, zip(*rooflines, strict=True)))
 
     @cached_property
+    def lanes(self) -> Lanes:
+        """For one rank's program."""
+        return Lanes(self.entry, self._timeline({}))
+
+    @cached_property
     def timeline(self) -> Timeline:
+        waits = any(site.node.op is WAIT for site in self.frames[0].sites)
+        return self._timeline(self.lanes.stalls if waits else {})
+
+    def _timeline(self, stalls: Mapping[Site, float]) -> Timeline:
         processor = None if self.target.is_gpu else Processor(self.target, self.kernels.values())
-        return Timeline(self.entry, self.kernels, self.target, processor)
+        return Timeline(self.entry, self.kernels, self.target, processor, stalls)
 
     @property
     def predicted_ns(self) -> int:

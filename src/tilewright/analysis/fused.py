@@ -23,9 +23,10 @@ def fused_ns(
     """One launch: the time until it starts, and from then on."""
     if cpu:
         return cpu.launch_ns, cpu.fused_ns(kernel, imbalance)
-    cost = {key: amount / kernel.launches for key, amount in kernel.cost.items()}
+    runs = kernel.launches * kernel.devices
+    cost = {key: amount / runs for key, amount in kernel.cost.items()}
     products = [site for site in kernel.sites if any(map(_is_matrix, site.price.cost))]
-    multiply = sum(_product_ns(site, target) for site in products) / kernel.launches
+    multiply = sum(_product_ns(site, target) for site in products) / runs
     others = rates.arithmetic_ns({k: n for k, n in cost.items() if not _is_matrix(k)}, target)
     is_chain = _is_chain(kernel, products)
     work = multiply + others * (target.get("model.chain_exposed_share", 1) if is_chain else 1)
@@ -34,7 +35,7 @@ def fused_ns(
     slack = max(occupancy.waves, imbalance) * target.units / kernel.blocks
     on_units = max(max(work, feed) * slack, traffic / target.get("cache.bandwidth") * NS)
     reads, writes = kernel.distinct_read, kernel.distinct_write
-    memory = rates.memory_ns(reads / kernel.launches, writes / kernel.launches, target)
+    memory = rates.memory_ns(reads / runs, writes / runs, target)
     launch = target.get("model.launch_ns")
     latency = target.get("gmem.latency_ns") if GMEM_READ in cost else 0.0
     if not products:

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 
 from tilewright.analysis.sites import Site
 from tilewright.ir import MESH, READ_INDEX, Value
+from tilewright.ops.collectives import START
 from tilewright.sym import Var
 
 LANES = ("copy", "compute", "link")
@@ -83,7 +84,10 @@ def arrange(params: tuple[Value, ...], items: list[tuple[Site, Step | None]]) ->
         if not carried.isdisjoint(inputs):
             carried.update(outputs)
             plan.waits_for_carry |= bool(step and step.loads)
-        if step:
+        if step and node.op is START:  # it holds nothing up: its `wait` does
+            step.start = max(map(_time, (after, *free.values())))
+            plan.steps.append(step)
+        elif step:
             lanes = LANES if step.parts else tuple(step.busy)
             low, high = _units(site)
             for (lane, first, last), until in free.items():
@@ -100,7 +104,7 @@ def arrange(params: tuple[Value, ...], items: list[tuple[Site, Step | None]]) ->
             plan.steps.append(step)
             after = (step.end, step)
         ready.update(dict.fromkeys(outputs, after))
-    last_step = max(plan.steps, key=lambda step: step.end, default=None)
+    last_step = max(cause, key=lambda step: step.end, default=None)
     moment = plan.span = last_step.end if last_step else 0.0
     plan.busy = {lane: min(ns, plan.span) for lane, ns in plan.busy.items()}
     while last_step and moment:

@@ -60,7 +60,7 @@ def link_ns(sent: float, site: Site, target: Target) -> float:
     if not sent:
         return 0.0
     own = site.work.transfer
-    axes, passes = ([own.axis], own.passes) if own else exchanged_along(site.node, "gpu")
+    axes, passes = (own.axes, own.passes) if own else exchanged_along(site.node, "gpu")
     return collective_ns(sent, passes, way_between(axes, target), target)
 
 

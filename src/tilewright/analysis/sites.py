@@ -106,6 +106,8 @@ class Site:
         node = self.node
         if node.op is CALL:
             return str(node.attrs["callee"].name)
+        if "collective" in node.attrs:
+            return str(node.attrs["collective"].kind)
         if "dispatch" in node.attrs:
             return str(node.attrs["dispatch"].name)
         return f"for {node.attrs['var'].name}" if node.op is LOOP else node.op.name

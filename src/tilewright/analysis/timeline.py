@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Mapping
 from typing import NamedTuple
 
 from tilewright import sym
@@ -43,8 +44,15 @@ class Timing(NamedTuple):
 
 class Timeline:
     def __init__(
-        self, entry: Body, kernels: dict[Site, Kernel], target: Target, cpu: Processor | None
+        self,
+        entry: Body,
+        kernels: dict[Site, Kernel],
+        target: Target,
+        cpu: Processor | None,
+        stalls: Mapping[Site, float] = {},
     ) -> None:
+        """`stalls` has the mean time of each wait for a collective."""
+        self.stalls = stalls
         self.target = target
         self.cpu = cpu
         self.kernels = kernels
@@ -75,6 +83,8 @@ class Timeline:
         return self.plans[body]
 
     def _step(self, site: Site) -> Step | None:
+        if ns := self.stalls.get(site):
+            return Step("op", site, ns, {"compute": ns})
         if site.kernel is site:
             return self._launch(self.kernels[site]) if site in self.kernels else None
         if site.inner:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import abc
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple
+from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeAlias
 
 from tilewright.errors import ArgumentError, choose_from
 from tilewright.ir import Function
@@ -24,11 +24,13 @@ from tilewright.schedule.packing import fold_packing
 from tilewright.schedule.shared_operands import stack_rows
 from tilewright.schedule.simplify import simplify
 from tilewright.schedule.strategy import STRATEGIES
+from tilewright.sym import Var
 from tilewright.target import Target
 
 if TYPE_CHECKING:
     from tilewright.backends.abi.wrapper import Sources
     from tilewright.cost.writer import WorkWriter
+    from tilewright.distributed.options import Devices
     from tilewright.runtime.arrays import Kind
     from tilewright.runtime.call import Runnable
 
@@ -55,6 +57,8 @@ class Options:
     donated: frozenset[int] = frozenset()
     """Both are positions of parameters."""
     matmul_strategy: str | None = None
+    devices: Devices | None = None
+    """Without them, one device runs all of the program."""
 
     def __post_init__(self) -> None:
         if (strategy := self.matmul_strategy) not in (None, *STRATEGIES):
@@ -85,6 +89,15 @@ class Code:
     @property
     def launches(self) -> tuple[host.Launch, ...]:
         return host.launches(self.program.body)
+
+
+Communicate: TypeAlias = Callable[
+    [host.Start | host.Wait, Mapping[Var, int], Sequence[int], object], None
+]
+"""Carries out a statement. It gets the values of the variables, the addresses of the statement's
+buffers, and an object that keeps the call's temporaries alive."""
+RankProgram: TypeAlias = Callable[[Sequence[Any], tuple[int, ...], Communicate], None]
+"""Takes a dense PyTorch tensor for each argument and each result, and the dimensions."""
 
 
 class Loaded(NamedTuple):
@@ -165,16 +178,18 @@ class Backend(abc.ABC):
 
     def on_tensors(
         self, code: Any, function: Function, weights: Mapping[int, Any], donated: frozenset[int]
-    ) -> Callable[[Sequence[Any], tuple[int, ...]], None]:
-        """For a rank: takes a dense PyTorch tensor for each argument and result, and the dims."""
+    ) -> RankProgram:
+        """As `load`, for one of several devices."""
         raise NotImplementedError
 
-    def work(self, function: Function, program: host.HostProgram) -> Function:
-        """`program`, which is `function` lowered, in the form that the analyses take."""
+    def work(self, function: Function, program: host.HostProgram, devices: int = 1) -> Function:
+        """`program`, which is `function` lowered, in the form that the analyses take. Each of
+        the `devices` runs it."""
         from tilewright.cost.writer import WorkWriter
 
         writer = WorkWriter(function, program, self.workspace_bytes(program))
-        writer.statements(program.body, lambda launch: self.describe(launch, writer))
+        with writer.on_each(devices):
+            writer.statements(program.body, lambda launch: self.describe(launch, writer))
         return writer.finish((Topology("cta", self.target.units),) * self.target.is_gpu)
 
     def describe(self, launch: host.Launch, writer: WorkWriter) -> None:

@@ -81,6 +81,7 @@ def run(args: argparse.Namespace) -> int:
     pictures.check_paths(args, inputs)
     sweep = [options.with_devices(args, program, dims) for dims in sweep]
     chosen = {name: getattr(args, name) for name in _AS_IN_COMPILE}
+    chosen |= {"devices": args.devices, "overlap": options.overlap(args)}
     if args.weights:
         function = frontend.trace(program, sweep[0])
         arrays, files = options.weights(args, function)

@@ -20,7 +20,7 @@ from tilewright.lazy import Array
 from tilewright.runtime.nested import flattened
 
 if TYPE_CHECKING:
-    from tilewright.distributed.runtime.sharded import Sharded
+    from tilewright.ranks.sharded import Sharded
 
 _FEWEST_SAMPLES = 3
 

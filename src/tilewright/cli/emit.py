@@ -19,7 +19,7 @@ HELP = "print the generated C, CUDA, PTX or SASS, or the IR after any pass"
 
 _FIRST, _EVERY = "frontend", "all"
 _FORMATS = ("source", "plan", "ptx", "sass", "cubin", "resources", "schedule")
-_SUFFIXES = {".ptx": "ptx", ".sass": "sass", ".cubin": "cubin"}
+_SUFFIXES = {".c": "source", ".cu": "source", ".ptx": "ptx", ".sass": "sass", ".cubin": "cubin"}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--format",
         choices=_FORMATS,
         help="what to give; all but `source` and `schedule` are for a GPU (default: by the "
-        "output's suffix, or else `source`)",
+        "output's suffix, or else `source`; with --devices, the first rank's host program)",
     )
     parser.add_argument(
         "--after",
@@ -63,10 +63,6 @@ def run(args: argparse.Namespace) -> int:
         raise UsageError("`emit` takes one size for each --dim", help="run it once for each size")
     if args.json not in (None, "-") and args.output != "-":
         raise UsageError("--json and --output both name a file", help="give one path")
-    if args.devices:
-        from tilewright.cli import devices_emit
-
-        return devices_emit.emit(args, dims)
 
     from tilewright import pipeline
     from tilewright.tuning.lookup import under_schedule
@@ -76,6 +72,8 @@ def run(args: argparse.Namespace) -> int:
     function, backend = workload.function, workload.backend
     passes = [_FIRST, *pipeline.pass_names(function, workload.options)]
     wanted = [name for names in args.after for name in names.split(",")]
+    if args.devices and not (wanted or args.dispatches or args.steps or _asked_format(args)):
+        wanted = passes[-1:]
     for name in wanted:
         if name not in (*passes, _EVERY):
             raise UsageError(
@@ -88,7 +86,8 @@ def run(args: argparse.Namespace) -> int:
             stages[name] = pipeline.print_stage(result, with_source=not args.no_source)
 
     observe(_FIRST, function)
-    fields: dict[str, object] = {"function": function.name, "dims": dims, "passes": passes}
+    sizes = dict(workload.traced.dims) if args.devices else dims
+    fields: dict[str, object] = {"function": function.name, "dims": sizes, "passes": passes}
     content: str | bytes = "".join(f"{name}\n" for name in passes)
     if args.steps or format == "schedule":
         from tilewright.cli import replay
@@ -120,6 +119,10 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
+def _asked_format(args: argparse.Namespace) -> str | None:
+    return args.format or _SUFFIXES.get(os.path.splitext(args.output)[1].lower())
+
+
 def _format(args: argparse.Namespace, backend: Backend) -> str:
     shows_ir = args.after or args.passes
     if args.format and shows_ir:
@@ -132,8 +135,7 @@ def _format(args: argparse.Namespace, backend: Backend) -> str:
                 "--dispatches is a listing of its own", help="leave out one or the other"
             )
         return "source"
-    by_name = None if shows_ir else _SUFFIXES.get(os.path.splitext(args.output)[1].lower())
-    format: str = args.format or by_name or "source"
+    format = "source" if shows_ir else _asked_format(args) or "source"
     if format not in ("source", "schedule", *backend.formats):
         raise UsageError(
             f"the format `{format}` is for a GPU", help="add one, as in --target nvidia.a100_sxm"

@@ -33,6 +33,11 @@ def run(args: argparse.Namespace) -> int:
     dims, *more = common.each_dims(args)
     if more:
         raise UsageError("`export` takes one size for each --dim", help="leave the size open")
+    if args.devices:
+        raise UsageError(
+            "a program cannot be exported for several devices: its collectives need PyTorch",
+            help="leave out --devices, and the library runs all of the program on one device",
+        )
     if args.name is not None and not re.fullmatch(
         r"(?!(?:tw|abi)(?:_|$))[A-Za-z]\w*", args.name, re.ASCII
     ):

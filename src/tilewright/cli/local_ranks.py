@@ -21,12 +21,12 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from tilewright.distributed.options import require_torch
-from tilewright.distributed.runtime.failures import RankFailure, describe
 from tilewright.errors import ExecutionError, InternalError, TilewrightError
+from tilewright.ranks.failures import RankFailure, describe
 
 GRACE_SECONDS = 2.0
 """How long the other ranks get to stop by themselves, once one has failed."""
-IMPORTED_ONCE = ["tilewright.distributed.runtime.sharded"]
+IMPORTED_ONCE = ["tilewright.ranks.sharded"]
 """By the process that the ranks are forked from, which ends with this one."""
 _KILLED = "if nobody killed it, the system may have run out of memory"
 

@@ -80,7 +80,7 @@ def add_compile(parser: argparse.ArgumentParser, *, is_scheduled: bool = True) -
         "--devices",
         type=positive,
         metavar="N",
-        help="run the program's `gpu` level on N processes of this machine",
+        help="the size of the program's `gpu` level; each device runs as a local process",
     )
     parser.add_argument(
         "--chunks",
@@ -185,10 +185,16 @@ def workload(args: argparse.Namespace, dims: Mapping[str, int]) -> tuple[Workloa
 
     chosen = backend(args, runs=False)
     program, source = load_program(args)
+    dims = with_devices(args, program, dict(dims))
+    if args.devices and not args.threads:
+        chosen = chosen.shared_by(args.devices)
     function = frontend.trace(program, dims)
     arrays, files = weights(args, function)
     names = [param.name for param in function.params if param.is_const]
-    made = prepare(program, chosen, dims, arrays, args.donate, args.matmul_strategy, bound=names)
+    given = (dims, arrays, args.donate, args.matmul_strategy)
+    made = prepare(
+        program, chosen, *given, bound=names, devices=args.devices, overlap=overlap(args)
+    )
     warn_about(made.function)
     return made, [source, *files, *map(Path, filter(None, [args.schedule]))]
 

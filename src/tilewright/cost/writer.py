@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -30,6 +30,7 @@ from tilewright.ir import (
 from tilewright.layout import MeshAxis, MeshView, Topology, varying_axes
 from tilewright.lower import host
 from tilewright.lower.buffers import Buffer, Guard, View
+from tilewright.ops.collectives import START, WAIT
 from tilewright.sym import Int, Var, VarKind
 from tilewright.sym.bounds import known_divisor
 from tilewright.sym.sums import Range
@@ -68,13 +69,17 @@ class WorkWriter:
         """Each buffer as a value, until it is written: reads of one value are re-reads."""
         self.results = tuple(self.add(BUFFER, (), self.types[x], x.name) for x in outputs)
         self.workspace = self.add(WORKSPACE, (), _bytes(workspace), "workspace")
+        targets = (x.target for x in host.walk(program.body) if isinstance(x, host.Wait))
+        self.inboxes = {x: self.add(BUFFER, (), _bytes(0), x.name) for x in dict.fromkeys(targets)}
+        """What links a `start` to its `wait`."""
+        self.levels: tuple[Topology, ...] = ()
         self.private: set[Buffer] = set()
         """The temporaries that stay in one core's cache."""
 
     def finish(self, topologies: tuple[Topology, ...] = ()) -> Function:
         self.release(self.workspace)
         body = Region(self.params, tuple(self.nodes), self.results)
-        return replace(self.function, body=body, topologies=topologies)
+        return replace(self.function, body=body, topologies=(*self.levels, *topologies))
 
     def add(
         self, op: Op, operands: Sequence[Value], type: TensorType, name: str = "", **attrs: Any
@@ -123,6 +128,15 @@ class WorkWriter:
                         self.statements(arm, describe)
             elif isinstance(statement, host.Read):
                 self.read_index(statement.var)
+            elif isinstance(statement, host.Start):
+                inbox = self.inboxes[statement.target.buffer]
+                self.at(statement.span)
+                own, sent = statement.collective, self.own(statement.sent)
+                self.add(START, [inbox], inbox.type, own.kind.value, collective=own, sent=sent)
+            elif isinstance(statement, host.Wait):
+                inbox = self.inboxes[statement.target]
+                self.nodes.append(Node(WAIT, [inbox], {}, (), (), statement.span))
+                self.forget([statement.target])
 
     def _launch(self, launch: host.Launch, describe: Callable[[host.Launch], None]) -> None:
         outer, pairs = self.bindings, launch.renaming.items()
@@ -141,6 +155,12 @@ class WorkWriter:
         regions = [Region((), tuple(self.nodes), ()), *[Region((), (), ())] * empty_arms]
         self.nodes, self.contents, self.span = outer, self.contents.parents, span
         outer.append(Node(op, (), attrs, (), regions, span))
+
+    def on_each(self, devices: int) -> AbstractContextManager[None]:
+        if devices == 1:
+            return nullcontext()
+        self.levels = (Topology("gpu", devices),)
+        return self._region(MESH, {"mesh": MeshView((MeshAxis.of("rank", "gpu", devices, 1),))})
 
     @contextmanager
     def loop(self, over: Range, writes: Iterable[Buffer] = ()) -> Iterator[None]:

@@ -1,42 +1,104 @@
-"""The analysis of a program's host program, where it has a `gpu` level."""
+"""The `devices` section of an analysis: the collectives, and the time and memory of the first
+device, which has the largest shards."""
 
 from __future__ import annotations
 
 import functools
+import itertools
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
-from tilewright.analysis.figures import Devices
-from tilewright.distributed.cost import device_report
-from tilewright.distributed.options import chunking
+from tilewright import sym
+from tilewright.analysis.advice import label
+from tilewright.analysis.figures import Devices, Figures
+from tilewright.analysis.links import way_between
+from tilewright.analysis.spans import Record, place, tidy
+from tilewright.distributed import options
+from tilewright.distributed.mesh import inner_axes
 from tilewright.distributed.partition import held_params
-from tilewright.distributed.program import build
+from tilewright.distributed.program import fix_rank, passes
+from tilewright.distributed.traffic import group_size, traffic
 from tilewright.errors import ProgramError
-from tilewright.ir import Function, TensorType
-from tilewright.layout import Layout, Split
+from tilewright.ir import MESH, Function, Node, Region, TensorType
+from tilewright.ir.rewrite import Rewriter
+from tilewright.layout import LEVELS, Layout, MeshView, Split
+from tilewright.ops.collectives import START, communicates
 from tilewright.schedule.inline import inline
 from tilewright.target import Target
 
 
-def analyze_devices(function: Function, count: int, target: Target, stage: str) -> Devices:
-    def priced(call: Function) -> Function:
-        if stage == "written":
-            return call
-        from tilewright import backends, pipeline
-        from tilewright.backends.base import Options
-
-        backend = backends.for_target(target, backends.Settings())
-        return backend.work(call, pipeline.run(call, Options(backend)))
+def as_written(function: Function, devices: options.Devices, target: Target) -> Devices:
+    """Each op of the first device's program is priced alone."""
 
     @functools.cache
-    def report() -> dict[str, Any]:
+    def report() -> Record:
         try:
-            program = build(function, count, chunking(True, target.is_gpu))
-            return device_report(program, target, priced)
+            partitioned = function
+            for step in passes(devices).values():
+                partitioned = step(partitioned)
+            own = _MeshCloser(function).run(fix_rank(partitioned, 0))
+            return _report(partitioned, Figures(own, target), devices.count)
         except ProgramError as error:
-            return {"count": count, "refused": f"{error.span}: {error.message}"}
+            return {"count": devices.count, "refused": f"{error.span}: {error.message}"}
 
     return Devices(_as_held(function), report)
+
+
+def as_scheduled(partitioned: Function, work: Function, count: int, target: Target) -> Devices:
+    """`work` states that of the first device's kernels."""
+    report = functools.cache(lambda: _report(partitioned, Figures(work, target), count))
+    return Devices([param.type for param in work.body.params], report)
+
+
+def _report(partitioned: Function, figures: Figures, count: int) -> Record:
+    lanes, scope, target = figures.lanes, figures.liveness.entry, figures.target
+    rows: dict[tuple[object, ...], Record] = {}
+    is_exact, received = True, {"name": "(received)", "type": "", **place(None), "bytes": 0}
+    for node, runs, sent_bytes, exact in traffic(partitioned.body, count):
+        kind, axes = node.attrs["kind"], node.attrs["axes"]
+        row = rows.setdefault(
+            (node.span, kind, axes),
+            {"kind": kind.value, **place(node.span), "axes": [axis.name for axis in axes]}
+            | {"group": group_size(node), "over": way_between(axes, target).name}
+            | {"runs": 0, "sent_bytes": 0, "ns": 0},
+        )
+        row["runs"] = tidy(row["runs"] + runs)
+        row["sent_bytes"] += sent_bytes
+        is_exact &= exact
+    for site, ns in lanes.busy.items():
+        if (node := site.node).op is START:
+            own = node.attrs["collective"]
+            row = rows[node.span, own.kind, own.axes]
+            row["ns"] = tidy(row["ns"] + ns)
+            terms = sym.upper_bound(node.attrs["sent"]) // own.kind.passes if own.combine else 0
+            if terms > received["bytes"]:
+                received |= {"bytes": terms, **place(node.span)}
+    tiles = [
+        {"name": label(x.value), "type": str(x.value.type), **place(x.span), "bytes": x.bytes}
+        for x in (scope.peak_tiles("gmem") if figures.peak_bytes["gmem"] else ())
+    ]
+    link = sum(ns for site, ns in lanes.busy.items() if site.node.op is START)
+    exposed = round(min(link, sum(lanes.busy.values()) - link))
+    return {
+        "count": count,
+        "collectives": [*rows.values()],
+        "sent_bytes": sum(row["sent_bytes"] for row in rows.values()),
+        "precision": "exact" if is_exact else "upper_bound",
+        "argument_bytes": scope.persistent.get("gmem", 0),
+        "peak_bytes": figures.peak_bytes["gmem"] + received["bytes"],
+        "tiles": sorted((x for x in (*tiles, received) if x["bytes"]), key=lambda x: -x["bytes"]),
+        "capacity_bytes": target.capacity("gmem"),
+        "compute_ns": figures.predicted_ns - exposed,
+        "communication_ns": round(link),
+        "exposed_ns": exposed,
+        "hidden_ns": round(link) - exposed,
+        "predicted_ns": figures.predicted_ns,
+        "timeline": [
+            {"lane": lane, "name": site.name, **place(site.node.span)}
+            | {"start_ns": tidy(start), "end_ns": tidy(end)}
+            for lane, site, start, end in lanes.intervals
+        ],
+    }
 
 
 def _as_held(function: Function) -> list[TensorType]:
@@ -47,3 +109,39 @@ def _as_held(function: Function) -> list[TensorType]:
         return types
     layouts = (Layout(tuple(Split(cut.axis, cut.dim) for cut in own.cuts)) for own in held)
     return [replace(type, layout=layout) for type, layout in zip(types, layouts, strict=True)]
+
+
+class _MeshCloser(Rewriter):
+    """Puts the work between collectives back into the meshes of blocks and threads that it uses,
+    since the analyses take a mesh for a kernel."""
+
+    def __init__(self, written: Function) -> None:
+        super().__init__()
+        views = (node.attrs["mesh"].axes for node in written.walk() if node.op is MESH)
+        inner = dict.fromkeys(tuple(x for x in axes if inner_axes([x])) for axes in views)
+        meshes = map(MeshView, filter(None, inner))
+        self.meshes = sorted(meshes, key=lambda mesh: LEVELS.index(mesh.levels[0]))
+
+    def nodes(self, region: Region) -> None:
+        end = 0
+        for talks, group in itertools.groupby(region.nodes, communicates):
+            end += len(nodes := tuple(group))
+            every = [] if talks else [*Region((), nodes, ()).walk()]
+            splits = (s.axis for node in every for x in node.results for s in x.type.layout.splits)
+            used = inner_axes(splits).union(*(node.axes for node in every))
+            self.enclosed(nodes, [x for x in self.meshes if used & set(x.axes)], region, end)
+
+    def enclosed(
+        self, nodes: Sequence[Node], meshes: Sequence[MeshView], region: Region, end: int
+    ) -> None:
+        if not meshes:
+            for node in nodes:
+                self.visit(node)
+            return
+        kept = [x for node in nodes for x in node.results if region.last_uses.get(x, 0) >= end]
+        with self.b.region() as scope:
+            self.enclosed(nodes, meshes[1:], region, end)
+            body = scope.close(self.lookup(kept))
+        self.b.span = nodes[0].span
+        mesh = self.b.append(MESH, (), {"mesh": meshes[0]}, [x.type for x in kept], [body])
+        self.new.update(zip(kept, mesh.results, strict=True))

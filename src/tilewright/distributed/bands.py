@@ -11,9 +11,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tilewright import sym
-from tilewright.distributed.host import COLLECTIVE, Kind, fills_new_tensor
 from tilewright.ir import READ_INDEX, Node, Region, Storage, Value
 from tilewright.layout import Layout, MeshAxis
+from tilewright.ops.collectives import COLLECTIVE, Kind, fills_new_tensor
 from tilewright.ops.matmul import MATMUL
 from tilewright.ops.slicing import INSERT
 from tilewright.sym import Int

@@ -14,8 +14,8 @@ from typing import NamedTuple
 from tilewright import sym
 from tilewright.distributed.bands import Band, bands_at, dependents, operand_dims, worth
 from tilewright.distributed.emitter import Emitter
-from tilewright.distributed.host import COLLECTIVE
 from tilewright.ir import Function, Node, Region, TensorType, Value
+from tilewright.ops.collectives import COLLECTIVE
 from tilewright.ops.composite import repeat
 from tilewright.ops.generate import FILL
 from tilewright.ops.slicing import INSERT

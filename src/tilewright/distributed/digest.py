@@ -6,16 +6,15 @@ import hashlib
 import zlib
 
 from tilewright import sym
-from tilewright.distributed.host import START
-from tilewright.distributed.program import DeviceProgram
 from tilewright.ir import Function, TensorType
+from tilewright.ops.collectives import START
 from tilewright.schedule.inline import inline
 
 
-def digest(program: DeviceProgram) -> str:
+def digest(function: Function, partitioned: Function) -> str:
     """Of what it computes, and of the collectives that it makes for that."""
-    body = inline(program.function).body
-    nodes = [*body.walk(), *(node for node in program.host.body.walk() if node.op is START)]
+    body = inline(function).body
+    nodes = [*body.walk(), *(node for node in partitioned.body.walk() if node.op is START)]
     numbers = {value: at for at, value in enumerate(body.params)}
     hashed = hashlib.sha256()
     for node in nodes:

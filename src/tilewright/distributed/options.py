@@ -1,19 +1,33 @@
-"""How a program is traced and chunked for a number of devices."""
+"""The options of a program on several devices, and the sizes at which it is traced for them."""
 
 from __future__ import annotations
 
 import importlib.util
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from tilewright import frontend, sym
 from tilewright.distributed.chunks import Chunking
 from tilewright.distributed.mesh import declared_count
+from tilewright.distributed.shards import Sharding
 from tilewright.errors import ArgumentError, ToolchainError
 from tilewright.ir import Function
+from tilewright.schedule.cuts import Cuts
 
 _ON_CPU, _ON_GPU = Chunking(None, 128, 10**8), Chunking(None, 1024, 2 * 10**10)
 """A smaller chunk no longer keeps the device busy, or is over before its messages have started."""
+
+
+class Devices(NamedTuple):
+    """Which rank's program to make."""
+
+    count: int  # type: ignore[assignment]
+    chunking: Chunking | None = None
+    """With None, nothing is done while a collective is under way."""
+    rank: int = 0
+    params: tuple[Sharding, ...] = ()
+    results: tuple[Cuts, ...] = ()
+    """How the arguments come and the results go, if not as the program places them."""
 
 
 def require_torch() -> None:
@@ -37,15 +51,17 @@ def chunking(overlap: object, on_gpu: bool) -> Chunking | None:
 
 def sized_for(program: Any, dims: Mapping[str, int] | None, count: int) -> dict[str, int]:
     """`dims`, and the number of devices too if the program leaves that to a dimension."""
+    if type(count) is not int or count < 1:
+        raise ArgumentError(f"`devices` cannot be {count!r}", help="pass a number of devices")
     function = frontend.trace(program, dims)
     units, sizes = declared_count(function), dict(dims or {})
     if isinstance(units, sym.Var):
         return sizes | {units.name: count}
-    check_count(function, count)
+    _check_count(function, count)
     return sizes
 
 
-def check_count(function: Function, count: int) -> None:
+def _check_count(function: Function, count: int) -> None:
     units = declared_count(function)
     if units == 0:
         raise ArgumentError(

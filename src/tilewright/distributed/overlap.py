@@ -1,23 +1,35 @@
 """Turns each collective into a start and a wait, with as much work between them as is safe.
 
 In a loop, a trip starts the collective that the next one reads, and leaves the one that writes its
-own results to end during the next.
+own results to end during the next. The loop carries the memory that is in flight between trips: a
+tensor of *slots*. Where one trip works on it while another's is in flight, they take two in turn.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 
 from tilewright import sym
 from tilewright.distributed.emitter import Emitter
-from tilewright.distributed.host import COLLECTIVE, START, WAIT, communicates, fills_new_tensor
 from tilewright.distributed.substitute import Substituter
-from tilewright.ir import BRANCH, LOOP, READ_INDEX, REQUIRE, Function, Node, Region, Value
+from tilewright.ir import (
+    BRANCH,
+    LOOP,
+    READ_INDEX,
+    REQUIRE,
+    Function,
+    Node,
+    Region,
+    TensorType,
+    Value,
+    trip_count,
+)
+from tilewright.ops.collectives import COLLECTIVE, START, WAIT, communicates, fills_new_tensor
 from tilewright.ops.elementwise import Elementwise
-from tilewright.ops.generate import Generator
+from tilewright.ops.generate import EMPTY, Generator
 from tilewright.ops.slicing import INSERT
 from tilewright.ops.views import PERMUTE
+from tilewright.ops.writes import writes_to
 from tilewright.schedule.prune import prune
 from tilewright.sym import Int
 
@@ -82,6 +94,16 @@ def _drained(body: Region) -> dict[Node, int]:
     }
 
 
+def _is_stacked(value: Value, body: Region) -> bool:
+    """Whether an inner loop makes it by one insert a trip, for one reader."""
+    loop = value.node
+    if not loop or loop not in body.nodes or loop.op is not LOOP or body.use_counts[value] > 1:
+        return False
+    last = loop.regions[0].results[at := loop.results.index(value)].node
+    is_plain = last is not None and not last.attrs.get("shared") and not communicates(loop)
+    return is_plain and writes_to(loop, at) == [last]
+
+
 def _prefetched(body: Region) -> dict[Node, list[Node]]:
     """The collectives that can start a trip early, each with the cheap nodes that it needs."""
     needs: dict[Value, dict[Node, None]] = {}
@@ -108,60 +130,115 @@ class _Pipeliner(Emitter):
             return super().rewrite(node, operands)
         (body,), var, step = node.regions, node.attrs["var"], node.attrs["step"]
         drained, early = _drained(body), _prefetched(body)
-        first = [self.fetch(node, *each, node.attrs["start"]) for each in early.items()]
-        params = [Value(x.type, x.name) for x in (*body.params, *first)]
-        arrived = dict(zip(early, params[len(operands) :], strict=True))
+        turn = sym.mod(trip_count(node.attrs["start"], var, step), 2)
+        inits = [*operands]
+        places = {}
+        """The position of each collective's first carry."""
+        for inner in (each for each in body.nodes if each in early or each in drained):
+            self.b.span, places[inner] = inner.span, len(inits)
+            if inner in early:
+                blanks = self.slots(inner.result, 2), self.slots(inner.operands[1], 1)
+                inits += self.fetch(node, inner, early[inner], node.attrs["start"], 0, *blanks)
+            else:
+                inits.append(self.slots(inner.operands[1], 2))
+        stacked = {x.operands[1].node: x for x in drained if _is_stacked(x.operands[1], body)}
+        params = [Value(x.type, x.name) for x in (*body.params, *inits[len(operands) :])]
         with self.b.region(params) as scope:
             self.new.update(zip(body.params, params, strict=False))
-            following = []
+            carries: list[Value] = []
             for inner in body.nodes:
                 self.b.span = inner.span
                 if inner in early:
-                    following.append(self.fetch(node, inner, early[inner], var + step))
-                    chunk = self.emit(WAIT, arrived[inner])
-                    self.bind(inner, [self.window(chunk, inner.result.type)])
+                    inbox, outbox = params[places[inner] :][:2]
+                    ready = self.emit(WAIT, inbox, outbox), outbox
+                    carries += self.fetch(node, inner, early[inner], var + step, 1 - turn, *ready)
+                    self.bind(inner, [self.taken(carries[-2], turn, inner.result.type)])
+                elif reader := stacked.get(inner):
+                    self.stack_in_slot(reader.operands[1], params[places[reader]], turn)
                 elif inner in drained:
-                    target, source = self.lookup(inner.operands)
-                    target = self.emit(WAIT, target)
+                    target, outbox = self.lookup(inner.operands)
+                    if inner not in stacked.values():
+                        outbox = self.put(params[places[inner]], turn, outbox)
+                    carries.append(outbox)
+                    target = self.emit(WAIT, target, outbox)
+                    source = self.taken(outbox, turn, inner.operands[1].type)
                     self.bind(inner, [self.emit(START, target, source, **inner.attrs)])
                 else:
                     self.visit(inner)
-            region = scope.close([*self.lookup(body.results), *following])
-        types = [param.type for param in params]
-        loop = self.b.append(LOOP, [*operands, *first], node.attrs, types, [region])
+            region = scope.close([*self.lookup(body.results), *carries])
+        self.b.span = node.span
+        loop = self.b.append(LOOP, inits, node.attrs, [param.type for param in params], [region])
         results = [*loop.results[: len(operands)]]
-        for inner, at in drained.items():
+        for inner, at in places.items():
             self.b.span = inner.span
-            results[at] = self.emit(WAIT, results[at])
+            if inner in early:  # the last trip starts none, and this shows it to the verifier
+                self.emit(WAIT, *loop.results[at:][:2])
+            else:
+                results[drained[inner]] = self.emit(WAIT, results[drained[inner]], loop.results[at])
         return results
 
-    def fetch(self, loop: Node, collective: Node, needs: Sequence[Node], index: Int) -> Value:
-        """Starts the collective of the trip `index`, if there is one."""
-        var, stop, step = (loop.attrs[key] for key in ("var", "stop", "step"))
-        type = collective.result.type
-        pairs = zip(type.shape, type.extents, strict=True)
-        room = tuple(size if var in sym.free_vars([valid]) else valid for size, valid in pairs)
-        self.b.span = collective.span
-        blank = self.empty(replace(type, extents=room))
-        blank.name = collective.result.name
+    def slots(self, like: Value, count: int) -> Value:
+        blank = self.empty(TensorType.whole(like.type.dtype, (count, *like.type.stored_shape)))
+        blank.name = like.name
+        return blank
 
-        def start(target: Value) -> Value:
+    def put(self, slots: Value, at: Int, x: Value, offsets: Sequence[Int] = ()) -> Value:
+        entry = self.emit(PERMUTE, x, dims=(None, *range(x.type.rank)))
+        return self.emit(INSERT, slots, entry, offsets=(at, *(offsets or [0] * x.type.rank)))
+
+    def stack_in_slot(self, stack: Value, slots: Value, turn: Int) -> None:
+        """Copies the loop that makes `stack`, so that it writes a slot and gives all the slots."""
+        loop = stack.node
+        assert loop is not None
+        (body,), at, inits = loop.regions, loop.results.index(stack), self.lookup(loop.operands)
+        is_empty = (blank := inits[at].node) and blank.op is EMPTY
+        inits[at] = slots if is_empty else self.put(slots, turn, inits[at])
+        types = [x.type for x in (*loop.results[:at], slots, *loop.results[at + 1 :])]
+        with self.b.region([*map(Value, types)]) as scope:
+            self.new.update(zip(body.params, scope.params, strict=True))
+            for node in body.nodes:
+                if node is body.results[at].node:
+                    target, update = self.lookup(node.operands)
+                    self.bind(node, [self.put(target, turn, update, node.attrs["offsets"])])
+                else:
+                    self.visit(node)
+            region = scope.close(self.lookup(body.results))
+        self.bind(loop, self.b.append(LOOP, inits, loop.attrs, types, [region]).results)
+
+    def slot(self, slots: Value, at: Int, like: TensorType) -> Value:
+        return self.window(slots, like.taking((None, *range(like.rank))), (at, *[0] * like.rank))
+
+    def taken(self, slots: Value, at: Int, like: TensorType) -> Value:
+        return self.emit(PERMUTE, self.slot(slots, at, like), dims=tuple(range(1, like.rank + 1)))
+
+    def fetch(
+        self, loop: Node, node: Node, needs: Sequence[Node], index: Int, turn: Int, *boxes: Value
+    ) -> Sequence[Value]:
+        """Starts the collective of the trip `index`, if there is one, from the second of `boxes`
+        into a slot of the first. Gives both back."""
+        var, stop, step = (loop.attrs[key] for key in ("var", "stop", "step"))
+
+        def start(inbox: Value, outbox: Value) -> Sequence[Value]:
             copier = Substituter(self.b, {var: index})
             copier.new = {x: self.new[x] for x in loop.captures if x in self.new}
-            for node in needs:
-                copier.visit(node)
-            self.b.span = collective.span
-            attrs = {key: copier.changed(item) for key, item in collective.attrs.items()}
-            return self.emit(START, target, *copier.lookup(collective.operands[1:]), **attrs)
+            for needed in needs:
+                copier.visit(needed)
+            self.b.span = node.span
+            attrs = {key: copier.changed(item) for key, item in node.attrs.items()}
+            for key, first in (("held", 0), ("wanted", 0), ("size", 1), ("offsets", turn)):
+                attrs[key] = (first, *attrs[key])
+            (source,) = copier.lookup(node.operands[1:])
+            outbox = self.put(outbox, 0, source)
+            return self.emit(START, inbox, self.slot(outbox, 0, source.type), **attrs), outbox
 
         exists = sym.less(index, stop) if sym.lower_bound(step) > 0 else sym.less(stop, index)
         if exists == 1:
-            return start(blank)
-        arms = []
-        for arm in (start, lambda target: target):
-            with self.b.region([Value(blank.type)]) as scope:
-                arms.append(scope.close([arm(scope.params[0])]))
-        return self.b.append(BRANCH, [blank], {"condition": exists}, [blank.type], arms).result
+            return start(*boxes)
+        arms, types = [], [x.type for x in boxes]
+        for arm in (start, lambda *same: same):
+            with self.b.region([*map(Value, types)]) as scope:
+                arms.append(scope.close(arm(*scope.params)))
+        return self.b.append(BRANCH, boxes, {"condition": exists}, types, arms).results
 
 
 class _Starter(Emitter):
@@ -177,8 +254,9 @@ class _Starter(Emitter):
 
         def finish(values: Sequence[Value]) -> None:
             for value in filter(pending.__contains__, dict.fromkeys(values)):
-                self.b.span = pending[value].span
-                self.bind(pending.pop(value), [self.emit(WAIT, self.new[value])])
+                started = pending.pop(value)
+                self.b.span = started.span
+                self.bind(started, [self.emit(WAIT, *self.lookup([value, started.operands[1]]))])
 
         for node in region.nodes:
             finish(node.inputs)

@@ -6,13 +6,11 @@ operands wherever its indexing allows, and a collective goes in wherever it does
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 from tilewright import sym
 from tilewright.distributed import rules
-from tilewright.distributed.host import Kind
 from tilewright.distributed.mesh import Axes, device_axes, inner_axes
 from tilewright.distributed.shards import (
     WHOLE,
@@ -32,6 +30,7 @@ from tilewright.layout import varying_axes
 from tilewright.ops import elementwise as ew
 from tilewright.ops import reduce
 from tilewright.ops.blocks import ASSEMBLE
+from tilewright.ops.collectives import Kind
 from tilewright.ops.composite import Composite, expansion
 from tilewright.ops.generate import EMPTY, FILL
 from tilewright.ops.norms import Normalization
@@ -52,36 +51,17 @@ from tilewright.schedule.prune import prune
 from tilewright.sym import Int, VarKind
 
 
-class Partitioned(NamedTuple):
-    """`function` takes and gives shards, and reads the device's coordinates."""
-
-    function: Function
-    params: tuple[Sharding, ...]
-    results: tuple[Sharding, ...]
-
-
-Deliver = Callable[[Cuts, TensorType], Cuts]
-"""Picks the cuts that a result is returned with, from those that the program leaves it with."""
-
-
-def as_placed(cuts: Cuts, type: TensorType) -> Cuts:
-    return cuts
-
-
 def partition(
-    function: Function,
-    given: Mapping[int, Sharding] | None = None,
-    deliver: Deliver = as_placed,
-) -> Partitioned:
-    """`given` says how some arguments come."""
+    function: Function, params: Sequence[Sharding] = (), results: Sequence[Cuts] = ()
+) -> Function:
+    """It takes and gives shards, and reads the device's coordinates. By default, each is held
+    as the program places it."""
     function = prune(open_meshes(function))
     body = function.body
-    params = tuple(
-        (given or {}).get(at) or _held(param, body) for at, param in enumerate(body.params)
-    )
-    results = tuple(Sharding(deliver(declared(x.type).cuts, x.type)) for x in body.results)
-    local = replace(function, body=_Partitioner().placed(body, params, results))
-    return Partitioned(prune(local), params, results)
+    params = params or [_held(param, body) for param in body.params]
+    results = results or [declared(x.type).cuts for x in body.results]
+    local = _Partitioner().placed(body, params, [*map(Sharding, results)])
+    return prune(replace(function, body=local))
 
 
 def held_params(function: Function) -> list[Sharding]:

@@ -1,66 +1,64 @@
-"""The passes from a traced function to the host program of each device."""
+"""The passes from a traced function to the program of one rank."""
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 
+from tilewright import sym
 from tilewright.distributed.chunks import Chunking, chunk_matmuls
-from tilewright.distributed.mesh import inner_axes, mesh_axes
-from tilewright.distributed.outline import outline
+from tilewright.distributed.mesh import coordinates, mesh_axes
+from tilewright.distributed.options import Devices
 from tilewright.distributed.overlap import overlap, write_in_place
-from tilewright.distributed.partition import Deliver, as_placed, partition
-from tilewright.distributed.shards import Sharding
-from tilewright.ir import MESH, Function
-from tilewright.layout import MeshAxis, MeshView
+from tilewright.distributed.partition import partition
+from tilewright.distributed.substitute import Substituter
+from tilewright.distributed.traffic import group_bytes, group_size
+from tilewright.ir import Builder, Function, Node, Value
+from tilewright.ops.collectives import START, Collective
 from tilewright.schedule.distribute import distribute
 from tilewright.schedule.inline import inline
 
-PASS_NAMES = ("partition", "chunk", "write_in_place", "overlap", "outline")
+
+def passes(devices: Devices) -> dict[str, Callable[[Function], Function]]:
+    """Their results are the same on all ranks. `fix_rank` follows them."""
+
+    def partitioned(function: Function) -> Function:
+        flat = inline(function)
+        axes = set(mesh_axes(flat, devices.count))
+        if any(axes & node.attrs.get("shared", set()) for node in flat.body.walk()):
+            distribute(flat)  # refuses ranks whose windows overlap
+        return partition(flat, devices.params, devices.results)
+
+    return {
+        "partition": partitioned,
+        "chunk": lambda function: chunk_matmuls(function, devices.chunking or Chunking(1)),
+        "write_in_place": write_in_place,
+        "overlap": lambda function: overlap(function, hides=bool(devices.chunking)),
+    }
 
 
-class DeviceProgram(NamedTuple):
-    """The same on every rank."""
-
-    function: Function
-    """As written: its shapes are global."""
-    host: Function
-    devices: int
-    axes: tuple[MeshAxis, ...]
-    meshes: tuple[MeshView, ...]
-    """Those inside a device."""
-    params: tuple[Sharding, ...]
-    results: tuple[Sharding, ...]
+def fix_rank(function: Function, rank: int) -> Function:
+    """Puts one rank's numbers in the place of the device coordinates."""
+    variables = sym.free_vars(param.type.extents for param in function.body.params)
+    variables = variables.union(*(node.variables for node in function.body.walk()))
+    fixer = _Fixer(Builder(), coordinates(variables, rank))
+    return replace(function, body=fixer.region(function.body))
 
 
-def build(
-    function: Function,
-    count: int,
-    chunking: Chunking | None,
-    given: Mapping[int, Sharding] | None = None,
-    deliver: Deliver = as_placed,
-    observe: Callable[[str, Function], None] = lambda name, function: None,
-) -> DeviceProgram:
-    """With no `chunking`, nothing is done while a collective is under way."""
-    flat = inline(function)
-    axes = mesh_axes(flat, count)
-    if any(set(axes) & node.attrs.get("shared", set()) for node in flat.body.walk()):
-        distribute(flat)  # refuses ranks whose windows overlap
-    host, params, results = partition(flat, given, deliver)
-    steps: tuple[Callable[[Function], Function], ...] = (
-        lambda host: host,
-        lambda host: chunk_matmuls(host, chunking or Chunking(1)),
-        write_in_place,
-        lambda host: overlap(host, hides=chunking is not None),
-        outline,
-    )
-    for name, step in zip(PASS_NAMES, steps, strict=True):
-        host = step(host)
-        observe(name, host)
-    views = (node.attrs["mesh"].axes for node in flat.body.walk() if node.op is MESH)
-    inner = (tuple(axis for axis in own if inner_axes([axis])) for own in views)
-    meshes = tuple(map(MeshView, filter(None, dict.fromkeys(inner))))
-    placed = (cut.axis for own in params for cut in own.cuts)
-    partial = (axis for own in params for axis in own.partial)
-    every = tuple(dict.fromkeys((*axes, *placed, *partial)))
-    return DeviceProgram(function, host, count, every, meshes, params, results)
+class _Fixer(Substituter):
+    def rewrite(self, node: Node, operands: list[Value]) -> Sequence[Value]:
+        if node.op is not START:
+            return super().rewrite(node, operands)
+        attrs, combine = node.attrs, node.attrs["combine"]
+        boxes = attrs["held"], node.operands[1].type.extents, attrs["wanted"], attrs["size"]
+        mentioned = sym.free_vars(boxes)
+        others = sorted(mentioned.difference(coordinates(mentioned, 0)), key=lambda var: var.key)
+        own = {
+            "collective": Collective(
+                attrs["kind"], attrs["axes"], combine and combine.name, *boxes, tuple(others)
+            ),
+            "values": self.changed(tuple(others)),
+            "offsets": self.changed(attrs["offsets"]),
+            "sent": self.changed(sym.floordiv(group_bytes(node), group_size(node))),
+        }
+        return self.b.append(START, operands, own, [self.retype(node.result.type)]).results

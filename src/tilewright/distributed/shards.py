@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 from tilewright import sym
 from tilewright.distributed.emitter import Emitter
-from tilewright.distributed.host import COLLECTIVE, Kind
 from tilewright.distributed.mesh import (
     Axes,
     device_axes,
@@ -23,6 +22,7 @@ from tilewright.ir import DType, Storage, TensorType, Value
 from tilewright.layout import MeshAxis
 from tilewright.ops import elementwise as ew
 from tilewright.ops import reduce
+from tilewright.ops.collectives import COLLECTIVE, Kind
 from tilewright.ops.generate import FILL
 from tilewright.schedule.cuts import Cut, Cuts, along, even_cuts, part_starts, part_type
 from tilewright.sym import Int

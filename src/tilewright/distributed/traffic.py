@@ -8,10 +8,10 @@ from typing import NamedTuple
 
 from tilewright import sym
 from tilewright.analysis.nest import Nest, number
-from tilewright.distributed.host import START, Kind
 from tilewright.distributed.mesh import LEVEL, coordinates, device_axes
 from tilewright.ir import BRANCH, LOOP, Node, Region
 from tilewright.layout import MeshAxis
+from tilewright.ops.collectives import START, Kind
 from tilewright.sym import Int
 
 

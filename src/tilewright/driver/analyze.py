@@ -4,13 +4,18 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterable, Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from tilewright import backends, frontend
 from tilewright.analysis import Analysis
+from tilewright.analysis.figures import Devices
 from tilewright.analysis.result import collector_paused
-from tilewright.errors import ArgumentError, Span, choose_from
+from tilewright.errors import ArgumentError, ProgramError, Span, choose_from
+from tilewright.ir import Function
 from tilewright.target import Target
+
+if TYPE_CHECKING:
+    from tilewright.pipeline.workload import Workload
 
 STAGES = ("written", "scheduled")
 
@@ -39,12 +44,15 @@ def analyze(
     simulate: bool = False,
     matmul_strategy: str | None = None,
     schedule: Any = None,
+    devices: int | None = None,
+    overlap: bool | int = True,
 ) -> Analysis:
     """Counts, memory, roofline and predicted time. A dimension that `dims` leaves out stays open,
     and counts are then formulas. The target defaults to the program's own, and else to this CPU.
 
     The other options are those of `compile`, and the scheduled stage prices the kernels that it
-    makes under them. Names alone will do for `weights`.
+    makes under them. Names alone will do for `weights`, and `devices` is their number: by default,
+    the size of the program's `gpu` level.
     """
     if stage not in STAGES:
         raise ArgumentError(f"unknown stage {stage!r}", help=choose_from(stage, STAGES))
@@ -57,24 +65,65 @@ def analyze(
             f"`{option}` is for the compiled kernels, and the stage `written` prices no kernel",
             help="analyze the stage `scheduled`, or leave the option out",
         )
-    function = frontend.trace(program, dims)
+    if devices is not None:
+        from tilewright.distributed.options import sized_for
+
+        dims = sized_for(program, dims, devices)
+    function = priced = frontend.trace(program, dims)
     chip = _declared(info.target, function.span) if target is None else backends.target_of(target)
-    priced = function
+    size = next((level.size for level in function.topologies if level.level == "gpu"), None)
+    if overlap is not True and not isinstance(size, int):
+        raise ArgumentError(
+            "`overlap` is for a program on several devices, and their number is not known",
+            help="pass `devices`, or leave the option out",
+        )
+    count, section = size if isinstance(size, int) and size > 1 else None, None
     if stage == "scheduled":
         from tilewright.pipeline.workload import prepare
-        from tilewright.tuning.lookup import under_schedule
 
         backend = backends.for_target(chip, backends.Settings(threads, isa, simulate))
-        workload = prepare(program, backend, dims, arrays, donate, matmul_strategy, bound=names)
-        function, dims = workload.function, workload.traced.dims
-        priced = backend.work(function, under_schedule(workload, schedule, workload.replay).program)
-    count = next((level.size for level in function.topologies if level.level == "gpu"), 1)
-    devices = None
-    if isinstance(count, int) and count > 1 and not function.dims:
-        from tilewright.distributed.analyze import analyze_devices
+        given = (dims, arrays, donate, matmul_strategy)
 
-        devices = analyze_devices(function, count, chip, stage)
+        def scheduled(count: int | None) -> tuple[Workload, Function, Devices | None]:
+            own = backend.shared_by(count) if count and not threads else backend
+            workload = prepare(program, own, *given, bound=names, devices=count, overlap=overlap)
+            return workload, *_scheduled(workload, schedule)
+
+        try:
+            workload, priced, section = scheduled(count)
+        except ProgramError:
+            if devices or not count:
+                raise
+            workload, priced, _ = scheduled(None)  # the section will say why it has no figures
+        function, dims = workload.function, workload.traced.dims
+    if count and not section and not function.dims:
+        from tilewright.distributed import analyze as distributed
+        from tilewright.distributed import options
+
+        spread = options.Devices(count, options.chunking(overlap, chip.is_gpu))
+        section = distributed.as_written(function, spread, chip)
     sizes = {getattr(name, "name", name): int(size) for name, size in (dims or {}).items()}
     return Analysis(
-        priced, chip, module=info.module or "", dims=sizes, stage=stage, devices=devices
+        priced, chip, module=info.module or "", dims=sizes, stage=stage, devices=section
     )
+
+
+def _scheduled(workload: Workload, schedule: Any) -> tuple[Function, Devices | None]:
+    """The work of its kernels, and its `devices` section."""
+    from tilewright.tuning.lookup import under_schedule
+
+    backend, devices, stages = workload.backend, workload.options.devices, {}
+
+    def observe(name: str, result: Any) -> None:
+        if name in ("overlap", "fix_rank"):
+            stages[name] = result
+
+    lowered = under_schedule(workload, schedule, lambda trace: workload.replay(trace, observe))
+    if not devices:
+        return backend.work(workload.function, lowered.program), None
+    from tilewright.distributed.analyze import as_scheduled
+
+    work = backend.work(stages["fix_rank"], lowered.program, devices.count)
+    if work.dims:
+        return work, None
+    return work, as_scheduled(stages["overlap"], work, devices.count, backend.target)

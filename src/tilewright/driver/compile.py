@@ -81,7 +81,7 @@ def compile(
         from tilewright.distributed.options import require_torch
 
         require_torch()
-        from tilewright.distributed.runtime.sharded import compile_sharded
+        from tilewright.ranks.sharded import compile_sharded
 
         given = (dims, weights, donate, overlap, matmul_strategy, schedule)
         return compile_sharded(program, devices, backend, threads, *given)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from tilewright import sym
 from tilewright.errors import InternalError, TilewrightError
@@ -11,9 +11,9 @@ from tilewright.ir.nodes import Function, Node, Region, Value
 from tilewright.sym import Var
 
 
-def verify(function: Function) -> None:
-    """Raises `InternalError` if the function is malformed."""
-    _Verifier().region(function.body, set(), set(function.dims))
+def verify(function: Function, free: Iterable[Var] = ()) -> None:
+    """Raises `InternalError` if the function is malformed. It need not bind `free`."""
+    _Verifier().region(function.body, set(), {*function.dims, *free})
 
 
 class _Verifier:

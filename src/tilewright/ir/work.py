@@ -32,9 +32,9 @@ class Precision(enum.IntEnum):
 
 
 class Transfer(NamedTuple):
-    """What a device sends to those along `axis`, in `passes` round their ring."""
+    """What a device sends to those along `axes`, in `passes` round their ring."""
 
-    axis: MeshAxis
+    axes: tuple[MeshAxis, ...]
     passes: int
     bytes: Int
 

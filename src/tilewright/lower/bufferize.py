@@ -28,6 +28,7 @@ from tilewright.ir import (
 from tilewright.lower import host
 from tilewright.lower.buffers import Buffer, Frame, View, apply_view, invert_view
 from tilewright.lower.index import copy_nest, kernel_nest
+from tilewright.ops.collectives import START, WAIT
 from tilewright.ops.gather import GATHER
 from tilewright.ops.generate import EMPTY
 from tilewright.ops.slicing import INSERT
@@ -102,9 +103,13 @@ def _is_worth_preparing(kernel: Node, inputs: Sequence[View]) -> bool:
 def _carried_operand(value: Value) -> Value | None:
     """The operand whose memory a result takes over, where it can."""
     node = value.node
-    if node and (node.op in (LOOP, BRANCH) or final_insert(node)):
+    if node and (node.op in (LOOP, BRANCH, START, WAIT) or final_insert(node)):
         return node.operands[node.results.index(value)]
     return None
+
+
+def _runs_backwards(view: View) -> bool:
+    return any(sym.lower_bound(stride) < 0 for stride in view.strides)
 
 
 def _pair_donations(body: Region, donated: Collection[int]) -> dict[int, int]:
@@ -145,6 +150,8 @@ class _Block:
         self.holders: dict[Buffer, dict[Value, int]] = defaultdict(dict)
         """The values in each buffer, and the position of the last node that needs each."""
         self.wishes: dict[Value, View] = {}
+        self.sources: dict[Value, Buffer] = {}
+        """What each collective that this block has started reads."""
         self.statements: list[host.Statement] = []
         self.preparation: list[host.Statement] | None = None
         self.depth = 0
@@ -268,6 +275,13 @@ class _Block:
             self.statements.append(host.Read(node.attrs["var"], self.views[node.operands[0]]))
         elif node.op is REQUIRE:
             self.statements.append(host.Check(node))
+        elif node.op is START:
+            self.start(node)
+        elif node.op is WAIT:
+            target, source = (self.views[operand] for operand in node.operands)
+            sent = self.sources.pop(node.operands[0], source.buffer)
+            self.statements.append(host.Wait(target.buffer, sent, self.span))
+            self.hold(node.result, target)
         else:
             raise InternalError(f"{node!r} cannot be lowered")
 
@@ -283,6 +297,21 @@ class _Block:
             view = apply_view(node, packed)
         assert view is not None
         self.hold(node.result, view)
+
+    def start(self, node: Node) -> None:
+        (old, sent), attrs = node.operands, node.attrs
+        source = self.views[sent]
+        if _runs_backwards(source):
+            self.copy(self.views[sent], source := self.allocate(sent.type), sent.type)
+        self.sources[node.result], end = source.buffer, self.region.last_uses[node.result]
+        self.holders[source.buffer][Value(sent.type)] = end  # unlike a view, this never moves
+        self.due[end].append(source.buffer)
+        claim = self.duplicate if _runs_backwards(self.views[old]) else self.take_over
+        self.hold(node.result, place := claim(old, node.result, True))
+        views = source, place.shifted(attrs["offsets"])
+        self.statements.append(
+            host.Start(attrs["collective"], *views, attrs["values"], attrs["sent"], self.span)
+        )
 
     def kernel(self, node: Node) -> None:
         inputs = [self.views[operand] for operand in node.operands]

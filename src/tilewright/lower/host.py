@@ -1,4 +1,4 @@
-"""The host program: work on buffers, and the control flow around it.
+"""The host program: work on buffers, collectives between devices, and the control flow around them.
 
 Bufferization leaves the work as `Compute` and `Grid` statements, which later passes reshape. The
 last pass of a back end turns each into the `Launch` of a kernel.
@@ -16,6 +16,7 @@ from tilewright.ir import Node, Value
 from tilewright.ir.nodes import Doubts
 from tilewright.lower.buffers import Buffer, Frame, View
 from tilewright.lower.nest import Nest
+from tilewright.ops.collectives import Collective
 from tilewright.sym import Int, Var
 
 _T = TypeVar("_T")
@@ -166,7 +167,33 @@ class Check(NamedTuple):
     require: Node
 
 
-Statement: TypeAlias = Compute | Grid | Launch | For | If | Read | Check
+class Start(NamedTuple):
+    """Begins a collective. Until its `Wait`, nothing writes its source or touches its target."""
+
+    collective: Collective
+    source: View
+    target: View
+    """The wanted box."""
+    values: tuple[Int, ...]
+    """Those of the collective's variables."""
+    sent: Int
+    """The bytes that this rank sends."""
+    span: Span | None
+
+    @property
+    def variables(self) -> frozenset[Var]:
+        return sym.free_vars([self.source, self.target, self.values])
+
+
+class Wait(NamedTuple):
+    """Ends the collective that writes `target`, if one is under way."""
+
+    target: Buffer
+    source: Buffer
+    span: Span | None
+
+
+Statement: TypeAlias = Compute | Grid | Launch | For | If | Read | Check | Start | Wait
 
 
 class HostProgram(NamedTuple):
@@ -234,6 +261,10 @@ def launches(body: Sequence[Statement]) -> tuple[Launch, ...]:
     return tuple(statement for statement in walk(body) if isinstance(statement, Launch))
 
 
+def communication(body: Sequence[Statement]) -> list[Start | Wait]:
+    return [statement for statement in walk(body) if isinstance(statement, Start | Wait)]
+
+
 def buffers_of(statement: Statement) -> Sequence[Buffer]:
     """Those that it reads or writes itself, apart from the statements inside it."""
     if isinstance(statement, Compute):
@@ -242,4 +273,8 @@ def buffers_of(statement: Statement) -> Sequence[Buffer]:
         return [view.buffer for view in (*statement.inputs.values(), *statement.outputs)]
     if isinstance(statement, Launch):
         return statement.buffers
+    if isinstance(statement, Start):
+        return statement.source.buffer, statement.target.buffer
+    if isinstance(statement, Wait):
+        return statement.source, statement.target
     return [statement.source.buffer] if isinstance(statement, Read) else []

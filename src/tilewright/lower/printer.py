@@ -96,6 +96,12 @@ class _Printer:
         elif isinstance(statement, host.Read):
             source = f"{self.name(statement.source.buffer)}[{statement.source.offset}]"
             add(depth, f"{statement.var} = {source}  # the host waits for it")
+        elif isinstance(statement, host.Start):
+            ends = statement.source, statement.target
+            source, target = (f"{self.name(view.buffer)}[{view.offset}:]" for view in ends)
+            add(depth, f"start {statement.collective}: {source} -> {target}", statement.span)
+        elif isinstance(statement, host.Wait):
+            add(depth, f"wait for {self.name(statement.target)}", statement.span)
         else:
             add(depth, f"require {statement.require.attrs['condition']}", statement.require.span)
 

@@ -21,6 +21,27 @@ def verify_host(program: host.HostProgram, *, is_final: bool = False) -> None:
         _expect(all(x.is_constant for x in read), statement, "it is prepared from a variable input")
         buffers |= written
     _verify(program.body, buffers | {*program.frame.slots}, set(program.dims), is_final)
+    if host.communication(program.body):
+        _verify_flights(program.body, {})
+
+
+def _verify_flights(body: Sequence[host.Statement], flying: dict[Buffer, host.Start]) -> None:
+    """Nothing overwrites the place that a collective under way reads, or uses the one that it
+    writes. `flying` has those collectives by their targets. A view that moves from trip to trip
+    is taken to be a slot that the trips use in turn."""
+    for statement in body:
+        if isinstance(statement, host.Wait):
+            flying.pop(statement.target, None)
+            continue
+        for _, source, target, *_ in flying.values():
+            uses = (source, _written(statement)), (target, host.buffers_of(statement))
+            for view, buffers in uses:
+                is_apart = view.buffer not in buffers or not sym.is_static(view.offset)
+                _expect(is_apart, statement, f"`{view.buffer}` is in flight")
+        if isinstance(statement, host.Start):
+            flying[statement.target.buffer] = statement
+        for block in host.blocks(statement) * (1 + isinstance(statement, host.For)):
+            _verify_flights(block, flying)
 
 
 def _verify(
@@ -54,6 +75,8 @@ def _verify(
 def _written(statement: host.Statement) -> set[Buffer]:
     if isinstance(statement, host.Grid):
         return {view.buffer for view in statement.outputs}
+    if isinstance(statement, host.Start):
+        return {statement.target.buffer}
     if isinstance(statement, host.Compute):
         return set(statement.nest.written)
     return set(statement.written) if isinstance(statement, host.Launch) else set()
@@ -69,6 +92,8 @@ def _expressions(statement: host.Statement) -> Sequence[object]:
         return [statement.blocks]
     if isinstance(statement, host.For):
         return statement[1:4]
+    if isinstance(statement, host.Start | host.Wait):
+        return [*statement.variables] if isinstance(statement, host.Start) else []
     if isinstance(statement, host.Check):
         return [*statement.require.variables]
     return [statement.condition if isinstance(statement, host.If) else statement.source]

@@ -6,11 +6,12 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TypeAlias
 
-from tilewright.backends.base import Options
+from tilewright.backends.base import Options, Pass
 from tilewright.ir import Function, print_function, verify
+from tilewright.layout import MeshAxis
 from tilewright.lower.host import HostProgram
 from tilewright.lower.printer import print_host
 from tilewright.lower.verifier import verify_host
@@ -30,23 +31,57 @@ def run(
 ) -> HostProgram:
     """Each choice is put to `decisions`. Without them, each takes its default."""
     decisions = decisions or Decisions()
-    program: Stage = _with_strategy(function, options.matmul_strategy, decisions)
-    passes = options.backend.passes(function, options, decisions)
-    for step in passes:
-        program = step.run(program)
-        if os.environ.get("TILEWRIGHT_VERIFY"):
-            if isinstance(program, Function):
-                verify(program)
-            else:
-                verify_host(program, is_final=step is passes[-1])
-        if observe:
-            observe(step.name, program)
+    program = _apply(_passes(function, options, decisions), function, options, decisions, observe)
     assert isinstance(program, HostProgram)
     return program
 
 
+def partition(function: Function, options: Options, decisions: Decisions | None = None) -> Function:
+    """The start of the route, for `options.devices`: as far as it is the same on all ranks."""
+    *passes, _ = _for_devices(options)
+    program = _apply(passes, function, options, decisions or Decisions(), None)
+    assert isinstance(program, Function)
+    return program
+
+
 def pass_names(function: Function, options: Options) -> list[str]:
-    return [step.name for step in options.backend.passes(function, options, Decisions())]
+    return [step.name for step in _passes(function, options, Decisions())]
+
+
+def _for_devices(options: Options) -> list[Pass]:
+    if not (devices := options.devices):
+        return []
+    from tilewright.distributed.program import fix_rank, passes
+
+    return [*(Pass(*each) for each in passes(devices).items()), Pass.of(fix_rank, devices.rank)]
+
+
+def _passes(function: Function, options: Options, decisions: Decisions) -> list[Pass]:
+    return [*_for_devices(options), *options.backend.passes(function, options, decisions)]
+
+
+def _apply(
+    passes: Sequence[Pass],
+    function: Function,
+    options: Options,
+    decisions: Decisions,
+    observe: Observer | None,
+) -> Stage:
+    program: Stage = _with_strategy(function, options.matmul_strategy, decisions)
+    for step in passes:
+        program = step.run(program)
+        if os.environ.get("TILEWRIGHT_VERIFY"):
+            if isinstance(program, Function):  # `partition` leaves the meshes open
+                verify(program, _coordinates(program) if options.devices else ())
+            else:
+                verify_host(program, is_final=step is passes[-1])
+        if observe:
+            observe(step.name, program)
+    return program
+
+
+def _coordinates(function: Function) -> set[MeshAxis]:
+    return {x for node in function.body.walk() for x in node.variables if isinstance(x, MeshAxis)}
 
 
 def print_stage(program: Stage, *, with_source: bool = False) -> str:

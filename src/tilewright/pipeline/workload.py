@@ -83,10 +83,20 @@ def prepare(
     matmul_strategy: str | None = None,
     *,
     bound: Iterable[str] = (),
+    devices: int | None = None,
+    overlap: bool | int = True,
 ) -> Workload:
     """Checks the options of `compile`, and traces the program under them. `bound` names more
-    weights, for code that is not going to run here, and so needs no arrays."""
+    weights, for code that is not going to run here, and so needs no arrays. With a number of
+    `devices`, the code is the first one's."""
     check_named(dims, weights)
+    spread = None
+    if devices is not None:
+        from tilewright.distributed.options import Devices, chunking, sized_for
+
+        with BUILDING:
+            dims = sized_for(program, dims, devices)
+        spread = Devices(devices, chunking(overlap, backend.target.is_gpu))
     on_host = {
         name: backend.to_host(x, f"argument `{name}`") for name, x in (weights or {}).items()
     }
@@ -102,7 +112,7 @@ def prepare(
             help="it is a weight, which never changes: name it in only one of the two",
         )
     positions = frozenset(parameter.position for parameter in donated)
-    return Workload(traced, Options(backend, fixed, positions, matmul_strategy))
+    return Workload(traced, Options(backend, fixed, positions, matmul_strategy, spread))
 
 
 @dataclass(frozen=True, eq=False)
@@ -130,6 +140,12 @@ class Workload:
         lowered = self.lower(replay, observe)
         replay.finish(lowered.sites)
         return lowered
+
+    def partitioned(self, trace: Trace) -> Function:
+        """What every rank runs, in terms of its coordinates."""
+        decisions = Decisions(Replay(trace))
+        with BUILDING:
+            return pipeline.partition(self._chosen(decisions), self.options, decisions)
 
     def code(self, trace: Trace) -> Code:
         """It has what it takes to run, and comes from the cache if any process has made it."""

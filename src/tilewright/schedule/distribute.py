@@ -16,6 +16,7 @@ from tilewright.ir import LOOP, READ_INDEX, Function, Node, Op, Region, TensorTy
 from tilewright.ir.rewrite import Rewriter
 from tilewright.layout import LEVELS, Layout, MeshAxis
 from tilewright.ops.blocks import ASSEMBLE
+from tilewright.ops.collectives import COMMUNICATING
 from tilewright.ops.generate import EMPTY, FILL, Generator
 from tilewright.ops.slicing import INSERT
 from tilewright.ops.views import PERMUTE, WINDOW
@@ -89,7 +90,7 @@ class _Distributor(Rewriter):
             alone = involved and runs_alone(node, self.axis)
             chains = self.chains(node, region, group) if alone else {}
             waits = any(value in group.shared and value not in chains for value in node.inputs)
-            if waits or (involved and not alone):
+            if waits or (involved and not alone) or node.op in COMMUNICATING:
                 self.close(group)
                 group, chains = _Group(), {}
             if not involved:

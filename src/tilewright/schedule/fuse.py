@@ -15,6 +15,7 @@ from typing import NamedTuple
 from tilewright import sym
 from tilewright.ir import BRANCH, LOOP, DType, Function, Node, Region, Value
 from tilewright.ir.rewrite import Rewriter
+from tilewright.ops.collectives import WAIT
 from tilewright.ops.elementwise import CAST, Elementwise
 from tilewright.ops.gather import GATHER
 from tilewright.ops.generate import FILL, IOTA
@@ -188,6 +189,7 @@ class _Planner:
         """Each is in a kernel, or else a reason why the value must be in memory."""
         self.bases: dict[Value, Value] = {}
         self.overwrites: dict[Value, list[int]] = defaultdict(list)
+        self.waits = [at for at, node in enumerate(region.nodes) if node.op is WAIT]
         for at, node in enumerate(region.nodes):
             if node.op.is_view:
                 self.bases[node.result] = self.base(node.operands[0])
@@ -241,6 +243,9 @@ class _Planner:
             return "`reshape` needs it in memory"
         if node.operands and len(use.group.maps) >= _MOST_NODES:
             return f"its reader's kernel is full, with {_MOST_NODES} ops"
+        passed = bisect.bisect(self.waits, use.group.at) - bisect.bisect(self.waits, at)
+        if passed and node.operands and not node.op.is_view:
+            return "its reader waits for a collective"
         for operand in node.operands:  # a read that moved past an overwrite would force a copy
             overwrites = self.overwrites.get(self.base(operand), [])
             if bisect.bisect_right(overwrites, at) < bisect.bisect_left(overwrites, use.group.at):

@@ -8,6 +8,7 @@ from tilewright import sym
 from tilewright.ir import LOOP, Node
 from tilewright.ir.control import control_axes
 from tilewright.layout import MeshAxis, varying_axes
+from tilewright.ops.collectives import COMMUNICATING
 from tilewright.ops.writes import writes_to
 from tilewright.sym import Int
 
@@ -22,6 +23,8 @@ def runs_alone(node: Node, axis: MeshAxis) -> bool:
     if not node.regions or axis in control_axes(node):
         return True
     inner = [child for region in node.regions for child in region.walk()]
+    if any(child.op in COMMUNICATING for child in inner):
+        return False
     repeats = any(n.op is LOOP and not n.attrs.get("parallel") for n in (node, *inner))
     merging = {child for child in inner if axis in child.op.merges(child.attrs)}
     for at in shared_results(node, axis):

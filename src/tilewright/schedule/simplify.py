@@ -7,6 +7,7 @@ from collections.abc import Hashable, Sequence
 
 from tilewright.ir import Function, Node, Region, Value
 from tilewright.ir.rewrite import Rewriter
+from tilewright.ops.collectives import START, WAIT
 from tilewright.ops.generate import EMPTY, FILL, IOTA, Generator
 from tilewright.ops.slicing import INSERT
 from tilewright.ops.views import PERMUTE
@@ -28,7 +29,7 @@ class _Merger(Rewriter):
         self.known = self.known.parents
 
     def rewrite(self, node: Node, operands: list[Value]) -> Sequence[Value]:
-        if node.regions or node.op in (EMPTY, INSERT):
+        if node.regions or node.op in (EMPTY, INSERT, START, WAIT):
             return super().rewrite(node, operands)
         source = operands[0].node if node.op.is_view else None
         if source and source.op is FILL:

@@ -71,10 +71,10 @@ def transfer(node: Any, group: Group, sizes: Sizes) -> Transfer:
     tensors = [x for holder in holders for x in tensors_in(example(holder))]
     whole = sum(sizes.size(x.numel()) * x.element_size() for x in tensors)
     if kind in _WHOLE:
-        return Transfer(axis, 1, whole * (group.size > 1))
+        return Transfer((axis,), 1, whole * (group.size > 1))
     if rows := _arguments(node).get("input_split_sizes"):
         rows = [sizes.size(example(n) if isinstance(n, torch.fx.Node) else n) for n in rows]
         row = sym.product(map(sizes.size, tensors[0].shape[1:])) * tensors[0].element_size()
-        return Transfer(axis, 1, (sum(rows) - rows[group.rank]) * row)
+        return Transfer((axis,), 1, (sum(rows) - rows[group.rank]) * row)
     passes = _PASSES[kind]
-    return Transfer(axis, passes, sym.ceildiv(whole * passes * (group.size - 1), group.size))
+    return Transfer((axis,), passes, sym.ceildiv(whole * passes * (group.size - 1), group.size))

@@ -49,7 +49,7 @@ def under_schedule(workload: Workload, schedule: object, make: Callable[[Trace],
 
 
 def _tuned(workload: Workload) -> Trace | None:
-    if workload.options.matmul_strategy or workload.function.dims:
+    if workload.options.matmul_strategy or workload.options.devices or workload.function.dims:
         return None
     if not (path := default_path()).is_file():
         return None

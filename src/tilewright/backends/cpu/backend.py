@@ -3,11 +3,19 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
-from tilewright.backends.base import Backend, Loaded, Options, Pass, Settings, SettingsError
+from tilewright.backends.base import (
+    Backend,
+    Loaded,
+    Options,
+    Pass,
+    RankProgram,
+    Settings,
+    SettingsError,
+)
 from tilewright.backends.cpu.isa import FLAGS, Isa, find_isa, require_isa
 from tilewright.backends.cpu.kernels import form_kernels
 from tilewright.backends.cpu.matmul.product import is_sweep
@@ -102,12 +110,14 @@ class CpuBackend(Backend):
 
     def on_tensors(
         self, code: CpuCode, function: Function, weights: Mapping[int, Any], donated: frozenset[int]
-    ) -> Callable[[Sequence[Any], tuple[int, ...]], None]:
+    ) -> RankProgram:
         from tilewright.backends.cpu.native import Executable
 
         fixed = {at: tensor.data_ptr() for at, tensor in weights.items()}
         executable = Executable(code, self.isa, self.threads, fixed)
-        return lambda tensors, dims: executable.run([x.data_ptr() for x in tensors], dims)
+        return lambda tensors, dims, communicate: executable.run_on_rank(
+            [x.data_ptr() for x in tensors], dims, communicate
+        )
 
     def workspace_bytes(self, program: host.HostProgram) -> Int:
         return workspace_bytes(program, self.target.units)

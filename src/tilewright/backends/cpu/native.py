@@ -12,6 +12,7 @@ from array import array
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NoReturn
 
+from tilewright.backends.base import Communicate
 from tilewright.backends.cpu.headers import header
 from tilewright.backends.cpu.isa import FLAGS, Isa, require_isa
 from tilewright.backends.cpu.pieces import deal
@@ -20,13 +21,15 @@ from tilewright.errors import ExecutionError, TilewrightError
 from tilewright.ir import Node
 from tilewright.lazy import Array, np
 from tilewright.runtime import direct, toolchain
-from tilewright.runtime.memory import ALIGNMENT, allocate
+from tilewright.runtime.memory import ALIGNMENT, address, allocate
 from tilewright.target.host import cpus_before_binding, host_cpu
 
 _RUNTIME_LOCK = threading.Lock()
 _STATUS_WORD = 2
 _MOST_COMPILERS = 8
 _CPU_SET_WORDS = 16
+_SPARE: list[Array] = []
+"""The temporaries of a rank's last call. Fresh pages cost more than most kernels."""
 
 
 def pool_source() -> str:
@@ -72,6 +75,7 @@ def _release(library: ctypes.CDLL, runtime: ctypes.CDLL) -> None:
     """Programs share their scratch, so all of it goes. The others map what they need again."""
     toolchain.unload(library)
     runtime.tw_trim()
+    _SPARE.clear()
 
 
 def _address(function: Any) -> int:
@@ -97,6 +101,10 @@ class Executable:
         self.direct = direct.connect(_runtime())
         self._head = [_address(_runtime().tw_launch), threads, *[0] * program.status_words]
         self._entry = self._function("tw_entry")
+        self._stops, self._dims = program.stops, program.program.dims
+        if self._stops:
+            self._measure = self._function("tw_measure")
+            self._state_words = 4 + max(len(saved) for _, saved in self._stops)
         self._fail = functools.partial(_fail, program.checks)
         rooms = (-(-size // ALIGNMENT) * ALIGNMENT for size in program.packed_bytes)
         *starts, total = itertools.accumulate(rooms, initial=0)
@@ -117,6 +125,27 @@ class Executable:
     def run(self, addresses: Sequence[int], dims: Sequence[int]) -> None:
         """Takes the address of each argument, then of each result. All are dense."""
         self._call(self._entry, addresses, dims)
+
+    def run_on_rank(
+        self, addresses: Sequence[int], dims: Sequence[int], communicate: Communicate
+    ) -> None:
+        """As `run`. After a failure, messages may still arrive in its temporaries, so no later
+        call gets them."""
+        if not self._stops:
+            return self.run(addresses, dims)
+        state, sizes = array("q", [0] * self._state_words), dict(zip(self._dims, dims, strict=True))
+        words = (*dims, state.buffer_info()[0])
+        self._call(self._measure, addresses, words)
+        memory = _workspace(state[1])
+        state[1] = address(memory)
+        while True:
+            self._call(self._entry, addresses, words)
+            if not state[0]:
+                break
+            statement, saved = self._stops[state[0] - 1]
+            values = sizes | dict(zip(saved, state[4:], strict=False))
+            communicate(statement, values, state[2:4], memory)
+        _SPARE[:] = [memory]
 
     def plan(
         self,
@@ -143,14 +172,28 @@ class Executable:
             self._fail(raw.buffer_info()[0])
 
 
-def _fail(checks: Sequence[Node], address: int) -> NoReturn:
+def _workspace(size: int) -> Array:
+    with contextlib.suppress(IndexError):
+        if 0 <= size <= len(spare := _SPARE.pop()):
+            return spare
+    with contextlib.suppress(MemoryError):
+        if size >= 0:
+            return allocate((size,), np.dtype(np.uint8))
+    raise _no_memory()
+
+
+def _no_memory() -> ExecutionError:
+    return ExecutionError(
+        "there is not enough memory for the program's intermediate tensors",
+        help="use smaller sizes, or work through the largest tensor in a `tile` loop",
+    )
+
+
+def _fail(checks: Sequence[Node], raw: int) -> NoReturn:
     """Raises the error that the entry function left in its words."""
-    words = ctypes.cast(address, ctypes.POINTER(ctypes.c_int64))
+    words = ctypes.cast(raw, ctypes.POINTER(ctypes.c_int64))
     if (status := words[_STATUS_WORD]) < 0:
-        raise ExecutionError(
-            "there is not enough memory for the program's intermediate tensors",
-            help="use smaller sizes, or work through the largest tensor in a `tile` loop",
-        )
+        raise _no_memory()
     check = checks[status - 1]
     values = words[_STATUS_WORD + 1 : _STATUS_WORD + 1 + len(check.attrs["values"])]
     message = check.attrs["message"].format(*values)

@@ -3,6 +3,11 @@
 `tw_entry` takes one array of 64-bit words: the pool's launch function, the number of threads, the
 status and a failed check's values; then the address of each argument and of each packed weight,
 and each dimension. `tw_prepare` takes the same array, and packs the weights.
+
+A program with collectives returns to its caller at each `Start` and `Wait`, and the next call of
+`tw_entry` goes on from there. So one more word has the address of its *state*: the number of the
+statement, or 0 at either end; the address of its temporaries, whose size `tw_measure` leaves there;
+the statement's two buffers; and the variables that are in scope.
 """
 
 from __future__ import annotations
@@ -47,6 +52,8 @@ class CpuCode(Code):
     """The cost of compiling each of its pieces, if it can be compiled in parts."""
     unread: frozenset[int]
     """The arguments that `tw_entry` never touches, such as the weights that were packed."""
+    stops: tuple[tuple[host.Start | host.Wait, tuple[Var, ...]], ...]
+    """Statement number `n` of the state is `stops[n - 1]`, with the variables that it saves."""
 
 
 def generate(program: host.HostProgram, isa: Isa) -> CpuCode:
@@ -86,6 +93,7 @@ class _Writer:
         self.kernel_names: dict[str, str] = {}
         self.hosts: set[str] = set()
         self.checks: list[Node] = []
+        self.stops: list[tuple[host.Start | host.Wait, tuple[Var, ...]]] = []
         self.touched: set[Buffer] = set()
 
     def name(self, thing: Var | Buffer) -> str:
@@ -138,7 +146,15 @@ class _Writer:
         unread = frozenset(at for at, x in enumerate(program.arguments) if x not in self.touched)
         context = "tw_context context = {(void *)raw[0], raw[1], raw + 2, TW_QUANTUM, 0};"
         start = [context, "tw_context *const cx = &context;", *unpack]
-        entry = [
+        entry: list[str] = []
+        if self.stops:
+            state = f"int64_t *const state = (int64_t *)words[{2 + status_words + len(inputs)}];"
+            measure = [*unpack, state, f"state[1] = {size};", "return 0;"]
+            entry, size = [*c_text.block("int tw_measure(int64_t *raw)", measure), ""], "0"
+            cases = [f"case {n}: goto resume{n};" for n in range(1, len(self.stops) + 1)]
+            slots = [state, "scratch = (char *)state[1];", *slots]
+            statements = [*c_text.block("switch (state[0])", cases), *statements, "state[0] = 0;"]
+        entry += [
             *c_text.block(
                 c_text.task_header("program"), [*unpack, *slots, *statements, "return 0;"]
             ),
@@ -163,6 +179,7 @@ class _Writer:
             tuple(packed.values()),
             pieces,
             unread,
+            tuple(self.stops),
         )
 
     def frame(self, frame: Frame, body: Sequence[host.Statement]) -> tuple[list[str], str]:
@@ -181,7 +198,7 @@ class _Writer:
     def body(self, statements: Sequence[host.Statement]) -> list[str]:
         outer = dict(self.declarations)
         lines: list[str] = []
-        for is_straight, run in itertools.groupby(statements, lambda x: not host.blocks(x)):
+        for is_straight, run in itertools.groupby(statements, _is_straight):
             each = [*map(self.statement, run)]
             lines += tabulated(each, self.addresses) if is_straight else itertools.chain(*each)
         self.declarations = outer
@@ -211,6 +228,8 @@ class _Writer:
                     spelling.scalar(dtype, self.address(Pointer(buffer, dtype, offset))),
                 )
             ]
+        if isinstance(statement, host.Start | host.Wait):
+            return self.stop(statement)
         assert isinstance(statement, host.Check)
         attrs = statement.require.attrs
         self.checks.append(statement.require)
@@ -219,6 +238,22 @@ class _Writer:
             f"tw_fail(cx, {len(self.checks)}, {len(attrs['values'])}, (int64_t[]){{{values}}})"
         )
         return [f"if (!({self.number(attrs['condition'])})) return {failure};"]
+
+    def stop(self, statement: host.Start | host.Wait) -> list[str]:
+        things = map(self.things.__getitem__, self.declarations)
+        saved = tuple(x for x in things if isinstance(x, Var) and x.kind is not sym.VarKind.DIM)
+        self.stops.append((statement, saved))
+        self.touched.update(buffers := host.buffers_of(statement))
+        words = [*enumerate([*map(self.name, buffers), *map(self.name, saved)], 2)]
+        what = str(statement.collective) if isinstance(statement, host.Start) else "wait"
+        return [
+            *c_text.comment(statement.span, what),
+            *(f"state[{at}] = (int64_t){name};" for at, name in words),
+            f"state[0] = {len(self.stops)};",
+            "return 0;",
+            f"resume{len(self.stops)}:;",
+            *(f"{name} = state[{at}];" for at, name in words[len(buffers) :]),
+        ]
 
     def launch(self, launch: host.Launch) -> list[str]:
         kernel, loop = launch.kernel, launch.kernel.body
@@ -307,6 +342,10 @@ class _Writer:
         threads = "cx->threads" if loop.is_parallel else "1"
         rest = f"{c_text.product(counts)}, {threads}, {size}"
         return [f"if (cx->launch(cx, {name}, &({name}_args){{{given}}}, {rest})) return 1;"]
+
+
+def _is_straight(statement: host.Statement) -> bool:
+    return not host.blocks(statement) and not isinstance(statement, host.Start | host.Wait)
 
 
 def _levels(loop: host.For) -> list[host.For]:

@@ -7,7 +7,15 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
-from tilewright.backends.base import Backend, Loaded, Options, Pass, Settings, SettingsError
+from tilewright.backends.base import (
+    Backend,
+    Loaded,
+    Options,
+    Pass,
+    RankProgram,
+    Settings,
+    SettingsError,
+)
 from tilewright.backends.cuda import work
 from tilewright.backends.cuda.architectures import ARCHITECTURES
 from tilewright.backends.cuda.launches import form_kernels
@@ -145,7 +153,7 @@ class CudaBackend(Backend):
         function: Function,
         weights: Mapping[int, Any],
         donated: frozenset[int],
-    ) -> Callable[[Sequence[Any], tuple[int, ...]], None]:
+    ) -> RankProgram:
         from tilewright.backends.cuda.compiled import on_tensors
 
         return on_tensors(code, function, donated, self.simulate)

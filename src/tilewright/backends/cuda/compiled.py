@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from tilewright.backends.base import Communicate, RankProgram
 from tilewright.backends.cuda.program import CudaCode
 from tilewright.backends.cuda.runtime import nvrtc
 from tilewright.backends.cuda.runtime.api import LEGACY_STREAM
@@ -85,7 +86,7 @@ class OnGpu(_ForGpu):
 
 def on_tensors(
     code: CudaCode, function: Function, donated: frozenset[int], simulate: bool
-) -> Callable[[Sequence[Any], tuple[int, ...]], None]:
+) -> RankProgram:
     import torch
 
     from tilewright.runtime.tensors import borrow
@@ -98,16 +99,18 @@ def on_tensors(
         simulation = Simulation(runner, binary.ptx, {})
         dtypes = [x.type.dtype.numpy for x in (*function.body.params, *function.body.results)]
 
-        def simulated(tensors: Sequence[Any], dims: tuple[int, ...]) -> None:
-            simulation.run([*map(borrow, tensors, dtypes)], dims)
+        def simulated(
+            tensors: Sequence[Any], dims: tuple[int, ...], communicate: Communicate
+        ) -> None:
+            simulation.run([*map(borrow, tensors, dtypes)], dims, communicate)
 
         return simulated
     loader, kind = Loader(code, binary.cubin, {}), TorchKind(torch)
     index = torch.cuda.current_device()
 
-    def run(tensors: Sequence[Any], dims: tuple[int, ...]) -> None:
+    def run(tensors: Sequence[Any], dims: tuple[int, ...], communicate: Communicate) -> None:
         stream = torch.cuda.current_stream(index).cuda_stream or LEGACY_STREAM
         with DeviceQueue(loader, device(index), stream, kind) as queue:
-            runner.run(queue, [tensor.data_ptr() for tensor in tensors], dims)
+            runner.run(queue, [tensor.data_ptr() for tensor in tensors], dims, communicate)
 
     return run

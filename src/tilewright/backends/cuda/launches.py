@@ -72,6 +72,8 @@ def _needed_by_host(body: Sequence[host.Statement]) -> set[Var]:
     for statement in body:
         if isinstance(statement, host.For) and not statement.frame:
             needed |= sym.free_vars(statement[1:4]) | _needed_by_host(statement.body)
+        elif isinstance(statement, host.Start):
+            needed |= statement.variables
         elif isinstance(statement, host.If):
             arms = [*statement.then, *statement.otherwise]
             needed |= sym.free_vars([statement.condition]) | _needed_by_host(arms)

@@ -108,7 +108,8 @@ def _gather_small_loops(body: Sequence[host.Statement]) -> list[host.Statement]:
 def _is_small(statement: host.Statement) -> bool:
     if isinstance(statement, host.Compute):
         return sym.upper_bound(sym.product(statement.nest.extents)) <= _SMALL_ELEMENTS
-    return not isinstance(statement, host.Grid) and not getattr(statement, "frame", None)
+    needs_host = isinstance(statement, host.Grid | host.Start | host.Wait)
+    return not needs_host and not getattr(statement, "frame", None)
 
 
 def default_parts(nest: Nest, chip: Chip) -> int:

@@ -119,6 +119,9 @@ class DeviceQueue(Stream):
             launches = functools.partial(self._launches, dispatches, addresses)
             self.loaded.graphs.run((*dims, *addresses), launches, self)
 
+    def received(self, address: int) -> None:
+        return
+
     def defer_check(self, status: int) -> bool:
         if self.is_capturing:
             self.launch_on_words(support(self.device).trap_if_failed, 1, 1, [status])

@@ -2,19 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple, Protocol
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import NamedTuple, Protocol, TypeAlias, cast
 
 import numpy as np
 
 from tilewright import sym
+from tilewright.backends.base import Communicate
 from tilewright.backends.cuda.program import CudaCode
 from tilewright.backends.cuda.runtime.packing import PackedLaunch, resolve
 from tilewright.errors import ExecutionError
 from tilewright.ir import Node
 from tilewright.lazy import Array
 from tilewright.lower import host
-from tilewright.lower.host import Check, Read
+from tilewright.lower.host import Check, Read, Start, Wait
 from tilewright.sym import Var
 
 _MOST_REMEMBERED = 512
@@ -38,6 +39,9 @@ class Queue(Protocol):
 
     def clear(self, address: int, size: int) -> None: ...
 
+    def received(self, address: int) -> None:
+        """Another device has written into this buffer."""
+
     def launch(self, dispatches: Sequence[PackedLaunch], addresses: Sequence[int]) -> None: ...
 
     def replay(
@@ -49,11 +53,19 @@ class Queue(Protocol):
         """If the host cannot wait for the status, has the device watch it, and says so."""
 
 
+class _OnHost(NamedTuple):
+    statement: Read | Start | Wait
+    values: Mapping[Var, int]
+
+
+_Step: TypeAlias = PackedLaunch | _OnHost
+
+
 class _Sized(NamedTuple):
     """All that follows from the dimensions."""
 
     workspace: list[int]
-    dispatches: list[PackedLaunch] | None
+    steps: list[_Step] | None
     """None if they depend on data."""
 
 
@@ -72,20 +84,29 @@ class Runner:
         self._slots = {buffer: slot for slot, buffer in enumerate(buffers)}
         self._names = [buffer.name for buffer in self._temporaries]
         self._reads = any(isinstance(step, Read) for step in host.walk(self.program.body))
+        self._communicates = bool(host.communication(self.program.body))
         self._uses_status = code.uses_status
         self._can_fail = self._uses_status and bool(self.program.checks)
         self._sized: dict[tuple[int, ...], _Sized] = {}
 
-    def run(self, queue: Queue, arguments: Sequence[int], dims: tuple[int, ...]) -> None:
+    def run(
+        self,
+        queue: Queue,
+        arguments: Sequence[int],
+        dims: tuple[int, ...],
+        communicate: Communicate | None = None,
+    ) -> None:
         """Takes the device's address for each argument and each result."""
-        workspace, dispatches = self._sized.get(dims) or self._size(dims)
+        workspace, steps = self._sized.get(dims) or self._size(dims)
         addresses = [*arguments, *queue.allocate(workspace, self._names)]
         if self._uses_status:
             queue.clear(addresses[-1], workspace[-1])
-        if dispatches is None or queue.stops_at_once:
-            self._step_through(queue, addresses, dims)
+        if steps is None or queue.stops_at_once or self._communicates:
+            values = dict(zip(self.program.dims, dims, strict=True))
+            each = self._walk(self.program.body, values) if steps is None else steps
+            self._step_through(queue, each, addresses, values, communicate)
         else:
-            queue.replay(dispatches, addresses, dims)
+            queue.replay(cast("list[PackedLaunch]", steps), addresses, dims)
         if self._can_fail and not queue.defer_check(addresses[-1]):
             self._raise_if_failed(queue, addresses[-1])
 
@@ -95,6 +116,7 @@ class Runner:
         buffers: Sequence[Array],
         dims: tuple[int, ...],
         weights: Mapping[int, int],
+        communicate: Communicate | None = None,
     ) -> None:
         """Copies in a dense array for each parameter that has no weight on the device, and copies
         out one for each result. A result that has a donated parameter's memory comes with it."""
@@ -110,41 +132,48 @@ class Runner:
                 addresses.append(addresses[aliases[at]])
             else:
                 addresses += queue.allocate([result.nbytes], [f"result {at}"])
-        self.run(queue, addresses, dims)
+        self.run(queue, addresses, dims, communicate)
         for address, result in zip(addresses[len(self.parameters) :], results, strict=True):
             queue.download(address, result)
 
     def _size(self, dims: tuple[int, ...]) -> _Sized:
         values = dict(zip(self.program.dims, dims, strict=True))
         workspace = [max(0, sym.evaluate(size, values)) for size in self._temporaries.values()]
-        dispatches = None
-        if not self._reads:
-            dispatches = [
-                d for d in self._walk(self.program.body, values) if isinstance(d, PackedLaunch)
-            ]
+        steps = None if self._reads else [*self._walk(self.program.body, values)]
         if len(self._sized) >= _MOST_REMEMBERED:
             self._sized.clear()
-        self._sized[dims] = sized = _Sized(workspace, dispatches)
+        self._sized[dims] = sized = _Sized(workspace, steps)
         return sized
 
-    def _step_through(self, queue: Queue, addresses: Sequence[int], dims: tuple[int, ...]) -> None:
-        values = dict(zip(self.program.dims, dims, strict=True))
-        for step in self._walk(self.program.body, values):
+    def _step_through(
+        self,
+        queue: Queue,
+        steps: Iterable[_Step],
+        addresses: Sequence[int],
+        values: dict[Var, int],
+        communicate: Communicate | None,
+    ) -> None:
+        for step in steps:
             if isinstance(step, PackedLaunch):
                 queue.launch([step], addresses)
                 if queue.stops_at_once:
                     self._raise_if_failed(queue, addresses[-1])
                 continue
-            self._raise_if_failed(queue, addresses[-1])
-            buffer, dtype, offset, _ = step.source
-            scalar = np.empty((), dtype.numpy)
-            start = sym.evaluate(offset, values) * dtype.itemsize
-            queue.download(addresses[self._slots[buffer]] + start, scalar)
-            values[step.var] = int(scalar)
+            statement = step.statement
+            own = [addresses[self._slots[buffer]] for buffer in host.buffers_of(statement)]
+            if not isinstance(statement, Wait):  # after a failed check, it would read garbage
+                self._raise_if_failed(queue, addresses[-1])
+            if isinstance(statement, Read):
+                _, dtype, offset, _ = statement.source
+                scalar = np.empty((), dtype.numpy)
+                queue.download(own[0] + sym.evaluate(offset, values) * dtype.itemsize, scalar)
+                values[statement.var] = int(scalar)
+            else:
+                assert communicate is not None
+                communicate(statement, step.values, own, queue)
+                queue.received(own[1])
 
-    def _walk(
-        self, body: Sequence[host.Statement], values: dict[Var, int]
-    ) -> Iterator[PackedLaunch | Read]:
+    def _walk(self, body: Sequence[host.Statement], values: dict[Var, int]) -> Iterator[_Step]:
         """The caller binds the variable of each `Read` before it asks for more."""
         for step in body:
             if isinstance(step, host.Launch):
@@ -163,8 +192,8 @@ class Runner:
                 if not sym.evaluate(attrs["condition"], values):
                     raise _failure(step.require, [sym.evaluate(n, values) for n in attrs["values"]])
             else:
-                assert isinstance(step, Read)
-                yield step
+                assert isinstance(step, Read | Start | Wait)
+                yield _OnHost(step, {} if isinstance(step, Read) else dict(values))
 
     def _raise_if_failed(self, queue: Queue, status: int) -> None:
         if self._can_fail:

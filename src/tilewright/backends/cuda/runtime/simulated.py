@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from tilewright import ptxsim
+from tilewright.backends.base import Communicate
 from tilewright.backends.cuda.program import ALIGNMENT, CudaCode
 from tilewright.backends.cuda.runtime.packing import PackedLaunch
 from tilewright.backends.cuda.runtime.runner import Runner
@@ -70,14 +71,16 @@ class Simulation:
         with _reported(runner.code.origins, None):
             self._module = simulator().load(ptx)
 
-    def run(self, buffers: list[Array], dims: tuple[int, ...]) -> None:
+    def run(
+        self, buffers: list[Array], dims: tuple[int, ...], communicate: Communicate | None = None
+    ) -> None:
         self.counts = None
         runner = self._runner
         queue = _Queue(self._module, runner.code, self.options)
         weights = {
             at: queue.upload(x, runner.parameters[at], False) for at, x in self._weights.items()
         }
-        runner.run_on_host_arrays(queue, buffers, dims, weights)
+        runner.run_on_host_arrays(queue, buffers, dims, weights, communicate)
         self.counts = CallCounts.over(queue.launches)
 
 
@@ -123,6 +126,9 @@ class _Queue:
 
     def clear(self, address: int, size: int) -> None:
         ctypes.memset(address, 0, size)
+        self.received(address)
+
+    def received(self, address: int) -> None:
         next(each for each in self._memory.buffers if each.start == address).initialized = None
 
     def launch(self, dispatches: Sequence[PackedLaunch], addresses: Sequence[int]) -> None:

@@ -10,13 +10,13 @@ import torch
 
 from tilewright import sym
 from tilewright.distributed.mesh import coordinates
-from tilewright.distributed.runtime import dtensors
-from tilewright.distributed.runtime import tensors as memory
 from tilewright.distributed.shards import WHOLE, Sharding, shard_type
 from tilewright.errors import ArgumentError
 from tilewright.ir import DType, TensorType
 from tilewright.layout import MeshAxis
 from tilewright.lazy import Array
+from tilewright.ranks import dtensors
+from tilewright.ranks import tensors as memory
 from tilewright.runtime import arrays, tensors
 from tilewright.runtime.signature import Parameter
 from tilewright.schedule.cuts import part_starts

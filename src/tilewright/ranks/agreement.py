@@ -9,8 +9,8 @@ from collections.abc import Callable, Iterator, Mapping
 
 import torch
 
-from tilewright.distributed.runtime.failures import Disagreement, describe
-from tilewright.distributed.runtime.group import Group, Message
+from tilewright.ranks.failures import Disagreement, describe
+from tilewright.ranks.group import Group, Message
 
 
 class Claim:

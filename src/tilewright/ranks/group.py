@@ -18,8 +18,8 @@ from typing import Any, NamedTuple
 import torch
 import torch.distributed as dist
 
-from tilewright.distributed.runtime.failures import Disagreement, RankFailure, describe
 from tilewright.errors import ArgumentError, ExecutionError
+from tilewright.ranks.failures import Disagreement, RankFailure, describe
 
 _TIMEOUT = "TILEWRIGHT_DEVICE_TIMEOUT"
 _DEFAULT_SECONDS = 600.0

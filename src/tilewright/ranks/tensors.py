@@ -2,21 +2,47 @@
 
 from __future__ import annotations
 
+import ctypes
 from collections.abc import Sequence
-from typing import Any
+from types import SimpleNamespace
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 
 from tilewright.ir import DType
 from tilewright.lazy import Array
-from tilewright.runtime import tensors
 from tilewright.runtime.memory import dense_copy, is_dense
 
 Index = tuple[slice, ...]
 _RAW = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _GPU_ALIGNMENT = 256
 CPU = torch.device("cpu")
+
+
+class Strided(NamedTuple):
+    """Elements of a buffer. No stride is negative."""
+
+    shape: Sequence[int]
+    strides: Sequence[int]
+    offset: int
+
+
+def at_address(address: int, view: Strided, dtype: DType, device: torch.device) -> torch.Tensor:
+    """A tensor over memory that it does not keep alive."""
+    shape, strides, offset = view
+    if 0 in shape:
+        return empty(shape, dtype, device)
+    start = address + offset * dtype.itemsize
+    size = (
+        1 + sum((n - 1) * step for n, step in zip(shape, strides, strict=True))
+    ) * dtype.itemsize
+    if device == CPU:
+        flat = torch.frombuffer((ctypes.c_char * size).from_address(start), dtype=torch.uint8)
+    else:
+        interface = {"shape": (size,), "typestr": "|u1", "data": (start, False), "version": 2}
+        flat = torch.as_tensor(SimpleNamespace(__cuda_array_interface__=interface), device=device)
+    return flat.view(_RAW[dtype.itemsize]).as_strided(shape, strides)
 
 
 def empty(shape: Sequence[int], dtype: DType, device: torch.device) -> torch.Tensor:
@@ -34,11 +60,6 @@ def from_caller(value: Array | torch.Tensor, index: Index, device: torch.device)
         bits = array.view(np.uint8 if array.itemsize == 1 else f"i{array.itemsize}")
         tensor = torch.from_numpy(bits).to(device)
     return tensor.clone() if device != CPU and tensor.data_ptr() % _GPU_ALIGNMENT else tensor
-
-
-def as_numpy(tensor: torch.Tensor, dtype: DType) -> Array:
-    """A view that is valid until the storage is resized."""
-    return tensors.borrow(tensor.cpu(), dtype.numpy)
 
 
 def as_torch(tensor: torch.Tensor, dtype: DType) -> torch.Tensor:

@@ -15,17 +15,18 @@ import torch
 import torch.distributed as dist
 
 from tilewright import sym
-from tilewright.distributed.host import Kind
 from tilewright.distributed.mesh import coordinates, group_of
-from tilewright.distributed.runtime import tensors as memory
-from tilewright.distributed.runtime.group import Group, Message, Works
-from tilewright.distributed.runtime.tensors import Index
-from tilewright.errors import InternalError
-from tilewright.ir import DType, Node, Op
+from tilewright.ir import DType
+from tilewright.lower import host
+from tilewright.lower.buffers import View
 from tilewright.ops import reduce
+from tilewright.ops.collectives import Collective, Kind
+from tilewright.ranks import tensors as memory
+from tilewright.ranks.group import Group, Message, Works
+from tilewright.ranks.tensors import Index
 from tilewright.sym import Int, Var
 
-Merge = Callable[[Op, DType, Sequence[torch.Tensor], torch.Tensor], None]
+Merge = Callable[[str, DType, Sequence[torch.Tensor], torch.Tensor], None]
 """Reduces dense tensors of one size, element by element, into another."""
 
 _NCCL_SUMS = (DType.f32, DType.f16, DType.bf16, DType.i32, DType.i64)
@@ -35,39 +36,46 @@ class Route(NamedTuple):
     """One collective as one rank sees it."""
 
     ranks: list[int]
-    source_shape: tuple[int, ...]
-    window: Index
-    """Where the wanted box lies in the target."""
+    source: memory.Strided
+    window: memory.Strided
+    """The wanted box."""
     sends: dict[int, Index]
     receives: dict[int, Index]
     """By rank, this one included: a part of the source, or of the window."""
 
 
-def route(node: Node, sizes: Mapping[Var, int], rank: int) -> Route:
-    attrs, extents = node.attrs, node.operands[1].type.extents
+def route(start: host.Start, values: Mapping[Var, int], rank: int) -> Route:
+    own = start.collective
+    sizes = {
+        var: sym.evaluate(n, values) for var, n in zip(own.variables, start.values, strict=True)
+    }
 
-    def numbers(values: Sequence[Int], on: int) -> list[int]:
-        known = {**sizes, **coordinates(node.variables, on)}
-        return [sym.evaluate(value, known) for value in values]  # type: ignore[arg-type]
+    def numbers(given: Sequence[Int], on: int) -> list[int]:
+        known = {**sizes, **coordinates(sym.free_vars(given), on)}
+        return [sym.evaluate(value, known) for value in given]  # type: ignore[arg-type]
+
+    def strided(view: View, shape: Sequence[Int]) -> memory.Strided:
+        offset, *strides = (sym.evaluate(n, values) for n in (view.offset, *view.strides))
+        return memory.Strided(numbers(shape, rank), strides, offset)
 
     def common(sender: int, receiver: int) -> tuple[Index, Index] | None:
-        held, wanted = numbers(attrs["held"], sender), numbers(attrs["wanted"], receiver)
+        held, wanted = numbers(own.held, sender), numbers(own.wanted, receiver)
         boxes = (
-            memory.box(held, numbers(extents, sender)),
-            memory.box(wanted, numbers(attrs["size"], receiver)),
+            memory.box(held, numbers(own.extents, sender)),
+            memory.box(wanted, numbers(own.size, receiver)),
         )
         starts = [*map(max, held, wanted)]
-        size = [min(a.stop, b.stop) - start for a, b, start in zip(*boxes, starts, strict=True)]
+        size = [min(a.stop, b.stop) - first for a, b, first in zip(*boxes, starts, strict=True)]
         if min(size, default=1) <= 0:
             return None
-        ours, theirs = ([a - b for a, b in zip(starts, own, strict=True)] for own in (held, wanted))
+        ours, theirs = ([a - b for a, b in zip(starts, x, strict=True)] for x in (held, wanted))
         return memory.box(ours, size), memory.box(theirs, size)
 
-    ranks = group_of(attrs["axes"], rank)
+    ranks = group_of(own.axes, rank)
     return Route(
         ranks,
-        tuple(numbers(extents, rank)),
-        memory.box(numbers(attrs["offsets"], rank), numbers(attrs["size"], rank)),
+        strided(start.source, own.extents),
+        strided(start.target, own.size),
         {peer: both[0] for peer in ranks if (both := common(rank, peer))},
         {peer: both[1] for peer in ranks if (both := common(peer, rank))},
     )
@@ -76,28 +84,27 @@ def route(node: Node, sizes: Mapping[Var, int], rank: int) -> Route:
 class Transfer:
     """A collective under way. It keeps its buffers alive until it has ended."""
 
-    def __init__(self, group: Group, merge: Merge, is_batched: bool) -> None:
+    def __init__(self, group: Group, merge: Merge, is_batched: bool, owner: object) -> None:
         self.group, self.merge, self.is_batched = group, merge, is_batched
         self.sent_bytes = 0
-        self._buffers: list[object] = []
+        self._buffers = [owner]
         self._future: Future[None] | None = None
 
-    def start(self, node: Node, route: Route, source: torch.Tensor, target: torch.Tensor) -> None:
-        window, dtype = target[route.window], node.result.type.dtype
-        wanted = tuple(part.stop - part.start for part in route.window)
-        is_cut_off = window.shape != wanted and 0 not in wanted
-        if source.shape != route.source_shape or source.dtype != target.dtype or is_cut_off:
-            raise InternalError(
-                f"{node!r} moves {dtype}{route.source_shape} into {wanted}, but its buffers are "
-                f"{source.dtype}{tuple(source.shape)} and {target.dtype}{tuple(window.shape)}"
-            )
+    def start(
+        self,
+        collective: Collective,
+        dtype: DType,
+        route: Route,
+        source: torch.Tensor,
+        window: torch.Tensor,
+    ) -> None:
         self.tags = {r: self.group.next_tag(r) for r in route.ranks if r != self.group.rank}
-        combine, is_all = node.attrs["combine"], node.attrs["kind"] is Kind.ALL_REDUCE
+        combine, is_all = collective.combine, collective.kind is Kind.ALL_REDUCE
         is_native = self.is_batched and len(route.ranks) == self.group.size and is_all
         is_long = is_all and len(route.ranks) > 2
         if combine is None:
             self._steps = self._move(route, source, window)
-        elif is_native and combine is reduce.SUM and dtype in _NCCL_SUMS:
+        elif is_native and combine == reduce.SUM.name and dtype in _NCCL_SUMS:
             self._steps = self._native_sum(dtype, source, window)
         elif is_long:
             self._steps = self._reduce_then_gather(route.ranks, combine, dtype, source, window)
@@ -164,7 +171,7 @@ class Transfer:
                 place.copy_(landings[peer])
 
     def _reduce(
-        self, route: Route, op: Op, dtype: DType, source: torch.Tensor, window: torch.Tensor
+        self, route: Route, op: str, dtype: DType, source: torch.Tensor, window: torch.Tensor
     ) -> Iterator[Works]:
         sends = {peer: source[index] for peer, index in route.sends.items()}
         yield from self._merge_into(window, sends, [*route.receives], op, dtype)
@@ -174,7 +181,7 @@ class Transfer:
         place: torch.Tensor,
         sends: Mapping[int, torch.Tensor],
         ranks: Sequence[int],
-        op: Op,
+        op: str,
         dtype: DType,
     ) -> Iterator[Works]:
         own = self.group.rank
@@ -189,7 +196,12 @@ class Transfer:
                 place.copy_(total)
 
     def _reduce_then_gather(
-        self, ranks: Sequence[int], op: Op, dtype: DType, source: torch.Tensor, window: torch.Tensor
+        self,
+        ranks: Sequence[int],
+        op: str,
+        dtype: DType,
+        source: torch.Tensor,
+        window: torch.Tensor,
     ) -> Iterator[Works]:
         length = math.ceil(source.numel() / len(ranks))
         total = window if window.is_contiguous() else window.new_empty(window.shape)

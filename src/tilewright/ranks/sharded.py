@@ -10,23 +10,23 @@ from typing import Any, NamedTuple, NoReturn
 
 import torch
 
-from tilewright.backends.base import Backend
-from tilewright.distributed.options import chunking
-from tilewright.distributed.runtime import dtensors
-from tilewright.distributed.runtime import tensors as memory
-from tilewright.distributed.runtime.agreement import Claim, preparing
-from tilewright.distributed.runtime.arguments import Argument, index_of, read
-from tilewright.distributed.runtime.group import Group, connect
-from tilewright.distributed.runtime.machine import Held, Machine, Piece
-from tilewright.distributed.runtime.pieces import Compiler
-from tilewright.distributed.runtime.variants import Variant, Variants, named, traced
+from tilewright.backends.base import Backend, RankProgram
+from tilewright.distributed.shards import Sharding
 from tilewright.errors import ArgumentError
-from tilewright.ir import DType, Function, print_function
-from tilewright.pipeline.workload import check_named, warn_about
+from tilewright.ir import DType
+from tilewright.lower.printer import print_host
+from tilewright.pipeline.workload import Workload, check_named, prepare, warn_about
+from tilewright.ranks import dtensors
+from tilewright.ranks import tensors as memory
+from tilewright.ranks.agreement import Claim, preparing
+from tilewright.ranks.arguments import Argument, index_of, read
+from tilewright.ranks.exchange import Exchange, Rank
+from tilewright.ranks.group import connect
+from tilewright.ranks.variants import Variants, read_weights
 from tilewright.runtime import arrays, gradients, signature
 from tilewright.runtime.nested import nested
 from tilewright.runtime.tensors import TENSORS
-from tilewright.sym import Var
+from tilewright.tuning.lookup import under_schedule
 
 _MOST_REMEMBERED = 1024
 _CALLING = threading.Lock()
@@ -51,9 +51,10 @@ class _Result(NamedTuple):
 class _Call(NamedTuple):
     """All that follows from the kinds, shapes and placements of one call's arguments."""
 
-    variant: Variant
+    run: RankProgram
+    aliases: Mapping[int, int]
     claim: Claim
-    sizes: dict[Var, int]
+    dims: tuple[int, ...]
     indices: list[memory.Index]
     results: list[_Result]
     mesh: Any
@@ -75,27 +76,36 @@ def compile_sharded(
     on_gpu = not own.is_on_host
     users = dtensors.process_group(devices, on_gpu)
     neighbours = int(os.environ.get("LOCAL_WORLD_SIZE") or users.size())
-    backend = Compiler(own if threads else own.shared_by(neighbours), is_batched=on_gpu)
+    backend = own if threads else own.shared_by(neighbours)
     with _CALLING:
         group = connect(users)
         with preparing(group):
             check_named(dims, weights)
-            if schedule not in (None, "default"):
-                raise ArgumentError(
-                    "a schedule is for a program on one device", help="leave out one or the other"
-                )
-            function, bound = traced(program, dims, weights or {}, group.size)
-            chunks = chunking(overlap, own.target.is_gpu)
-            variants = Variants(function, bound, group, backend, chunks, matmul_strategy)
+            sizes, bound = read_weights(program, dims, weights or {}, group.size)
+            workload = prepare(
+                program,
+                backend,
+                sizes,
+                None,
+                donate,
+                matmul_strategy,
+                bound=weights or (),
+                devices=group.size,
+                overlap=overlap,
+            )
+            rank = Rank(group, backend, is_batched=on_gpu)
+            variants = Variants(
+                workload, under_schedule(workload, schedule, lambda x: x), bound, rank
+            )
             mesh = devices if dtensors.is_mesh(devices) else None
-            flat = Sharded(function, variants, bound, donate, mesh, group, backend)
-            claim = Claim({"the program": named(variants.plain)})
+            flat = Sharded(workload, variants, bound, mesh, rank)
+            claim = Claim({"the program": variants.plain.name})
         with group.together():
             claim.announce(group)()
         if on_gpu:  # NCCL needs all ranks in a group's first operation
-            torch.distributed.all_reduce(torch.zeros(1, device=backend.device), group=users)
-    warn_about(function, 3)
-    return nested(flat, function)
+            torch.distributed.all_reduce(torch.zeros(1, device=rank.device), group=users)
+    warn_about(workload.function, 3)
+    return nested(flat, workload.function)
 
 
 class Sharded:
@@ -103,20 +113,16 @@ class Sharded:
 
     def __init__(
         self,
-        function: Function,
+        workload: Workload,
         variants: Variants,
         weights: Sequence[Argument],
-        donate: Iterable[str],
         mesh: Any,
-        group: Group,
-        backend: Compiler,
+        rank: Rank,
     ) -> None:
-        self._function, self._variants = function, variants
-        self._group, self._backend = group, backend
+        self._function, self._donated = workload.function, workload.options.donated
+        self._variants, self._rank, self._group = variants, rank, rank.group
         outlines = {weight.parameter.position: weight.outline for weight in weights}
-        self._signature = signature.Signature(function, outlines)
-        names = [donate] if isinstance(donate, str) else donate
-        self._donated = {p.position for p in signature.named(function, names, "to donate")}
+        self._signature = signature.Signature(workload.function, outlines)
         self._kind = next((weight.kind for weight in weights if weight.kind), arrays.NUMPY)
         self._mesh = next((weight.mesh for weight in weights if weight.mesh), mesh)
         self._calls: dict[tuple[Any, ...], _Call] = {}
@@ -126,18 +132,15 @@ class Sharded:
     @property
     def host(self) -> str:
         """The host program, as text."""
-        return print_function(self._variants.plain.host)
+        return print_host(self._variants.plain.code.program, with_kernels=False)
 
     @property
     def kernels(self) -> tuple[Any, ...]:
-        return tuple(kernel for piece in self._pieces() for kernel in piece.kernels)
+        return self._variants.plain.code.launches
 
     @property
     def source(self) -> str:
-        return "\n".join(piece.source for piece in self._pieces())
-
-    def _pieces(self) -> Iterable[Piece]:
-        return self._variants.variant((), None, is_whole=False).rank.pieces.values()
+        return self._variants.plain.code.source
 
     def __reduce__(self) -> NoReturn:
         raise ArgumentError(
@@ -177,13 +180,13 @@ class Sharded:
                         self._calls.clear()
                     self._calls[key] = self._plan(arguments, in_parts, facts)
                 call = self._calls[key]
-                shards = self._shards(arguments, call)
+                tensors = self._tensors(arguments, call)
             with group.together():
                 confirm = functools.cache(call.claim.announce(group))
-                machine = Machine(call.variant.rank, call.sizes, confirm)
-                results = machine.run(call.variant.program.host.body, shards)
+                exchange = Exchange(self._rank, confirm, tensors)
+                call.run(tensors, call.dims, exchange)
                 confirm()
-        self.sent_bytes = machine.sent_bytes
+        self.sent_bytes, results = exchange.sent_bytes, tensors[len(tensors) - len(call.results) :]
         parts = [*map(functools.partial(_handed_over, call), results, call.results)]
         gradients.guard(self._function, args, [part.array for part in parts])
         return parts
@@ -194,34 +197,40 @@ class Sharded:
         sizes, rank = dict(zip(self._function.dims, found.dims, strict=True)), self._group.rank
         mesh = None if in_parts else next((x.mesh for x in arguments if x.mesh), self._mesh)
         variant = self._variants.variant(arguments, mesh, is_whole=not in_parts)
-        program, axes = variant.program, self._variants.axes_of(mesh) if mesh else []
+        devices, axes = variant.devices, self._variants.axes_of(mesh) if mesh else []
         indices = [
-            x.shard_index(program.params[x.parameter.position], sizes, rank) for x in arguments
+            x.shard_index(devices.params[x.parameter.position], sizes, rank) for x in arguments
         ]
         results = []
-        for at, sharding in enumerate(program.results):
+        for at, cuts in enumerate(devices.results):
             type, (shape, _) = self._function.body.results[at].type, found.results[at]
-            placements = dtensors.placements_of(sharding.cuts, axes) if mesh else []
-            results.append(
-                _Result(type.dtype, index_of(type, sharding, sizes, rank), shape, placements)
-            )
+            placements = dtensors.placements_of(cuts, axes) if mesh else []
+            place = index_of(type, Sharding(cuts), sizes, rank)
+            results.append(_Result(type.dtype, place, shape, placements))
         kind = next((argument.kind for argument in arguments if argument.kind), self._kind)
         claim = Claim(facts | {"the program": variant.name})
-        return _Call(variant, claim, sizes, indices, results, mesh, kind)
+        run, aliases = variant.run, variant.code.program.aliases
+        return _Call(run, aliases, claim, tuple(found.dims), indices, results, mesh, kind)
 
-    def _shards(self, arguments: Sequence[Argument], call: _Call) -> list[Held]:
-        tensors = dict(self._variants.weights)
+    def _tensors(self, arguments: Sequence[Argument], call: _Call) -> list[torch.Tensor]:
+        """This rank's shard of each argument, and the memory for that of each result."""
+        shards, device = dict(self._variants.weights), self._rank.device
         for argument, index in zip(arguments, call.indices, strict=True):
-            shard = memory.from_caller(argument.array, index, self._backend.device)
-            tensors[argument.parameter.position] = shard
-        free = set()
-        for argument in arguments if self._donated else ():
+            shards[argument.parameter.position] = memory.from_caller(argument.array, index, device)
+        for argument in (x for x in arguments if x.parameter.position in self._donated):
             at = argument.parameter.position
-            others = (tensor for other, tensor in tensors.items() if other != at)
-            if at in self._donated and not any(memory.overlap(tensors[at], x) for x in others):
+            if any(memory.overlap(shards[at], x) for other, x in shards.items() if other != at):
+                shards[at] = shards[at].clone()
+            else:
                 argument.before_write()
-                free.add(at)
-        return [Held(tensors[at], at in free, at not in free) for at in sorted(tensors)]
+        tensors = [shards[at] for at in sorted(shards)]
+        for at, (dtype, place, _, _) in enumerate(call.results):
+            shape = [part.stop - part.start for part in place]
+            is_donated = at in call.aliases
+            tensors.append(
+                shards[call.aliases[at]] if is_donated else memory.empty(shape, dtype, device)
+            )
+        return tensors
 
 
 def _handed_over(call: _Call, tensor: torch.Tensor, result: _Result) -> Part:

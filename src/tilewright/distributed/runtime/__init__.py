@@ -1,1 +1,0 @@
-"""Runs a host program on one rank of a `torch.distributed` group."""

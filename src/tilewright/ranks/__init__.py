@@ -1,0 +1,1 @@
+"""Runs a compiled program on one rank of a `torch.distributed` group."""
