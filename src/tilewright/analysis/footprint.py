@@ -20,7 +20,7 @@ from tilewright.analysis.sites import Body, Site
 from tilewright.ir import BRANCH, CALL, LOOP, Storage, TensorType, Value
 from tilewright.ir.work import Precision
 from tilewright.layout import MeshAxis, varying_axes
-from tilewright.ops.gather import Indexing
+from tilewright.ops.gather import Indexed
 from tilewright.sym import Int, Var
 from tilewright.sym.sums import total
 
@@ -133,7 +133,7 @@ def _own(site: Site) -> _Pending:
     for at, (value, type, amount) in enumerate(reads):
         if value is None or type.storage is not Storage.gmem or amount == 0:
             continue
-        is_table = isinstance(site.node.op, Indexing) and at == 0 and value is site.node.operands[0]
+        is_table = isinstance(site.node.op, Indexed) and at == 0 and value is site.node.operands[0]
         gathers = is_table or site.work.precision is not Precision.exact
         follows = sym.free_vars(type.extents) | (site.node.axes if gathers else frozenset())
         window = _Window(_bits(type, site.body.nest), follows, gathers, exact=not gathers)

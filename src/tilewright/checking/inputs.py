@@ -18,7 +18,7 @@ from tilewright.ir import READ_INDEX, DType, Function, Node
 from tilewright.lazy import Array
 from tilewright.ops import elementwise as ew
 from tilewright.ops.conv import CONV2D
-from tilewright.ops.gather import Indexing
+from tilewright.ops.gather import Indexed
 from tilewright.ops.matmul import MATMUL
 from tilewright.ops.numerics import convert
 from tilewright.ops.reduce import Reduction
@@ -62,7 +62,7 @@ class _Uses(Dataflow[_Sources]):
             for at in scaled:
                 self.fan_in[at] = max(self.fan_in.get(at, 1), typical(sym.product(summed)))
             return frozenset()
-        if isinstance(node.op, Indexing):
+        if isinstance(node.op, Indexed):
             at, size = node.op.index_bound(types, node.attrs)
             self.limit(operands[at], typical(size))
             return operands[0]

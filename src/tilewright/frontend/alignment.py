@@ -24,18 +24,18 @@ from tilewright.ir import (
     Region,
     Value,
 )
+from tilewright.ir.indexing import AxisKind
 from tilewright.ir.rewrite import Rewriter
-from tilewright.ops import norms, ranking, views
+from tilewright.ops import views
 from tilewright.ops.blocks import ASSEMBLE
-from tilewright.ops.elementwise import Elementwise
 from tilewright.ops.gather import Gather
 from tilewright.ops.generate import IOTA, Generator
 from tilewright.ops.join import CONCAT
-from tilewright.ops.matmul import MATMUL
+from tilewright.ops.matmul import Matmul
+from tilewright.ops.norms import Normalization
 from tilewright.ops.packing import PAD
 from tilewright.ops.quant import QUANT
 from tilewright.ops.reduce import Reduction
-from tilewright.ops.reshard import RESHARD
 from tilewright.ops.rope import ROPE
 from tilewright.ops.scan import CUMSUM
 from tilewright.ops.scatter import INDEX_ADD, INDEX_COPY
@@ -45,8 +45,6 @@ from tilewright.sym import Int
 Shifts: TypeAlias = "tuple[Int | None, ...]"
 """One for each axis. It is None where every place holds the same, so that any shift suits."""
 
-_KEEP_PLACES = (RESHARD, ASSEMBLE, CUMSUM, views.EXPAND)
-_NORMS = (norms.SOFTMAX, norms.LOG_SOFTMAX, norms.RMS_NORM, norms.LAYER_NORM)
 _MESSAGE = "a window that starts outside its tensor lacks {} of its first elements, so the rest "
 _MESSAGE += "would change place here"
 _REMEDY = (
@@ -67,23 +65,21 @@ def _labels(node: Node) -> tuple[list[Sequence[Hashable]], list[Sequence[Hashabl
     given: list[Sequence[Hashable]] = [range(-x.type.rank, 0) for x in node.operands]
     made: list[Sequence[Hashable]] = [range(-x.type.rank, 0) for x in node.results]
 
-    def renamed(names: Sequence[Hashable], dims: Sequence[int], to: Hashable) -> list[Hashable]:
-        return [to if dim in dims else name for dim, name in enumerate(names)]
-
-    if isinstance(op, Elementwise) or op in _KEEP_PLACES or op in _NORMS:
+    if op.along is AxisKind.PARALLEL or op in (ASSEMBLE, CUMSUM) or isinstance(op, Normalization):
         return given, made
-    if isinstance(op, Reduction):
-        return given, [renamed(made[0], attrs["dims"], None)]
     if op is views.PERMUTE:
         return [range(len(given[0]))], [attrs["dims"]]
-    if op is MATMUL:
-        return [[*given[0][:-1], "k"], [*given[1][:-2], "k", -1]], made
-    if isinstance(op, Gather) or op in (INDEX_ADD, INDEX_COPY):
-        table, rows = (renamed(given[0], [attrs["dim"]], to) for to in (None, "index"))
-        is_gather = isinstance(op, Gather)
-        return ([table, ["index"]], [rows]) if is_gather else ([table, ["index"], rows], [table])
-    if op in (ranking.ARGMAX, ranking.ARGMIN, ranking.TOPK, QUANT):
-        others = renamed(given[0], [attrs.get("dim", len(given[0]) - 1)], None)
+    is_mapped = isinstance(op, Reduction | Matmul | Gather) or op.along is AxisKind.SCANNED
+    if is_mapped and (maps := op.indexing(node)):
+        loops: list[Sequence[Hashable]] = [*maps.pull(range(len(made[0]) + maps.reduced), None)]
+        named = {loop for own in loops for loop in own}
+        return loops, [[dim if dim in named else None for dim in range(len(made[0]))]] * len(made)
+    if op in (INDEX_ADD, INDEX_COPY):
+        dim = attrs["dim"]
+        table, rows = ([*given[0][:dim], to, *given[0][dim + 1 :]] for to in (None, "index"))
+        return [table, ["index"], rows], [table]
+    if op is QUANT:
+        others = [*given[0][:-1], None]
         return [others], [others] * len(made)
     if op is ROPE:
         q, k = ([*names[:-2], None, None] for names in given[:2])

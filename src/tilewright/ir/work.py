@@ -21,6 +21,10 @@ class Count(NamedTuple):
     space: TensorType
     each: int = 1
 
+    @staticmethod
+    def arithmetic(space: TensorType) -> Count:
+        return Count("flop" if space.dtype.is_float else "integer", space)
+
 
 class Precision(enum.IntEnum):
     """How far a count can be trusted. That of a sum is the greatest of its terms'."""

@@ -5,12 +5,20 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 
 from tilewright import sym
-from tilewright.ir import LOOP, Attrs, Builder, Node, Op, Region, Value
+from tilewright.ir import LOOP, Attrs, Builder, Count, Node, Op, Region, Value, Work
 from tilewright.layout import MeshView
 from tilewright.sym import Int, Var, VarKind
 
 
 class Composite(Op):
+    def counts(self, node: Node) -> tuple[Count, ...]:
+        return ()
+
+    def work(self, node: Node) -> Work:
+        """By default, it reads each operand and writes each result once."""
+        reads, writes = (tuple(x.type for x in values) for values in (node.operands, node.results))
+        return Work(self.counts(node), reads, writes)
+
     def expand(self, b: Builder, operands: Sequence[Value], attrs: Attrs) -> Sequence[Value]:
         """Emits the same computation in simpler ops, which may be composites too. The operands
         have no placement, and the results have the capacities and extents that `infer` gives."""

@@ -100,11 +100,9 @@ class Elementwise(Op):
 
     def work(self, node: Node) -> Work:
         space = node.result.type
-        kind = self.unit
-        if kind == "alu":
-            kind = "flop" if space.dtype.is_float else "integer"
+        count = Count.arithmetic(space) if self.unit == "alu" else Count(self.unit, space)
         reads = tuple(shapes.part_read(operand.type, space) for operand in node.operands)
-        return Work((Count(kind, space),), reads, (space,))
+        return Work((count,), reads, (space,))
 
 
 class _Cast(Elementwise):

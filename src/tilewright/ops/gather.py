@@ -24,15 +24,19 @@ _OUT_OF_RANGE = "gather index {} is out of range for an axis of {} elements"
 _REMEDY = "keep each index from 0 to the size less one; `index_select` also takes a `fill_value`"
 
 
-class Indexing(Op):
+class Indexed(Op):
     """An op with an operand of indices, each of which must be in range."""
 
     def index_bound(self, types: Sequence[TensorType], attrs: Attrs) -> tuple[int, Int]:
         """Which operand that is, and the size that its elements stay below."""
         return 1, types[0].extents[attrs["dim"]]
 
+    def work(self, node: Node) -> Work:
+        result = node.result.type
+        return Work(reads=(result, node.operands[1].type), writes=(result,))
 
-class Gather(Indexing):
+
+class Gather(Indexed):
     """Slice `i` along `dim` is slice `index[i]` of the first operand. With `in_range`, the
     indices are known to be so, and compiled code does not check them."""
 
@@ -57,10 +61,6 @@ class Gather(Indexing):
         (table, index), dim = (x.type for x in node.operands), node.attrs["dim"]
         kept = {at: at for at in range(table.rank) if at != dim}
         return IndexingMaps([keeping(table, kept), keeping(index, {0: dim})])
-
-    def work(self, node: Node) -> Work:
-        result = node.result.type
-        return Work(reads=(result, node.operands[1].type), writes=(result,))
 
 
 class _GatherOrFill(Gather, Composite):
@@ -94,7 +94,7 @@ class _GatherOrFill(Gather, Composite):
         return repeat(b, sym.minimum(extent, 1), [nothing], lambda *_: [rows()])
 
 
-class _TakeAlong(Indexing, Composite):
+class _TakeAlong(Indexed, Composite):
     """An element is the first operand's at the same place, but at `index` along `dim`."""
 
     along = AxisKind.GATHERED
@@ -112,9 +112,6 @@ class _TakeAlong(Indexing, Composite):
         shape = [*map(number, node.result.type.extents)]
         table = ew.clip_to(table, [*shape[:dim], table.shape[dim], *shape[dim + 1 :]])
         return (np.take_along_axis(table, ew.clip_to(index, shape).astype(np.int64), dim),)
-
-    def work(self, node: Node) -> Work:
-        return GATHER.work(node)
 
     def expand(self, b: Builder, operands: Sequence[Value], attrs: Attrs) -> Sequence[Value]:
         (table, index), dim = operands, attrs["dim"]

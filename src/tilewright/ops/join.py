@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tilewright.errors import ProgramError
-from tilewright.ir import Attrs, Builder, Evaluate, Node, TensorType, Value, Work
+from tilewright.ir import Attrs, Builder, Evaluate, Node, TensorType, Value
 from tilewright.ir.indexing import AxisKind
 from tilewright.ir.nodes import EVERY_OPERAND
 from tilewright.ir.types import show_shape
@@ -38,9 +38,6 @@ class _Concat(Composite):
         common = tuple(slice(number(extent)) for extent in node.result.type.extents)
         return (np.concatenate([operand[common] for operand in operands], node.attrs["dim"]),)
 
-    def work(self, node: Node) -> Work:
-        return Work(reads=tuple(x.type for x in node.operands), writes=(node.result.type,))
-
     def expand(self, b: Builder, operands: Sequence[Value], attrs: Attrs) -> Sequence[Value]:
         dim = attrs["dim"]
         (type,) = self.infer([operand.type for operand in operands], attrs)
@@ -66,9 +63,6 @@ class _Repeat(Composite):
         self, node: Node, operands: Sequence[Array], number: Evaluate
     ) -> tuple[Array, ...]:
         return (np.repeat(operands[0], node.attrs["repeats"], node.attrs["dim"]),)
-
-    def work(self, node: Node) -> Work:
-        return Work(reads=(node.operands[0].type,), writes=(node.result.type,))
 
     def expand(self, b: Builder, operands: Sequence[Value], attrs: Attrs) -> Sequence[Value]:
         dim, repeats = attrs["dim"], attrs["repeats"]

@@ -46,18 +46,13 @@ class Tiling(NamedTuple):
         return [*(2 * dim for dim in self.outer), *(2 * dim + 1 for dim in self.inner)]
 
 
-class _Padding(Composite):
-    def work(self, node: Node) -> Work:
-        return Work(reads=(node.operands[0].type,), writes=(node.result.type,))
-
-
 def _padded(x: Array, before: Sequence[int], shape: Sequence[int], node: Node) -> Array:
     result = np.full(shape, convert(node.attrs["fill"], node.result.type.dtype))
     result[tuple(slice(at, at + n) for at, n in zip(before, x.shape, strict=True))] = x
     return result
 
 
-class _Pad(_Padding):
+class _Pad(Composite):
     """`before` and `after` elements of `fill` around each axis."""
 
     def infer(self, operands: Sequence[TensorType], attrs: Attrs) -> tuple[TensorType, ...]:
@@ -82,7 +77,7 @@ class _Pad(_Padding):
         return [unfold(b, x, type, [*map(Walk, range(type.rank))], starts, attrs["fill"])]
 
 
-class _Pack(_Padding):
+class _Pack(Composite):
     """The operand in the tiles of `tiling`, those at the edges completed with `fill`."""
 
     def infer(self, operands: Sequence[TensorType], attrs: Attrs) -> tuple[TensorType, ...]:

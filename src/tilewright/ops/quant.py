@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from tilewright import sym
 from tilewright.errors import ProgramError
-from tilewright.ir import Attrs, Builder, Count, DType, Evaluate, Node, TensorType, Value, Work
+from tilewright.ir import Attrs, Builder, Count, DType, Evaluate, Node, TensorType, Value
 from tilewright.lazy import Array, np
 from tilewright.ops import blocks, shapes, specs, views
 from tilewright.ops import elementwise as ew
@@ -36,10 +36,8 @@ class _Quant(Composite):
         scale[scale == 0] = 1
         return convert(groups / scale[..., None], dtype).reshape(x.shape), scale
 
-    def work(self, node: Node) -> Work:
-        x = node.operands[0].type
-        count = Count("flop", replace(x, dtype=DType.f32), 4)
-        return Work((count,), (x,), tuple(result.type for result in node.results))
+    def counts(self, node: Node) -> tuple[Count, ...]:
+        return (Count("flop", replace(node.operands[0].type, dtype=DType.f32), 4),)
 
     def expand(self, b: Builder, operands: Sequence[Value], attrs: Attrs) -> Sequence[Value]:
         (x,), dtype = operands, attrs["dtype"]

@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from tilewright import sym
 from tilewright.errors import ProgramError
-from tilewright.ir import Attrs, Builder, Count, DType, Evaluate, Node, TensorType, Value, Work
+from tilewright.ir import Attrs, Builder, Count, DType, Evaluate, Node, TensorType, Value
 from tilewright.ir.indexing import AxisKind
 from tilewright.lazy import Array, np
 from tilewright.ops import blocks, gather, selection, shapes, specs, views
@@ -33,9 +33,6 @@ class _ArgExtreme(Composite):
         self, node: Node, operands: Sequence[Array], number: Evaluate
     ) -> tuple[Array, ...]:
         return (getattr(np, self.name)(widen(operands[0]), node.attrs["dim"], keepdims=True),)
-
-    def work(self, node: Node) -> Work:
-        return Work(reads=(node.operands[0].type,), writes=(node.result.type,))
 
     def expand(self, b: Builder, operands: Sequence[Value], attrs: Attrs) -> Sequence[Value]:
         (x,), dim = operands, attrs["dim"]
@@ -69,10 +66,8 @@ class _TopK(Composite):
         best = np.take(order, range(number(node.attrs["k"])), dim)
         return np.take_along_axis(x, best, dim), best
 
-    def work(self, node: Node) -> Work:
-        space = node.operands[0].type
-        count = Count("flop" if space.dtype.is_float else "integer", space)
-        return Work((count,), (space,), tuple(result.type for result in node.results))
+    def counts(self, node: Node) -> tuple[Count, ...]:
+        return (Count.arithmetic(node.operands[0].type),)
 
     def expand(self, b: Builder, operands: Sequence[Value], attrs: Attrs) -> Sequence[Value]:
         (x,), dim = operands, attrs["dim"]

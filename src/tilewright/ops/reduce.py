@@ -98,8 +98,7 @@ class Reduction(Op):
 
     def work(self, node: Node) -> Work:
         space = node.operands[0].type
-        count = Count("flop" if space.dtype.is_float else "integer", space)
-        return Work((count,), (space,), (node.result.type,))
+        return Work((Count.arithmetic(space),), (space,), (node.result.type,))
 
 
 def reduced_dims(node: Node) -> list[int]:

@@ -26,7 +26,7 @@ def _rows(table: TensorType, ids: TensorType) -> TensorType:
     return replace(rows, dtype=table.dtype, storage=table.storage)
 
 
-class _Rope(Composite, gather.Indexing):
+class _Rope(Composite, gather.Indexed):
     def infer(self, operands: Sequence[TensorType], attrs: Attrs) -> tuple[TensorType, ...]:
         return tuple(operands[:2])
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tilewright import sym
-from tilewright.ir import Attrs, Builder, Count, DType, Evaluate, Node, TensorType, Value, Work
+from tilewright.ir import Attrs, Builder, Count, DType, Evaluate, Node, TensorType, Value
 from tilewright.ir.indexing import AxisKind
 from tilewright.lazy import Array, np
 from tilewright.ops import blocks, shapes, specs, views
@@ -31,10 +31,8 @@ class _CumulativeSum(Composite):
     ) -> tuple[Array, ...]:
         return (convert(np.cumsum(widen(operands[0]), node.attrs["dim"]), node.result.type.dtype),)
 
-    def work(self, node: Node) -> Work:
-        space = node.result.type
-        count = Count("flop" if space.dtype.is_float else "integer", space)
-        return Work((count,), (space,), (space,))
+    def counts(self, node: Node) -> tuple[Count, ...]:
+        return (Count.arithmetic(node.result.type),)
 
     def expand(self, b: Builder, operands: Sequence[Value], attrs: Attrs) -> Sequence[Value]:
         (x,) = operands

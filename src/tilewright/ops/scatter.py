@@ -20,7 +20,7 @@ from tilewright.ops.subscripts import as_index
 from tilewright.sym import Int
 
 
-class _Scatter(Composite, gather.Indexing):
+class _Scatter(Composite, gather.Indexed):
     """For each `i` in turn, slice `i` of the third operand along `dim` replaces slice `index[i]`
     of the first, or is added to it."""
 
@@ -59,8 +59,7 @@ class _Scatter(Composite, gather.Indexing):
         touched = replace(src, storage=dst.storage)
         if not self.adds:
             return Work(reads=(index, src), writes=(touched,))
-        count = Count("flop" if src.dtype.is_float else "integer", src)
-        return Work((count,), (touched, index, src), (touched,))
+        return Work((Count.arithmetic(src),), (touched, index, src), (touched,))
 
     def expand(self, b: Builder, operands: Sequence[Value], attrs: Attrs) -> Sequence[Value]:
         (dst, index, src), dim = operands, attrs["dim"]

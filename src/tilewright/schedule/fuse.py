@@ -23,7 +23,7 @@ from tilewright.ops.matmul import MATMUL
 from tilewright.ops.reduce import Reduction, reduced_dims
 from tilewright.ops.slicing import INSERT
 from tilewright.ops.unfold import FOLD, UNFOLD
-from tilewright.ops.views import EXPAND, PERMUTE, RESHAPE, WINDOW
+from tilewright.ops.views import EXPAND, RESHAPE
 from tilewright.schedule.kernel import KERNEL, AxisMap, Space, operand_maps
 from tilewright.sym import Int
 
@@ -144,16 +144,17 @@ def _computes(node: Node) -> bool:
 
 def _only_renames(node: Node) -> bool:
     """Whether a view is expressed by an axis map alone."""
-    if node.op not in (PERMUTE, WINDOW, EXPAND):
+    maps = node.op.indexing(node) if node.op.is_view and node.op is not RESHAPE else None
+    if maps is None:
         return False
     source, result = node.operands[0].type, node.result.type
-    if node.op is PERMUTE:
-        return all(dim in node.attrs["dims"] or source.is_unit(dim) for dim in range(source.rank))
-    return node.op is EXPAND or (
-        set(node.attrs["starts"]) <= {0}
-        and set(node.attrs["steps"]) <= {1}
-        and all(new != 1 or old == 1 for old, new in zip(source.shape, result.shape, strict=True))
-        and all(source.is_unit(dim) or not result.is_unit(dim) for dim in range(source.rank))
+    return all(
+        source.is_unit(dim)
+        or (
+            (loop is not None and not result.is_unit(loop))
+            and (result.shape[loop] != 1 or source.shape[dim] == 1)
+        )
+        for dim, (_, loop) in enumerate(maps.operands[0])
     )
 
 

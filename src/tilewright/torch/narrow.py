@@ -13,10 +13,9 @@ from typing import NamedTuple, TypeAlias
 from tilewright import sym
 from tilewright.ir import Function, Node, Region, TensorType, Value
 from tilewright.ir.rewrite import Rewriter
-from tilewright.ops import norms, views
-from tilewright.ops.elementwise import Elementwise
+from tilewright.ops import views
+from tilewright.ops.gather import Indexed
 from tilewright.ops.matmul import MATMUL
-from tilewright.ops.reduce import Reduction
 from tilewright.sym import Int
 
 
@@ -27,7 +26,6 @@ class _Run(NamedTuple):
 
 
 _Box: TypeAlias = tuple[_Run, ...]
-_NORMS = (norms.SOFTMAX, norms.LOG_SOFTMAX, norms.RMS_NORM, norms.LAYER_NORM)
 
 
 def narrow(function: Function) -> Function:
@@ -79,29 +77,21 @@ def _plan_node(node: Node, reads: dict[Value, set[_Box | None]]) -> _Plan | None
 
 
 def _operand_boxes(node: Node, box: _Box) -> list[_Box] | None:
-    types = [operand.type for operand in node.operands]
-
-    def broadcast(type: TensorType, runs: Sequence[_Run]) -> _Box:
-        pairs = zip(type.shape, runs[len(runs) - type.rank :], strict=True)
-        return tuple(_Run(0, 1) if size == 1 else run for size, run in pairs)
-
     if any(sym.lower_bound(run.size) < 1 for run in box):
         return None
-    if isinstance(node.op, Elementwise):
-        return [broadcast(type, box) for type in types]
-    if node.op is MATMUL:
-        depth = _whole(types[0])[-1]
-        left, right = (*box[:-1], depth), (*box[:-2], depth, box[-1])
-        return [broadcast(types[0], left), broadcast(types[1], right)]
-    whole = _whole(types[0]) if types else ()
-    if isinstance(node.op, Reduction):
-        return [tuple(whole[at] if at in node.attrs["dims"] else r for at, r in enumerate(box))]
-    if node.op in _NORMS and all(box[dim] == whole[dim] for dim in node.attrs["dims"]):
-        return [broadcast(type, box) for type in types]
-    if node.op is views.PERMUTE:
-        behind = dict(zip(node.attrs["dims"], box, strict=True))
-        return [tuple(behind.get(at, run) for at, run in enumerate(whole))]
-    return _before_reshape(node, box) if node.op is views.RESHAPE else None
+    if node.op is views.RESHAPE:
+        return _before_reshape(node, box)
+    maps = node.op.indexing(node)
+    if not maps or "shape" in node.attrs or isinstance(node.op, Indexed):  # it checks every index
+        return None
+    runs: dict[int | None, _Run] = dict(enumerate(box))
+    narrowed = {dim for dim, run in enumerate(_whole(node.result.type)) if run != runs[dim]}
+    if not narrowed.issubset(loop for loops in maps.cut_by for loop in loops):
+        return None
+    return [
+        tuple(map(runs.get, loops, _whole(x.type)))
+        for x, loops in zip(node.operands, maps.cut_by, strict=True)
+    ]
 
 
 def _before_reshape(node: Node, box: _Box) -> list[_Box] | None:

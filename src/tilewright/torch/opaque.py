@@ -20,8 +20,8 @@ class Opaque(Composite):
 
     def work(self, node: Node) -> Work:
         cost: Work = node.attrs["cost"]
-        reads, writes = (tuple(x.type for x in values) for values in (node.operands, node.results))
-        return cost._replace(reads=reads, writes=writes)
+        moved = super().work(node)
+        return cost._replace(reads=moved.reads, writes=moved.writes)
 
     def evaluate(self, node: Node, operands: Sequence[Array], number: Evaluate) -> NoReturn:
         self._refuse(node.attrs, node.span)
