@@ -284,7 +284,7 @@ class _Blockwise(Op):
 
 def _resized(node: Node, shape: tuple[int, ...]) -> Node:
     types = [replace(x.type, shape=shape, extents=shape) for x in node.results]
-    return Node(node.op, node.operands, {**node.attrs, "extents": shape}, types, (), node.span)
+    return Node(node.op, node.operands, node.attrs_for(types[0]), types, (), node.span)
 
 
 def _summed(

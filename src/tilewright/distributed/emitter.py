@@ -40,9 +40,7 @@ class Emitter(Rewriter):
         self, node: Node, operands: Sequence[Value], types: Sequence[TensorType], **changes: Any
     ) -> list[Value]:
         """The op of `node` on parts of its operands. `types` are those of the results' parts."""
-        attrs = {**node.attrs, **changes}
-        sizes = {"shape": types[0].shape, "extents": types[0].extents, "type": types[0]}
-        attrs.update({key: value for key, value in sizes.items() if key in attrs})
+        attrs = node.attrs_for(types[0]) | changes
         inferred = node.op.infer([x.type for x in operands], attrs)
         placed = [*map(with_layout_of, inferred, types)]
         return [*map(self.window, self.b.append(node.op, operands, attrs, placed).results, types)]

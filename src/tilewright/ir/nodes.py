@@ -110,6 +110,11 @@ class Node:
         (only,) = self.results
         return only
 
+    def attrs_for(self, part: TensorType) -> dict[str, Any]:
+        """The attributes under which its op gives this part of the result."""
+        sizes = {"shape": part.shape, "extents": part.extents, "type": part}
+        return {key: sizes.get(key, value) for key, value in self.attrs.items()}
+
     @functools.cached_property
     def captures(self) -> tuple[Value, ...]:
         """The outer values that its regions read."""

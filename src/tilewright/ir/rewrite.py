@@ -52,5 +52,12 @@ class Rewriter:
         types = [self.retype(result.type) for result in node.results]
         return self.b.append(node.op, operands, node.attrs, types, regions).results
 
+    @property
+    def copier(self) -> Rewriter:
+        """Copies into the same place, for the nodes that this pass leaves as they are."""
+        copier = Rewriter()
+        copier.b, copier.new = self.b, self.new
+        return copier
+
     def retype(self, type: TensorType) -> TensorType:
         return type

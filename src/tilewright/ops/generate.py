@@ -28,8 +28,17 @@ from tilewright.sym import Sym
 
 
 class Generator(Op):
+    """Every element is `value`, or else 0. That is a number or an index expression."""
+
     def infer(self, operands: Sequence[TensorType], attrs: Attrs) -> tuple[TensorType, ...]:
         return (attrs["type"],)
+
+    def evaluate(
+        self, node: Node, operands: Sequence[Array], number: Evaluate
+    ) -> tuple[Array, ...]:
+        type, value = node.result.type, node.attrs.get("value", 0)
+        element = convert(number(value) if isinstance(value, Sym) else value, type.dtype)
+        return (np.broadcast_to(element, [*map(number, type.extents)]),)
 
 
 class Empty(Generator):
@@ -43,26 +52,7 @@ class Empty(Generator):
         return (np.full([*map(number, type.extents)], poison, type.dtype.numpy),)
 
 
-class Unwritten(Generator):
-    """`tf.empty`: zeros, which cost nothing wherever the program provably replaces them."""
-
-    def evaluate(
-        self, node: Node, operands: Sequence[Array], number: Evaluate
-    ) -> tuple[Array, ...]:
-        type = node.result.type
-        return (np.broadcast_to(convert(0, type.dtype), [*map(number, type.extents)]),)
-
-
 class Fill(Generator):
-    """Every element is `value`: a number or an index expression."""
-
-    def evaluate(
-        self, node: Node, operands: Sequence[Array], number: Evaluate
-    ) -> tuple[Array, ...]:
-        type, value = node.result.type, node.attrs["value"]
-        element = convert(number(value) if isinstance(value, Sym) else value, type.dtype)
-        return (np.broadcast_to(element, [*map(number, type.extents)]),)
-
     def work(self, node: Node) -> Work:
         return Work(writes=(node.result.type,))
 
@@ -79,7 +69,8 @@ class Iota(Generator):
 
 
 EMPTY = Empty("empty")
-UNWRITTEN = Unwritten("empty")
+UNWRITTEN = Generator("empty")
+"""`tf.empty`: zeros, which cost nothing wherever the program provably replaces them."""
 FILL = Fill("fill")
 IOTA = Iota("iota")
 

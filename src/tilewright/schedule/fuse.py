@@ -148,13 +148,10 @@ def _only_renames(node: Node) -> bool:
     if maps is None:
         return False
     source, result = node.operands[0].type, node.result.type
+    long = [(dim, at) for dim, (_, at) in enumerate(maps.operands[0]) if not source.is_unit(dim)]
     return all(
-        source.is_unit(dim)
-        or (
-            (loop is not None and not result.is_unit(loop))
-            and (result.shape[loop] != 1 or source.shape[dim] == 1)
-        )
-        for dim, (_, loop) in enumerate(maps.operands[0])
+        at is not None and (result.shape[at] != 1 or source.shape[dim] == 1 != result.extents[at])
+        for dim, at in long
     )
 
 
@@ -269,11 +266,9 @@ class _Fuser(Rewriter):
                 self.kernel(groups[node])
 
     def rewrite(self, node: Node, operands: list[Value]) -> Sequence[Value]:
-        if "tiles" not in node.attrs:
-            return super().rewrite(node, operands)
-        copier = Rewriter()  # a thread block holds this loop's values, so it is one kernel already
-        copier.b, copier.new = self.b, self.new
-        return copier.rewrite(node, operands)
+        if "tiles" in node.attrs:  # a thread block holds its values, so it is one kernel already
+            return self.copier.rewrite(node, operands)
+        return super().rewrite(node, operands)
 
     def kernel(self, group: _Group) -> None:
         nodes = [*reversed(group.maps)]

@@ -173,7 +173,7 @@ class _Localizer(Rewriter):
         op, type = node.op, node.result.type
         cuts = _declared(type)
         if op in (FILL, EMPTY) and cuts:
-            return _Part(self.emit(op, **{**node.attrs, "type": part_type(type, cuts)}), cuts)
+            return _Part(self.emit(op, **node.attrs_for(part_type(type, cuts))), cuts)
         if op is ASSEMBLE:
             block, (value, held) = node.attrs["block"], self.parts[node.operands[0]]
             length = sym.ceildiv(block.capacity, block.axis.size)
@@ -213,10 +213,8 @@ class _Localizer(Rewriter):
         if across := tuple(cut for cut in cuts if cut not in kept):
             merge = functools.partial(self.finish, kept, across, type)
             return _Part(reduced_in_parts(self.emit, node, operands, merge))
-        attrs = {key: value for key, value in node.attrs.items() if key != "block"}
-        if "shape" in attrs:
-            like = part_type(type, cuts)
-            attrs.update(shape=like.shape, extents=like.extents)
+        attrs = node.attrs_for(part_type(type, cuts))
+        attrs.pop("block", None)
         return _Part(self.emit(op, *operands, **attrs), cuts)
 
     def reshard(self, node: Node, cuts: Cuts) -> _Part:

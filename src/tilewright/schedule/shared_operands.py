@@ -66,9 +66,7 @@ class _Stacker(Rewriter):
 
     def rewrite(self, node: Node, operands: list[Value]) -> Sequence[Value]:
         if node.attrs.get("parallel"):  # the user has tiled this
-            copier = Rewriter()
-            copier.b, copier.new = self.b, self.new
-            return copier.rewrite(node, operands)
+            return self.copier.rewrite(node, operands)
         if (rows := self.rows_of(node, operands)) < 2:
             return super().rewrite(node, operands)
         if node.op is MATMUL:

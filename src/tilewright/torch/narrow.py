@@ -82,7 +82,7 @@ def _operand_boxes(node: Node, box: _Box) -> list[_Box] | None:
     if node.op is views.RESHAPE:
         return _before_reshape(node, box)
     maps = node.op.indexing(node)
-    if not maps or "shape" in node.attrs or isinstance(node.op, Indexed):  # it checks every index
+    if not maps or isinstance(node.op, Indexed):  # which must check every index
         return None
     runs: dict[int | None, _Run] = dict(enumerate(box))
     narrowed = {dim for dim, run in enumerate(_whole(node.result.type)) if run != runs[dim]}
@@ -123,10 +123,8 @@ class _Narrower(Rewriter):
         parts = [*map(self.part, node.operands, plan.operands)]
         if node.op is views.WINDOW:
             return parts
-        attrs = dict(node.attrs)
-        if node.op is views.RESHAPE:
-            attrs["shape"] = attrs["extents"] = tuple(run.size for run in plan.result)
-        return [self.b.emit(node.op, *parts, **attrs)]
+        like = TensorType.whole(node.result.type.dtype, [run.size for run in plan.result])
+        return [self.b.emit(node.op, *parts, **node.attrs_for(like))]
 
     def part(self, value: Value, box: _Box) -> Value:
         (x,) = self.lookup([value])

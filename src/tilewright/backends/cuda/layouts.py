@@ -24,6 +24,7 @@ from tilewright.backends.cuda.lowering.tiles import (
     renaming,
 )
 from tilewright.ir import Node, Region, TensorType, Value
+from tilewright.ir.indexing import AxisKind, aligned
 from tilewright.layout.threads import WARP, ThreadLayout, blocked
 from tilewright.lower.buffers import View
 from tilewright.ops.elementwise import Elementwise
@@ -84,12 +85,9 @@ def choose_threads(body: Region, chip: Chip) -> int:
 
 def seen_by(operand: TensorType, result: TensorType) -> Mapping:
     """The operand's axis behind each of the result's, under broadcasting."""
-
-    def own(dim: int) -> int | None:
-        at = dim + operand.rank - result.rank
-        return None if at < 0 or (operand.shape[at] == 1 != result.shape[dim]) else at
-
-    return own
+    axes = enumerate(aligned(operand, result, {}))
+    behind = {loop: at for at, (kind, loop) in axes if kind is AxisKind.PARALLEL}
+    return behind.get
 
 
 def transposed_from(value: Value, dims: Sequence[int]) -> tuple[Value, list[int]]:

@@ -84,9 +84,7 @@ class _Streamer(Rewriter):
         found = {each.order[-1].value.node: each for each in candidates(region)}
         for node in region.nodes:
             if node.attrs.get("parallel"):  # the user has tiled this
-                copier = Rewriter()
-                copier.b, copier.new = self.b, self.new
-                copier.visit(node)
+                self.copier.visit(node)
             elif node in found:
                 self.has_streamed, self.b.span = True, found[node].product.span
                 self.bind(node, [_Writer(self.b, self.new, found[node], self.policy).write()])
@@ -203,10 +201,8 @@ class _Writer:
         b, node, (starts, type) = self.b, window.node, self.box(window)
         if node is None:
             return views.window(b, self.new[window.value], type, starts)
-        b.span, attrs = node.span, dict(node.attrs)
+        b.span, attrs = node.span, node.attrs_for(type)
         operands = [tile[operand] for operand in window.operands]
-        if node.op in (FILL, IOTA):
-            attrs["type"] = type
         if node.op is IOTA:
             attrs["start"] += starts[0] * attrs["step"]
         if node.op is views.EXPAND:
