@@ -21,10 +21,6 @@ _F32_RUN = 1 << 14
 """A longer sum moves into f64 after each run of this many elements."""
 
 
-def row_kernel(body: Body, choices: SweepChoices) -> KernelText:
-    return _Rows(body, choices).kernel()
-
-
 def _worth_keeping(nest: Nest, roots: Sequence[Sequence[Term]]) -> dict[Term, int]:
     """The costly terms that several passes need, each with the first of those passes."""
     heavy: set[Term] = set()
@@ -50,7 +46,7 @@ def _worth_keeping(nest: Nest, roots: Sequence[Sequence[Term]]) -> dict[Term, in
     return kept
 
 
-class _Rows:
+class RowKernel:
     def __init__(self, body: Body, choices: SweepChoices) -> None:
         self.body, self.nest, self.choices = body, body.nest, choices
         self.axis = body.vector_axis
@@ -58,7 +54,7 @@ class _Rows:
         self.length = body.extent(self.axis)
         self.padded = f"tw_ceildiv({self.length}, {FULL}) * {FULL}"
 
-    def kernel(self) -> KernelText:
+    def text(self) -> KernelText:
         body, nest = self.body, self.nest
         groups = sweep.passes(nest)
         stores_row = not nest.out.axes.isdisjoint(nest.reduced)
@@ -67,8 +63,7 @@ class _Rows:
         rows = {term: f"kept{at}" for at, term in enumerate(kept)}
         for at, row in enumerate(rows.values()):
             body.add(f"float *const {row} = (float *)scratch + {at} * {self.padded};")
-        counts = {f"i{axis}": body.extent(axis) for axis in nest.kept}
-        with body.units(counts, {axis: f"i{axis}" for axis in nest.kept}):
+        with body.units(nest.kept):
             for at, group in enumerate(groups):
                 own = {term: row for term, row in rows.items() if kept[term] == at}
                 self.reduce(group, own, looks_ahead=at > 0 and bool(own))
@@ -80,12 +75,8 @@ class _Rows:
                     self.along_row(lambda _: self.store(not kept))
             else:
                 body.store()
-        return sweep.launch(
-            body,
-            self.choices,
-            [*counts.values()],
-            f"{4 * len(rows)} * {self.padded}" if rows else "0",
-        )
+        scratch = f"{4 * len(rows)} * {self.padded}" if rows else "0"
+        return sweep.launch(body, self.choices, [*map(body.extent, nest.kept)], scratch)
 
     def slot(self, row: str) -> str:
         return f"*(tw_vf *)({row} + {self.body.index(self.axis)})"

@@ -31,16 +31,13 @@ _SUMS_PITCH = "(width + 16)"
 _BYTES_PER_CYCLE = 16
 
 
-def thin_kernel(product: Product, isa: Isa, choices: MatmulChoices, rows: int) -> KernelText:
-    """For at most `rows` rows."""
-    return _Thin(product, isa, choices, rows).kernel()
-
-
 def _power_of_two(most: int) -> int:
     return 1 << max(0, most.bit_length() - 1)
 
 
-class _Thin:
+class ThinKernel:
+    """For at most `rows` rows."""
+
     def __init__(self, product: Product, isa: Isa, choices: MatmulChoices, rows: int) -> None:
         self.product, self.choices, self.lanes = product, choices, isa.lanes
         self.body = body = Body(product.nest, isa, product.column)
@@ -55,14 +52,12 @@ class _Thin:
         self.pitch = f"(tw_ceildiv({self.depth}, {FULL}) * {FULL} + 16)"
         self.areas: dict[str, str] = {}
 
-    def kernel(self) -> KernelText:
+    def text(self) -> KernelText:
         body, product = self.body, self.product
         columns = body.extent(product.column)
-        batch = {f"i{axis}": body.extent(axis) for axis in product.batch}
-        counts = {**batch, "block": "args->blocks"}
         sums = {term: f"sums{at}" for at, term in enumerate(product.operands)}
         self.areas.update(dict.fromkeys(sums.values(), f"{self.room} * {_SUMS_PITCH}"))
-        with body.units(counts, {axis: f"i{axis}" for axis in product.batch}):
+        with body.units(product.batch, block="args->blocks"):
             body.add(
                 f"const int64_t left = block * width, right = tw_min(left + width, {columns});",
                 f"const int64_t k = 0, deep = {self.depth};",
@@ -74,7 +69,7 @@ class _Thin:
             store_rows(body, product, sums, _SUMS_PITCH, "0", self.rows, "left")
         starts, size = sweep.carve(self.areas, self.dot.word)
         body.begin_with("const int64_t width = args->width;", *starts)
-        tasks = sweep.unit_count([*batch.values()])
+        tasks = body.points(product.batch)
         launch = [
             *body.return_if_empty(),
             *self.cut(tasks, columns),
