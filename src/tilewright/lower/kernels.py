@@ -4,12 +4,13 @@ definition for those that are equal."""
 from __future__ import annotations
 
 import functools
+import re
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, ClassVar, NamedTuple, TypeVar
 
 from tilewright import sym
 from tilewright.errors import Span
-from tilewright.ir import REQUIRE, Node, Value
+from tilewright.ir import REQUIRE, Node, Op, Value
 from tilewright.ir.fingerprint import Fingerprint
 from tilewright.ir.printer import Namer
 from tilewright.lower import host
@@ -21,6 +22,8 @@ from tilewright.schedule.decisions import Decisions, Picker
 from tilewright.sym import Var, VarKind
 
 _T = TypeVar("_T")
+_RENAMED = Buffer, Var, Span
+_ASSIGNED = re.compile(r"\s*(\w+) [-+*/@]?= ")
 
 
 class Context(NamedTuple):
@@ -80,34 +83,31 @@ def choose(
     return choices
 
 
+def _node_parts(node: Node) -> Sequence[Any] | None:
+    if node.op is REQUIRE and node.span:  # a failed check reports its line
+        return node.attrs, *node.span[:3]
+    return Fingerprint.PARTS[Node](node)
+
+
+def _variable_parts(var: Var) -> Sequence[Any] | None:
+    return (id(var),) if var.kind is VarKind.DIM else Fingerprint.PARTS[Var](var)
+
+
 class _Structure(Fingerprint):
-    """Ignores names and lines, but for the lines that a failed check reports."""
+    """Ignores the names of values and buffers, and the lines of all but checks."""
 
-    def parts(self, thing: Any) -> object:
-        if isinstance(thing, Span):
-            return ()
-        if isinstance(thing, Buffer):
-            return thing.is_constant
-        if isinstance(thing, Frame):
-            return [(slot, slot.sizes, slot.depth) for slot in thing.slots]
-        if isinstance(thing, Value):
-            return thing.type
-        if isinstance(thing, host.Kernel) or (isinstance(thing, Var) and thing.kind is VarKind.DIM):
-            return id(thing)
-        if isinstance(thing, Node) and thing.op is REQUIRE and thing.span:
-            return thing.attrs, thing.span.file, thing.span.line, thing.span.column
-        return super().parts(thing)
-
-    def add(self, thing: Any) -> None:
-        if isinstance(thing, host.Launch):
-            thing = (thing.kernel, thing.span, [*thing.renaming.values()])
-        elif isinstance(thing, host.Compute):
-            thing = (thing.nest, thing.span)
-        super().add(thing)
-
-
-def _is_renamed(thing: object) -> bool:
-    return isinstance(thing, Buffer | Var | Span)
+    PARTS: ClassVar = {
+        Span: lambda span: (),
+        Buffer: lambda buffer: (buffer.is_constant,),
+        Frame: lambda frame: [(slot, slot.sizes, slot.depth) for slot in frame.slots],
+        Op | host.Kernel: lambda thing: (id(thing),),
+        host.Launch: lambda launch: (launch.kernel, launch.span, *launch.renaming.values()),
+        host.Compute: lambda compute: (compute.nest, compute.span),
+        **Fingerprint.PARTS,
+        Value: lambda value: (value.type,),
+        Node: _node_parts,
+        Var: _variable_parts,
+    }
 
 
 class KernelTable:
@@ -128,7 +128,9 @@ class KernelTable:
         return compute._replace(nest=nest), values
 
     def name(self, span: Span | None, label: str) -> str:
-        """A new launch's, which no other has."""
+        """A new launch's, which no other has. `label` serves if the line assigns no variable."""
+        if assigned := span and _ASSIGNED.match(span.text):
+            label = assigned[1]
         return self._namer(object(), f"{span.scope}.{label}" if span and span.scope else label)
 
     def find(
@@ -137,7 +139,7 @@ class KernelTable:
         """What `define` gave for the first work that equals this, and a `Launch.renaming`.
         The definition may depend only on `work`, and on the `facts` of what that mentions."""
         structure = _Structure(work)
-        own = [*filter(_is_renamed, structure.seen)]
+        own = [thing for thing in structure.seen if isinstance(thing, _RENAMED)]
         key = (*structure.tokens, *map(facts.get, own))
         if key not in self._known:
             self._known[key] = define(), own

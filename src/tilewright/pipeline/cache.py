@@ -17,8 +17,10 @@ from tilewright.runtime import cache
 
 def cached(inputs: object, generate: Callable[[], Code]) -> Code:
     """`inputs` must hold all that `generate` depends on, apart from our own source."""
+    if (fingerprint := Fingerprint(inputs)).opaque:  # such as an op of the user's, which may change
+        return generate()
     is_verified = bool(os.environ.get("TILEWRIGHT_VERIFY"))
-    key = cache.key_of("code", _our_source(), is_verified, Fingerprint(inputs).tokens)
+    key = cache.key_of("code", _our_source(), is_verified, fingerprint.tokens)
     with contextlib.suppress(FileNotFoundError):  # another process may evict it
         if path := cache.find(key):
             found: Code = pickle.loads(path.read_bytes())
