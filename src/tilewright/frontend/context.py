@@ -16,6 +16,7 @@ from tilewright.frontend.dims import DimVar, EntryDims
 from tilewright.ir import Builder, Node, Op, Param, TensorType, Value
 from tilewright.ir.builder import Scope
 from tilewright.layout import Block, MeshAxis
+from tilewright.layout.mesh import Axes
 from tilewright.ops.specs import describe
 from tilewright.sym import Int, Var
 
@@ -27,6 +28,7 @@ class Tracing:
     dims: EntryDims
     call: Callable[..., Any]
     """Traces a call of a @func: `calls.call`."""
+    axes: Axes
     declared: dict[str, Int] = field(default_factory=dict)
     """The units of each level that the program declares."""
     used: dict[str, Int] = field(default_factory=dict)

@@ -25,23 +25,27 @@ from tilewright.frontend.programs import Func, Method, Program, topologies_of
 from tilewright.frontend.values import Tracer, unwrap
 from tilewright.ir import Function, Interface, Param, Value, trees
 from tilewright.layout import LEVELS, Topology
+from tilewright.layout.mesh import Axes
 from tilewright.ops import blocks, views
 from tilewright.ops.specs import TensorSpec, describe
 
 
-def trace(program: Program, dims: Mapping[str, int] | None = None) -> Function:
-    """The IR of a program's entry function. Dimensions that `dims` leaves out stay symbolic."""
+def trace(
+    program: Program, dims: Mapping[str, int] | None = None, axes: Axes | None = None
+) -> Function:
+    """The IR of a program's entry function. Dimensions that `dims` leaves out stay symbolic.
+    Traces that are given the same `axes` share their mesh axes."""
     function = program if isinstance(program, Imported) else entry_of(program)
     if dims is not None and not isinstance(dims, Mapping):
         raise ArgumentError(
             f"`dims` must map names to sizes, and is {describe(dims)}", help='write `{"n": 512}`'
         )
     given = {getattr(name, "name", name): size for name, size in (dims or {}).items()}
-    result, met = _trace(function, given)
+    result, met = _trace(function, given, {} if axes is None else axes)
     result = check_alignment(drop_counter_checks(result))
     if unknown := [name for name in given if name not in met.values]:
         try:  # a size may have folded away the only use of another dimension
-            _, every = _trace(function, {})
+            _, every = _trace(function, {}, {})
         except ProgramError:
             every = met
         for name in unknown:
@@ -54,19 +58,21 @@ def trace(program: Program, dims: Mapping[str, int] | None = None) -> Function:
     return result
 
 
-def _trace(function: Func | Imported, given: Mapping[str, int]) -> tuple[Function, EntryDims]:
+def _trace(
+    function: Func | Imported, given: Mapping[str, int], axes: Axes
+) -> tuple[Function, EntryDims]:
     if isinstance(function, Imported):
         dims = EntryDims(given)
         return function.build(dims), dims
     if isinstance(function, Method):
-        return methods.inferring(function, functools.partial(_of_method, given))
-    return _of_func(function, given)
+        return methods.inferring(function, functools.partial(_of_method, given, axes))
+    return _of_func(function, given, axes)
 
 
-def _of_func(function: Func, given: Mapping[str, int]) -> tuple[Function, EntryDims]:
+def _of_func(function: Func, given: Mapping[str, int], axes: Axes) -> tuple[Function, EntryDims]:
     definition = function.definition
     span = definition.span(definition.tree)
-    tracing = Tracing(EntryDims(given), calls.call)
+    tracing = Tracing(EntryDims(given), calls.call, axes)
     context = Context(tracing, b := TracingBuilder(tracing))
     specs = {name: _spec(function, name) for name in definition.signature.parameters}
     with context.active():
@@ -103,11 +109,11 @@ class _FollowingBuilder(TracingBuilder):
 
 
 def _of_method(
-    given: Mapping[str, int], method: Method, lengths: Lengths
+    given: Mapping[str, int], axes: Axes, method: Method, lengths: Lengths
 ) -> tuple[Function, EntryDims]:
     definition = method.definition
     span = definition.span(definition.tree)
-    tracing = Tracing(EntryDims(given), calls.call, stack=[method])
+    tracing = Tracing(EntryDims(given), calls.call, axes, stack=[method])
     context = Context(tracing, b := _FollowingBuilder(tracing))
     with context.active():
         b.span = span

@@ -138,7 +138,8 @@ def _part(axis: MeshAxis, item: slice) -> MeshAxis:
             help="select one or more adjacent units, with constant bounds and no step",
         )
     offset = axis.offset + start * axis.stride
-    return MeshAxis.of(axis.name, axis.stated_level, size, axis.stride, offset)
+    known = current("a mesh").tracing.axes
+    return MeshAxis.of(axis.name, axis.stated_level, size, axis.stride, offset, known)
 
 
 def view_of(mesh: Mesh | OpenMesh) -> MeshView:
@@ -176,7 +177,8 @@ def view_of(mesh: Mesh | OpenMesh) -> MeshView:
         width = units.get("thread", _LANES) if level == "warp" and not mesh._within else 1
         for size in group:
             name, offset = mesh._names[len(axes)], 0 if axes else first * width
-            axes.append(MeshAxis.of(name, level, size, next(strides) * step * width, offset))
+            stride = next(strides) * step * width
+            axes.append(MeshAxis.of(name, level, size, stride, offset, tracing.axes))
         if not mesh._within:
             used = axes[-1].level
             tracing.used[used] = sym.maximum(tracing.used.get(used, 1), total * width)

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+from collections.abc import Iterable, MutableMapping
 from dataclasses import dataclass
-from typing import cast
+from typing import TypeAlias, cast
 from weakref import WeakValueDictionary
 
 from tilewright import sym
@@ -15,6 +15,11 @@ LEVELS = ("gpu", "cta", "thread")
 STATED_LEVELS = ("gpu", "cta", "warp", "thread")
 """The levels that a program may name. A warp is a run of adjacent units of the thread level, and
 beside it `thread` counts the lanes of one warp."""
+
+Axes: TypeAlias = "MutableMapping[object, MeshAxis]"
+"""Interns mesh axes. Terms are ordered by the age of their variables, so each trace has a table of
+its own: otherwise a program's source would depend on what was compiled before it."""
+_AXES: Axes = WeakValueDictionary()
 
 
 @dataclass(frozen=True)
@@ -49,11 +54,13 @@ class MeshAxis(Var):
     offset: Int
 
     @staticmethod
-    def of(name: str, level: str, size: Int, stride: Int, offset: Int = 0) -> MeshAxis:
+    def of(
+        name: str, level: str, size: Int, stride: Int, offset: Int = 0, known: Axes = _AXES
+    ) -> MeshAxis:
         identity = (name, level, size, stride, offset)
-        axis = _AXES.get(identity)
+        axis = known.get(identity)
         if axis is None:
-            axis = _AXES[identity] = MeshAxis(name, 0, size - 1, VarKind.COORDINATE)
+            axis = known[identity] = MeshAxis(name, 0, size - 1, VarKind.COORDINATE)
             axis.stated_level, axis.level = level, "thread" if level == "warp" else level
             axis.size, axis.stride, axis.offset = size, stride, offset
             axis.follows = frozenset((axis,))
@@ -66,9 +73,6 @@ class MeshAxis(Var):
             or sym.proves_le(other.size * other.stride, self.stride)
             or 1 in (self.size, other.size)
         )
-
-
-_AXES: WeakValueDictionary[object, MeshAxis] = WeakValueDictionary()
 
 
 def varying_axes(values: Iterable[object]) -> frozenset[MeshAxis]:

@@ -10,7 +10,7 @@ from typing import Any
 
 from tilewright import sym
 from tilewright.errors import ProgramError
-from tilewright.ir import Attrs, Builder, Count, DType, Evaluate, Node, TensorType, Value
+from tilewright.ir import Attrs, Builder, Count, DType, Evaluate, Node, TensorType, Value, Work
 from tilewright.ir.indexing import IndexingMaps, keeping
 from tilewright.ir.types import show_shape
 from tilewright.lazy import Array, np
@@ -67,7 +67,7 @@ class _Conv2d(Composite):
         image, *others = (operand.type for operand in node.operands)
         return IndexingMaps([keeping(image, {0: 0}), *(keeping(type, {}) for type in others)])
 
-    def counts(self, node: Node) -> tuple[Count, ...]:
+    def work(self, node: Node) -> Work:
         result, weight = node.result.type, node.operands[1].type
 
         def products(out: Sequence[Int], filters: Sequence[Int]) -> tuple[Int, ...]:
@@ -78,7 +78,8 @@ class _Conv2d(Composite):
             shape=products(result.shape, weight.shape),
             extents=products(result.extents, weight.extents),
         )
-        return (Count("matmul", space, 2),)
+        reads = tuple(operand.type for operand in node.operands)
+        return Work((Count("matmul", space, 2),), reads, (result,))
 
     def expand(self, b: Builder, operands: Sequence[Value], attrs: Attrs) -> Sequence[Value]:
         x, weight, *bias = operands
@@ -91,9 +92,13 @@ class _Conv2d(Composite):
             total = _by_patches(b, x, weight, type, attrs)
             per_channel = [*total.type.extents[1:-1], 1]
         for term in bias:
-            total = ew.ADD(b, total, ew.widened(b, views.regroup(b, term, 0, 1, per_channel)))
+            total = ew.ADD(b, total, _wide(b, views.regroup(b, term, 0, 1, per_channel)))
         total = views.regroup(b, ew.as_dtype(b, total, type.dtype), 1, 3, type.extents[1:])
         return [views.window(b, total, type)]
+
+
+def _wide(b: Builder, x: Value) -> Value:
+    return ew.as_dtype(b, x, DType.f32)
 
 
 def _by_patches(b: Builder, x: Value, weight: Value, type: TensorType, attrs: Attrs) -> Value:
@@ -124,7 +129,7 @@ def _tap_by_tap(b: Builder, x: Value, weight: Value, type: TensorType, attrs: At
         starts = [0, 0, *(at * step for at, step in zip(tap, attrs["dilation"], strict=True))]
         seen = views.window(b, x, type, starts, [1, 1, *attrs["stride"]])
         factor = views.window(b, weight, one_tap, [0, 0, *tap])
-        products.append(ew.MUL(b, ew.widened(b, seen), ew.widened(b, factor)))
+        products.append(ew.MUL(b, _wide(b, seen), _wide(b, factor)))
     return functools.reduce(functools.partial(ew.ADD, b), products)
 
 

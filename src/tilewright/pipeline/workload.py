@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import threading
 import warnings
 from collections.abc import Iterable, Mapping
@@ -12,6 +13,7 @@ from tilewright import frontend, pipeline
 from tilewright.backends.base import Backend, Code, Options
 from tilewright.errors import ArgumentError, TilewrightWarning, render
 from tilewright.ir import Function
+from tilewright.layout.mesh import Axes
 from tilewright.lazy import Array
 from tilewright.lower.host import HostProgram
 from tilewright.pipeline.cache import cached
@@ -20,8 +22,28 @@ from tilewright.schedule.decisions import Answer, Decisions, Picker, Replay, Sit
 from tilewright.schedule.trace import Trace
 from tilewright.sym.memo import clear_memos
 
-BUILDING = threading.RLock()
-"""Symbolic integers are interned in one table, which two threads must not extend at once."""
+_OBJECTS_PER_COLLECTION = 100_000
+
+
+class _Building:
+    """A lock, since symbolic integers are interned in one table that two threads must not extend at
+    once. It also spaces out garbage collections, which would take a third of a large build."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._thresholds: list[int] = []
+
+    def __enter__(self) -> None:
+        self._lock.acquire()
+        self._thresholds.append(usual := gc.get_threshold()[0])
+        gc.set_threshold(usual and max(usual, _OBJECTS_PER_COLLECTION))
+
+    def __exit__(self, *_: object) -> None:
+        gc.set_threshold(self._thresholds.pop())
+        self._lock.release()
+
+
+BUILDING = _Building()
 
 
 class Traced(NamedTuple):
@@ -34,6 +56,7 @@ class Traced(NamedTuple):
     weights: dict[int, Array]
     """Views of the caller's arrays, by parameter position."""
     kind: arrays.Kind
+    axes: Axes
 
 
 class Lowered(NamedTuple):
@@ -48,16 +71,17 @@ def trace(
     weights = weights or {}
     with BUILDING:
         clear_memos()
-        function = frontend.trace(program, dims)
+        axes: Axes = {}
+        function = frontend.trace(program, dims, axes)
         parameters = signature.named(function, weights, "to bind a weight to")
         views = [(p, *p.view(weights[p.name])) for p in parameters]
         if found := signature.dims_from((p, view) for p, view, _ in views):
             dims = {**(dims or {}), **{var.name: size for var, size in found.items()}}
-            function = frontend.trace(program, dims)
+            function = frontend.trace(program, dims, axes)
             parameters = signature.named(function, weights, "at the sizes of these weights")
             views = [(p, *p.view(weights[p.name])) for p in parameters]
     kind = next((kind for _, _, kind in views if kind), arrays.NUMPY)
-    return Traced(program, dims or {}, function, {p.position: x for p, x, _ in views}, kind)
+    return Traced(program, dims or {}, function, {p.position: x for p, x, _ in views}, kind, axes)
 
 
 def check_named(dims: object, weights: object) -> None:
@@ -166,7 +190,8 @@ class Workload:
         values = decisions.decide("program", None, "what the program declares", define)
         if all(values[name] == own[0] for name, own in declared):
             return self.function
-        function = frontend.trace(self.traced.program, {**self.traced.dims, **values})
+        traced = self.traced
+        function = frontend.trace(traced.program, {**traced.dims, **values}, traced.axes)
         if _signature(function) != _signature(self.function):
             raise ArgumentError(
                 f"a choice changes the parameters or the results of `{function.name}`",

@@ -21,6 +21,10 @@ _F32_RUN = 1 << 14
 """A longer sum moves into f64 after each run of this many elements."""
 
 
+def row_kernel(body: Body, choices: SweepChoices) -> KernelText:
+    return _Rows(body, choices).kernel()
+
+
 def _worth_keeping(nest: Nest, roots: Sequence[Sequence[Term]]) -> dict[Term, int]:
     """The costly terms that several passes need, each with the first of those passes."""
     heavy: set[Term] = set()
@@ -46,7 +50,7 @@ def _worth_keeping(nest: Nest, roots: Sequence[Sequence[Term]]) -> dict[Term, in
     return kept
 
 
-class RowKernel:
+class _Rows:
     def __init__(self, body: Body, choices: SweepChoices) -> None:
         self.body, self.nest, self.choices = body, body.nest, choices
         self.axis = body.vector_axis
@@ -54,7 +58,7 @@ class RowKernel:
         self.length = body.extent(self.axis)
         self.padded = f"tw_ceildiv({self.length}, {FULL}) * {FULL}"
 
-    def text(self) -> KernelText:
+    def kernel(self) -> KernelText:
         body, nest = self.body, self.nest
         groups = sweep.passes(nest)
         stores_row = not nest.out.axes.isdisjoint(nest.reduced)
@@ -63,7 +67,8 @@ class RowKernel:
         rows = {term: f"kept{at}" for at, term in enumerate(kept)}
         for at, row in enumerate(rows.values()):
             body.add(f"float *const {row} = (float *)scratch + {at} * {self.padded};")
-        with body.units(nest.kept):
+        counts = {f"i{axis}": body.extent(axis) for axis in nest.kept}
+        with body.units(counts, {axis: f"i{axis}" for axis in nest.kept}):
             for at, group in enumerate(groups):
                 own = {term: row for term, row in rows.items() if kept[term] == at}
                 self.reduce(group, own, looks_ahead=at > 0 and bool(own))
@@ -75,8 +80,12 @@ class RowKernel:
                     self.along_row(lambda _: self.store(not kept))
             else:
                 body.store()
-        scratch = f"{4 * len(rows)} * {self.padded}" if rows else "0"
-        return sweep.launch(body, self.choices, [*map(body.extent, nest.kept)], scratch)
+        return sweep.launch(
+            body,
+            self.choices,
+            [*counts.values()],
+            f"{4 * len(rows)} * {self.padded}" if rows else "0",
+        )
 
     def slot(self, row: str) -> str:
         return f"*(tw_vf *)({row} + {self.body.index(self.axis)})"

@@ -21,7 +21,11 @@ _F32_ROWS = 1 << 13
 """A sum over more rows than this adds up its bands in f64."""
 
 
-class StripKernel:
+def strip_kernel(body: Body, choices: SweepChoices) -> KernelText:
+    return _Strips(body, choices).kernel()
+
+
+class _Strips:
     def __init__(self, body: Body, choices: SweepChoices) -> None:
         self.body, self.nest, self.choices = body, body.nest, choices
         self.axis = body.vector_axis
@@ -39,14 +43,16 @@ class StripKernel:
                 return [access.strides.index(1)]
         return []
 
-    def text(self) -> KernelText:
+    def kernel(self) -> KernelText:
         body, nest = self.body, self.nest
         outer = [axis for axis in nest.kept if axis != self.axis and axis not in self.inner]
-        counts = [*map(body.extent, outer)]
+        counts = {f"i{axis}": body.extent(axis) for axis in outer}
         length, most = body.extent(self.axis), sym.upper_bound(nest.extents[self.axis])
         is_cut = most > (_NARROWEST if self.inner else self.choices.strip)
         self.start, self.stop = ("start", "stop") if is_cut else ("0", length)
-        with body.units(outer, **({"strip": "args->strips"} if is_cut else {})):
+        if is_cut:
+            counts["strip"] = "args->strips"
+        with body.units(counts, {axis: f"i{axis}" for axis in outer}):
             if is_cut:
                 body.add(
                     "const int64_t start = strip * args->width;",
@@ -59,14 +65,14 @@ class StripKernel:
             else:
                 self.across(body.store)
         if not is_cut:
-            return sweep.launch(body, self.choices, counts, str(self.scratch))
-        rows, counts = body.points(outer), [*counts, "args->strips"]
+            return sweep.launch(body, self.choices, [*counts.values()], str(self.scratch))
+        rows = sweep.unit_count([body.extent(axis) for axis in outer])
         cut = [
             f"args->width = tw_strip_width({length}, {self.choices.strip}, {rows}, threads);",
             f"args->strips = tw_ceildiv({length}, args->width);",
         ]
         fields = ["int64_t width, strips;"]
-        return sweep.launch(body, self.choices, counts, str(self.scratch), cut, fields)
+        return sweep.launch(body, self.choices, [*counts.values()], str(self.scratch), cut, fields)
 
     def across(self, emit: Callable[[], None]) -> None:
         sweep.vectors(self.body, self.start, self.stop, lambda _: emit())

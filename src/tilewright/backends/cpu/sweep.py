@@ -61,7 +61,10 @@ class Accumulator:
 
     def result(self, total: str) -> str:
         if self.op is MEAN:
-            total = f"{total} / tw_float({self.body.points(self.body.nest.reduced, 'double')})"
+            count = c_text.product(
+                f"(double){self.body.extent(axis)}" for axis in self.body.nest.reduced
+            )
+            total = f"{total} / tw_float({count})"
         return spelling.narrowed(self.term.dtype, total)
 
 
@@ -106,6 +109,10 @@ def vectors(body: Body, start: str, stop: str, emit: Callable[[int], None], ways
                 emit(0)
 
 
+def unit_count(counts: Sequence[str]) -> str:
+    return c_text.product(f"(int64_t){count}" for count in counts)
+
+
 def streamable(nest: Nest, choices: SweepChoices) -> list[Access]:
     """The large f32 results that are written in order, and that the kernel need not read back."""
     if (
@@ -145,8 +152,8 @@ def launch(
     fields: Sequence[str] = (),
 ) -> KernelText:
     """`cut` sets the extra `fields`, once `threads` is known."""
-    nest, units = body.nest, c_text.product(f"(int64_t){count}" for count in counts)
-    elements = body.points(range(len(nest.extents)), "double")
+    nest = body.nest
+    elements = c_text.product(f"(double){body.extent(axis)}" for axis in range(len(nest.extents)))
     if body.streamed:
         body.begin_with(f"const int streams = 4 * {elements} >= {choices.stream_bytes};")
         body.add("tw_end_streams(streams);")
@@ -157,7 +164,7 @@ def launch(
         *cut,
     ]
     if scratch == "0":  # a direct call lets the C compiler inline a tiny kernel into its loop
-        direct = f"@_task(cx, args, 0, {units}, 0)"
+        direct = f"@_task(cx, args, 0, {unit_count(counts)}, 0)"
         lines.append(f"if (threads == 1 && cx->credit >= 0) return {direct};")
-    lines.append(f"return cx->launch(cx, @_task, args, {units}, threads, {scratch});")
+    lines.append(f"return cx->launch(cx, @_task, args, {unit_count(counts)}, threads, {scratch});")
     return body.finish(lines, fields)

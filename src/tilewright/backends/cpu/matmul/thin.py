@@ -31,13 +31,16 @@ _SUMS_PITCH = "(width + 16)"
 _BYTES_PER_CYCLE = 16
 
 
+def thin_kernel(product: Product, isa: Isa, choices: MatmulChoices, rows: int) -> KernelText:
+    """For at most `rows` rows."""
+    return _Thin(product, isa, choices, rows).kernel()
+
+
 def _power_of_two(most: int) -> int:
     return 1 << max(0, most.bit_length() - 1)
 
 
-class ThinKernel:
-    """For at most `rows` rows."""
-
+class _Thin:
     def __init__(self, product: Product, isa: Isa, choices: MatmulChoices, rows: int) -> None:
         self.product, self.choices, self.lanes = product, choices, isa.lanes
         self.body = body = Body(product.nest, isa, product.column)
@@ -52,12 +55,14 @@ class ThinKernel:
         self.pitch = f"(tw_ceildiv({self.depth}, {FULL}) * {FULL} + 16)"
         self.areas: dict[str, str] = {}
 
-    def text(self) -> KernelText:
+    def kernel(self) -> KernelText:
         body, product = self.body, self.product
         columns = body.extent(product.column)
+        batch = {f"i{axis}": body.extent(axis) for axis in product.batch}
+        counts = {**batch, "block": "args->blocks"}
         sums = {term: f"sums{at}" for at, term in enumerate(product.operands)}
         self.areas.update(dict.fromkeys(sums.values(), f"{self.room} * {_SUMS_PITCH}"))
-        with body.units(product.batch, block="args->blocks"):
+        with body.units(counts, {axis: f"i{axis}" for axis in product.batch}):
             body.add(
                 f"const int64_t left = block * width, right = tw_min(left + width, {columns});",
                 f"const int64_t k = 0, deep = {self.depth};",
@@ -69,7 +74,7 @@ class ThinKernel:
             store_rows(body, product, sums, _SUMS_PITCH, "0", self.rows, "left")
         starts, size = sweep.carve(self.areas, self.dot.word)
         body.begin_with("const int64_t width = args->width;", *starts)
-        tasks = body.points(product.batch)
+        tasks = sweep.unit_count([*batch.values()])
         launch = [
             *body.return_if_empty(),
             *self.cut(tasks, columns),

@@ -22,11 +22,15 @@ from tilewright.backends.cpu.matmul.weights import is_in_panels
 from tilewright.lower.nest import Term
 
 
+def tiled_kernel(product: Product, isa: Isa, choices: MatmulChoices) -> KernelText:
+    return _Tiled(product, isa, choices).kernel()
+
+
 def _constant(number: str) -> int | None:
     return int(number) if number.removeprefix("-").isdigit() else None
 
 
-class TiledKernel:
+class _Tiled:
     def __init__(self, product: Product, isa: Isa, choices: MatmulChoices) -> None:
         self.product, self.nest, self.isa, self.choices = product, product.nest, isa, choices
         self.body = body = Body(product.nest, isa, product.column)
@@ -48,9 +52,11 @@ class TiledKernel:
         self.areas: dict[str, str] = {}
         """The parts of scratch, and the words in each."""
 
-    def text(self) -> KernelText:
+    def kernel(self) -> KernelText:
         body, product, high, wide = self.body, self.product, self.high, self.wide
-        with body.units(product.batch, across="cut.column_blocks", down="cut.row_blocks"):
+        batch = {f"i{axis}": body.extent(axis) for axis in product.batch}
+        counts = {**batch, "across": "cut.column_blocks", "down": "cut.row_blocks"}
+        with body.units(counts, {axis: f"i{axis}" for axis in product.batch}):
             self.bounds("top", "bottom", "down", "cut.row_blocks", self.rows, high)
             self.bounds("left", "right", "across", "cut.column_blocks", self.columns, wide)
             with body.block(f"for (int64_t k = 0; k == 0 || k < {self.depth}; k += cut.depth)"):
@@ -68,7 +74,7 @@ class TiledKernel:
         ]
         starts, size = sweep.carve(self.areas, self.dot.word)
         body.begin_with("const tw_blocking cut = args->cut;", *sizes, *starts)
-        tasks = body.points(product.batch)
+        tasks = sweep.unit_count([*batch.values()])
         units = f"{tasks} * cut.row_blocks * cut.column_blocks"
         launch = [
             *body.return_if_empty(),
@@ -86,8 +92,8 @@ class TiledKernel:
     def cut(self, tasks: str) -> list[str]:
         """Chooses the threads and the blocks, once the sizes are known."""
         product, choices, group = self.product, self.choices, self.dot.group
-        points = self.body.points(range(len(self.nest.extents)), "double")
-        products = c_text.product([points, str(len(product.operands))])
+        extents = (f"(double){self.body.extent(axis)}" for axis in range(len(self.nest.extents)))
+        products = c_text.product([*extents, str(len(product.operands))])
         cycles = f"{products} * (0.5 / {FULL} + 0.25 / {self.rows})"
         budget = choices.panel_bytes * group // (4 * self.wide * len(product.rights))
         column_cost = 2 if "panels0" in self.areas else 1
