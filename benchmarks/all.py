@@ -41,6 +41,7 @@ TABLES = [
     Table("weights", "cpu_extras.py", _PEERS),
     Table("ops", "ops_cpu.py --threads 1", _PEERS),
     Table("calls", "call_cost.py", ("torch",)),
+    Table("deep-model", "deep_model.py", ("torch", "cuda")),
     Table("mlp", "../examples/smollm2_mlp.py", ("torch", "huggingface_hub")),
     Table("llama", "llama.py speed --rounds 5 --llama-bench {llama_bench}", _MODEL),
     Table("llama-accuracy", "llama.py tokens perplexity simulated", (*_MODEL, "cuda")),
