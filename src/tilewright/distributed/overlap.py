@@ -11,7 +11,7 @@ from collections.abc import Sequence
 
 from tilewright import sym
 from tilewright.distributed.emitter import Emitter
-from tilewright.distributed.substitute import Substituter
+from tilewright.distributed.substitute import RankSubstituter
 from tilewright.ir import (
     BRANCH,
     LOOP,
@@ -219,7 +219,7 @@ class _Pipeliner(Emitter):
         var, stop, step = (loop.attrs[key] for key in ("var", "stop", "step"))
 
         def start(inbox: Value, outbox: Value) -> Sequence[Value]:
-            copier = Substituter(self.b, {var: index})
+            copier = RankSubstituter(self.b, {var: index})
             copier.new = {x: self.new[x] for x in loop.captures if x in self.new}
             for needed in needs:
                 copier.visit(needed)

@@ -11,7 +11,7 @@ from tilewright.distributed.mesh import coordinates, mesh_axes
 from tilewright.distributed.options import Devices
 from tilewright.distributed.overlap import overlap, write_in_place
 from tilewright.distributed.partition import partition
-from tilewright.distributed.substitute import Substituter
+from tilewright.distributed.substitute import RankSubstituter
 from tilewright.distributed.traffic import group_bytes, group_size
 from tilewright.ir import Builder, Function, Node, Value
 from tilewright.ops.collectives import START, Collective
@@ -45,7 +45,7 @@ def fix_rank(function: Function, rank: int) -> Function:
     return replace(function, body=fixer.region(function.body))
 
 
-class _Fixer(Substituter):
+class _Fixer(RankSubstituter):
     def rewrite(self, node: Node, operands: list[Value]) -> Sequence[Value]:
         if node.op is not START:
             return super().rewrite(node, operands)

@@ -128,9 +128,7 @@ class _Aligner(Rewriter):
             regions, shifts = self.branch(node, given)
         else:
             shifts = self.through(node, given)
-        self.b.span = node.span
-        types = [result.type for result in node.results]
-        results = self.b.append(node.op, operands, attrs, types, regions).results
+        results = self.clone(node, operands, attrs, regions)
         self.shifts.update(zip(results, shifts, strict=True))
         return results
 

@@ -65,5 +65,4 @@ class _Dropper(Rewriter):
             return super().rewrite(node, operands)
         elif self.from_data.isdisjoint(attrs.pop("if_data")):
             return ()
-        self.b.span = node.span
-        return self.b.append(node.op, operands, attrs, [x.type for x in node.results]).results
+        return self.clone(node, operands, attrs)

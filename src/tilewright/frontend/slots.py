@@ -48,10 +48,6 @@ def is_same(left: Any, right: Any) -> bool:
     return left is right or (plain and repr(left) == repr(right))
 
 
-def _is_weak(type: TensorType) -> bool:
-    return type.storage is Storage.umat and type.rank == 0
-
-
 def _cuts(type: TensorType) -> tuple[Split, ...]:
     return tuple(Split(block.axis, block.dim) for block in type.layout.blocks)
 
@@ -74,7 +70,7 @@ class Slot:
         else:
             type = TensorType.whole(default_dtype(operand), (), Storage.umat)
             type = type.varying(varying_axes([getattr(operand, "holds", operand)]))
-        return Slot(blocks.global_type(type), _cuts(type), adopts=_is_weak(type))
+        return Slot(blocks.global_type(type), _cuts(type), adopts=type.is_weak)
 
     @property
     def types(self) -> list[TensorType]:
@@ -143,7 +139,7 @@ class Slot:
         local, *_ = self.types
         if not isinstance(operand, Value):
             x = fill(b, local, operand)
-        elif _is_weak(operand.type) or self.adopts:
+        elif operand.type.is_weak or self.adopts:
             x = ew.as_dtype(b, operand, local.dtype)
             if blocks.global_type(x.type).shape != self.type.shape:
                 x = blocks.settle(b, x)
@@ -196,9 +192,9 @@ def _covers(own: Int, wanted: Int) -> bool:
 def _aligned(slot: Slot, other: Slot) -> tuple[Slot, Slot] | None:
     """The two with one dtype and rank, and with axes that can meet."""
     own, new = slot.type, other.type
-    if _is_weak(new):
+    if new.is_weak:
         widest = max(own.dtype, new.dtype, key=lambda dtype: (dtype.is_float, dtype.is_integer))
-        if not _is_weak(own) and widest is not own.dtype:
+        if not own.is_weak and widest is not own.dtype:
             return None
         own = replace(own, dtype=widest)
         new = replace(own, layout=own.layout.varying(new.varies))
@@ -207,7 +203,7 @@ def _aligned(slot: Slot, other: Slot) -> tuple[Slot, Slot] | None:
             shape = shapes.broadcast("a carry", [own, new]).shape
         except ProgramError:
             return None
-        if _is_weak(own) or shape != own.shape:
+        if own.is_weak or shape != own.shape:
             own = TensorType.whole(new.dtype, shape, new.storage).varying(own.varies)
         if shape != new.shape:
             new = replace(own, dtype=new.dtype, layout=own.layout.varying(new.varies))

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from typing import Any
 
 from tilewright.ir.builder import Builder
-from tilewright.ir.nodes import Function, Node, Region, Value
+from tilewright.ir.nodes import Attrs, Function, Node, Region, Value
 from tilewright.ir.types import TensorType
+from tilewright.sym import Int, Sym, Var, substitute
 
 
 class Rewriter:
@@ -48,9 +50,29 @@ class Rewriter:
 
     def rewrite(self, node: Node, operands: list[Value]) -> Sequence[Value]:
         """Emits what stands for `node`. By default, a copy."""
-        regions = [self.region(region) for region in node.regions]
+        return self.clone(node, operands, node.attrs, [*map(self.region, node.regions)])
+
+    def clone(
+        self, node: Node, operands: Sequence[Value], attrs: Attrs, regions: Sequence[Region] = ()
+    ) -> tuple[Value, ...]:
+        """Emits the node's op, with its result types."""
         types = [self.retype(result.type) for result in node.results]
-        return self.b.append(node.op, operands, node.attrs, types, regions).results
+        return self.b.append(node.op, operands, attrs, types, regions).results
+
+    def keep_carries(self, node: Node, kept: Sequence[int], attrs: Attrs) -> None:
+        """Visits a loop or a branch, with only the carries at these positions."""
+
+        def pick(values: Sequence[Value]) -> tuple[Value, ...]:
+            return tuple(values[at] for at in kept)
+
+        regions = [
+            self.region(Region(pick(r.params), r.nodes, pick(r.results))) for r in node.regions
+        ]
+        self.b.span = node.span
+        types = [result.type for result in pick(node.results)]
+        copy = self.b.append(node.op, self.lookup(pick(node.operands)), attrs, types, regions)
+        for old, new in zip(pick(node.results), copy.results, strict=True):
+            new.name, self.new[old] = old.name, new
 
     @property
     def copier(self) -> Rewriter:
@@ -61,3 +83,29 @@ class Rewriter:
 
     def retype(self, type: TensorType) -> TensorType:
         return type
+
+
+class Substituter(Rewriter):
+    """Copies nodes into `b`, with some variables replaced by expressions."""
+
+    def __init__(self, b: Builder, bindings: Mapping[Var, Int]) -> None:
+        super().__init__()
+        self.b = b
+        self.bindings = dict(bindings)
+
+    def changed(self, item: Any) -> Any:
+        if isinstance(item, Sym):
+            return substitute(item, self.bindings)
+        if isinstance(item, TensorType):
+            return self.retype(item)
+        if isinstance(item, tuple):
+            return getattr(item, "_make", tuple)(map(self.changed, item))
+        return item
+
+    def retype(self, type: TensorType) -> TensorType:
+        layout = replace(type.layout, blocks=self.changed(type.layout.blocks))
+        return replace(type, extents=self.changed(type.extents), layout=layout)
+
+    def rewrite(self, node: Node, operands: list[Value]) -> Sequence[Value]:
+        attrs = {key: self.changed(item) for key, item in node.attrs.items()}
+        return self.clone(node, operands, attrs, [*map(self.region, node.regions)])

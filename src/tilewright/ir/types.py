@@ -63,6 +63,11 @@ class TensorType:
         return self.layout.varies
 
     @property
+    def is_weak(self) -> bool:
+        """Whether it is a literal's or an index's, which takes the dtype of what it meets."""
+        return self.storage is Storage.umat and self.rank == 0
+
+    @property
     def elements(self) -> Int:
         return sym.product(self.extents)
 

@@ -16,7 +16,6 @@ from tilewright.ir import (
     Evaluate,
     Node,
     Op,
-    Storage,
     TensorType,
     Value,
     Work,
@@ -143,7 +142,7 @@ def clip_to(array: Array, shape: Sequence[int]) -> Array:
 def unify(b: Builder, operands: Sequence[Operand], *, as_float: bool = False) -> list[Value]:
     """Operands as tensors. Literals, indices and scalars computed from them alone take the dtype
     of their partner."""
-    firm = [x.type.dtype for x in operands if isinstance(x, Value) and not _is_weak(x)]
+    firm = [x.type.dtype for x in operands if isinstance(x, Value) and not x.type.is_weak]
     weak = [x.type.dtype if isinstance(x, Value) else default_dtype(x) for x in operands]
     if firm:
         dtype = firm[0]
@@ -155,11 +154,9 @@ def unify(b: Builder, operands: Sequence[Operand], *, as_float: bool = False) ->
 def adapt(b: Builder, operand: Operand, dtype: DType | None) -> Value:
     """An operand as a tensor, of `dtype` if it is free to take one."""
     x = constant(b, operand, dtype)
-    return CAST(b, x, dtype=dtype) if dtype and _is_weak(x) and _adapts(x.type.dtype, dtype) else x
-
-
-def _is_weak(x: Value) -> bool:
-    return x.type.storage is Storage.umat and x.type.rank == 0
+    return (
+        CAST(b, x, dtype=dtype) if dtype and x.type.is_weak and _adapts(x.type.dtype, dtype) else x
+    )
 
 
 def _adapts(own: DType, to: DType) -> bool:
@@ -287,7 +284,7 @@ def power(b: Builder, x: Operand, exponent: Operand) -> Value:
         return (SQRT if exponent > 0 else RSQRT)(b, base)
     if dtype.is_integer and isinstance(exponent, int) and exponent >= 0:
         return _multiplied(b, base, exponent)
-    if _is_weak(base):
+    if base.type.is_weak:
         return POW(b, base, exponent)
     shapes.check_kind(f"** {exponent}", dtype, FLOATS)
     if exponent in (0, 1, 2):
@@ -333,3 +330,9 @@ def logical_xor(b: Builder, lhs: Operand, rhs: Operand) -> Value:
     operands = unify(b, [lhs, rhs])
     shapes.check_kind("logical_xor", operands[0].type.dtype, BOOLS)
     return CMP_NE(b, *operands)
+
+
+def widens_to_f32(node: Node) -> bool:
+    """Whether it casts a float to f32, which is exact."""
+    is_to_f32 = node.op is CAST and node.result.type.dtype is DType.f32
+    return is_to_f32 and node.operands[0].type.dtype.is_float

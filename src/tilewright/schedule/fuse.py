@@ -13,10 +13,10 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tilewright import sym
-from tilewright.ir import BRANCH, LOOP, DType, Function, Node, Region, Value
+from tilewright.ir import BRANCH, LOOP, Function, Node, Region, Value
 from tilewright.ir.rewrite import Rewriter
 from tilewright.ops.collectives import WAIT
-from tilewright.ops.elementwise import CAST, Elementwise
+from tilewright.ops.elementwise import Elementwise, widens_to_f32
 from tilewright.ops.gather import GATHER
 from tilewright.ops.generate import FILL, IOTA
 from tilewright.ops.matmul import MATMUL
@@ -115,7 +115,7 @@ class _Group:
 
     def refuses_operand(self, node: Node, own: AxisMap, policy: Policy) -> str:
         """For a node that a matmul of this kernel reads."""
-        if _only_renames(node) or _widens(node):
+        if _only_renames(node) or widens_to_f32(node):
             return ""
         is_pointwise = isinstance(node.op, Elementwise) or node.op in (FILL, IOTA, RESHAPE)
         if not (policy.prologues and is_pointwise):
@@ -167,14 +167,6 @@ def _repeats_elements(node: Node) -> bool:
         if len(inner) > 1 or not is_fixed or sum(not result.is_unit(dim) for dim in targets) > 1:
             return False
     return True
-
-
-def _widens(node: Node) -> bool:
-    return (
-        node.op is CAST
-        and node.result.type.dtype is DType.f32
-        and node.operands[0].type.dtype.is_float
-    )
 
 
 class _Planner:

@@ -55,8 +55,7 @@ class _Nester(Rewriter):
             regions, operands = [nested.body], [*operands]
             for at, value in nested.fills.items():
                 operands[at] = self.b.emit(FILL, type=operands[at].type, value=value)
-        types = [result.type for result in node.results]
-        return self.b.append(node.op, operands, node.attrs, types, regions).results
+        return self.clone(node, operands, node.attrs, regions)
 
 
 def _nested(body: Region, starts: Sequence[Value]) -> _Nested | None:

@@ -86,9 +86,7 @@ class _Checker(Rewriter):
             self.path.append((node, at))
             regions.append(self.region(region))
             self.path.pop()
-        self.b.span = node.span
-        types = [result.type for result in node.results]
-        return self.b.append(node.op, operands, node.attrs, types, regions).results
+        return self.clone(node, operands, node.attrs, regions)
 
     def check(self, grid: Node, writes: Sequence[Write]) -> None:
         inside = sym.free_vars(n.attrs.get("var") for n in grid.regions[0].walk())

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import defaultdict
 from dataclasses import replace
 
-from tilewright.ir import BRANCH, LOOP, READ_INDEX, Function, Node, Region, Value
+from tilewright.ir import BRANCH, LOOP, READ_INDEX, Function, Node, Region
 from tilewright.ir.rewrite import Rewriter
 from tilewright.sym import Var
 
@@ -57,16 +57,4 @@ class _Pruner(Rewriter):
             super().visit(node)
             return
         kept = [at for at, result in enumerate(node.results) if result in self.live]
-
-        def pick(values: tuple[Value, ...]) -> tuple[Value, ...]:
-            return tuple(values[at] for at in kept)
-
-        regions = [
-            self.region(Region(pick(r.params), r.nodes, pick(r.results))) for r in node.regions
-        ]
-        self.b.span = node.span
-        types = [result.type for result in pick(node.results)]
-        copy = self.b.append(node.op, self.lookup(pick(node.operands)), node.attrs, types, regions)
-        for old, new in zip(pick(node.results), copy.results, strict=True):
-            new.name = old.name
-            self.new[old] = new
+        self.keep_carries(node, kept, node.attrs)

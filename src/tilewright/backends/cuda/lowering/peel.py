@@ -2,14 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from typing import Any
+from collections.abc import Sequence
 
 from tilewright import sym
 from tilewright.backends.cuda.lowering.tiles import PRODUCT
-from tilewright.ir import LOOP, Node, Region, TensorType, Value
-from tilewright.ir.rewrite import Rewriter
+from tilewright.ir import LOOP, Node, Region, Value
+from tilewright.ir.rewrite import Rewriter, Substituter
 from tilewright.ops.reduce import Reduction
 from tilewright.sym import Int, Var
 
@@ -35,7 +33,7 @@ class _Peeler(Rewriter):
     def loop(
         self, node: Node, inits: Sequence[Value], var: Var, start: Int, stop: Int, **more: bool
     ) -> Sequence[Value]:
-        copier = _Substituter({node.attrs["var"]: var})
+        copier = Substituter(self.b, {node.attrs["var"]: var})
         copier.new = self.new
         attrs = {**node.attrs, "var": var, "start": start, "stop": stop, **more}
         types = [result.type for result in node.results]
@@ -54,21 +52,3 @@ def _gains(loop: Node) -> bool:
         and not any(node.regions or "var" in node.attrs for node in nodes)
         and any(isinstance(node.op, Reduction) and var in node.variables for node in nodes)
     )
-
-
-class _Substituter(Rewriter):
-    def __init__(self, bindings: Mapping[Var, Int]) -> None:
-        super().__init__()
-        self.bindings = bindings
-
-    def changed(self, item: Any) -> Any:
-        if isinstance(item, TensorType):
-            return replace(item, extents=self.changed(item.extents))
-        if isinstance(item, tuple):
-            return getattr(type(item), "_make", tuple)(map(self.changed, item))
-        return sym.substitute(item, self.bindings) if isinstance(item, sym.Sym) else item
-
-    def rewrite(self, node: Node, operands: list[Value]) -> Sequence[Value]:
-        attrs = {key: self.changed(item) for key, item in node.attrs.items()}
-        types = [self.changed(result.type) for result in node.results]
-        return self.b.append(node.op, operands, attrs, types).results

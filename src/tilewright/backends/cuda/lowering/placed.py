@@ -93,29 +93,13 @@ class _Converter(Rewriter):
     def visit(self, node: Node) -> None:
         self.b.span = node.span
         if node.regions:
-            self.control(node)
+            self.keep_carries(node, self.pass_outputs(node), {**node.attrs, "prefetches": True})
         elif node.op is INSERT and (view := self.outputs.get(node.operands[0])):
             (update,) = self.lookup(node.operands[1:])
             self.b.store(update, view.shifted(node.attrs["offsets"]), update.type)
             self.outputs[node.result] = view
         else:
             super().visit(node)
-
-    def control(self, node: Node) -> None:
-        kept = self.pass_outputs(node)
-
-        def pick(values: Sequence[Value]) -> tuple[Value, ...]:
-            return tuple(values[at] for at in kept)
-
-        regions = [
-            self.region(Region(pick(r.params), r.nodes, pick(r.results))) for r in node.regions
-        ]
-        self.b.span = node.span
-        results, attrs = pick(node.results), {**node.attrs, "prefetches": True}
-        inits = self.lookup(pick(node.operands))
-        copy = self.b.append(node.op, inits, attrs, [result.type for result in results], regions)
-        for old, new in zip(results, copy.results, strict=True):
-            new.name, self.new[old] = old.name, new
 
     def rewrite(self, node: Node, operands: list[Value]) -> Sequence[Value]:
         b, op, attrs = self.b, node.op, node.attrs

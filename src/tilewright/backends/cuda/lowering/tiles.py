@@ -283,7 +283,4 @@ def global_view(x: Value) -> View | None:
 
 
 def _unwidened(x: Value) -> Value:
-    node = x.node
-    if node and node.op is ew.CAST and x.type.dtype is DType.f32:
-        return node.operands[0] if node.operands[0].type.dtype.is_float else x
-    return x
+    return x.node.operands[0] if x.node and ew.widens_to_f32(x.node) else x
