@@ -23,10 +23,10 @@ import tilewright as tw
 from tilewright import Tensor, backends, func, pipeline, tf
 from tilewright.analysis import Analysis
 from tilewright.analysis.figures import Figures
-from tilewright.analysis.fused import fused_ns
-from tilewright.analysis.kernels import Kernel
-from tilewright.analysis.timeline import Timing
+from tilewright.analysis.usage import compiled_usage
 from tilewright.backends.base import Options
+from tilewright.cost import estimate
+from tilewright.cost.usage import Usage
 from tilewright.frontend import trace
 from tilewright.ir import Function
 from tilewright.target import Figure, Target, load_target
@@ -143,14 +143,17 @@ def quick_ratio(case: Case, targets: Targets) -> float:
     """For fitting. A compiled program's counts are found once, as no fitted figure changes them."""
     if case.op not in FUSED:
         return ratios([case], targets)[0]
-    timings = timed_once(case.function, case.device).items()
-    times = (fused_ns(kernel, own.imbalance, targets[case.device], None) for kernel, own in timings)
-    return sum(map(sum, times)) / case.measured_ns
+    target, usages = targets[case.device], counted_once(case.function, case.device)
+    return (
+        sum(target.get("model.launch_ns") + estimate(x, target) for x in usages) / case.measured_ns
+    )
 
 
 @functools.cache
-def timed_once(function: Function, device: str) -> dict[Kernel, Timing]:
-    return Figures(function, load_target(f"nvidia.{device}")).timeline.timings
+def counted_once(function: Function, device: str) -> list[Usage]:
+    target = load_target(f"nvidia.{device}")
+    timings = Figures(function, target).timeline.timings
+    return [compiled_usage(kernel, own.imbalance, target) for kernel, own in timings.items()]
 
 
 def print_errors(cases: Sequence[Case], columns: dict[str, list[float]]) -> None:

@@ -68,19 +68,3 @@ def test_registers_and_spills_agree_with_the_machine_code():
         assert (found.spill_store_bytes > 0) == (name == "small_spills")
         assert (found.blocks_per_sm, found.occupancy) == (2, 1)
     assert sass.count("Function : ") == 2
-
-
-@pytest.mark.parametrize(
-    ("threads", "registers", "shared", "limit", "blocks"),
-    [
-        (128, 252, 49152, "registers", 2),  # 8,192 for a warp, and two warps in each quarter
-        (96, 168, 0, "registers", 4),  # 5,376 for a warp, and three in each quarter
-        (256, 32, 82944, "shared memory", 2),  # with the driver's 1,024, exactly half
-        (256, 32, 82945, "shared memory", 1),
-        (32, 16, 0, "blocks", 32),
-        (650, 16, 0, "threads", 3),  # 21 of 64 warps
-    ],
-)
-def test_resident_blocks(threads, registers, shared, limit, blocks):
-    limits = resources.resident_blocks(threads, registers, shared, A100)
-    assert min(limits.items(), key=lambda item: item[1]) == (limit, blocks)

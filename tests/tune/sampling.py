@@ -43,8 +43,8 @@ def batched():
     return matmul(32, 32, 32, "f16", (100,)), (a, b), a.astype(np.float64) @ b
 
 
-def space_of(program, target=None, dims=None, weights=None, cost=lambda site: 1.0):
-    return Space(workload_of(program, target, dims, weights=weights), cost)
+def space_of(program, target=None, dims=None, weights=None):
+    return Space(workload_of(program, target, dims, weights=weights))
 
 
 def draw(space, count, seed=0):

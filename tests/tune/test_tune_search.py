@@ -149,10 +149,11 @@ def test_bad_options_are_errors(options, message):
         tw.tune(double, **options)
 
 
-def test_evolution_beats_sampling_on_a_known_cost():
+def test_evolution_beats_sampling_on_a_known_cost(monkeypatch):
     """The cost is the distance from one schedule, of which the analytic model knows nothing."""
     pytest.importorskip("sklearn")
-    space = space_of(matmul(200, 200, 200), cost=lambda site: 1.0)
+    monkeypatch.setattr("tilewright.tuning.space.estimate", lambda usage, target: 1e9)
+    space = space_of(matmul(200, 200, 200))
     ideal = {"tile_rows": 4, "unroll": 8, "depth": 96, "panel_kib": 48, "packs_right": "no"}
 
     def cost(candidate):

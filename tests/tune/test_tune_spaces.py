@@ -105,8 +105,7 @@ def test_the_costly_dispatch_gets_the_mutations_and_twins_share_a_site():
     def model(x: Big, w: Big, y: Small):
         return x @ w @ w @ w, y @ y
 
-    workload = space_of(model).workload
-    space, rng = space_of(model, cost=workload.backend.estimate), random.Random(0)
+    space, rng = space_of(model), random.Random(0)
     runs = {site.name: site.runs for site in space.default.sites if site.subject}
     assert runs == {"matmul0": 3, "matmul1": 1}
     children = (space.mutated(space.default, rng) for _ in range(200))

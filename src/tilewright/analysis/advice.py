@@ -5,14 +5,15 @@ from __future__ import annotations
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from tilewright.analysis.cost import GMEM_READ, GMEM_WRITE, Key, flops
+from tilewright.analysis.cost import flops
 from tilewright.analysis.figures import Figures
 from tilewright.analysis.kernels import Kernel
 from tilewright.analysis.liveness import Tile
 from tilewright.analysis.nest import copies, number
 from tilewright.analysis.spans import Record, place
 from tilewright.analysis.units import show_bytes, show_time
-from tilewright.cost.work import BUFFER
+from tilewright.cost.usage import GMEM_READ, GMEM_WRITE, Key
+from tilewright.cost.work import BUFFER, PREPARED
 from tilewright.errors import Span, plural
 from tilewright.ir import BRANCH, LOOP, Storage, Value
 
@@ -103,7 +104,7 @@ def _bounds(figures: Figures) -> Iterator[Advice]:
         if site.node.op not in (LOOP, BRANCH) or not site.body.runs:
             continue
         nest, inner, span = site.body.nest, site.inner[0], site.node.span
-        if not nest.exact or inner.nest.exact:
+        if not nest.exact or inner.nest.exact or site.node.attrs.get("is_guard"):
             continue
         if site.node.op is BRANCH:
             message = "data decides this branch, so both arms are counted: figures are upper bounds"
@@ -121,7 +122,7 @@ def _filling(figures: Figures, kernel: Kernel) -> Iterator[Advice]:
     target, span = figures.target, kernel.site.node.span
     if not target.is_gpu:
         return
-    waves = kernel.occupancy(target).waves
+    waves = -(-kernel.blocks // target.units)
     idle = waves * target.units - kernel.blocks
     if idle >= 0.02 * waves * target.units:
         leave = "leaves" if kernel.blocks == 1 else "leave"
@@ -137,7 +138,7 @@ def _filling(figures: Figures, kernel: Kernel) -> Iterator[Advice]:
 def _rereads(figures: Figures) -> Iterator[Advice]:
     least = _MATTERS * number(figures.cost.get(GMEM_READ, 0))
     for buffer in figures.footprints.buffers:
-        if buffer.value.node and buffer.value.node.op is BUFFER:
+        if buffer.value.node and buffer.value.node.op in (BUFFER, PREPARED):
             continue  # the compiler's own, which no line of the program names
         if buffer.traffic >= max(least, 2 * buffer.distinct) and buffer.distinct:
             kernel = figures.kernels.get(buffer.reader.kernel or buffer.reader)

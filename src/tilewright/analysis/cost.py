@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from tilewright import sym
 from tilewright.analysis.nest import Nest, copies
+from tilewright.cost.usage import Key
 from tilewright.ir import DType, Node, Storage, TensorType, Work
 from tilewright.ir.work import Precision
 from tilewright.layout import LEVELS, MeshAxis, MeshView, Split
@@ -16,20 +17,6 @@ from tilewright.ops.reduce import Reduction
 from tilewright.ops.reshard import RESHARD
 from tilewright.sym import Int
 
-MOVES = ("read", "write", "sent")
-
-
-class Key(NamedTuple):
-    """What is counted. Operations have a `kind` of `Count`'s, and a unit as their `place`:
-    `matrix`, `vector` or `special`. Bytes are `read` or `write` at a storage, or `sent` at a level.
-    """
-
-    kind: str
-    place: str
-    dtype: str = ""
-
-
-GMEM_READ, GMEM_WRITE = Key("read", "gmem"), Key("write", "gmem")
 Cost = dict[Key, Int]
 
 

@@ -6,16 +6,18 @@ from collections.abc import Collection, Mapping
 
 from tilewright.analysis import records
 from tilewright.analysis.advice import advise, label
-from tilewright.analysis.cost import GMEM_READ, GMEM_WRITE, bound_unless, flops, in_bytes
+from tilewright.analysis.cost import bound_unless, flops, in_bytes
 from tilewright.analysis.figures import Figures
 from tilewright.analysis.footprint import Buffer
 from tilewright.analysis.kernels import Kernel, Roofline, whole_ns
 from tilewright.analysis.nest import number
 from tilewright.analysis.sites import Site
 from tilewright.analysis.spans import ONCE, Record, SpanTree, place, tidy
+from tilewright.cost import gpu
+from tilewright.cost.cpu import own_cache_bandwidth
+from tilewright.cost.usage import GMEM_READ, GMEM_WRITE
 from tilewright.cost.work import WORKSPACE
 from tilewright.ir import Value
-from tilewright.target.caches import own_cache_bandwidth
 
 VERSION = 1
 SECTIONS = ("compute-cost", "memory", "roofline", "performance")
@@ -240,13 +242,14 @@ def _kernel(figures: Figures, kernel: Kernel) -> Record:
         fill = timing.blocks / (waves * target.units)
         record |= {"blocks": timing.blocks, "waves": waves, "wave_fill": tidy(fill)}
     if kernel.is_placed:
-        occupancy = kernel.occupancy(target)
+        occupancy = gpu.occupancy(kernel.resources, target)
+        resident, share = max(1, occupancy.resident), occupancy.thread_share
         hidden = max(0.0, timing.copy_ns + timing.compute_ns - timing.block_ns)
         shorter = min(timing.copy_ns, timing.compute_ns)
         record |= {
             "threads": kernel.threads or None,
-            "resident_blocks": occupancy.resident,
-            "occupancy": kernel.thread_occupancy(target),
+            "resident_blocks": resident,
+            "occupancy": share and min(1.0, share * min(resident, occupancy.waves)),
             "limited_by": occupancy.limited_by,
             "imbalance": tidy(timing.imbalance),
             "fetched_bytes": round(sum(kernel.fetched(target).values())),

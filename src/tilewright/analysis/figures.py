@@ -11,7 +11,6 @@ from tilewright.analysis.footprint import Footprints
 from tilewright.analysis.kernels import Kernel, Roofline, find_kernels, whole_ns
 from tilewright.analysis.lanes import Lanes
 from tilewright.analysis.liveness import Liveness
-from tilewright.analysis.processor import Processor
 from tilewright.analysis.sites import Frame, Site, build_frames
 from tilewright.analysis.timeline import Timeline
 from tilewright.ir import CALL, Function, TensorType
@@ -113,8 +112,7 @@ class Figures:
         return self._timeline(self.lanes.stalls if waits else {})
 
     def _timeline(self, stalls: Mapping[Site, float]) -> Timeline:
-        processor = None if self.target.is_gpu else Processor(self.target, self.kernels.values())
-        return Timeline(self.entry, self.kernels, self.target, processor, stalls)
+        return Timeline(self.entry, self.kernels, self.target, stalls)
 
     @property
     def predicted_ns(self) -> int:

@@ -11,19 +11,19 @@ from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from tilewright.analysis.cost import GMEM_READ, MOVES, Key
+from tilewright import sym
+from tilewright.analysis.cost import in_bytes
 from tilewright.analysis.footprint import Buffer, Footprints
 from tilewright.analysis.liveness import Liveness
 from tilewright.analysis.nest import copies, number
-from tilewright.analysis.residency import Residency, parameter_reads
 from tilewright.analysis.sites import Frame, Site
-from tilewright.cost.work import Dispatch
+from tilewright.cost import cpu
+from tilewright.cost.rates import NS
+from tilewright.cost.usage import GMEM_READ, MOVES, Distinct, Key, Usage
+from tilewright.cost.work import PREPARED, Dispatch
 from tilewright.ir import Storage
 from tilewright.sym import Int
 from tilewright.target import Target
-
-NS = 1e9
-_USUAL_THREADS = 256
 
 
 class Roofline(NamedTuple):
@@ -49,18 +49,6 @@ def whole_ns(ns: float) -> int:
     return math.ceil(ns * (1 - 1e-12))
 
 
-class Occupancy(NamedTuple):
-    waves: int
-    """The most blocks that one unit runs."""
-    resident: int
-    """How many of them it holds at once."""
-    limited_by: str
-
-    @property
-    def rounds(self) -> int:
-        return -(-self.waves // self.resident)
-
-
 @dataclass(eq=False)
 class Kernel:
     """Counts are totals over all launches and devices."""
@@ -78,7 +66,8 @@ class Kernel:
     threads: int = 0
     """0 if the program does not say."""
     peaks: dict[str, int] = field(default_factory=dict)
-    residency: Residency = field(default_factory=Residency)
+    distinct: Distinct = field(default_factory=Distinct)
+    """Of one launch on one device."""
     roofline: Roofline = field(default_factory=Roofline)
 
     @property
@@ -95,24 +84,10 @@ class Kernel:
         nest = self.site.body.nest
         return -(-number(nest.total(value).value) // number(nest.total(1).value))
 
-    def occupancy(self, target: Target) -> Occupancy:
-        limits = {"blocks": target.get("chip.blocks", 1)}
-        for name, room, need in (
-            ("threads", "chip.threads", self.threads or _USUAL_THREADS),
-            ("smem", "smem.unit_bytes", self.peaks.get("smem")),
-            ("rmem", "rmem.bytes", self.peaks.get("rmem")),
-            ("tmem", "tmem.bytes", self.peaks.get("tmem")),
-        ):
-            if need and target.get(room):
-                limits[name] = target.get(room) // need
-        tightest = min(limits, key=limits.__getitem__)
-        return Occupancy(-(-self.blocks // target.units), max(1, int(limits[tightest])), tightest)
-
-    def thread_occupancy(self, target: Target) -> float | None:
-        """The share of a unit's threads that its resident blocks use."""
-        occupancy, room = self.occupancy(target), target.get("chip.threads")
-        threads = min(occupancy.resident, occupancy.waves) * (self.threads or _USUAL_THREADS)
-        return min(1.0, threads / room) if room else None
+    @property
+    def resources(self) -> Usage:
+        held = self.peaks | ({"rmem": self.dispatch.register_bytes} if self.dispatch else {})
+        return Usage(blocks=self.blocks, threads=self.threads, held=held)
 
     def cached(self, target: Target) -> set[Buffer]:
         """The buffers whose re-reads hit the last-level cache: the smallest, while they fit."""
@@ -163,6 +138,8 @@ def find_kernels(
             kernel.blocks, kernel.threads = kernel.mean(dispatch.blocks), dispatch.threads
         untraced = kernel.cost.get(GMEM_READ, 0) - sum(b.traffic for b in kernel.buffers)
         kernel.distinct_read = untraced + sum(map(kernel.on_devices, kernel.buffers))
+        share = 1 / (kernel.launches * kernel.devices)
+        kernel.distinct = Distinct(kernel.distinct_read, kernel.distinct_write).times(share)
         per_device = NS / kernel.devices
         sent, link = kernel.cost.get(Key("sent", "gpu"), 0), target.get("link.bandwidth")
         moved = kernel.distinct_read + kernel.distinct_write
@@ -179,16 +156,30 @@ def find_kernels(
 def _settle_in_caches(kernels: Collection[Kernel], liveness: Liveness, target: Target) -> None:
     """On a CPU, bytes move at the rate of the cache that holds them."""
     first_reads = [
-        min(k.distinct_read, parameter_reads(k.buffers, number(k.site.body.frame.repeats)))
+        min(k.distinct_read, _parameter_reads(k.buffers, number(k.site.body.frame.repeats)))
         for k in kernels
     ]
     parameter_set = min(sum(first_reads), liveness.entry.persistent.get("gmem", 0))
     peak = liveness.entry.peaks.get("gmem")
     for kernel, first in zip(kernels, first_reads, strict=True):
-        reads, writes = kernel.distinct_read, kernel.distinct_write
-        own_set = min((reads + writes) / kernel.launches, peak.bytes if peak else 0)
-        kernel.residency = Residency(first, reads - first, writes, parameter_set, own_set)
-        kernel.roofline = kernel.roofline._replace(memory_ns=kernel.residency.seconds(target) * NS)
+        reads, writes, *_ = kernel.distinct
+        own_set = min(reads + writes, peak.bytes if peak else 0)
+        kernel.distinct = Distinct(reads, writes, own_set, first / kernel.launches, parameter_set)
+        memory_ns = cpu.memory_ns(kernel.distinct, target) * kernel.launches
+        kernel.roofline = kernel.roofline._replace(memory_ns=memory_ns)
+
+
+def _parameter_reads(buffers: Iterable[Buffer], calls: float) -> float:
+    """The bytes of a function's parameters that are read for the first time in one of its calls."""
+    total = 0.0
+    for buffer in buffers:
+        value = buffer.value
+        while value.node and value.node.op.is_view:
+            value = value.node.operands[0]
+        if value.node is None or value.node.op is PREPARED:
+            size = number(in_bytes(sym.product(value.type.stored_shape), value.type.dtype))
+            total += min(buffer.distinct, size * calls)
+    return total
 
 
 def _include(kernel: Kernel, site: Site, target: Target) -> None:

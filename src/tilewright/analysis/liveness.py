@@ -13,9 +13,10 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from tilewright import sym
-from tilewright.analysis.cost import Key, in_bytes
+from tilewright.analysis.cost import in_bytes
 from tilewright.analysis.nest import copies, number
 from tilewright.analysis.sites import Body, Site
+from tilewright.cost.usage import Key
 from tilewright.errors import Span
 from tilewright.ir import CALL, MESH, Storage, TensorType, Value
 from tilewright.layout import MeshView

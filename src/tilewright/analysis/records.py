@@ -10,10 +10,11 @@ from typing import Any
 
 from tilewright import sym
 from tilewright.analysis.advice import label
-from tilewright.analysis.cost import GMEM_READ, GMEM_WRITE, MOVES, Cost, Key, Tally, flops
+from tilewright.analysis.cost import Cost, Tally, flops
 from tilewright.analysis.figures import Figures
 from tilewright.analysis.sites import Frame, Site
 from tilewright.analysis.spans import Record, place, tidy
+from tilewright.cost.usage import GMEM_READ, GMEM_WRITE, MOVES, Key
 from tilewright.errors import Span
 from tilewright.ir import Node
 from tilewright.ir.work import Precision

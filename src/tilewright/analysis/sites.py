@@ -11,8 +11,9 @@ import functools
 from dataclasses import dataclass, field
 
 from tilewright import sym
-from tilewright.analysis.cost import MOVES, OpCost, bound_unless, op_cost
+from tilewright.analysis.cost import OpCost, bound_unless, op_cost
 from tilewright.analysis.nest import Nest, number
+from tilewright.cost.usage import MOVES
 from tilewright.errors import ProgramError
 from tilewright.ir import BRANCH, CALL, LOOP, MESH, Function, Node, Region, Value, Work, trip_count
 from tilewright.ir.work import Precision

@@ -8,16 +8,23 @@ from collections.abc import Mapping
 from typing import NamedTuple
 
 from tilewright import sym
-from tilewright.analysis import rates
-from tilewright.analysis.cost import GMEM_READ, Key
-from tilewright.analysis.fused import fused_ns
-from tilewright.analysis.kernels import NS, Kernel
-from tilewright.analysis.library import library_launch
+from tilewright.analysis.cost import exchanged_along
+from tilewright.analysis.kernels import Kernel
 from tilewright.analysis.liveness import held_bytes
 from tilewright.analysis.nest import Nest, number
 from tilewright.analysis.plan import Part, Plan, Step, arrange, repeat
-from tilewright.analysis.processor import Processor
 from tilewright.analysis.sites import Body, Site
+from tilewright.analysis.usage import (
+    compiled_usage,
+    core_ns,
+    library_launch,
+    main_space,
+    valid_fraction,
+)
+from tilewright.cost import estimate, gpu, rates
+from tilewright.cost.links import collective_ns, way_between
+from tilewright.cost.rates import NS
+from tilewright.cost.usage import GMEM_READ, Key
 from tilewright.ir import BRANCH, CALL, LOOP, Storage
 from tilewright.layout import varying_axes
 from tilewright.sym import VarKind
@@ -48,18 +55,20 @@ class Timeline:
         entry: Body,
         kernels: dict[Site, Kernel],
         target: Target,
-        cpu: Processor | None,
         stalls: Mapping[Site, float] = {},
     ) -> None:
         """`stalls` has the mean time of each wait for a collective."""
         self.stalls = stalls
         self.target = target
-        self.cpu = cpu
+        launches = max(1.0, sum(kernel.launches for kernel in kernels.values()))
+        self.launch_ns = target.get("model.launch_ns") + target.get("model.call_ns") / launches
+        """With its share of the call from Python."""
         self.kernels = kernels
         self.timings: dict[Kernel, Timing] = {}
         self.plans: dict[Body, Plan] = {}
         self._steps: dict[Site, Step] = {}
         self._gmem_rates: dict[Site, float] = {}
+        self._searches: dict[object, tuple[float, int]] = {}
         self.root = self._plan(entry)
         self.root.critical_ns = self.root.span
         self.own_ns: dict[Site, float] = {}
@@ -127,27 +136,23 @@ class Timeline:
         site, target = kernel.site, self.target
         floor = kernel.roofline.ideal_ns / kernel.launches
         if not kernel.is_placed:
-            ns, blocks = (
-                (self.cpu.library_ns(kernel), 0) if self.cpu else library_launch(kernel, target)
-            )
-            self.timings[kernel] = timing = Timing(max(ns, floor), blocks)
+            ns, blocks = library_launch(kernel, target, self._searches)
+            sent = kernel.cost.get(Key("sent", "gpu"), 0) / (kernel.launches * kernel.devices)
+            link = self._link_ns(site, sent)
+            ns = max(ns, link) if site.work.transfer else ns + link  # it sends as it reads
+            self.timings[kernel] = timing = Timing(max(self.launch_ns + ns, floor), blocks)
             only_sends = site.work.transfer or set(kernel.cost) == {Key("sent", "gpu")}
             return Step("kernel", site, timing.ns, {"link" if only_sends else "compute": timing.ns})
-        occupancy = kernel.occupancy(target)
+        occupancy = gpu.occupancy(kernel.resources, target)
         self._gmem_rates[site] = self._gmem_rate(kernel, kernel.blocks / occupancy.waves)
         plan = self._plan(site.inner[0])
-        imbalance = self._imbalance(kernel)
-        ns = max(
-            plan.span * max(occupancy.rounds, imbalance),
-            max(plan.busy.values()) * occupancy.waves,
-            floor,
-        )
-        launch = (
-            self.cpu.launch_ns + self.cpu.wake_ns if self.cpu else target.get("model.launch_ns")
-        )
+        imbalance, launch = self._imbalance(kernel), self.launch_ns
         if kernel.dispatch:
-            launch, ns = fused_ns(kernel, imbalance, target, self.cpu)
-            ns = max(ns, floor)
+            ns = max(estimate(compiled_usage(kernel, imbalance, target), target), floor)
+        else:
+            launch += target.get("model.wake_ns")
+            in_turn = plan.span * max(occupancy.rounds, imbalance)
+            ns = max(in_turn, max(plan.busy.values()) * occupancy.waves, floor)
         barriers = sum(self._sync_ns(inner) * inner.executions for inner in kernel.sites)
         self.timings[kernel] = Timing(
             launch + ns,
@@ -181,23 +186,31 @@ class Timeline:
         blocks = number(mesh.units("cta"))
         share = _fullest(site) / (site.body.runs * blocks * number(mesh.units("gpu")))
         cost = {key: number(amount) * share for key, amount in site.price.cost.items()}
-        if self.cpu:
-            ns = self.cpu.block_ns(site, cost, self.kernels[site.kernel])
+        if not target.is_gpu:
+            ns = core_ns(site, cost, self.kernels[site.kernel], target)
             return Step("op", site, ns, {"compute": ns})
         gmem = rates.moved(cost, "gmem")
         exchanged = 2 * cost.get(Key("sent", "cta"), 0)  # written, then read
         busy = max(
-            rates.arithmetic_ns(cost, target) * target.units,
-            rates.smem_ns(cost, target),
+            sum(rates.arithmetic_ns(cost, target)) * target.units,
+            rates.smem_ns(rates.moved(cost, "smem"), target),
             (gmem + exchanged) / self._gmem_rates[site.kernel],
             rates.host_ns(cost, target) * blocks,
         )
-        busy += rates.link_ns(cost.get(Key("sent", "gpu"), 0) * blocks, site, target)
+        busy += self._link_ns(site, cost.get(Key("sent", "gpu"), 0) * blocks)
         is_copy = gmem and all(key.kind in ("read", "write") for key in cost)
         loads, sync = GMEM_READ in cost, self._sync_ns(site)
         ns = busy + sync + (target.get("gmem.latency_ns") if loads else 0.0)
         lanes = {"copy": busy} if is_copy else {"compute": busy + sync}
         return Step("op", site, ns, lanes, loads=loads)
+
+    def _link_ns(self, site: Site, sent: float) -> float:
+        """A collective in which each device sends `sent` bytes."""
+        if not sent or not self.target.is_gpu:
+            return 0.0
+        own = site.work.transfer
+        axes, passes = (own.axes, own.passes) if own else exchanged_along(site.node, "gpu")
+        return collective_ns(sent, passes, way_between(axes, self.target), self.target)
 
     def _sync_ns(self, site: Site) -> float:
         """A write of shared memory ends in a barrier. An exchange between blocks costs a launch."""
@@ -233,7 +246,7 @@ class Timeline:
 
 def _fullest(site: Site) -> float:
     """The fullest block's share of an op over the mean block's, where sizes do not divide."""
-    space = rates.main_space(site)
+    space = main_space(site)
     if space is None:
         return 1.0
     factor, shape = 1.0, [*map(number, space.stored_shape)]
@@ -243,5 +256,5 @@ def _fullest(site: Site) -> float:
             factor *= block * number(axis.size) / shape[dim]
             shape[dim] = block
     if all(var.kind is VarKind.COORDINATE for var in sym.free_vars(space.extents)):
-        factor /= rates.valid_fraction(site, space) or 1.0
+        factor /= valid_fraction(site, space) or 1.0
     return factor

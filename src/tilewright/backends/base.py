@@ -29,6 +29,7 @@ from tilewright.target import Target
 
 if TYPE_CHECKING:
     from tilewright.backends.abi.wrapper import Sources
+    from tilewright.cost.usage import Usage
     from tilewright.cost.writer import WorkWriter
     from tilewright.distributed.options import Devices
     from tilewright.runtime.arrays import Kind
@@ -227,8 +228,8 @@ class Backend(abc.ABC):
         """What a tuning record is filed under: the target, and the bound weights if they matter."""
         return self.target.description or self.target.name, sorted(options.bound)
 
-    def estimate(self, site: Site) -> float:
-        """The seconds of a kernel under the choices at its site."""
+    def usage(self, site: Site) -> Usage:
+        """Of one run of a site's kernel under its choices, without lowering it."""
         raise NotImplementedError
 
     def is_predicted(self) -> bool:
@@ -239,9 +240,10 @@ class Backend(abc.ABC):
         """Compiles the source, so that `bind` finds it in the cache."""
         return None
 
-    def predict(self, sites: Sequence[Site], code: Any, built: Any) -> float:
-        """The seconds of a call. Raises a `TilewrightError` if `built` exceeds the target."""
-        return max(1e-9, sum(self.estimate(site) for site in sites if site.subject is not None))
+    def spilled_bytes(self, code: Any, built: Any) -> int:
+        """What the compiler of the source left out of registers. Raises an `ArgumentError` if the
+        target cannot launch a kernel at all."""
+        return 0
 
     def bind(
         self, code: Any, options: Options, names: Sequence[str], buffers: list[Array]

@@ -13,17 +13,17 @@ from typing import Any, NamedTuple
 from tilewright._version import __version__
 from tilewright.calibration import probes as probes
 from tilewright.calibration.timing import settle
+from tilewright.cost.cpu import cached_share
+from tilewright.cost.rates import NS
 from tilewright.driver.compile import compile
 from tilewright.errors import TilewrightWarning, render
 from tilewright.lazy import np
 from tilewright.runtime.memory import allocate
 from tilewright.target import Figure, Target
-from tilewright.target.caches import cached_share
 from tilewright.target.cpu import estimated_target
 from tilewright.target.host import HostCpu, host_cpu
 from tilewright.target.spec import VERSION, field_of
 
-_NS = 1e9
 _MIB = 1 << 20
 _ROW = 1024
 _LEAST_MEMORY, _MOST_MEMORY = 256 * _MIB, 1024 * _MIB
@@ -123,7 +123,7 @@ def _with_weight(probe: Probe) -> Any:
 def fit(cpu: HostCpu, times: Mapping[Probe, float]) -> Target:
     """The target whose figures explain the nanoseconds of each probe's call."""
     estimate, chosen = estimated_target(cpu), Probes(cpu)
-    clocks_per_ns = estimate.get("chip.clock_hz") / _NS
+    clocks_per_ns = estimate.get("chip.clock_hz") / NS
     call = times[chosen.call]
 
     def net(probe: Probe, overhead: float = 0.0) -> float:
@@ -143,16 +143,16 @@ def fit(cpu: HostCpu, times: Mapping[Probe, float]) -> Target:
     own_cache = max(1 / cached, chosen.own_cache.copied_bytes / net(chosen.own_cache, wake))
     first_level = chosen.first_level.copied_bytes / net(chosen.first_level, launch)
     measured = {
-        "vector.f32": max(flops) * _NS,
+        "vector.f32": max(flops) * NS,
         "model.matrix_efficiency": flops[-1] / max(flops),
         "per_clock.special": 1 / (exp * cpu.cores * clocks_per_ns),
         "model.rounding_ns": net(chosen.rounding, wake) * cpu.cores / chosen.rounding.elements,
         "smem.bytes_per_clock": max(first_level, own_cache / cpu.cores) / clocks_per_ns,
-        "cache.unit_bandwidth": own_cache / cpu.cores * _NS,
+        "cache.unit_bandwidth": own_cache / cpu.cores * NS,
         "cache.bytes": _cache_bytes(copying, cached, uncached),
-        "cache.bandwidth": _NS / cached,
+        "cache.bandwidth": NS / cached,
         "cache.bytes_per_clock": 1 / (cached * cpu.cores * clocks_per_ns),
-        "gmem.bandwidth": _NS / reading,
+        "gmem.bandwidth": NS / reading,
         "model.gmem_efficiency": 1,
         "model.write_cost": 2 * uncached / reading - 1,
         "model.call_ns": call,

@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from tilewright import sym
+from tilewright.cost.usage import Distinct
 from tilewright.cost.work import Load
 from tilewright.cost.writer import WorkWriter
 from tilewright.ir import Count, DType, Node, TensorType, Value
@@ -19,10 +22,16 @@ from tilewright.sym import Int
 from tilewright.sym.sums import Range
 
 
-def describe(launch: host.Launch, w: WorkWriter, cores: int) -> None:
+def describe(
+    launch: host.Launch,
+    w: WorkWriter,
+    cores: int,
+    overheads: Callable[[Any], Mapping[str, float]] = lambda kernel: {},
+) -> None:
     """The trips of a parallel loop are its blocks. A nest by itself is shared among the cores."""
 
     def step(launch: host.Launch) -> None:
+        w.overheads = overheads(launch.kernel)
         _Nest(w, launch.kernel.body.nest).write()
 
     body = launch.kernel.body
@@ -35,6 +44,15 @@ def describe(launch: host.Launch, w: WorkWriter, cores: int) -> None:
     w.private = set(map(w.actual, body.frame.slots))
     with w.dispatch(grid, sym.product(level.trips for level in grid), launch.kernel.buffers):
         w.statements(body.levels[-1].body, step)
+
+
+def distinct_bytes(nest: Nest) -> Distinct:
+    """At most, in closed form."""
+    sizes = [*map(sym.upper_bound, nest.extents)]
+    stored = (access for access in nest.accesses if access.buffer)
+    every = sum(a.dtype.itemsize * math.prod(sizes[axis] for axis in a.axes) for a in stored)
+    written = nest.out.dtype.itemsize * math.prod(sizes[axis] for axis in nest.out.axes)
+    return Distinct(every - written, written, own_set=every)
 
 
 def _extents(nest: Nest, axes: Sequence[int]) -> list[Int]:

@@ -2,6 +2,7 @@
 
 It is a function like any other. Each dispatch is a mesh of blocks with a `dispatch` attribute. In
 it, each op states its cost as a `work` attribute, and its operands only give the order of events.
+An `overheads` attribute has the factors by which the back end's choices stretch that cost.
 """
 
 from __future__ import annotations
@@ -20,6 +21,8 @@ class Dispatch(NamedTuple):
     blocks: Int
     workspace_bytes: Int
     """Of the temporaries that it reads or writes."""
+    register_bytes: int = 0
+    """Of one block, about."""
     threads: int = 0
     stages: int = 1
     notes: tuple[str, ...] = ()
@@ -44,6 +47,8 @@ STRIDED = _Strided("strided")
 LOAD, STORE = Op("load"), Op("store")
 BUFFER = Op("buffer")
 """Memory that is already there."""
+PREPARED = Op("prepared")
+"""What was made of bound weights before the first call."""
 WORKSPACE = Op("workspace")
 """The memory of all temporaries."""
 RELEASE = Op("release")

@@ -10,7 +10,17 @@ from typing import Any
 
 from tilewright import sym
 from tilewright.cost.guards import guarded_part
-from tilewright.cost.work import BUFFER, LOAD, RELEASE, STORE, STRIDED, WORKSPACE, Dispatch, Load
+from tilewright.cost.work import (
+    BUFFER,
+    LOAD,
+    PREPARED,
+    RELEASE,
+    STORE,
+    STRIDED,
+    WORKSPACE,
+    Dispatch,
+    Load,
+)
 from tilewright.errors import Span
 from tilewright.ir import (
     BRANCH,
@@ -59,15 +69,32 @@ class WorkWriter:
         self.launches: list[host.Launch] = []
         """Those whose kernels are being written, innermost first."""
         self.span = function.span
+        self.overheads: Mapping[str, float] = {}
+        """Those of the work that is being written."""
+        self.axes: frozenset[MeshAxis] = frozenset()
+        """Those of the present dispatch."""
+        self.names: dict[Buffer, str] = {}
+        """A buffer is called after the launch that last wrote it, unless it is a parameter."""
+        self.branches = {x.span[:2] for x in function.walk() if x.op is BRANCH and x.span}
+        """The lines of the user's own."""
         self.nodes: list[Node] = []
         self.bindings: dict[Var, Int] = {}
         values = (*function.body.params, *function.body.results)
         self.types = {buffer: _dense(x.type) for buffer, x in zip(arguments, values, strict=True)}
         inputs, outputs = arguments[: len(function.params)], arguments[len(function.params) :]
+        self.inputs = frozenset(inputs)
         self.params = tuple(Value(self.types[buffer], buffer.name) for buffer in inputs)
         self.contents = ChainMap(dict(zip(inputs, self.params, strict=True)))
         """Each buffer as a value, until it is written: reads of one value are re-reads."""
-        self.results = tuple(self.add(BUFFER, (), self.types[x], x.name) for x in outputs)
+        self.results = tuple(
+            self.params[program.aliases[at]]
+            if at in program.aliases
+            else self.add(BUFFER, (), self.types[buffer], buffer.name)
+            for at, buffer in enumerate(outputs)
+        )
+        made = (x for launch in host.launches(program.preparation) for x in launch.written)
+        self.prepared = {x: self.add(PREPARED, (), _bytes(x.bytes), x.name) for x in made}
+        self.contents.update(self.prepared)
         self.workspace = self.add(WORKSPACE, (), _bytes(workspace), "workspace")
         targets = (x.target for x in host.walk(program.body) if isinstance(x, host.Wait))
         self.inboxes = {x: self.add(BUFFER, (), _bytes(0), x.name) for x in dict.fromkeys(targets)}
@@ -77,13 +104,16 @@ class WorkWriter:
         """The temporaries that stay in one core's cache."""
 
     def finish(self, topologies: tuple[Topology, ...] = ()) -> Function:
-        self.release(self.workspace)
+        for value in (self.workspace, *self.prepared.values()):
+            self.release(value)
         body = Region(self.params, tuple(self.nodes), self.results)
         return replace(self.function, body=body, topologies=(*self.levels, *topologies))
 
     def add(
         self, op: Op, operands: Sequence[Value], type: TensorType, name: str = "", **attrs: Any
     ) -> Value:
+        if "work" in attrs:
+            attrs["overheads"] = self.overheads
         self.nodes.append(node := Node(op, operands, attrs, [type], (), self.span))
         node.result.name = name
         return node.result
@@ -98,7 +128,11 @@ class WorkWriter:
         self.bindings[var] = self.own(value)
 
     def read_index(self, var: Var) -> None:
-        self.bindings[var] = Var(var.name, self.own(var.lo), self.own(var.hi), VarKind.DATA)
+        self.bindings[var] = self._from_data(var.name, self.own(var.lo), self.own(var.hi))
+
+    def _from_data(self, name: str, lo: Int, hi: Int) -> Var:
+        """Each block may find another value."""
+        return Var(name, lo, hi, VarKind.DATA, follows=self.axes)
 
     def actual(self, thing: Any) -> Any:
         """The buffer or the line that one of the present kernel's stands for."""
@@ -124,7 +158,7 @@ class WorkWriter:
             elif isinstance(statement, host.If):
                 condition, then, otherwise = statement
                 for holds, arm in ((condition, then), (1 - condition, otherwise)):
-                    with self.when(holds):
+                    with self.when(holds, is_guard=not self.branches):
                         self.statements(arm, describe)
             elif isinstance(statement, host.Read):
                 self.read_index(statement.var)
@@ -179,24 +213,25 @@ class WorkWriter:
             yield
 
     @contextmanager
-    def when(self, condition: Int) -> Iterator[None]:
+    def when(self, condition: Int, *, is_guard: bool = True) -> Iterator[None]:
+        """A guard is the compiler's own, and no branch of the user's."""
         if (holds := self.own(condition)) == 1:
             yield
             return
-        with self._region(BRANCH, {"condition": holds}, empty_arms=1):
+        with self._region(BRANCH, {"condition": holds, "is_guard": is_guard}, empty_arms=1):
             yield
 
     @contextmanager
     def dispatch(
-        self, grid: Sequence[Range], blocks: Int, reads: Iterable[Buffer]
+        self, grid: Sequence[Range], blocks: Int, reads: Iterable[Buffer], register_bytes: int = 0
     ) -> Iterator[None]:
         """The present launch. `grid` has a loop for each axis of its `blocks`."""
         (launch,), kernel = self.launches, self.launches[0].kernel
         self.span = launch.span or self.function.span
         temporaries = {*launch.buffers}.difference(self.types) | self.private
         workspace = sum(x.bytes for x in temporaries if x is not self.status and not x.is_constant)
-        facts = (self.own(blocks), workspace, kernel.threads, kernel.stages, kernel.notes)
-        dispatch = Dispatch(launch.name, launch.summary, *facts)
+        facts = (self.own(blocks), workspace, register_bytes, kernel.threads, kernel.stages)
+        dispatch = Dispatch(launch.name, launch.summary, *facts, kernel.notes)
         for buffer in reads:
             self._content(buffer)
         axes: list[MeshAxis] = []
@@ -208,6 +243,7 @@ class WorkWriter:
             self.bind(level.var, level.start + axes[-1] * level.step)
             stride *= size
         mesh = MeshView(tuple(axes[::-1]) or (MeshAxis.of("block", "cta", 1, 1),))
+        self.axes = frozenset(axes)
         with (
             self.when(sym.less(0, dispatch.blocks)),
             self._region(MESH, {"mesh": mesh, "dispatch": dispatch}),
@@ -217,7 +253,7 @@ class WorkWriter:
             yield
             self.release(shared)
         self.forget(kernel.written)
-        self.private = set()
+        self.private, self.axes = set(), frozenset()
 
     @contextmanager
     def loops(self, levels: Sequence[Range]) -> Iterator[None]:
@@ -238,7 +274,7 @@ class WorkWriter:
     def load(self, load: Load, sharers: int = 0) -> Value:
         """A value that later ops can wait for. `sharers` blocks make each load together."""
         view, type, guards, copies, is_gather = load
-        name, moved = self.actual(view.buffer).name, self._moved(view, type)
+        name, moved = self._name(view.buffer), self._moved(view, type)
         with self._guarded(view, moved, guards) as (view, part):
             reads = (part.padded(part.rank + 1).resized(0, copies, copies),)
             source = [self._elements(view, part, is_gather)] if part.storage is Storage.gmem else []
@@ -257,20 +293,23 @@ class WorkWriter:
     ) -> None:
         with self._guarded(view, self._moved(view, type), guards) as (_, part):
             done = replace(part, storage=Storage.umat)
-            self.add(
-                STORE, operands, done, self.actual(view.buffer).name, work=Work(writes=(part,))
-            )
+            if (buffer := self.actual(view.buffer)) not in self.inputs:
+                self.names[buffer] = self.launches[0].name
+            self.add(STORE, operands, done, self._name(view.buffer), work=Work(writes=(part,)))
 
     def forget(self, written: Iterable[Buffer]) -> None:
         for buffer in map(self.actual, written):
             for known in self.contents.maps:
                 known.pop(buffer, None)
 
+    def _name(self, buffer: Buffer) -> str:
+        return self.names.get(own := self.actual(buffer), own.name)
+
     def _content(self, buffer: Buffer) -> Value:
         if (buffer := self.actual(buffer)) not in self.contents:
             type = self.types.get(buffer) or _bytes(buffer.bytes if buffer.sizes else _ANY_SIZE)
             self.contents[buffer] = self.add(
-                BUFFER, (), replace(type, storage=Storage.umat), buffer.name
+                BUFFER, (), replace(type, storage=Storage.umat), self.names.get(buffer, buffer.name)
             )
         return self.contents[buffer]
 
@@ -287,8 +326,8 @@ class WorkWriter:
         """Each once, though a stride of 0 repeats it."""
         dims = [dim for dim, stride in enumerate(view.strides) if stride != 0 or is_gather]
         strides = tuple(self.own(view.strides[dim]) for dim in dims)
-        offset = Var("picked", 0, _ANY_SIZE, VarKind.DATA) if is_gather else self.own(view.offset)
-        source, name = self._content(view.buffer), self.actual(view.buffer).name
+        offset = self._from_data("picked", 0, _ANY_SIZE) if is_gather else self.own(view.offset)
+        source, name = self._content(view.buffer), self._name(view.buffer)
         return self.add(STRIDED, [source], type.taking(dims), name, offset=offset, strides=strides)
 
     @contextmanager

@@ -11,8 +11,8 @@ from dataclasses import replace
 from tilewright import sym
 from tilewright.analysis.advice import label
 from tilewright.analysis.figures import Devices, Figures
-from tilewright.analysis.links import way_between
 from tilewright.analysis.spans import Record, place, tidy
+from tilewright.cost.links import way_between
 from tilewright.distributed import options
 from tilewright.distributed.mesh import inner_axes
 from tilewright.distributed.partition import held_params

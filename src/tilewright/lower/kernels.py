@@ -19,7 +19,7 @@ from tilewright.lower.contraction import is_plain_matmul
 from tilewright.lower.families import generalized
 from tilewright.lower.nest import Nest
 from tilewright.schedule.decisions import Decisions, Picker
-from tilewright.sym import Var, VarKind
+from tilewright.sym import Int, Var, VarKind
 
 _T = TypeVar("_T")
 _RENAMED = Buffer, Var, Span
@@ -37,9 +37,13 @@ class Context(NamedTuple):
     def inside(self, statement: host.Statement) -> Context:
         if not isinstance(statement, host.For):
             return self
-        trips = sym.ceildiv(statement.stop - statement.start, statement.step)
-        usual = (max(0, sym.lower_bound(trips)) + sym.upper_bound(trips)) / 2
-        return Context(self.runs * usual, self.is_threaded or statement.is_parallel)
+        runs = self.runs * usual_trips(statement.start, statement.stop, statement.step)
+        return Context(runs, self.is_threaded or statement.is_parallel)
+
+
+def usual_trips(start: Int, stop: Int, step: Int) -> float:
+    trips = sym.ceildiv(stop - start, step)
+    return (max(0, sym.lower_bound(trips)) + max(0, sym.upper_bound(trips))) / 2
 
 
 def site_identity(nest: Nest) -> Hashable:

@@ -112,6 +112,12 @@ class Target(NamedTuple):
     def is_gpu(self) -> bool:
         return self.kind == "gpu"
 
+    @property
+    def matrix_rows(self) -> int:
+        """Of the smallest matrix instruction, or 0."""
+        shape: Any = self.get("matrix.shape")
+        return shape[0] if shape else 0
+
     def capacity(self, storage: str) -> int | None:
         """The bytes of a storage that a device (`gmem`) or a block may use, if that is limited."""
         return int(self.get(f"{storage}.bytes")) or None

@@ -9,8 +9,10 @@ from dataclasses import dataclass
 from queue import SimpleQueue
 from typing import Any
 
+from tilewright.analysis.figures import Figures
 from tilewright.backends.base import Code
 from tilewright.checking.reference import Reference
+from tilewright.cost.rates import NS
 from tilewright.errors import ArgumentError
 from tilewright.lazy import Array
 from tilewright.pipeline.workload import Workload
@@ -38,7 +40,6 @@ class Entry:
     candidate: Candidate
     key: str
     code: Code | None = None
-    predicted: float = 0.0
     failure: Failure | None = None
 
 
@@ -70,6 +71,7 @@ class Bench:
         self._bounds: list[tuple[float, float]] | None = None
         self._checked: set[str] | None = None
         """What the runner has loaded, or None if it has no data yet."""
+        self._most_spilled: int | None = None
         self.check_seconds = 0.0
         """How long the first check took, with the runner's start."""
 
@@ -124,12 +126,22 @@ class Bench:
                 raise
 
     def _take(self, entry: Entry, built: Any) -> None:
+        """The model prices no spill, so a predicted trial may spill no more than the default."""
         try:
-            entry.predicted = self._backend.predict(entry.candidate.sites, entry.code, built())
+            spilled = self._backend.spilled_bytes(entry.code, built())
+            self._most_spilled = spilled if self._most_spilled is None else self._most_spilled
+            if self._is_predicted and spilled > self._most_spilled:
+                raise Failure("failed", f"each thread spills {spilled:,} bytes of its registers")
         except ArgumentError as error:
             entry.failure = Failure("failed", error.message)
         except Failure as failure:
             entry.failure = failure
+
+    def predict(self, entry: Entry) -> float:
+        """The seconds that the scheduled analysis gives."""
+        assert entry.code is not None
+        work = self._backend.work(self._workload.function, entry.code.program)
+        return max(1, Figures(work, self._backend.target).predicted_ns) / NS
 
     def start_afresh(self) -> None:
         """Gives the next run a new process, in which no earlier candidate has left anything."""

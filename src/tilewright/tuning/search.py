@@ -121,7 +121,13 @@ class Search:
         except Failure as failure:
             raise self.bench.unusable(failure) from None
         known = self.past[default.key].trial.seconds if default.key in self.past else None
-        self.default_seconds = known or self.call_seconds or default.predicted
+        self.default_seconds = (
+            self._time(default) if self.is_predicted else known or self.call_seconds
+        )
+        if self.default_seconds != known and self.is_predicted:  # the model or the target changed
+            for key, (trial, candidate) in self.past.items():
+                if trial.seconds and candidate and (entry := self.bench.entry(candidate)).code:
+                    self.past[key] = _Past(trial._replace(seconds=self._time(entry)), candidate)
         self._note(default, self.default_seconds)
 
     def _round(self, proposals: Iterable[Candidate]) -> int:
@@ -147,7 +153,7 @@ class Search:
         if entry.failure:
             raise entry.failure
         if self.is_predicted:
-            return entry.predicted
+            return self.bench.predict(entry)
         best = min(past.seconds for past in self.past.values()) / self.default_seconds
         return self.default_seconds * self.bench.against(self.default, entry, best)
 
@@ -191,17 +197,17 @@ class Search:
 
     def _prove(self) -> tuple[Entry, float, float]:
         """Without a GPU, the winner is the best that is right under the simulator."""
-        default = self.default
-        for entry in self._contenders():
-            if entry.predicted >= _MARGIN * default.predicted:
+        default, usual = self.default, self.default_seconds
+        for entry in (entry for entry in self._contenders() if not entry.failure):
+            if (seconds := self.bench.predict(entry)) >= _MARGIN * usual:
                 break
             if self._passes(entry, closely=True):
-                return entry, entry.predicted, default.predicted
+                return entry, seconds, usual
         try:
             self.bench.check(default, closely=True)
         except Failure as failure:
             raise self.bench.unusable(failure) from None
-        return default, default.predicted, default.predicted
+        return default, usual, usual
 
     def _finals(self) -> tuple[Entry, float, float]:
         """One race picks a winner. That flatters it, so a second, in a new process and after the

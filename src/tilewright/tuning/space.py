@@ -9,9 +9,11 @@ from __future__ import annotations
 
 import functools
 import random
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
+from tilewright.cost import estimate
+from tilewright.cost.rates import NS
 from tilewright.errors import TilewrightError
 from tilewright.pipeline.workload import Workload
 from tilewright.schedule.decisions import Answer, Question, Site, by_default, nearest, trace_of
@@ -76,8 +78,8 @@ def _kind_of(name: str) -> str:
 
 
 class Space:
-    def __init__(self, workload: Workload, cost: Callable[[Site], float]) -> None:
-        self.workload, self._cost = workload, cost
+    def __init__(self, workload: Workload) -> None:
+        self.workload = workload
         self._shapes: dict[frozenset[tuple[str, Option]], list[Site] | None] = {
             frozenset(): workload.lower(by_default).sites
         }
@@ -110,7 +112,11 @@ class Space:
 
     def _answer(self, site: Site, wishes: tuple[tuple[str, Option], ...]) -> tuple[Site, float]:
         site = site.answered(granting(dict(wishes)))
-        return site, 0.0 if site.subject is None else self._cost(site)
+        if site.subject is None:
+            return site, 0.0
+        backend = self.workload.backend
+        ns = backend.target.get("model.launch_ns") + estimate(backend.usage(site), backend.target)
+        return site, site.runs * ns / NS
 
     def sample(self, rng: random.Random) -> Candidate:
         """Each choice of each kernel is drawn evenly from its usual values."""

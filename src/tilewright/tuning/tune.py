@@ -80,7 +80,7 @@ def tune(
     path = default_path() if db is None else Path(db).expanduser()
     bench = Bench(workload, is_predicted, given, workers, timeout)
     with BUILDING, contextlib.closing(bench):
-        space = Space(workload, backend.estimate)
+        space = Space(workload)
         with Database(path) as database:
             report = progress or (lambda _: None)
             search = Search(space, bench, database, budget, is_predicted, report)

@@ -16,10 +16,13 @@ from tilewright.backends.base import (
     Settings,
     SettingsError,
 )
+from tilewright.backends.cpu import usage
 from tilewright.backends.cpu.isa import FLAGS, Isa, find_isa, require_isa
 from tilewright.backends.cpu.kernels import form_kernels
 from tilewright.backends.cpu.matmul.product import is_sweep
 from tilewright.backends.cpu.program import CpuCode, generate
+from tilewright.cost.usage import Usage
+from tilewright.cost.writer import WorkWriter
 from tilewright.errors import ArgumentError
 from tilewright.ir import Function
 from tilewright.lazy import Array
@@ -119,6 +122,15 @@ class CpuBackend(Backend):
             [x.data_ptr() for x in tensors], dims, communicate
         )
 
+    @property
+    def _cores(self) -> int:
+        """Those that are priced: all of the target's, unless fewer threads were asked for."""
+        units = self.target.units
+        return min(self.threads, units) if self.threads < self.cpu.cores else units
+
+    def describe(self, launch: host.Launch, writer: WorkWriter) -> None:
+        usage.describe(launch, writer, self.isa, self._cores)
+
     def workspace_bytes(self, program: host.HostProgram) -> Int:
         return workspace_bytes(program, self.target.units)
 
@@ -130,10 +142,8 @@ class CpuBackend(Backend):
     def identity(self, options: Options) -> tuple[str, Sequence[int]]:
         return f"{self.cpu.name}, {self.isa.name}, {self.threads} threads", sorted(options.bound)
 
-    def estimate(self, site: Site) -> float:
-        from tilewright.backends.cpu.estimate import seconds
-
-        return seconds(site, self.target, self.isa, self.threads)
+    def usage(self, site: Site) -> Usage:
+        return usage.of_site(site, self.isa, self._cores)
 
     def build(self, code: CpuCode) -> None:
         from tilewright.runtime import toolchain

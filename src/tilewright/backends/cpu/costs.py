@@ -3,12 +3,15 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 
 from tilewright import sym
 from tilewright.backends.cpu.isa import Isa
 from tilewright.lower.nest import LOAD, Nest, Term
 from tilewright.ops.elementwise import Elementwise
 
+NEVER_THREADED = 1 << 50
+"""As the least cycles that are worth a thread."""
 _COSTLY_CYCLES = 10
 _LANE_MERGE_CYCLES = 12
 _TRANSPOSE_CYCLES = 4
@@ -38,23 +41,23 @@ def transposed_loads(nest: Nest, axis: int, isa: Isa) -> tuple[int, list[Term]]:
     return max(found.items(), key=lambda item: len(item[1]), default=(axis, []))
 
 
+def element_cycles(nest: Nest, axis: int, sizes: Sequence[int], isa: Isa) -> float:
+    """With vectors along `axis`. It is least with unit strides, and few idle lanes."""
+    summed = math.prod(sizes[at] for at in nest.reduced)
+    total = float(vector_cycles(nest))
+    transposed = [term.access for term in transposed_loads(nest, axis, isa)[1]]
+    for access in nest.accesses:
+        if access in transposed:
+            total += _TRANSPOSE_CYCLES
+        elif access.buffer and access.strides[axis] not in (None, 0, 1):
+            per_row = access.axes.isdisjoint(nest.reduced)
+            total += isa.lanes * (2 if access is nest.out else 1) / (summed if per_row else 1)
+    gathers = (term for term in nest.terms if term.op is LOAD and term.args)
+    total += isa.lanes * sum(axis in nest.axes[term.args[0]] for term in gathers)
+    total *= -(-sizes[axis] // isa.lanes) / sizes[axis]
+    return total + (_LANE_MERGE_CYCLES / summed if axis in nest.reduced else 0)
+
+
 def choose_vector_axis(nest: Nest, isa: Isa) -> int:
-    """The loop with the least work per element: unit strides, and few idle lanes."""
     sizes = [max(1, min(sym.upper_bound(extent), _USUAL_EXTENT)) for extent in nest.extents]
-    summed = math.prod(sizes[axis] for axis in nest.reduced)
-
-    def cycles(axis: int) -> float:
-        total = float(vector_cycles(nest))
-        transposed = [term.access for term in transposed_loads(nest, axis, isa)[1]]
-        for access in nest.accesses:
-            if access in transposed:
-                total += _TRANSPOSE_CYCLES
-            elif access.buffer and access.strides[axis] not in (None, 0, 1):
-                per_row = access.axes.isdisjoint(nest.reduced)
-                total += isa.lanes * (2 if access is nest.out else 1) / (summed if per_row else 1)
-        gathers = (term for term in nest.terms if term.op is LOAD and term.args)
-        total += isa.lanes * sum(axis in nest.axes[term.args[0]] for term in gathers)
-        total *= -(-sizes[axis] // isa.lanes) / sizes[axis]
-        return total + (_LANE_MERGE_CYCLES / summed if axis in nest.reduced else 0)
-
-    return min(reversed(range(len(sizes))), key=cycles)
+    return min(reversed(range(len(sizes))), key=lambda at: element_cycles(nest, at, sizes, isa))

@@ -33,6 +33,8 @@ _SMALL_MATRIX = 1 << 12
 
 @dataclass(frozen=True, eq=False, kw_only=True)
 class NestKernel(host.Kernel):
+    subject: Nest | Product = field(repr=False)
+    """What its choices were made for."""
     form: Nest | Product = field(repr=False)
     """Its body with its loops in their roles, reading packed weights where there are any."""
 
@@ -47,7 +49,9 @@ def form_kernels(
     body = former.statements(program.body, Context(), weights)
     for copy in weights.copies.values():
         compute = host.Compute(copy, None, "copy")
-        preparation.append(former.launch(compute, copy, for_sweep(copy, isa), "pack_weight", {}))
+        preparation.append(
+            former.launch(compute, copy, copy, for_sweep(copy, isa), "pack_weight", {})
+        )
     return program._replace(body=body, preparation=preparation)
 
 
@@ -65,7 +69,8 @@ class _Former:
     def nest(self, compute: host.Compute, context: Context, weights: Weights | None) -> host.Launch:
         nest = compute.nest.without_kept_jumps().coalesced()
         product = find_product(nest, self.isa.lanes)
-        form, kind = product or nest, kernels.kind_of(nest, product is not None)
+        form = subject = product or nest
+        kind = kernels.kind_of(nest, product is not None)
         define = functools.partial(
             pick_choices, kernel=form, isa=self.isa, threads=self.threads, context=context
         )
@@ -79,18 +84,19 @@ class _Former:
             form = product.transposed() if choices.transposes else product
             if weights and choices.packs_weights:
                 form = weights.bind(form, choices.tile_vectors * self.isa.lanes)
-        return self.launch(compute, form, choices, kind, values)
+        return self.launch(compute, subject, form, choices, kind, values)
 
     def launch(
         self,
         compute: host.Compute,
+        subject: Nest | Product,
         form: Nest | Product,
         choices: object,
         kind: str,
         values: Mapping[Var, int],
     ) -> host.Launch:
         facts = kernels.nest_facts(compute)
-        define = functools.partial(NestKernel, form=form, choices=choices, **facts)
+        define = functools.partial(NestKernel, subject=subject, form=form, choices=choices, **facts)
         kernel, renaming = self.table.find((compute, form, choices), define)
         name = self.table.name(compute.span, compute.result or kind)
         return kernels.nest_launch(compute, name, values, kernel, renaming)

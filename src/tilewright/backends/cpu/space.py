@@ -7,15 +7,13 @@ from dataclasses import replace
 
 from tilewright import sym
 from tilewright.backends.cpu.choices import Choices, MatmulChoices, SweepChoices, default_choices
-from tilewright.backends.cpu.costs import transposed_loads
+from tilewright.backends.cpu.costs import NEVER_THREADED, transposed_loads
 from tilewright.backends.cpu.isa import Isa
 from tilewright.backends.cpu.matmul.product import Product, loads
 from tilewright.lower.kernels import Context
 from tilewright.lower.nest import Nest
 from tilewright.schedule.decisions import Picker, ladder
 
-_ALWAYS, _NEVER = 1, 1 << 50
-"""As `thread_cycles`."""
 _MOST_THIN_ROWS = 32
 _WORTH_STREAMING = 1 << 18
 _SURELY_THREADED = 1 << 23
@@ -37,7 +35,7 @@ def pick_choices(
         assert isinstance(kernel, Nest)
         choices = _for_sweep(pick, kernel, isa, choices)
     if threads > 1:
-        least = {"auto": choices.thread_cycles, "all": _ALWAYS, "one": _NEVER}
+        least = {"auto": choices.thread_cycles, "all": 1, "one": NEVER_THREADED}
         nest = kernel.nest if isinstance(kernel, Product) else kernel
         is_large = sym.upper_bound(sym.product(nest.extents)) >= _SURELY_THREADED
         how = pick.option(

@@ -16,13 +16,14 @@ from tilewright.backends.base import (
     Settings,
     SettingsError,
 )
-from tilewright.backends.cuda import work
+from tilewright.backends.cuda import usage, work
 from tilewright.backends.cuda.architectures import ARCHITECTURES
 from tilewright.backends.cuda.launches import form_kernels
 from tilewright.backends.cuda.lowering import nests
 from tilewright.backends.cuda.lowering.tile_sizes import attention_tiles
 from tilewright.backends.cuda.lowering.tiles import Chip, Choices
 from tilewright.backends.cuda.program import CudaCode, generate
+from tilewright.cost.usage import Usage
 from tilewright.cost.writer import WorkWriter
 from tilewright.errors import ArgumentError
 from tilewright.ir import MESH, Function
@@ -189,10 +190,8 @@ class CudaBackend(Backend):
         name = self.target.description or self.target.name
         return text.format(name, *map(self.target.get, limits)), []
 
-    def estimate(self, site: Site) -> float:
-        from tilewright.backends.cuda.estimate import seconds
-
-        return seconds(site, self.target, self.chip)
+    def usage(self, site: Site) -> Usage:
+        return usage.of_site(site, self.target, self.chip)
 
     def is_predicted(self) -> bool:
         present = None if self.simulate else _present()
@@ -204,10 +203,10 @@ class CudaBackend(Backend):
 
         return nvrtc.compile(code.source, code.architecture)
 
-    def predict(self, sites: Sequence[Site], code: CudaCode, built: Any) -> float:
-        from tilewright.backends.cuda.trial import predict
+    def spilled_bytes(self, code: CudaCode, built: Any) -> int:
+        from tilewright.backends.cuda.trial import spilled_bytes
 
-        return predict(sites, code, built, self.target, self.chip)
+        return spilled_bytes(code, built, self.target)
 
     def bind(
         self, code: CudaCode, options: Options, names: Sequence[str], buffers: list[Array]

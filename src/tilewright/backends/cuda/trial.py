@@ -1,4 +1,4 @@
-"""Code as the tuner and `bench` time it: on the device, under the simulator, or by the model."""
+"""Code as the tuner and `bench` time it: on the device, or under the simulator."""
 
 from __future__ import annotations
 
@@ -7,8 +7,6 @@ import statistics
 from collections.abc import Callable, Sequence
 
 from tilewright.backends.base import Loaded
-from tilewright.backends.cuda import estimate
-from tilewright.backends.cuda.lowering.tiles import Chip
 from tilewright.backends.cuda.program import CudaCode, kernel_of
 from tilewright.backends.cuda.runtime import timing
 from tilewright.backends.cuda.runtime.api import LEGACY_STREAM
@@ -20,23 +18,15 @@ from tilewright.backends.cuda.runtime.runner import Runner
 from tilewright.backends.cuda.runtime.transfer import to_device
 from tilewright.errors import ArgumentError
 from tilewright.lazy import Array
-from tilewright.schedule.decisions import Site
 from tilewright.target import Target
 
 
-def predict(
-    sites: Sequence[Site], code: CudaCode, binary: Binary, target: Target, chip: Chip
-) -> float:
+def spilled_bytes(code: CudaCode, binary: Binary, target: Target) -> int:
     used = {x: resources(binary, x, target) for x in code.kernels}
     for launch in code.launches:
         if (own := used[kernel_of(launch)]).blocks_per_sm < 1:
             raise ArgumentError(f"no SM can hold `{launch.name}`, for its {own.limited_by}")
-    total = 1e-9
-    for site in (site for site in sites if site.subject is not None):
-        own_line = (kernel_of(x) for x in code.launches if x.span == site.span)
-        same = [used[kernel] for kernel in {*own_line} if kernel.choices == site.result]
-        total += estimate.seconds(site, target, chip, same[0] if len(same) == 1 else None)
-    return total
+    return sum(own.spill_store_bytes for own in used.values())
 
 
 def bind(

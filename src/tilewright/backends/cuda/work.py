@@ -6,13 +6,22 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from tilewright import sym
-from tilewright.backends.cuda.lowering.tiles import GLOBAL, LET, PRODUCT, STORE, capacity
+from tilewright.backends.cuda import usage
+from tilewright.backends.cuda.lowering.tiles import (
+    GLOBAL,
+    LET,
+    PRODUCT,
+    STORE,
+    TileProgram,
+    capacity,
+)
 from tilewright.backends.cuda.program import kernel_of
 from tilewright.backends.cuda.traffic import Traffic
 from tilewright.cost.writer import WorkWriter
 from tilewright.errors import Span
 from tilewright.ir import BRANCH, LOOP, READ_INDEX, Count, Node, Region, TensorType, Value
 from tilewright.lower import host
+from tilewright.lower.buffers import View
 from tilewright.ops.elementwise import Elementwise
 from tilewright.ops.matmul import MATMUL
 from tilewright.ops.reduce import Reduction
@@ -24,10 +33,11 @@ def describe(launch: host.Launch, w: WorkWriter) -> None:
     kernel = kernel_of(launch)
     program, traffic = kernel.tiles, kernel.traffic
     assert program is not None and traffic is not None
-    walker = _Walker(w, traffic)
+    walker = _Walker(w, traffic, program)
     grid = walker.grid(Range(program.block, 0, program.count), program.body)
     reads = dict.fromkeys(load.view.buffer for each in traffic.loads.values() for load in each)
-    with w.dispatch(grid, kernel.blocks if program.per_thread else program.count, reads):
+    registers = usage.register_bytes(usage.held_elements(program.body), kernel.threads)
+    with w.dispatch(grid, kernel.blocks if program.per_thread else program.count, reads, registers):
         walker.region(program.body)
 
 
@@ -45,8 +55,9 @@ def _decoded(over: Range, body: Region) -> list[Range] | None:
 
 
 class _Walker:
-    def __init__(self, w: WorkWriter, traffic: Traffic) -> None:
-        self.w, self.traffic = w, traffic
+    def __init__(self, w: WorkWriter, traffic: Traffic, program: TileProgram) -> None:
+        self.w, self.traffic, self.overheads = w, traffic, usage.overheads(program.choices)
+        self.multiplies = any(node.op is PRODUCT for node in program.body.walk())
         self.sources: dict[Value, list[Value]] = {}
         """What each value of the tile program waits for."""
         self.decoded: set[Var] = set()
@@ -71,7 +82,16 @@ class _Walker:
     def loads(self, at: Node | Region) -> list[Value]:
         traffic = self.traffic
         sharers = 2 * (at in traffic.multicast)
-        return [self.w.load(load, sharers) for load in traffic.loads.get(at, ())]
+        loaded = []
+        for load in traffic.loads.get(at, ()):
+            self.moving(load.view, load.type, load.copies)
+            loaded.append(self.w.load(load, sharers))
+        return loaded
+
+    def moving(self, view: View, type: TensorType, copies: int = 1) -> None:
+        """The SM's own cache serves the threads that read a copy."""
+        waste = usage.waste(capacity(type), view.strides, view.dtype.itemsize, self.multiplies)
+        self.w.overheads = {"gmem": self.overheads["gmem"] * waste / copies}
 
     def node(self, node: Node, waits: list[Value]) -> list[Value]:
         w, op, attrs = self.w, node.op, node.attrs
@@ -83,15 +103,17 @@ class _Walker:
             for holds, arm in zip(
                 (attrs["condition"], 1 - attrs["condition"]), node.regions, strict=True
             ):
-                with w.when(holds):
+                with w.when(holds, is_guard=not w.span or w.span[:2] not in w.branches):
                     self.region(arm)
         elif op is LET and attrs["var"] not in self.decoded:
             w.bind(attrs["var"], attrs["value"])
         elif op is READ_INDEX:
             w.read_index(attrs["var"])
         elif op is STORE:
+            self.moving(attrs["view"], node.operands[0].type)
             w.store(waits, attrs["view"], node.operands[0].type, attrs["guards"])
         elif counts := _counts(node):
+            w.overheads = self.overheads
             return [w.compute(MATMUL if op is PRODUCT else op, waits, counts, node.result.name)]
         return waits
 

@@ -6,6 +6,7 @@ import math
 
 from tilewright import sym
 from tilewright.backends.cuda.lowering.tiles import Chip
+from tilewright.cost.tiles import Matmul, default_tile
 from tilewright.ir import DType
 from tilewright.lower.nest import Access, Nest
 from tilewright.schedule.streaming import Tiles
@@ -17,8 +18,6 @@ _LONGEST_HELD_ROW = 16384
 _LINE_BYTES = 128
 _USUAL_SIZE = 4096
 """What a symbolic size is taken to be, if it may be that large."""
-_LOAD_WEIGHT = 48
-"""A row or column that a tile loads costs as much as this many of its elements."""
 
 
 def usual(size: Int) -> int:
@@ -69,18 +68,13 @@ def elementwise_tile(nest: Nest) -> list[int]:
 def matmul_tile(
     sizes: tuple[Int, Int, Int], batches: Int, dtype: DType, chip: Chip, siblings: int = 1
 ) -> tuple[int, int, int]:
-    """The M, N and K of the tile with which the chip's last wave ends soonest."""
+    """Its M, N and K."""
     rows, columns, depth = map(usual, sizes)
     on_tensor_cores = dtype.bits <= 16
     sides = (16, 32, 64, 128, 256) if on_tensor_cores else (16, 32, 64, 128)
 
     def stage_bytes(m: int, n: int, k: int) -> int:
         return (m + n * siblings) * k * dtype.itemsize
-
-    def cost(tile: tuple[int, int]) -> tuple[int, int]:
-        m, n = tile
-        blocks = usual(batches) * -(-rows // m) * -(-columns // n)
-        return -(-blocks // chip.units) * (m * n + _LOAD_WEIGHT * (m + n)), m
 
     step = 64 // dtype.itemsize
     is_doubled = not on_tensor_cores or chip.architecture.promotes(dtype)
@@ -91,7 +85,9 @@ def matmul_tile(
         for n in sides
         if m * n <= most and max(3 * stage_bytes(m, n, step), 2 * m * n) <= chip.shared_bytes
     ]
-    m, n = min(fitting or [(16, 16)], key=cost)
+    m, n = default_tile(
+        Matmul(usual(batches), rows, columns, depth), fitting or [(16, 16)], chip.units
+    )
     if on_tensor_cores and depth > step and 3 * stage_bytes(m, n, 2 * step) <= chip.shared_bytes:
         step *= 2
         is_small = depth >= 8 * step and stage_bytes(m, n, 2 * step) <= 49152

@@ -13,16 +13,13 @@ from typing import NamedTuple
 
 from tilewright.backends.cuda.program import CudaKernel
 from tilewright.backends.cuda.runtime.nvrtc import INSTALL, Binary
+from tilewright.cost import gpu
+from tilewright.cost.usage import Usage
 from tilewright.errors import ToolchainError
 from tilewright.layout.threads import WARP
 from tilewright.target import Target
 
-_QUARTERS = 4
-"""An SM's registers are split among its four schedulers, and a warp lives in one."""
-_REGISTER_GRAIN = 256
-_SHARED_GRAIN = 128
-_SHARED_RESERVED = 1024
-"""The driver keeps this much shared memory in each block."""
+_LIMITS = {"rmem": "registers", "smem": "shared memory"}
 
 
 class Resources(NamedTuple):
@@ -45,25 +42,11 @@ def resources(binary: Binary, kernel: CudaKernel, target: Target) -> Resources:
         int(re.findall(rf"(\d+) {unit}", report)[0])
         for unit in ("bytes stack frame", "bytes spill stores", "bytes spill loads", "registers")
     )
-    limits = resident_blocks(kernel.threads, registers, kernel.shared_bytes, target)
-    limit = min(limits, key=limits.__getitem__)
-    share = limits[limit] * _round_up(kernel.threads, WARP) / _unit_threads(target)
-    sizes = (kernel.shared_bytes, kernel.threads)
-    return Resources(registers, stores, loads, stack, *sizes, limits[limit], share, limit)
-
-
-def resident_blocks(threads: int, registers: int, shared: int, target: Target) -> dict[str, int]:
-    """How many blocks an SM could hold, by each of its limits."""
-    warps = _round_up(threads, WARP) // WARP
-    quarter = int(target.get("rmem.bytes", 262144)) // 4 // _QUARTERS
-    warp_registers = _round_up(max(registers, 1) * WARP, _REGISTER_GRAIN)
-    unit_shared = int(target.get("smem.unit_bytes") or target.get("smem.bytes") + _SHARED_RESERVED)
-    return {
-        "threads": _unit_threads(target) // WARP // warps,
-        "blocks": int(target.get("chip.blocks", 32)),
-        "registers": quarter // warp_registers * _QUARTERS // warps,
-        "shared memory": unit_shared // _round_up(shared + _SHARED_RESERVED, _SHARED_GRAIN),
-    }
+    warps = -(-kernel.threads // WARP)
+    held = {"rmem": 4 * registers * warps * WARP, "smem": kernel.shared_bytes}
+    _, blocks, limit, share = gpu.occupancy(Usage(threads=kernel.threads, held=held), target)
+    sizes = (kernel.shared_bytes, kernel.threads, blocks, blocks * (share or 0))
+    return Resources(registers, stores, loads, stack, *sizes, _LIMITS.get(limit, limit))
 
 
 def sass(binary: Binary) -> str:
@@ -96,11 +79,3 @@ def _tool(name: str) -> str:
     if path := shutil.which(name, path=folders) or shutil.which(name):
         return os.path.abspath(path)
     raise ToolchainError(f"SASS needs `{name}`, which was not found", help=INSTALL)
-
-
-def _unit_threads(target: Target) -> int:
-    return int(target.get("chip.threads", 2048))
-
-
-def _round_up(value: int, grain: int) -> int:
-    return -(-value // grain) * grain

@@ -1,62 +1,81 @@
-"""The analytic time of one kernel on the CPU under its choices. It only has to rank them."""
+"""What a kernel's choices cost on the CPU.
+
+A target's rates are measured on kernels with the default choices. So other choices are priced by
+their cycles over those of the defaults.
+"""
 
 from __future__ import annotations
 
 import math
+from typing import Any
 
 from tilewright import sym
-from tilewright.backends.cpu.choices import MatmulChoices, SweepChoices
-from tilewright.backends.cpu.costs import transposed_loads, vector_cycles
+from tilewright.backends.cpu.choices import Choices, MatmulChoices, SweepChoices, default_choices
+from tilewright.backends.cpu.costs import NEVER_THREADED, element_cycles, vector_cycles
 from tilewright.backends.cpu.isa import Isa
+from tilewright.backends.cpu.kernels import NestKernel
 from tilewright.backends.cpu.matmul.product import Product
+from tilewright.cost import nests
+from tilewright.cost.cpu import PACKED
+from tilewright.cost.usage import VECTOR_FLOP, Key, Usage
+from tilewright.cost.writer import WorkWriter
+from tilewright.lower import host
 from tilewright.lower.nest import Nest
 from tilewright.schedule.decisions import Site
-from tilewright.target import Target
 
 _PIPES, _LATENCY = 2, 4
 """A core starts two FMAs and two loads in a cycle, and an FMA takes four."""
-_CALL_CYCLES, _WAKE_CYCLES = 30, 3000
+_CALL_CYCLES = 30
 
 
-def seconds(site: Site, target: Target, isa: Isa, cores: int) -> float:
-    kernel, choices = site.subject, site.result
-    if isinstance(kernel, Product):
-        product = kernel.transposed() if choices.transposes else kernel
+def of_site(site: Site, isa: Isa, cores: int) -> Usage:
+    subject, choices = site.subject, site.result
+    nest, key, each = subject, VECTOR_FLOP, 0
+    if isinstance(subject, Product):
+        nest, key, each = subject.nest, Key("flop", "matrix"), 2 * len(subject.operands)
+    share = 1 / cores if site.is_threaded else 1.0
+    flops = share * (each or vector_cycles(nest)) * sym.upper_bound(sym.product(nest.extents))
+    amounts = {key: flops * _slowdown(subject, choices, isa)}
+    blocks = 1 if site.is_threaded else _threads(choices, cores)
+    return Usage(amounts, nests.distinct_bytes(nest).times(share), blocks)
+
+
+def describe(launch: host.Launch, writer: WorkWriter, isa: Isa, cores: int) -> None:
+    def overheads(kernel: NestKernel) -> dict[str, float]:
+        form, slowdown = kernel.form, _slowdown(kernel.subject, kernel.choices, isa)
+        buffers = form.nest.buffers if isinstance(form, Product) else ()
+        is_packed = any(
+            buffer in writer.prepared for buffer in buffers if buffer not in kernel.buffers
+        )
+        return dict.fromkeys(("matrix", "vector", "special"), slowdown) | {
+            PACKED.place: not is_packed
+        }
+
+    nests.describe(launch, writer, _threads(launch.choices, cores), overheads)
+
+
+def _threads(choices: Choices | None, cores: int) -> int:
+    return 1 if choices and choices.thread_cycles == NEVER_THREADED else cores
+
+
+def _slowdown(subject: Nest | Product, choices: Choices, isa: Isa) -> float:
+    def cycles(choices: Any) -> float:
+        if isinstance(subject, Nest):
+            return _CALL_CYCLES + _sweep(subject, choices, isa)
+        product = subject.transposed() if choices.transposes else subject
         is_thin = product.most(product.row) <= choices.thin_rows
-        nest, cycles = product.nest, (_thin if is_thin else _tiled)(product, choices, isa)
-    else:
-        nest, cycles = kernel, _sweep(kernel, choices, isa)
-    threads = cores
-    if not site.is_threaded:
-        threads = max(1, min(cores, int(cycles / choices.thread_cycles)))
-        cycles += _WAKE_CYCLES * threads * (threads > 1)
-    moved = _footprint(nest)
-    level = "cache" if moved <= target.get("cache.bytes") else "gmem"
-    memory = moved / target.get(f"{level}.bandwidth") * target.units
-    times = sorted([(cycles + _CALL_CYCLES) / target.get("chip.clock_hz"), memory])
-    return site.runs * (times[1] + times[0] / 4) / threads
+        return _CALL_CYCLES + (_thin if is_thin else _tiled)(product, choices, isa)
 
-
-def _footprint(nest: Nest) -> int:
-    sizes = [*map(sym.upper_bound, nest.extents)]
-    stored = (access for access in nest.accesses if access.buffer)
-    return sum(a.dtype.itemsize * math.prod(sizes[axis] for axis in a.axes) for a in stored)
+    return cycles(choices) / cycles(default_choices(subject, isa))
 
 
 def _sweep(nest: Nest, choices: SweepChoices, isa: Isa) -> float:
     axis, sizes = choices.vector_axis, [max(1, sym.upper_bound(n)) for n in nest.extents]
-    transposed = [term.access for term in transposed_loads(nest, axis, isa)[1]]
-    apart = [a for a in nest.accesses if a.buffer and a.strides[axis] not in (None, 0, 1)]
-    each = (
-        vector_cycles(nest) + sum(4 if a in transposed else 2 * isa.lanes for a in apart)
-    ) / _PIPES
+    each = element_cycles(nest, axis, sizes, isa) / _PIPES
     if axis in nest.reduced:
-        each = max(each, _LATENCY / choices.ways)
-    elif nest.reduced:
-        each += 2 / choices.band
-    vectors = -(-sizes[axis] // isa.lanes)
-    runs = 1 if axis in nest.reduced else -(-sizes[axis] // choices.strip)
-    return math.prod(sizes) / sizes[axis] * (vectors * each + 10 * runs)
+        return math.prod(sizes) * max(each, _LATENCY / choices.ways / isa.lanes)
+    each += 2 / choices.band / isa.lanes * bool(nest.reduced)
+    return math.prod(sizes) * (each + 10 * -(-sizes[axis] // choices.strip) / sizes[axis])
 
 
 def _sizes(product: Product) -> tuple[int, int, int, int]:

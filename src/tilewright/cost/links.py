@@ -11,7 +11,7 @@ from collections.abc import Iterable
 from typing import NamedTuple
 
 from tilewright import sym
-from tilewright.analysis.kernels import NS
+from tilewright.cost.rates import NS
 from tilewright.layout import MeshAxis
 from tilewright.target import Target
 
