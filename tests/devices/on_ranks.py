@@ -15,7 +15,7 @@ import numpy as np
 import tilewright as tw
 from tilewright import interp, ir
 from tilewright.distributed.analyze import _MeshCloser
-from tilewright.distributed.program import fix_rank
+from tilewright.distributed.program import fix_rank, partitioned
 from tilewright.lower import host
 from tilewright.lower.buffers import Buffer, View
 from tilewright.ops.collectives import START
@@ -47,8 +47,9 @@ def interpreted():
     from tilewright.ranks.variants import Variant
 
     def run(variant):
-        function = fix_rank(variant.workload.partitioned(variant.schedule), variant.devices.rank)
-        return functools.partial(interpret, _MeshCloser(variant.workload.function).run(function))
+        written, devices = variant.workload.function, variant.devices
+        function = fix_rank(partitioned(written, devices), devices.rank)
+        return functools.partial(interpret, _MeshCloser(written).run(function))
 
     def merge(rank, op, dtype, terms, total):
         interpret(

@@ -92,6 +92,23 @@ def test_only_a_donated_argument_is_written(ranks):
     assert ranks(2, updates, native=True) == [[(n, 0, False), (n, n, True)] for n in (3, 6)]
 
 
+def scheduled(group):
+    def compiled(rows):
+        schedule = f"tilewright schedule 1\nmatmul0.tile_rows = {rows}\n"
+        options = {"dims": {"n": 11}, "weights": {"a": A, "b": B}, "overlap": 3}
+        return tw.compile(programs.mlp(2), devices=group, schedule=schedule, **options)
+
+    f = compiled(2)
+    return f(X), f.kernels[0].choices.tile_rows, f.host, message(compiled, 2 + group.rank())
+
+
+def test_a_schedule_shapes_the_kernels_of_each_rank(ranks):
+    for y, rows, host, refusal in ranks(2, scheduled, native=True):
+        close(y, Y + 1)
+        assert rows == 2 and "start all_reduce along rank" in host
+        assert "the schedule is matmul0.tile_rows = 2 on rank 0" in refusal
+
+
 def mismatches(group):
     f, rank = tw.compile(programs.gathered(2), devices=group), group.rank()
     good = np.ones((2, 6), "f")

@@ -48,7 +48,7 @@ def test_an_mlp_adds_its_bias_once(ranks, count, options):
     all_close(outcomes, np.maximum(x @ a, 0) @ b + 1)
 
 
-@pytest.mark.parametrize(("count", "overlap"), [(2, False), (3, 2)])
+@pytest.mark.parametrize(("count", "overlap"), [(2, False), (2, 3), (3, 2)])
 def test_a_sequence_parallel_block(ranks, count, overlap):
     x, norm = normal(13, 20), normal(20)
     wq, wk, wv, wo = (normal(20, 20, seed=seed) / 4 for seed in range(4))
@@ -60,7 +60,8 @@ def test_a_sequence_parallel_block(ranks, count, overlap):
     q, k, v = ((rms(x) @ w).reshape(13, 5, 4).transpose(1, 0, 2) for w in (wq, wk, wv))
     y = x + (softmax(q @ k.transpose(0, 2, 1) / 2) @ v).transpose(1, 0, 2).reshape(13, 20) @ wo
     arrays = (x, norm, wq, wk, wv, wo, up, down)
-    outcomes = ranks(count, call, programs.block, *arrays, overlap=overlap, dims={"tokens": 13})
+    options = {"overlap": overlap, "dims": {"tokens": 13}, "native": overlap == 3}
+    outcomes = ranks(count, call, programs.block, *arrays, **options)
     all_close(outcomes, y + np.maximum(rms(y) @ up, 0) @ down)
 
 

@@ -9,19 +9,11 @@ from typing import Any
 
 from tilewright import frontend
 from tilewright.cli import options, pictures
-from tilewright.cli.common import (
-    UsageError,
-    add_source,
-    check_output,
-    each_dims,
-    load_program,
-    write_output,
-)
+from tilewright.cli.common import UsageError, add_source, check_output, write_output
 from tilewright.errors import ArgumentError, Span, render
 
 HELP = "report a program's FLOPs, memory, roofline and predicted time, without running it"
 
-_AS_IN_COMPILE = ("donate", "threads", "isa", "matmul_strategy", "schedule")
 _SECTIONS = {
     "compute-cost": "FLOPs by dtype, unit, function and line; formulas if a --dim is left out",
     "memory": "traffic, distinct bytes, peaks, and whether they fit",
@@ -67,10 +59,9 @@ def run(args: argparse.Namespace) -> int:
     from tilewright.driver.analyze import analyze
 
     names = [name for listed in args.target for name in _target_names(listed)]
-    sweep = each_dims(args)
     targets = [target_of(name) for name in names]
-    program, source = load_program(args)
-    inputs = [source, *map(Path, names)]
+    program, sweep, inputs, arrays = options.load_with_weights(args)
+    inputs += map(Path, names)
     if args.path != "-":
         check_output(args.path, protect=inputs)
     if args.path.lower().endswith(".py") or ".py:" in args.path:
@@ -79,15 +70,10 @@ def run(args: argparse.Namespace) -> int:
             help="analyze one program at a time, and give the report another suffix",
         )
     pictures.check_paths(args, inputs)
-    sweep = [options.with_devices(args, program, dims) for dims in sweep]
-    chosen = {name: getattr(args, name) for name in _AS_IN_COMPILE}
-    chosen |= {"devices": args.devices, "overlap": options.overlap(args)}
+    chosen = options.as_keywords(args) | {"devices": args.devices}
     if args.weights:
-        function = frontend.trace(program, sweep[0])
-        arrays, files = options.weights(args, function)
-        chosen["weights"] = arrays or [param.name for param in function.params if param.is_const]
-        inputs += files
-    inputs += map(Path, filter(None, [args.schedule]))
+        params = frontend.trace(program, sweep[0]).params
+        chosen["weights"] = arrays or [param.name for param in params if param.is_const]
     sections = args.sections or list(_SECTIONS)
     reports, drawn = [], []
     for dims in sweep:

@@ -36,7 +36,6 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    combinations = common.each_dims(args)
     if args.seconds < 0:
         raise UsageError("--seconds cannot be negative", help="use 0 for the fewest calls")
     if args.simulate:
@@ -45,34 +44,27 @@ def run(args: argparse.Namespace) -> int:
             help="`run --simulate` counts what the kernels do, and `analyze` predicts their time",
         )
 
-    from tilewright import backends, frontend
+    from tilewright import backends
     from tilewright.cli.given import Given
 
     backend = options.backend(args)
     target = backends.target_of("cuda" if backend.target.is_gpu else "cpu")
-    program, source = common.load_program(args)
-    combinations = [options.with_devices(args, program, dims) for dims in combinations]
-    entry = frontend.trace(program, combinations[0])
-    given = Given(args, entry, random_by_default=True)
-    protect = [source, *given.files]
+    given = Given(args)
     if args.json not in (None, "-"):
-        common.check_output(args.json, protect=protect)
+        common.check_output(args.json, protect=given.files)
     runs = []
-    for dims in combinations:
-        runs.append(_measure(args, program, given, dims, backend, target))
+    for dims in given.combinations:
+        runs.append(_measure(args, given, dims, backend, target))
         if args.json != "-":
-            print(f"bench {options.title(entry, runs[-1]['dims'])} on {target.description}")
+            print(f"bench {options.title(given.entry, runs[-1]['dims'])} on {target.description}")
             print(_describe(runs[-1]), flush=True)
-    if args.json is not None:
-        chip = {target.kind: target.description}
-        report = options.to_json("bench", args, function=entry.name, **chip, runs=runs)
-        common.write_output(args.json, report, protect=protect)
+    fields = {"function": given.entry.name, target.kind: target.description, "runs": runs}
+    options.write_report("bench", args, given.files, **fields)
     return 0
 
 
 def _measure(
     args: argparse.Namespace,
-    program: Any,
     given: Given,
     dims: Mapping[str, int],
     backend: Backend,
@@ -81,7 +73,7 @@ def _measure(
     from tilewright.checking.inputs import Distribution, Inputs
     from tilewright.driver.analyze import analyze
 
-    function, sizes = given.trace(program, dims)
+    function, sizes = given.trace(dims)
     compiled: Any = None
     inputs: list[Array] = []
     compile_seconds = 0.0
@@ -89,7 +81,7 @@ def _measure(
     def first_call(arguments: dict[str, Array]) -> list[Array]:
         nonlocal compiled, inputs, compile_seconds
         start = time.perf_counter()
-        compiled, inputs = options.compile_for(args, program, function, sizes, arguments)
+        compiled, inputs = options.compile_for(args, given.program, function, sizes, arguments)
         compile_seconds += time.perf_counter() - start
         return options.as_list(compiled(*inputs))
 
@@ -114,7 +106,7 @@ def _measure(
     samples, calls = (samples, len(samples)) if samples else sample(bind(*arrays), args.seconds)
     seconds = samples[len(samples) // 2]
 
-    analysis = analyze(program, dims=sizes, target=target).to_dict()
+    analysis = analyze(given.program, dims=sizes, target=target).to_dict()
     totals = analysis["totals"]
     once = sum(array.nbytes for array in (*arguments.values(), *results))
     moved = min(once, totals["gmem_read_bytes"] + totals["gmem_write_bytes"])

@@ -68,32 +68,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    tests, combinations = _parse_tests(args.tests), common.each_dims(args)
+    tests = _parse_tests(args.tests)
 
-    from tilewright import frontend
     from tilewright.checking.reference import Reference
     from tilewright.cli.given import Given
 
     target = options.backend(args).target
-    program, source = common.load_program(args)
-    combinations = [options.with_devices(args, program, dims) for dims in combinations]
-    entry = frontend.trace(program, combinations[0])
-    count = len(entry.body.results)
+    given = Given(args)
+    program, entry, count = given.program, given.entry, len(given.entry.body.results)
     for test in tests:
         if test.result is not None and test.result >= count:
             raise ArgumentError(
                 f"there is no output[{test.result}]: `{entry.name}` has {plural(count, 'result')}",
                 help="results are numbered from 0",
             )
-    given = Given(args, entry, random_by_default=True)
     expected, expected_files = _read_expected(args.expected, entry)
-    protect = [source, *given.files, *expected_files]
+    protect = [*given.files, *expected_files]
     if args.json not in (None, "-"):
         common.check_output(args.json, protect=protect)
 
     runs: list[dict[str, Any]] = []
-    for dims in combinations:
-        function, sizes = given.trace(program, dims)
+    for dims in given.combinations:
+        function, sizes = given.trace(dims)
         reference = Reference(function, given.arrays, args.seed)
         compiled, inputs = options.compile_for(args, program, function, sizes, reference.arguments)
         results = options.as_list(compiled(*inputs))
@@ -116,11 +112,8 @@ def run(args: argparse.Namespace) -> int:
             print(options.describe_counts(runs[-1]), end="", flush=True)
 
     passed = all(each["passed"] for each in runs)
-    if args.json is not None:
-        report = options.to_json(
-            "check", args, function=entry.name, seed=args.seed, passed=passed, runs=runs
-        )
-        common.write_output(args.json, report, protect=protect)
+    fields = {"function": entry.name, "seed": args.seed, "passed": passed, "runs": runs}
+    options.write_report("check", args, protect, **fields)
     if args.json != "-":
         print("passed" if passed else "FAILED")
     return 0 if passed else 1

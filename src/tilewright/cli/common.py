@@ -95,12 +95,30 @@ def each_dims(args: argparse.Namespace) -> list[dict[str, int]]:
     return combinations
 
 
+def require_one_size(args: argparse.Namespace, command: str, help: str) -> None:
+    if len(each_dims(args)) > 1:
+        raise UsageError(f"`{command}` takes one size for each --dim", help=help)
+
+
 def load_program(args: argparse.Namespace) -> tuple[Any, Path]:
     """The selected program and its file. What the file prints goes to stderr, clear of reports."""
     from tilewright import loader
 
     with contextlib.redirect_stdout(sys.stderr):
         return loader.load(args.source), Path(loader.split_selector(args.source)[0])
+
+
+def load(args: argparse.Namespace) -> tuple[Any, list[dict[str, int]], list[Path]]:
+    """The program, each combination of its sizes, and its file and the schedule's."""
+    combinations = each_dims(args)
+    if args.chunks is not None and not args.devices:
+        raise UsageError("--chunks needs --devices", help="say how many devices there are")
+    program, source = load_program(args)
+    if args.devices:
+        from tilewright.distributed.options import sized_for
+
+        combinations = [sized_for(program, dims, args.devices) for dims in combinations]
+    return program, combinations, [source, *map(Path, filter(None, [args.schedule]))]
 
 
 def check_output(path: str | Path, *, protect: Iterable[Path]) -> None:

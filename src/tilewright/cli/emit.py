@@ -58,9 +58,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    dims, *more = common.each_dims(args)
-    if more:
-        raise UsageError("`emit` takes one size for each --dim", help="run it once for each size")
+    common.require_one_size(args, "emit", "run it once for each size")
     if args.json not in (None, "-") and args.output != "-":
         raise UsageError("--json and --output both name a file", help="give one path")
 
@@ -68,7 +66,7 @@ def run(args: argparse.Namespace) -> int:
     from tilewright.tuning.lookup import under_schedule
 
     format = _format(args, options.backend(args, runs=False))
-    workload, protect = options.workload(args, dims)
+    workload, protect = options.workload(args)
     function, backend = workload.function, workload.backend
     passes = [_FIRST, *pipeline.pass_names(function, workload.options)]
     wanted = [name for names in args.after for name in names.split(",")]
@@ -86,7 +84,7 @@ def run(args: argparse.Namespace) -> int:
             stages[name] = pipeline.print_stage(result, with_source=not args.no_source)
 
     observe(_FIRST, function)
-    sizes = dict(workload.traced.dims) if args.devices else dims
+    sizes = dict(workload.traced.dims)
     fields: dict[str, object] = {"function": function.name, "dims": sizes, "passes": passes}
     content: str | bytes = "".join(f"{name}\n" for name in passes)
     if args.steps or format == "schedule":

@@ -30,9 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    dims, *more = common.each_dims(args)
-    if more:
-        raise UsageError("`export` takes one size for each --dim", help="leave the size open")
+    common.require_one_size(args, "export", "leave the size open")
     if args.devices:
         raise UsageError(
             "a program cannot be exported for several devices: its collectives need PyTorch",
@@ -48,7 +46,7 @@ def run(args: argparse.Namespace) -> int:
 
     from tilewright.driver.export import export
 
-    workload, protect = options.workload(args, dims)
+    workload, protect = options.workload(args)
     exported = export(workload, args.name, args.schedule)
     folder = Path(args.output)
     contents = exported.files(with_library=not args.no_library)
@@ -59,9 +57,8 @@ def run(args: argparse.Namespace) -> int:
     if args.json is None:
         print("".join(f"wrote {path}\n" for path in paths), end="")
         print(f"to build the library{' again' * (len(paths) > 2)}: {shlex.join(command)}")
-    else:
-        report = options.to_json("export", args, name=exported.name, files=paths, build=command)
-        common.write_output(args.json, report, protect=[*protect, *map(Path, paths)])
+    protect += map(Path, paths)
+    options.write_report("export", args, protect, name=exported.name, files=paths, build=command)
     return 0
 
 

@@ -1,4 +1,4 @@
-"""The options that say where arguments come from, shared by `check`, `run` and `bench`."""
+"""The program and the arrays that a command line names."""
 
 from __future__ import annotations
 
@@ -8,13 +8,12 @@ import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
 from tilewright import frontend
 from tilewright.cli import tensor_files
-from tilewright.cli.common import UsageError
+from tilewright.cli.common import UsageError, load
 from tilewright.errors import ArgumentError, choose_from
 from tilewright.ir import Function
 from tilewright.lazy import Array
@@ -23,20 +22,19 @@ from tilewright.runtime.signature import Parameter
 
 
 class Given:
-    """The arrays that the command line names, by parameter.
+    """The program, and the arrays that the command line names, by parameter. `combinations` are the
+    sizes to take in turn, `entry` is the function at the first, and `files` are all that were read.
 
     Inputs, and weights likewise, are drawn at random where that is asked for; with
     `random_by_default`, also where no file gives any of them.
     """
 
-    def __init__(
-        self, args: argparse.Namespace, function: Function, *, random_by_default: bool
-    ) -> None:
+    def __init__(self, args: argparse.Namespace, *, random_by_default: bool = True) -> None:
+        self.program, self.combinations, self.files = load(args)
+        self.entry = frontend.trace(self.program, self.combinations[0])
         self.arrays: dict[str, Array] = {}
-        self.files: list[Path] = []
-        self._function = function
         self._cast = args.cast
-        self._parameters = {p.name: p for p in signature.parameters(function)}
+        self._parameters = {p.name: p for p in signature.parameters(self.entry)}
         self._seen: list[str] = []
         self._origins: dict[str, Path] = {}
         groups = {False: args.inputs, True: args.weights}
@@ -50,9 +48,9 @@ class Given:
             if missing and "random" not in specs and not (random_by_default and is_untouched):
                 raise self._missing(missing[0])
 
-    def trace(self, program: Any, dims: Mapping[str, int]) -> tuple[Function, dict[str, int]]:
+    def trace(self, dims: Mapping[str, int]) -> tuple[Function, dict[str, int]]:
         """The function with every dimension fixed, by `dims` or by the arrays, and their sizes."""
-        function = frontend.trace(program, dims) if dims else self._function
+        function = frontend.trace(self.program, dims) if dims else self.entry
         given = signature.named(function, self.arrays, "to pass")
         try:
             found = signature.dims_from((p, self.arrays[p.name]) for p in given)
@@ -69,7 +67,7 @@ class Given:
                     help=f"give it one from {var.lo} to {var.hi} with --dim {var}=SIZE",
                 )
         sizes = {**dims, **{var.name: size for var, size in found.items()}}
-        return frontend.trace(program, sizes) if found else function, sizes
+        return frontend.trace(self.program, sizes) if found else function, sizes
 
     def _read(self, specs: Sequence[str]) -> list[tuple[Callable[[], Array], Path]]:
         """Takes the arrays that have a parameter's name, and gives those that have no name."""
@@ -82,7 +80,7 @@ class Given:
             found = tensor_files.entries(path)
             self.files += tensor_files.files_in(path)
             if name:
-                (parameter,) = signature.named(self._function, [name], f"to read from {path}")
+                (parameter,) = signature.named(self.entry, [name], f"to read from {path}")
                 self._take(parameter, _one(found, key, name, path), path)
                 continue
             if key is not None:
@@ -91,7 +89,7 @@ class Given:
             self._seen += names
             if not any(isinstance(key, int) or key in self._parameters for key in found):
                 raise ArgumentError(
-                    f"no array in {path} is named after a parameter of `{self._function.name}`",
+                    f"no array in {path} is named after a parameter of `{self.entry.name}`",
                     notes=[f"the file has: {_some(names)}"],
                     help=f"the parameters are {_some([*self._parameters])}; "
                     f"pick an array for one with NAME={path}:KEY",
@@ -108,7 +106,7 @@ class Given:
         if len(unnamed) > len(free):
             raise ArgumentError(
                 f"there is no parameter left for the array in {unnamed[len(free)][1]}",
-                span=self._function.span,
+                span=self.entry.span,
                 help=f"write NAME=PATH; the parameters are {_some([*self._parameters])}",
             )
         for parameter, (read, path) in zip(free, unnamed, strict=False):

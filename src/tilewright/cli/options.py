@@ -6,11 +6,11 @@ import argparse
 import json
 import math
 import re
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from tilewright.cli.common import THOUSANDS, UsageError, add_source, load_program
+from tilewright.cli.common import THOUSANDS, UsageError, add_source, load, write_output
 from tilewright.errors import plural
 
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ def add_build(parser: argparse.ArgumentParser, *, is_scheduled: bool = True) -> 
 
 def add_compile(parser: argparse.ArgumentParser, *, is_scheduled: bool = True) -> None:
     """The options of `compile`, but for the target and the sizes."""
-    parser.set_defaults(inputs=[])
+    parser.set_defaults(inputs=[], schedule=None, devices=None, chunks=None)
     parser.add_argument(
         "--isa",
         choices=("avx512", "avx2", "neon", "generic"),
@@ -168,35 +168,34 @@ def backend(args: argparse.Namespace, *, runs: bool = True) -> Backend:
     return found
 
 
-def weights(args: argparse.Namespace, function: Function) -> tuple[dict[str, Array], list[Path]]:
-    """For a command that runs nothing: the arrays that --weights names, and their files."""
+def load_with_weights(
+    args: argparse.Namespace,
+) -> tuple[Any, list[dict[str, int]], list[Path], dict[str, Array]]:
+    """As `load`, with the arrays of --weights. Without those, NumPy is not imported."""
     if not args.weights:
-        return {}, []
+        return *load(args), {}
     from tilewright.cli.given import Given
 
-    given = Given(args, function, random_by_default=True)
-    return given.arrays, given.files
+    given = Given(args)
+    return given.program, given.combinations, given.files, given.arrays
 
 
-def workload(args: argparse.Namespace, dims: Mapping[str, int]) -> tuple[Workload, list[Path]]:
+def workload(args: argparse.Namespace) -> tuple[Workload, list[Path]]:
     """For a command that runs nothing, with the files that it reads. Each ConstTensor is bound."""
     from tilewright import frontend
     from tilewright.pipeline.workload import prepare, warn_about
 
     chosen = backend(args, runs=False)
-    program, source = load_program(args)
-    dims = with_devices(args, program, dict(dims))
     if args.devices and not args.threads:
         chosen = chosen.shared_by(args.devices)
-    function = frontend.trace(program, dims)
-    arrays, files = weights(args, function)
-    names = [param.name for param in function.params if param.is_const]
+    program, (dims,), files, arrays = load_with_weights(args)
+    names = [param.name for param in frontend.trace(program, dims).params if param.is_const]
     given = (dims, arrays, args.donate, args.matmul_strategy)
     made = prepare(
-        program, chosen, *given, bound=names, devices=args.devices, overlap=overlap(args)
+        program, chosen, *given, bound=names, devices=args.devices, overlap=_overlap(args)
     )
     warn_about(made.function)
-    return made, [source, *files, *map(Path, filter(None, [args.schedule]))]
+    return made, files
 
 
 def compile_for(
@@ -216,32 +215,26 @@ def compile_for(
         inputs = frontend.trace(program, None).body.params
         open_dims = {n.name for x in inputs for n in x.type.shape if isinstance(n, sym.Var)}
         sizes = {name: size for name, size in sizes.items() if name not in open_dims}
-    chosen = {option: getattr(args, option) for option in ("threads", "isa", "simulate", "donate")}
-    chosen |= {"matmul_strategy": args.matmul_strategy, "schedule": args.schedule}
+    chosen = as_keywords(args) | {"simulate": args.simulate}
     if args.devices:
         from tilewright.cli.devices import OnRanks
 
         on_gpu = not backend(args).is_on_host
-        compiled: Any = OnRanks(args, on_gpu, weights, dims=sizes, overlap=overlap(args), **chosen)
+        compiled: Any = OnRanks(args, on_gpu, weights, dims=sizes, **chosen)
     else:
         compiled = flattened(compile(program, args.target, sizes, weights, **chosen))
     rest = (item for item in arguments.items() if item[0] not in weights)
     return compiled, [array.copy() if name in args.donate else array for name, array in rest]
 
 
-def overlap(args: argparse.Namespace) -> bool | int:
+def as_keywords(args: argparse.Namespace) -> dict[str, Any]:
+    """The options that `compile` and `analyze` take as they are."""
+    names = ("donate", "threads", "isa", "matmul_strategy", "schedule")
+    return {name: getattr(args, name) for name in names} | {"overlap": _overlap(args)}
+
+
+def _overlap(args: argparse.Namespace) -> bool | int:
     return True if args.chunks is None else args.chunks or False
-
-
-def with_devices(args: argparse.Namespace, program: Any, dims: dict[str, int]) -> dict[str, int]:
-    """The sizes, with the one that --devices stands for."""
-    if not args.devices:
-        if args.chunks is not None:
-            raise UsageError("--chunks needs --devices", help="say how many devices there are")
-        return dims
-    from tilewright.distributed.options import sized_for
-
-    return sized_for(program, dims, args.devices)
 
 
 def counted(compiled: object) -> dict[str, Any]:
@@ -274,6 +267,14 @@ def title(function: Function, sizes: Mapping[str, int]) -> str:
 def to_json(command: str, args: argparse.Namespace, **fields: Any) -> str:
     report = {"version": JSON_VERSION, "command": command, "source": args.source, **fields}
     return json.dumps(_strict(report), indent=2) + "\n"
+
+
+def write_report(
+    command: str, args: argparse.Namespace, protect: Sequence[Path], **fields: Any
+) -> None:
+    """If --json asks for one."""
+    if args.json is not None:
+        write_output(args.json, to_json(command, args, **fields), protect=protect)
 
 
 def _strict(value: Any) -> Any:

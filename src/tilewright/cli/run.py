@@ -32,9 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    dims, *more = common.each_dims(args)
-    if more:
-        raise UsageError("`run` takes one size for each --dim", help="run it once for each size")
+    common.require_one_size(args, "run", "run it once for each size")
     if args.output and args.json and os.path.realpath(args.output) == os.path.realpath(args.json):
         raise UsageError("--output and --json name the same file", help="give each its own")
     if args.interpret and args.devices:
@@ -45,7 +43,6 @@ def run(args: argparse.Namespace) -> int:
             help="leave out one or the other",
         )
 
-    from tilewright import frontend
     from tilewright.checking.inputs import Distribution, Inputs
     from tilewright.cli import tensor_files
     from tilewright.cli.given import Given
@@ -53,18 +50,16 @@ def run(args: argparse.Namespace) -> int:
     from tilewright.runtime.nested import flattened
 
     options.backend(args)
-    program, source = common.load_program(args)
-    dims = options.with_devices(args, program, dims)
-    entry = frontend.trace(program, dims)
-    count = len(entry.body.results)
+    if args.output:  # its suffix, before any file is read
+        tensor_files.check_format(args.output, 1)
+    given = Given(args, random_by_default=False)
+    program, protect, count = given.program, given.files, len(given.entry.body.results)
     if args.output:
         tensor_files.check_format(args.output, count)
-    given = Given(args, entry, random_by_default=False)
-    protect = [source, *given.files]
     for path in (args.output, args.json):
         if path not in (None, "-"):
             common.check_output(path, protect=protect)
-    function, sizes = given.trace(program, dims)
+    function, sizes = given.trace(*given.combinations)
     counted: dict[str, Any] = {}
 
     def execute(arguments: dict[str, Array]) -> list[Array]:
@@ -84,10 +79,8 @@ def run(args: argparse.Namespace) -> int:
     if args.output:
         tensor_files.write(args.output, named, protect=protect)
     summaries = [_summary(name, array) for name, array in named.items()]
-    if args.json is not None:
-        fields = {"function": entry.name, "dims": sizes, "outputs": summaries, **counted}
-        report = options.to_json("run", args, **fields)
-        common.write_output(args.json, report, protect=protect)
+    fields = {"function": function.name, "dims": sizes, "outputs": summaries, **counted}
+    options.write_report("run", args, protect, **fields)
     if args.json != "-":
         for summary, array in zip(summaries, results, strict=True):
             print(_describe(summary))

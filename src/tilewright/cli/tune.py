@@ -6,7 +6,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from tilewright.cli import common, options
 from tilewright.cli.common import UsageError
@@ -54,8 +54,7 @@ def _seconds(text: str) -> float:
 
 
 def run(args: argparse.Namespace) -> int:
-    combinations = common.each_dims(args)
-    _check_usage(args, len(combinations))
+    _check_usage(args, len(common.each_dims(args)))
 
     from tilewright.tuning import exchange
     from tilewright.tuning.database import Database
@@ -64,20 +63,18 @@ def run(args: argparse.Namespace) -> int:
     database = Path(args.db).expanduser() if args.db else default_path()
     protect = [database, *map(Path, args.merge)]
     if args.source:
-        from tilewright import frontend
         from tilewright.cli.given import Given
 
         options.backend(args, runs=False)
-        program, source = common.load_program(args)
-        given = Given(args, frontend.trace(program, combinations[0]), random_by_default=True)
-        protect += [source, *given.files]
+        given = Given(args)
+        protect += given.files
     _check_outputs(args, database, protect)
     if entries := [entry for path in args.merge for entry in exchange.read(Path(path))]:
         with Database(database) as into:
             exchange.merge(into, entries)
         print(f"merged {len(entries):,} entries into {database}", file=sys.stderr)
     if args.source:
-        runs = [_tune(args, program, given, dims, database) for dims in combinations]
+        runs = [_tune(args, given, dims, database) for dims in given.combinations]
         _write(args, runs, protect)
     if args.export:
         with Database(database, writes=False) as whole:
@@ -105,19 +102,19 @@ def _check_outputs(args: argparse.Namespace, database: Path, protect: Sequence[P
 
 
 def _tune(
-    args: argparse.Namespace, program: Any, given: Given, dims: dict[str, int], database: Path
+    args: argparse.Namespace, given: Given, dims: dict[str, int], database: Path
 ) -> tuple[dict[str, int], Tuned]:
     from tilewright.checking.inputs import Distribution, Inputs
     from tilewright.report import tuning
     from tilewright.tuning.tune import tune
 
-    function, sizes = given.trace(program, dims)
+    function, sizes = given.trace(dims)
     names = [param.name for param in function.params if param.is_const]
     drawn = Inputs(function, given.arrays, args.seed).draw(Distribution()) if names else {}
     with tuning.Bar(sys.stderr) as bar:
         try:
             tuned = tune(
-                program,
+                given.program,
                 args.target,
                 sizes,
                 weights={name: drawn[name] for name in names},
@@ -149,6 +146,5 @@ def _write(
         common.write_output(args.output, last.schedule, protect=protect)
     if args.plot:
         common.write_output(args.plot, convergence_svg(last), protect=protect)
-    if args.json:
-        rows = [{"dims": dims, **tuned.to_dict()} for dims, tuned in runs]
-        common.write_output(args.json, options.to_json("tune", args, runs=rows), protect=protect)
+    rows = [{"dims": dims, **tuned.to_dict()} for dims, tuned in runs]
+    options.write_report("tune", args, protect, runs=rows)

@@ -16,7 +16,7 @@ from tilewright.cost.links import way_between
 from tilewright.distributed import options
 from tilewright.distributed.mesh import inner_axes
 from tilewright.distributed.partition import held_params
-from tilewright.distributed.program import fix_rank, passes
+from tilewright.distributed.program import fix_rank, partitioned
 from tilewright.distributed.traffic import group_size, traffic
 from tilewright.errors import ProgramError
 from tilewright.ir import MESH, Function, Node, Region, TensorType
@@ -33,28 +33,26 @@ def as_written(function: Function, devices: options.Devices, target: Target) -> 
     @functools.cache
     def report() -> Record:
         try:
-            partitioned = function
-            for step in passes(devices).values():
-                partitioned = step(partitioned)
-            own = _MeshCloser(function).run(fix_rank(partitioned, 0))
-            return _report(partitioned, Figures(own, target), devices.count)
+            shared = partitioned(function, devices)
+            own = _MeshCloser(function).run(fix_rank(shared, 0))
+            return _report(shared, Figures(own, target), devices.count)
         except ProgramError as error:
             return {"count": devices.count, "refused": f"{error.span}: {error.message}"}
 
     return Devices(_as_held(function), report)
 
 
-def as_scheduled(partitioned: Function, work: Function, count: int, target: Target) -> Devices:
-    """`work` states that of the first device's kernels."""
-    report = functools.cache(lambda: _report(partitioned, Figures(work, target), count))
+def as_scheduled(shared: Function, work: Function, count: int, target: Target) -> Devices:
+    """`shared` is what all ranks run, and `work` states that of the first one's kernels."""
+    report = functools.cache(lambda: _report(shared, Figures(work, target), count))
     return Devices([param.type for param in work.body.params], report)
 
 
-def _report(partitioned: Function, figures: Figures, count: int) -> Record:
+def _report(shared: Function, figures: Figures, count: int) -> Record:
     lanes, scope, target = figures.lanes, figures.liveness.entry, figures.target
     rows: dict[tuple[object, ...], Record] = {}
     is_exact, received = True, {"name": "(received)", "type": "", **place(None), "bytes": 0}
-    for node, runs, sent_bytes, exact in traffic(partitioned.body, count):
+    for node, runs, sent_bytes, exact in traffic(shared.body, count):
         kind, axes = node.attrs["kind"], node.attrs["axes"]
         row = rows.setdefault(
             (node.span, kind, axes),

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
@@ -22,7 +23,7 @@ from tilewright.schedule.inline import inline
 def passes(devices: Devices) -> dict[str, Callable[[Function], Function]]:
     """Their results are the same on all ranks. `fix_rank` follows them."""
 
-    def partitioned(function: Function) -> Function:
+    def on_shards(function: Function) -> Function:
         flat = inline(function)
         axes = set(mesh_axes(flat, devices.count))
         if any(axes & node.attrs.get("shared", set()) for node in flat.body.walk()):
@@ -30,11 +31,15 @@ def passes(devices: Devices) -> dict[str, Callable[[Function], Function]]:
         return partition(flat, devices.params, devices.results)
 
     return {
-        "partition": partitioned,
+        "partition": on_shards,
         "chunk": lambda function: chunk_matmuls(function, devices.chunking or Chunking(1)),
         "write_in_place": write_in_place,
         "overlap": lambda function: overlap(function, hides=bool(devices.chunking)),
     }
+
+
+def partitioned(function: Function, devices: Devices) -> Function:
+    return functools.reduce(lambda before, step: step(before), passes(devices).values(), function)
 
 
 def fix_rank(function: Function, rank: int) -> Function:

@@ -83,8 +83,8 @@ def compile(
         require_torch()
         from tilewright.ranks.sharded import compile_sharded
 
-        given = (dims, weights, donate, overlap, matmul_strategy, schedule)
-        return compile_sharded(program, devices, backend, threads, *given)
+        given = {"donate": donate, "matmul_strategy": matmul_strategy, "overlap": overlap}
+        return compile_sharded(program, devices, backend, threads, dims, weights, schedule, **given)
     workload = prepare(program, backend, dims, weights, donate, matmul_strategy)
     traced, donated = workload.traced, workload.options.donated
     warn_about(traced.function, 2)

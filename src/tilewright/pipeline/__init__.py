@@ -31,53 +31,33 @@ def run(
 ) -> HostProgram:
     """Each choice is put to `decisions`. Without them, each takes its default."""
     decisions = decisions or Decisions()
-    program = _apply(_passes(function, options, decisions), function, options, decisions, observe)
-    assert isinstance(program, HostProgram)
-    return program
-
-
-def partition(function: Function, options: Options, decisions: Decisions | None = None) -> Function:
-    """The start of the route, for `options.devices`: as far as it is the same on all ranks."""
-    *passes, _ = _for_devices(options)
-    program = _apply(passes, function, options, decisions or Decisions(), None)
-    assert isinstance(program, Function)
-    return program
-
-
-def pass_names(function: Function, options: Options) -> list[str]:
-    return [step.name for step in _passes(function, options, Decisions())]
-
-
-def _for_devices(options: Options) -> list[Pass]:
-    if not (devices := options.devices):
-        return []
-    from tilewright.distributed.program import fix_rank, passes
-
-    return [*(Pass(*each) for each in passes(devices).items()), Pass.of(fix_rank, devices.rank)]
-
-
-def _passes(function: Function, options: Options, decisions: Decisions) -> list[Pass]:
-    return [*_for_devices(options), *options.backend.passes(function, options, decisions)]
-
-
-def _apply(
-    passes: Sequence[Pass],
-    function: Function,
-    options: Options,
-    decisions: Decisions,
-    observe: Observer | None,
-) -> Stage:
     program: Stage = _with_strategy(function, options.matmul_strategy, decisions)
-    for step in passes:
+    steps = _passes(function, options, decisions)
+    for step in steps:
         program = step.run(program)
         if os.environ.get("TILEWRIGHT_VERIFY"):
             if isinstance(program, Function):  # `partition` leaves the meshes open
                 verify(program, _coordinates(program) if options.devices else ())
             else:
-                verify_host(program, is_final=step is passes[-1])
+                verify_host(program, is_final=step is steps[-1])
         if observe:
             observe(step.name, program)
+    assert isinstance(program, HostProgram)
     return program
+
+
+def _passes(function: Function, options: Options, decisions: Decisions) -> Sequence[Pass]:
+    own = options.backend.passes(function, options, decisions)
+    if not (devices := options.devices):
+        return own
+    from tilewright.distributed import program
+
+    shared = (Pass(*named) for named in program.passes(devices).items())
+    return *shared, Pass.of(program.fix_rank, devices.rank), *own
+
+
+def pass_names(function: Function, options: Options) -> list[str]:
+    return [step.name for step in _passes(function, options, Decisions())]
 
 
 def _coordinates(function: Function) -> set[MeshAxis]:

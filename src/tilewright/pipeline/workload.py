@@ -165,12 +165,6 @@ class Workload:
         replay.finish(lowered.sites)
         return lowered
 
-    def partitioned(self, trace: Trace) -> Function:
-        """What every rank runs, in terms of its coordinates."""
-        decisions = Decisions(Replay(trace))
-        with BUILDING:
-            return pipeline.partition(self._chosen(decisions), self.options, decisions)
-
     def code(self, trace: Trace) -> Code:
         """It has what it takes to run, and comes from the cache if any process has made it."""
         with BUILDING:

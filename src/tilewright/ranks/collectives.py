@@ -109,7 +109,8 @@ class Transfer:
         elif is_long:
             self._steps = self._reduce_then_gather(route.ranks, combine, dtype, source, window)
         else:
-            self._steps = self._reduce(route, combine, dtype, source, window)
+            sends = {peer: source[index] for peer, index in route.sends.items()}
+            self._steps = self._merge_into(window, sends, [*route.receives], combine, dtype)
         self._works: Works | None = next(self._steps)
         if is_long and not self.is_batched:  # its second step must not wait for the caller
             self._future = self.group.helper.submit(self._run)
@@ -156,12 +157,10 @@ class Transfer:
         rank = self.group.rank
         places = {peer: window[index] for peer, index in route.receives.items() if peer != rank}
         landings = {p: x if x.is_contiguous() else x.new_empty(x.shape) for p, x in places.items()}
-        if len({str(index) for index in route.sends.values()}) == 1 and len(route.sends) > 2:
-            sends = dict.fromkeys(
-                route.sends, source[next(iter(route.sends.values()))].contiguous()
-            )
-        else:
-            sends = {peer: source[index] for peer, index in route.sends.items()}
+        parts = {str(index): source[index] for index in route.sends.values()}
+        if len(parts) == 1 and len(route.sends) > 2:  # one dense copy serves all
+            parts = {key: part.contiguous() for key, part in parts.items()}
+        sends = {peer: parts[str(index)] for peer, index in route.sends.items()}
         works = self._post(sends, landings)
         if rank in sends:
             window[route.receives[rank]].copy_(sends[rank])
@@ -169,12 +168,6 @@ class Transfer:
         for peer, place in places.items():
             if landings[peer] is not place:
                 place.copy_(landings[peer])
-
-    def _reduce(
-        self, route: Route, op: str, dtype: DType, source: torch.Tensor, window: torch.Tensor
-    ) -> Iterator[Works]:
-        sends = {peer: source[index] for peer, index in route.sends.items()}
-        yield from self._merge_into(window, sends, [*route.receives], op, dtype)
 
     def _merge_into(
         self,

@@ -5,13 +5,11 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import NoReturn
 
 import torch
 
 from tilewright import pipeline
 from tilewright.backends.base import Backend, Options, RankProgram
-from tilewright.errors import InternalError
 from tilewright.ir import Builder, DType, Function, Param, TensorType, Value
 from tilewright.lower import host
 from tilewright.lower.buffers import Buffer
@@ -58,7 +56,7 @@ class Rank:
                 function = merging(*key)
                 code = self.backend.generate(pipeline.run(function, Options(self.backend)))
             self._merges[key] = self.backend.on_tensors(code, function, {}, frozenset())
-        self._merges[key]([*terms, total], (total.numel(),), _never)
+        self._merges[key]([*terms, total], (total.numel(),), lambda *_: None)
 
 
 class Exchange:
@@ -104,7 +102,3 @@ def merging(name: str, dtype: DType, count: int) -> Function:
         total = functools.reduce(functools.partial(op.combine, b), wide)
         body = scope.close([as_dtype(b, total, dtype)])
     return Function("merge", tuple(Param(term.name) for term in terms), body, dims=(length,))
-
-
-def _never(*given: object) -> NoReturn:
-    raise InternalError("a merge has no collective")

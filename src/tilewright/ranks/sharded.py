@@ -5,12 +5,12 @@ from __future__ import annotations
 import functools
 import os
 import threading
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import torch
 
-from tilewright.backends.base import Backend, RankProgram
+from tilewright.backends.base import Backend
 from tilewright.distributed.shards import Sharding
 from tilewright.errors import ArgumentError
 from tilewright.ir import DType
@@ -22,7 +22,7 @@ from tilewright.ranks.agreement import Claim, preparing
 from tilewright.ranks.arguments import Argument, index_of, read
 from tilewright.ranks.exchange import Exchange, Rank
 from tilewright.ranks.group import connect
-from tilewright.ranks.variants import Variants, read_weights
+from tilewright.ranks.variants import Variant, Variants, read_weights
 from tilewright.runtime import arrays, gradients, signature
 from tilewright.runtime.nested import nested
 from tilewright.runtime.tensors import TENSORS
@@ -51,8 +51,7 @@ class _Result(NamedTuple):
 class _Call(NamedTuple):
     """All that follows from the kinds, shapes and placements of one call's arguments."""
 
-    run: RankProgram
-    aliases: Mapping[int, int]
+    variant: Variant
     claim: Claim
     dims: tuple[int, ...]
     indices: list[memory.Index]
@@ -68,11 +67,10 @@ def compile_sharded(
     threads: int | None,
     dims: Mapping[str, int] | None,
     weights: Mapping[str, Any] | None,
-    donate: Iterable[str],
-    overlap: bool | int,
-    matmul_strategy: str | None,
     schedule: Any,
+    **options: Any,
 ) -> Sharded:
+    """`options` are for `prepare`."""
     on_gpu = not own.is_on_host
     users = dtensors.process_group(devices, on_gpu)
     neighbours = int(os.environ.get("LOCAL_WORLD_SIZE") or users.size())
@@ -82,24 +80,15 @@ def compile_sharded(
         with preparing(group):
             check_named(dims, weights)
             sizes, bound = read_weights(program, dims, weights or {}, group.size)
-            workload = prepare(
-                program,
-                backend,
-                sizes,
-                None,
-                donate,
-                matmul_strategy,
-                bound=weights or (),
-                devices=group.size,
-                overlap=overlap,
-            )
+            options |= {"bound": weights or (), "devices": group.size}
+            workload = prepare(program, backend, sizes, **options)
             rank = Rank(group, backend, is_batched=on_gpu)
             variants = Variants(
                 workload, under_schedule(workload, schedule, lambda x: x), bound, rank
             )
             mesh = devices if dtensors.is_mesh(devices) else None
             flat = Sharded(workload, variants, bound, mesh, rank)
-            claim = Claim({"the program": variants.plain.name})
+            claim = Claim(variants.plain.facts)
         with group.together():
             claim.announce(group)()
         if on_gpu:  # NCCL needs all ranks in a group's first operation
@@ -180,11 +169,11 @@ class Sharded:
                         self._calls.clear()
                     self._calls[key] = self._plan(arguments, in_parts, facts)
                 call = self._calls[key]
-                tensors = self._tensors(arguments, call)
+                run, tensors = call.variant.run, self._tensors(arguments, call)
             with group.together():
                 confirm = functools.cache(call.claim.announce(group))
                 exchange = Exchange(self._rank, confirm, tensors)
-                call.run(tensors, call.dims, exchange)
+                run(tensors, call.dims, exchange)
                 confirm()
         self.sent_bytes, results = exchange.sent_bytes, tensors[len(tensors) - len(call.results) :]
         parts = [*map(functools.partial(_handed_over, call), results, call.results)]
@@ -208,9 +197,8 @@ class Sharded:
             place = index_of(type, Sharding(cuts), sizes, rank)
             results.append(_Result(type.dtype, place, shape, placements))
         kind = next((argument.kind for argument in arguments if argument.kind), self._kind)
-        claim = Claim(facts | {"the program": variant.name})
-        run, aliases = variant.run, variant.code.program.aliases
-        return _Call(run, aliases, claim, tuple(found.dims), indices, results, mesh, kind)
+        claim = Claim(facts | variant.facts)
+        return _Call(variant, claim, tuple(found.dims), indices, results, mesh, kind)
 
     def _tensors(self, arguments: Sequence[Argument], call: _Call) -> list[torch.Tensor]:
         """This rank's shard of each argument, and the memory for that of each result."""
@@ -223,13 +211,11 @@ class Sharded:
                 shards[at] = shards[at].clone()
             else:
                 argument.before_write()
-        tensors = [shards[at] for at in sorted(shards)]
+        tensors, aliases = [shards[at] for at in sorted(shards)], call.variant.code.program.aliases
         for at, (dtype, place, _, _) in enumerate(call.results):
             shape = [part.stop - part.start for part in place]
-            is_donated = at in call.aliases
-            tensors.append(
-                shards[call.aliases[at]] if is_donated else memory.empty(shape, dtype, device)
-            )
+            new = shards[aliases[at]] if at in aliases else memory.empty(shape, dtype, device)
+            tensors.append(new)
         return tensors
 
 

@@ -13,6 +13,7 @@ from tilewright.distributed.digest import digest
 from tilewright.distributed.mesh import mesh_axes
 from tilewright.distributed.options import Devices, sized_for
 from tilewright.distributed.partition import held_params
+from tilewright.distributed.program import partitioned
 from tilewright.distributed.shards import Sharding, declared
 from tilewright.layout import MeshAxis
 from tilewright.pipeline.workload import BUILDING, Workload
@@ -21,6 +22,7 @@ from tilewright.ranks.arguments import Argument, read
 from tilewright.ranks.exchange import Rank
 from tilewright.runtime import signature
 from tilewright.schedule.inline import inline
+from tilewright.schedule.strategy import apply_strategy
 from tilewright.schedule.trace import Trace
 
 
@@ -32,13 +34,13 @@ class Variant:
     weights: Mapping[int, Any]
 
     @functools.cached_property
-    def name(self) -> str:
-        """With its digest."""
-        function = self.workload.function
+    def facts(self) -> dict[str, str]:
+        """What all ranks must agree on. A program that devices cannot run is refused here."""
+        function, strategy = self.workload.function, self.workload.options.matmul_strategy
         with BUILDING:
-            return (
-                f"`{function.name}` ({digest(function, self.workload.partitioned(self.schedule))})"
-            )
+            hashed = digest(function, partitioned(apply_strategy(function, strategy), self.devices))
+        steps = "; ".join(map(str, self.schedule.steps)) or "the default"
+        return {"the program": f"`{function.name}` ({hashed})", "the schedule": steps}
 
     @functools.cached_property
     def code(self) -> Code:
