@@ -93,20 +93,25 @@ def test_only_a_donated_argument_is_written(ranks):
 
 
 def scheduled(group):
-    def compiled(rows):
-        schedule = f"tilewright schedule 1\nmatmul0.tile_rows = {rows}\n"
+    def compiled(packs):
+        schedule = f"tilewright schedule 1\nmatmul0.packs_weights = {packs}\n"
         options = {"dims": {"n": 11}, "weights": {"a": A, "b": B}, "overlap": 3}
         return tw.compile(programs.mlp(2), devices=group, schedule=schedule, **options)
 
-    f = compiled(2)
-    return f(X), f.kernels[0].choices.tile_rows, f.host, message(compiled, 2 + group.rank())
+    f = compiled("no")
+    return (
+        f(X),
+        "pack_weight(a" in f.host,
+        f.host,
+        message(compiled, ("no", "yes")[group.rank()]),
+    )
 
 
 def test_a_schedule_shapes_the_kernels_of_each_rank(ranks):
-    for y, rows, host, refusal in ranks(2, scheduled, native=True):
+    for y, packs, host, refusal in ranks(2, scheduled, native=True):
         close(y, Y + 1)
-        assert rows == 2 and "start all_reduce along rank" in host
-        assert "the schedule is matmul0.tile_rows = 2 on rank 0" in refusal
+        assert not packs and "start all_reduce along rank" in host
+        assert "the schedule is matmul0.packs_weights = no on rank 0" in refusal
 
 
 def mismatches(group):
