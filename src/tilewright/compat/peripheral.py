@@ -12,7 +12,7 @@ from tilewright.frontend.locate import line_span
 _SEE_THE_DOCS = "docs/tilefoundry.md lists what is left out, and what to write instead"
 
 
-class Refused:
+class Placeholder:
     """With `is_inert`, calling it outside a @func only gives another such object."""
 
     def __init__(
@@ -34,15 +34,15 @@ class Refused:
             help=self._remedy,
         )
 
-    def __call__(self, *args: Any, **kwargs: Any) -> Refused:
+    def __call__(self, *args: Any, **kwargs: Any) -> Placeholder:
         if is_tracing() or not self._is_inert:
             self.refuse()
         return self
 
-    def __getattr__(self, attribute: str) -> Refused:
+    def __getattr__(self, attribute: str) -> Placeholder:
         if attribute.startswith("_"):
             raise AttributeError(attribute)
-        return Refused(f"{self._name}.{attribute}", self._remedy, is_inert=self._is_inert)
+        return Placeholder(f"{self._name}.{attribute}", self._remedy, is_inert=self._is_inert)
 
     def __repr__(self) -> str:
         return self._name
@@ -52,7 +52,7 @@ def prim_func(function: Any = None, /, **options: Any) -> Any:
     if function is None:
         return prim_func
     code = function.__code__
-    return Refused(
+    return Placeholder(
         "@prim_func",
         "write it as a @func: Tilewright chooses buffers, barriers and instructions itself",
         is_program=True,
@@ -60,12 +60,12 @@ def prim_func(function: Any = None, /, **options: Any) -> Any:
     )
 
 
-def runtime_module(module: Any) -> Callable[[type], Refused]:
+def runtime_module(module: Any) -> Callable[[type], Placeholder]:
     remedy = (
         f"select the module `{getattr(module, 'name', module)}` itself; to compare it with this "
         "twin, save the twin's results and pass them to `check --expected`"
     )
-    return lambda cls: Refused("@runtime_module", remedy, is_program=True)
+    return lambda cls: Placeholder("@runtime_module", remedy, is_program=True)
 
 
 def runtime_func(function: Any) -> Any:

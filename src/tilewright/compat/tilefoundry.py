@@ -13,7 +13,7 @@ from typing import Any, cast
 
 from tilewright import frontend
 from tilewright.compat import peripheral
-from tilewright.compat.peripheral import Refused
+from tilewright.compat.peripheral import Placeholder
 from tilewright.frontend import layouts
 from tilewright.frontend.namespace import OPS
 from tilewright.frontend.programs import DeclaredTarget
@@ -52,7 +52,7 @@ _OURS: dict[str, Any] = {
     "to_torch_dtype": _to_torch_dtype,
     "DimVarRangePat": _half_open_range,
     "shape_of": OPS["shape_of"],
-    "T": Refused("T", is_inert=True),
+    "T": Placeholder("T", is_inert=True),
     "prim_func": peripheral.prim_func,
     "runtime_module": peripheral.runtime_module,
     "runtime_func": peripheral.runtime_func,
@@ -96,7 +96,7 @@ def _modules() -> dict[str, ModuleType]:
     modules: dict[str, ModuleType] = {}
     for suffix, listed in _EXPORTS.items():
         own = OPS if suffix == ".dsl.tf" else {}
-        names = {n: _OURS[n] if n in _OURS else Refused(n) for n in listed.split()} | own
+        names = {n: _OURS[n] if n in _OURS else Placeholder(n) for n in listed.split()} | own
         module = modules[_PACKAGE + suffix] = ModuleType(_PACKAGE + suffix)
         vars(module).update(names, __all__=listed.split(), __path__=[])
         if suffix and not suffix.startswith(".dsl"):  # in those, an unknown name is a misspelling
@@ -108,7 +108,7 @@ def _modules() -> dict[str, ModuleType]:
 
 
 def _supply_the_rest(module: ModuleType) -> None:
-    vars(module)["__getattr__"] = Refused(module.__name__).__getattr__
+    vars(module)["__getattr__"] = Placeholder(module.__name__).__getattr__
 
 
 class _Internals:

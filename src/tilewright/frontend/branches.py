@@ -11,7 +11,7 @@ from tilewright.errors import ProgramError
 from tilewright.frontend import operators
 from tilewright.frontend.context import Context
 from tilewright.frontend.flow import written_into
-from tilewright.frontend.slots import Slot, Unbound, is_data, is_same
+from tilewright.frontend.slots import Carry, Unbound, is_data, is_same
 from tilewright.frontend.values import Condition, Known, Operators, Tracer, computed, lift, unwrap
 from tilewright.ir import BRANCH, Builder, Value, trees
 from tilewright.ir.builder import Scope
@@ -65,7 +65,7 @@ def branch(
         for at, leaf in enumerate(trees.leaves(tree))
         if isinstance(leaf, Tracer)
     }
-    first = {key: Slot.of(old) for key, old in olds.items()}
+    first = {key: Carry.of(old) for key, old in olds.items()}
     passed = {
         key: slot
         for key in first
@@ -124,7 +124,7 @@ def _trace(
     b: Builder,
     arm: Arm,
     entering: Mapping[str, Any],
-    passed: Mapping[Key, Slot],
+    passed: Mapping[Key, Carry],
     control: frozenset[MeshAxis],
 ) -> _Side:
     params = {key: Value(slot.types[0], key[0]) for key, slot in passed.items()}
@@ -195,13 +195,13 @@ def _fit(
     pair: tuple[Any, Any],
     sides: Sequence[_Side],
     control: frozenset[MeshAxis],
-) -> tuple[Slot, list[list[Value]]]:
+) -> tuple[Carry, list[list[Value]]]:
     """The slot of one result, and what each arm yields for it."""
     operands = []
     for side, leaf in zip(sides, pair, strict=True):
         with b.resume(side.scope):
             operands.append(unwrap(leaf))
-    one, two = map(Slot.of, operands)
+    one, two = map(Carry.of, operands)
     slot = one.joining(b, two)
     if slot is None:
         raise _mismatch(key[0], str(one), str(two))

@@ -14,7 +14,7 @@ from tilewright.frontend.branches import Key
 from tilewright.frontend.context import Context, TypeMemo
 from tilewright.frontend.flow import keeps_axis, written_into
 from tilewright.frontend.ranges import LoopRange
-from tilewright.frontend.slots import Slot, is_data, is_same
+from tilewright.frontend.slots import Carry, is_data, is_same
 from tilewright.frontend.values import Index, Tracer, unwrap
 from tilewright.ir import LOOP, Builder, Value, trees, trip_count
 from tilewright.ir.builder import Scope
@@ -90,7 +90,7 @@ class _Loop:
 
     def run(self, trip: Trip) -> dict[str, Any]:
         b = self.b
-        first = {key: Slot.of(operand) for key, operand in self.initial.items()}
+        first = {key: Carry.of(operand) for key, operand in self.initial.items()}
         slots = {key: self._recalled(key, slot) for key, slot in first.items()}
         for _ in range(16 + 4 * len(slots)):
             mark = len(b.scope.nodes)
@@ -118,12 +118,12 @@ class _Loop:
             slots, {k: [next(outputs) for _ in s.types] for k, s in slots.items()}
         )
 
-    def _recalled(self, key: Key, slot: Slot) -> Slot:
-        slots: Slot = self.memo.slots.get((key, slot), slot)
+    def _recalled(self, key: Key, slot: Carry) -> Carry:
+        slots: Carry = self.memo.slots.get((key, slot), slot)
         return slots if all(map(self.b.knows, slots.type.extents)) else slot
 
     def _variables(
-        self, slots: Mapping[Key, Slot], values: Mapping[Key, list[Value]]
+        self, slots: Mapping[Key, Carry], values: Mapping[Key, list[Value]]
     ) -> dict[str, Any]:
         variables = {}
         for name, tree in self.carried.items():
@@ -136,8 +136,8 @@ class _Loop:
         return variables
 
     def _pass(
-        self, trip: Trip, slots: dict[Key, Slot]
-    ) -> tuple[Scope, list[Value], dict[Key, Slot]]:
+        self, trip: Trip, slots: dict[Key, Carry]
+    ) -> tuple[Scope, list[Value], dict[Key, Carry]]:
         """Traces the body once. Its results hold only if the slots come back unchanged."""
         b = self.b
         params = {key: [*map(Value, slot.types)] for key, slot in slots.items()}
@@ -152,7 +152,7 @@ class _Loop:
             yields = self._yields(leaving)
         revised = {}
         for key, slot in slots.items():
-            new = Slot.of(yields[key])
+            new = Carry.of(yields[key])
             accumulates = functools.partial(keeps_axis, scope.nodes, params[key][0], yields[key])
             if (merged := slot.carrying(b, new, accumulates)) is None:
                 raise _changed(key[0], str(slot), str(new))

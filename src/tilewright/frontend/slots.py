@@ -53,7 +53,7 @@ def _cuts(type: TensorType) -> tuple[Split, ...]:
 
 
 @dataclass(frozen=True)
-class Slot:
+class Carry:
     type: TensorType
     """As the program sees it: the global type."""
     cuts: tuple[Split, ...] = ()
@@ -64,13 +64,13 @@ class Slot:
     """It began as a number, so it takes its dtype and shape from the tensors that it meets."""
 
     @staticmethod
-    def of(operand: Any) -> Slot:
+    def of(operand: Any) -> Carry:
         if isinstance(operand, Value):
             type = operand.type
         else:
             type = TensorType.whole(default_dtype(operand), (), Storage.umat)
             type = type.varying(varying_axes([getattr(operand, "holds", operand)]))
-        return Slot(blocks.global_type(type), _cuts(type), adopts=type.is_weak)
+        return Carry(blocks.global_type(type), _cuts(type), adopts=type.is_weak)
 
     @property
     def types(self) -> list[TensorType]:
@@ -81,13 +81,15 @@ class Slot:
         extent = TensorType.whole(DType.i64, (), Storage.umat).varying(local.varies)
         return [local, *[extent] * len(self.dynamic)]
 
-    def varying(self, axes: frozenset[MeshAxis]) -> Slot:
+    def varying(self, axes: frozenset[MeshAxis]) -> Carry:
         axes = self.type.varies | axes.difference(cut.axis for cut in self.cuts)
         splits = tuple(split for split in self.type.layout.splits if split.axis not in axes)
         layout = replace(self.type.layout, varies=axes, splits=splits)
         return replace(self, type=replace(self.type, layout=layout))
 
-    def carrying(self, b: Builder, other: Slot, accumulates: Callable[[Int], bool]) -> Slot | None:
+    def carrying(
+        self, b: Builder, other: Carry, accumulates: Callable[[Int], bool]
+    ) -> Carry | None:
         """The slot once it also holds what a trip yields; None if it cannot. `b` is outside the
         loop, and `accumulates` tells whether an axis of some capacity comes from the carry."""
         if (pair := _aligned(self, other)) is None:
@@ -106,7 +108,7 @@ class Slot:
                 slot = slot._with_dynamic(dim)
         return slot._placed_with(other)
 
-    def joining(self, b: Builder, other: Slot) -> Slot | None:
+    def joining(self, b: Builder, other: Carry) -> Carry | None:
         """The slot for the results of two branches; None if there is none."""
         pair = _aligned(self, other) or _aligned(other, self)
         if pair is None:
@@ -119,11 +121,11 @@ class Slot:
                 slot = slot._with_dynamic(dim)
         return replace(slot._placed_with(other), adopts=False)
 
-    def _with_dynamic(self, dim: int) -> Slot:
+    def _with_dynamic(self, dim: int) -> Carry:
         whole = self.type.resized(dim, self.type.shape[dim], self.type.shape[dim])
         return replace(self, type=whole, dynamic=tuple(sorted({*self.dynamic, dim})))
 
-    def _placed_with(self, other: Slot) -> Slot:
+    def _placed_with(self, other: Carry) -> Carry:
         held = {cut.axis for cut in self.cuts}
         cuts = (*self.cuts, *(cut for cut in other.cuts if cut.axis not in held))
         cuts = tuple(cut for cut in cuts if cut.dim not in self.dynamic)
@@ -189,7 +191,7 @@ def _covers(own: Int, wanted: Int) -> bool:
     return sym.minimum(own, wanted) == wanted or sym.proves_le(wanted, own)
 
 
-def _aligned(slot: Slot, other: Slot) -> tuple[Slot, Slot] | None:
+def _aligned(slot: Carry, other: Carry) -> tuple[Carry, Carry] | None:
     """The two with one dtype and rank, and with axes that can meet."""
     own, new = slot.type, other.type
     if new.is_weak:

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from tilewright.compat.peripheral import Refused
+from tilewright.compat.peripheral import Placeholder
 from tilewright.errors import ArgumentError, ProgramError, choose_from
 from tilewright.frontend import Func, Module, ModuleList, Program
 
@@ -17,13 +17,13 @@ def select(path: Path, names: Mapping[str, Any], selector: str | None) -> Progra
     found: Any = names
     for step in re.sub(r"\[(\d+)\]", r".\1", selector).split(".") if selector else ():
         found = members(found).get(step)
-        if isinstance(found, Refused) and found.is_program:
+        if isinstance(found, Placeholder) and found.is_program:
             found.refuse()
     if isinstance(found, Program):
         return found
     if not programs:
         for value in names.values():
-            if isinstance(value, Refused) and value.is_program:
+            if isinstance(value, Placeholder) and value.is_program:
                 value.refuse()
         raise ProgramError(
             f"{path} defines no program",
@@ -61,7 +61,7 @@ def members(owner: object) -> Mapping[str, Any]:
     """What one more step of a selector can name."""
     if isinstance(owner, Module):
         children = {name: owner.heir(child) for name, child in owner.children.items()}
-        others = {name: x for name, x in owner.declared.items() if isinstance(x, Refused)}
+        others = {name: x for name, x in owner.declared.items() if isinstance(x, Placeholder)}
         return others | owner.functions | owner.methods | children
     if isinstance(owner, ModuleList):
         return {str(at): element for at, element in enumerate(owner)}

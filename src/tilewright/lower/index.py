@@ -16,7 +16,7 @@ from tilewright.ops.reduce import SUM
 from tilewright.ops.slicing import INSERT
 from tilewright.ops.unfold import FOLD, UNFOLD, may_leave
 from tilewright.ops.views import RESHAPE
-from tilewright.schedule.kernel import AxisMap, Space, operand_maps
+from tilewright.schedule.kernel import AxisMap, Domain, operand_maps
 from tilewright.sym import Int
 
 
@@ -30,7 +30,7 @@ def copy_nest(source: View, target: View, type: TensorType) -> Nest:
 
 def kernel_nest(kernel: Node, inputs: Sequence[View], out: View) -> Nest:
     """`out` is where the result goes; for a kernel that ends in an insert, the update."""
-    space: Space = kernel.attrs["space"]
+    space: Domain = kernel.attrs["space"]
     (body,) = kernel.regions
     views = dict(zip(body.params, inputs, strict=True))
     loops = len(space.extents)

@@ -19,7 +19,7 @@ from tilewright.ops.elementwise import unify
 from tilewright.ops.gather import gather_axis
 from tilewright.ops.offsets import Side, require_inside
 from tilewright.ops.reshape import stretch
-from tilewright.ops.subscripts import Cut, TileWindow, as_index, cut, unclipped
+from tilewright.ops.subscripts import AxisSlice, TileWindow, as_index, cut, unclipped
 from tilewright.sym import Int
 
 
@@ -84,31 +84,31 @@ def _spell_out(index: Any, rank: int) -> list[Any]:
     return [*items[:at], *[builtins.slice(None)] * (rank - given), *items[at + 1 :]]
 
 
-def _select(b: Builder, x: Value, index: Any) -> tuple[Value, list[Cut], list[int | None]]:
+def _select(b: Builder, x: Value, index: Any) -> tuple[Value, list[AxisSlice], list[int | None]]:
     """The tensor, its cut along each axis, and the axes of the result."""
     items = _spell_out(index, x.type.rank)
     per_axis = [item for item in items if item is not None]
     x = blocks.settle(b, x, [dim for dim, item in enumerate(per_axis) if not _is_whole(item)])
-    cuts: list[Cut] = []
+    cuts: list[AxisSlice] = []
     dims: list[int | None] = []
     for item in items:
         dim = len(cuts)
         if item is None or isinstance(item, builtins.slice | TileWindow) or _is_gather(item):
             dims.append(None if item is None else dim)
         if _is_whole(item) or _is_gather(item):
-            cuts.append(Cut(0, *shapes.axis_of(x.type, dim)))
+            cuts.append(AxisSlice(0, *shapes.axis_of(x.type, dim)))
         elif item is not None:
             cuts.append(cut(b, item, *shapes.axis_of(x.type, dim)))
     return x, cuts, dims
 
 
-def _cut_type(type: TensorType, cuts: Sequence[Cut]) -> TensorType:
+def _cut_type(type: TensorType, cuts: Sequence[AxisSlice]) -> TensorType:
     return replace(
         type, shape=tuple(c.capacity for c in cuts), extents=tuple(c.extent for c in cuts)
     )
 
 
-def _skipped(cuts: Sequence[Cut]) -> dict[str, Any]:
+def _skipped(cuts: Sequence[AxisSlice]) -> dict[str, Any]:
     """The attribute of a window that may start outside its tensor, for `frontend.alignment`."""
     skipped = tuple(c.skipped for c in cuts)
     return {"skipped": skipped} if any(count != 0 for count in skipped) else {}
@@ -163,7 +163,7 @@ def assign(b: Builder, x: Value, index: Any, value: Any) -> Value:
     return _insert(b, x, update, [c.start for c in cuts], **_skipped(cuts))
 
 
-def _side(b: Builder, item: Any, window: Cut, value: shapes.Axis, whole: Int) -> Side:
+def _side(b: Builder, item: Any, window: AxisSlice, value: shapes.Axis, whole: Int) -> Side:
     """What an item assignment is to write along one axis, before the tensor clips it."""
     if not isinstance(item, builtins.slice | TileWindow):
         return Side(0, 1, 1, whole)  # an index has its own check

@@ -37,7 +37,7 @@ class Bound:
     """The size `n`, if it was written `n - k`."""
 
 
-class Cut(NamedTuple):
+class AxisSlice(NamedTuple):
     start: Int
     capacity: Int
     extent: Int
@@ -88,7 +88,7 @@ def _end(b: Builder, item: Any, extent: Int) -> _End:
     return _End(index, form, from_end)
 
 
-def cut(b: Builder, item: Any, capacity: Int, extent: Int) -> Cut:
+def cut(b: Builder, item: Any, capacity: Int, extent: Int) -> AxisSlice:
     if isinstance(item, TileWindow):
         stops = (item.start + item.size, item.limit, extent)
         return _clipped(b, item.start, stops, item.size, 1, capacity)
@@ -102,7 +102,7 @@ def cut(b: Builder, item: Any, capacity: Int, extent: Int) -> Cut:
             extent,
             help="keep the index inside the axis, or use a slice, which clips",
         )
-        return Cut(index, 1, 1)
+        return AxisSlice(index, 1, 1)
     step = 1 if item.step is None else specs.integer(item.step, "the step of a slice")
     if step == 0:
         raise ProgramError("the step of a slice cannot be 0", help="leave it out, or use 1")
@@ -162,24 +162,26 @@ def _keeping_its_size(b: Builder, start: _End, stop: _End, extent: Int) -> _End:
     return stop._replace(from_end=0)
 
 
-def _backwards(start: _End | None, stop: _End | None, step: int, capacity: Int, extent: Int) -> Cut:
+def _backwards(
+    start: _End | None, stop: _End | None, step: int, capacity: Int, extent: Int
+) -> AxisSlice:
     first = sym.minimum(start.along(extent), extent - 1) if start else extent - 1
     below = sym.maximum(stop.along(extent), -1) if stop else -1
     count = sym.maximum(0, sym.ceildiv(first - below, -step))
     moves = start and start.from_end == 0 and not sym.is_static(start.form)
     skipped = sym.maximum(0, start.at - extent + 1) if start and moves else 0
     room = sym.minimum(sym.static_bound(count), capacity)
-    return Cut(first, room, count, step, sym.ceildiv(skipped, -step) * sym.positive(count))
+    return AxisSlice(first, room, count, step, sym.ceildiv(skipped, -step) * sym.positive(count))
 
 
 def _forwards(
     b: Builder, start: _End, stop: _End | None, step: int, capacity: Int, extent: Int
-) -> Cut:
+) -> AxisSlice:
     first = start.at if start.from_end == 0 else sym.maximum(start.along(extent), 0)
     if not stop and step == start.from_end == 1 and isinstance(start.at, sym.Sym):
         wanted = -start.at  # so that `x[-k:]` has the type of `x[:k]`
         room = wanted if sym.is_static(wanted) else sym.minimum(sym.static_bound(wanted), capacity)
-        return Cut(first, room, sym.minimum(wanted, extent))
+        return AxisSlice(first, room, sym.minimum(wanted, extent))
     if not stop or stop.from_end != 0:
         limit = stop.along(extent) if stop else extent
         room = limit - extent + capacity - first
@@ -193,7 +195,7 @@ def _forwards(
 
 def _clipped(
     b: Builder, start: Int, stops: Sequence[Int], length: Int, step: int, whole: Int
-) -> Cut:
+) -> AxisSlice:
     # What falls before the tensor is dropped, and the rest keeps its places on the step's grid.
     skipped = sym.ceildiv(sym.maximum(0, -start), step)
     first = start + skipped * step
@@ -202,4 +204,4 @@ def _clipped(
     if count == 0 and capacity != 0 and whole != 0:
         b.warn(f"this slice lies wholly outside its axis of {whole} elements, so it is empty")
     moved = 0 if skipped == 0 or capacity == 1 else skipped * sym.positive(count)
-    return Cut(first, capacity, count, step, moved)
+    return AxisSlice(first, capacity, count, step, moved)

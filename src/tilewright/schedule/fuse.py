@@ -24,7 +24,7 @@ from tilewright.ops.reduce import Reduction, reduced_dims
 from tilewright.ops.slicing import INSERT
 from tilewright.ops.unfold import FOLD, UNFOLD
 from tilewright.ops.views import EXPAND, RESHAPE
-from tilewright.schedule.kernel import KERNEL, AxisMap, Space, operand_maps
+from tilewright.schedule.kernel import KERNEL, AxisMap, Domain, operand_maps
 from tilewright.sym import Int
 
 _MOST_NODES = 96
@@ -270,7 +270,7 @@ class _Fuser(Rewriter):
         inputs = tuple(dict.fromkeys([*written, *(v for v in reads if v.node not in group.maps)]))
         body = Rewriter().region(Region(inputs, tuple(nodes), root.results))
         maps = tuple(group.maps[node] for node in nodes)
-        space = Space(tuple(group.extents), group.reduced, maps, group.boundary)
+        space = Domain(tuple(group.extents), group.reduced, maps, group.boundary)
         self.b.span = next((node for node in nodes if node.op is MATMUL), root).span
         type = root.result.type
         attrs = {"space": space, "type": type}

@@ -16,7 +16,7 @@ AxisMap: TypeAlias = tuple[int | None, ...]
 
 
 @dataclass(frozen=True)
-class Space:
+class Domain:
     extents: tuple[Int, ...]
     """The length of each loop."""
     reduced: tuple[int, ...]

@@ -10,7 +10,7 @@ from tilewright import sym
 from tilewright.ir.work import Transfer
 from tilewright.layout import MeshAxis
 from tilewright.torch.translate import example, tensors_in
-from tilewright.torch.types import Sizes
+from tilewright.torch.types import SymSizes
 
 _NAMESPACES = ("_c10d_functional", "_c10d_functional_autograd", "_dtensor")
 _WAITS = ("wait_tensor", "_wrap_tensor_autograd")
@@ -27,7 +27,7 @@ _WHOLE = ("broadcast", "isend", "irecv", "batch_p2p_ops")
 _USUAL_RANKS = 8
 
 
-class Group(NamedTuple):
+class RankGroup(NamedTuple):
     size: int
     stride: int = 1
     """From one of its ranks to the next, among all ranks."""
@@ -54,18 +54,18 @@ def is_collective(node: Any) -> bool:
     return _kind(node) in (*_PASSES, *_WHOLE)
 
 
-def group_of(node: Any) -> Group:
+def group_of(node: Any) -> RankGroup:
     """A graph has only the group's name, which means nothing once the group is destroyed."""
     arguments = _arguments(node)
     try:
         group = torch.distributed.distributed_c10d._resolve_process_group(arguments["group_name"])
     except RuntimeError:
-        return Group(arguments.get("group_size", _USUAL_RANKS), is_known=False)
+        return RankGroup(arguments.get("group_size", _USUAL_RANKS), is_known=False)
     ranks = sorted(torch.distributed.get_process_group_ranks(group))
-    return Group(len(ranks), ranks[1] - ranks[0] if ranks[1:] else 1, group.rank())
+    return RankGroup(len(ranks), ranks[1] - ranks[0] if ranks[1:] else 1, group.rank())
 
 
-def transfer(node: Any, group: Group, sizes: Sizes) -> Transfer:
+def transfer(node: Any, group: RankGroup, sizes: SymSizes) -> Transfer:
     kind, axis = _kind(node), MeshAxis.of("rank", "gpu", group.size, group.stride)
     holders = [node] if kind == "all_gather_into_tensor" else node.all_input_nodes
     tensors = [x for holder in holders for x in tensors_in(example(holder))]

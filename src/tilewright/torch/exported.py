@@ -23,7 +23,7 @@ from tilewright.torch.rules.table import overloads
 from tilewright.torch.small_sizes import first_failure
 from tilewright.torch.strides import is_view
 from tilewright.torch.translate import Translator, example, tensors_in
-from tilewright.torch.types import DTYPES, Sizes, Unsupported, dtype_of, span_of
+from tilewright.torch.types import DTYPES, SymSizes, Unsupported, dtype_of, span_of
 
 _BYTE_FLOATS = {
     torch.float8_e4m3fn: DType.fp8e4m3,
@@ -161,7 +161,7 @@ class TorchProgram(Imported):
         return f"<program {self.name}, from PyTorch>"
 
 
-class _AnySizes(Sizes):
+class _AnySizes(SymSizes):
     def type(self, tensor: Any) -> TensorType:
         """A dtype that we lack stands as the unsigned one of its width."""
         if tensor.dtype in DTYPES:
@@ -173,7 +173,7 @@ class _AnySizes(Sizes):
 class _Whole(Translator):
     """Writes an op that it lacks as an opaque one."""
 
-    def __init__(self, sizes: Sizes, groups: Mapping[Any, collectives.Group]) -> None:
+    def __init__(self, sizes: SymSizes, groups: Mapping[Any, collectives.RankGroup]) -> None:
         super().__init__(sizes)
         self.groups = groups
         self.lacking: set[str] = set()

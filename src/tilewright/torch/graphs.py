@@ -11,7 +11,7 @@ import torch
 
 from tilewright.torch.eager_writes import write_in_place
 from tilewright.torch.partition import COPY, Partition, symbol_sources
-from tilewright.torch.segment import Runner, Segment
+from tilewright.torch.segment import Segment, SegmentRunner
 from tilewright.torch.translate import example
 
 _aten = torch.ops.aten
@@ -47,7 +47,7 @@ def with_segments(
         if outputs := [node for node in members[at] if node in wanted]:
             ordered = [node for node in nodes if node in insides[at]]
             segment = Segment(f"segment{at}", ordered, outputs, parts.writes, parts.spans)
-            writer.call(segment, Runner(segment, frozen, options))
+            writer.call(segment, SegmentRunner(segment, frozen, options))
     writer.copy(nodes[-1])
     write_in_place(writer.graph)
     return torch.fx.GraphModule(module, writer.graph)
@@ -74,7 +74,7 @@ class _Writer:
         if node.target in _VIEWS:  # we close the gaps that a few of eager's results have
             copy.target = _aten.reshape.default
 
-    def call(self, segment: Segment, runner: Runner) -> None:
+    def call(self, segment: Segment, runner: SegmentRunner) -> None:
         args = [self.new[node] for node in segment.inputs]
         for source, dim in map(self.symbols.__getitem__, segment.symbols):
             known = self.new[source]

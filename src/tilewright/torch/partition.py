@@ -18,7 +18,7 @@ from tilewright.torch.rules.shapes import CONSTANTS
 from tilewright.torch.rules.table import overloads
 from tilewright.torch.strides import dense_order, is_view, readers
 from tilewright.torch.translate import Translator, example, tensors_in
-from tilewright.torch.types import Sizes, Unsupported
+from tilewright.torch.types import SymSizes, Unsupported
 
 _CONSTANTS = frozenset(overloads(CONSTANTS))
 COPY = torch.ops.aten.copy_.default
@@ -157,7 +157,7 @@ class _Probe:
     def is_known_size(self, value: Any) -> bool:
         if not isinstance(value, torch.SymInt):
             return False
-        sizes = Sizes(EntryDims({}).lookup)
+        sizes = SymSizes(EntryDims({}).lookup)
         try:
             sizes.size(value)
         except Unsupported:
@@ -173,7 +173,7 @@ class _Probe:
         return all(isinstance(n, int) or self.is_known_size(n) for n in tensor.stride())
 
     def refusal(self, node: Any) -> str:
-        translator = Translator(Sizes(EntryDims({}).lookup))
+        translator = Translator(SymSizes(EntryDims({}).lookup))
         try:
             translator.translate(node)
         except Unsupported as reason:

@@ -19,13 +19,13 @@ from tilewright.torch.narrow import narrow
 from tilewright.torch.reinplace import put_back
 from tilewright.torch.strides import dense_order, inverse, order_of, span_length
 from tilewright.torch.translate import Translator, example, tensors_in
-from tilewright.torch.types import Sizes
+from tilewright.torch.types import SymSizes
 
 
 class _Oriented(Translator):
     """Takes each tensor as it lies: with its axes in that order, or as its span."""
 
-    def __init__(self, sizes: Sizes, spans: Collection[Any]) -> None:
+    def __init__(self, sizes: SymSizes, spans: Collection[Any]) -> None:
         super().__init__(sizes)
         self.spans = spans
         self.latest: dict[Any, Any] = {}
@@ -92,7 +92,7 @@ class Segment(Imported):
         self.build(EntryDims({}))
 
     def build(self, dims: EntryDims) -> Function:
-        translator = _Oriented(Sizes(dims.lookup), self.spans)
+        translator = _Oriented(SymSizes(dims.lookup), self.spans)
         versions = {}  # of each written span, by the nodes that lead to its new value
         for node, target in self._targets.items():
             translator.operand(target)
@@ -137,7 +137,7 @@ def _crossing(tensor: Any, is_span: bool) -> Callable[[Any], Any] | None:
     return lambda x: x.as_strided((span_length(x),), (1,))
 
 
-class Runner:
+class SegmentRunner:
     """Compiles a segment at its first call. `frozen` are the inputs that are bound as weights.
 
     Modules of one class share a graph, so each set of weights has a binding, until one of them is

@@ -15,7 +15,7 @@ from tilewright.ops import views
 from tilewright.ops.reshape import reshape
 from tilewright.torch.reshapes import move_reshapes
 from tilewright.torch.rules import RULES, Context
-from tilewright.torch.types import Sizes, Unsupported, span_of
+from tilewright.torch.types import SymSizes, Unsupported, span_of
 
 _DESCRIPTIONS = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking"}
 _SCALARS = {torch.SymInt: DType.i64, torch.SymFloat: DType.f32, torch.SymBool: DType.bool}
@@ -34,7 +34,7 @@ def tensors_in(value: Any) -> list[Any]:
 class Translator:
     """A node that it reads and has not been given becomes a parameter."""
 
-    def __init__(self, sizes: Sizes) -> None:
+    def __init__(self, sizes: SymSizes) -> None:
         self.b, self.sizes = Builder(), sizes
         self.values: dict[Any, Any] = {}
         self.params: list[tuple[Param, Value]] = []

@@ -48,7 +48,7 @@ def dtype_of(dtype: Any) -> DType:
     return DTYPES[dtype]
 
 
-class Sizes:
+class SymSizes:
     """Turns symbolic sizes into index expressions. `resolve` gives each symbol's value."""
 
     def __init__(self, resolve: Callable[[DimVar], Int], names: Mapping[str, str] = {}) -> None:

@@ -17,7 +17,7 @@ from tilewright.ops.matmul import MATMUL
 from tilewright.schedule.streaming.windows import Refused, Window
 
 
-class Form(NamedTuple):
+class Dependence(NamedTuple):
     """How a window along the keys depends on reductions over them."""
 
     peak: Window | None = None
@@ -35,11 +35,11 @@ class Form(NamedTuple):
 
 class Online:
     def __init__(self, order: Sequence[Window]) -> None:
-        self.forms: dict[Window, Form] = {}
+        self.forms: dict[Window, Dependence] = {}
         self.late: set[Window] = set()
         """The windows that exist only once all keys are seen."""
         self.peaks: list[Window] = []
-        self.sums: dict[Window, Form] = {}
+        self.sums: dict[Window, Dependence] = {}
         for window in order:
             if window.sums_keys:
                 self._reduction(window)
@@ -50,16 +50,16 @@ class Online:
 
     def _reduction(self, window: Window) -> None:
         assert window.node is not None
-        op, forms = window.node.op, [self.forms.get(x, Form()) for x in window.operands]
+        op, forms = window.node.op, [self.forms.get(x, Dependence()) for x in window.operands]
         self.late.add(window)
         is_float = window.value.type.dtype.is_float
-        if op is reduce.MAX and is_float and forms == [Form()]:
+        if op is reduce.MAX and is_float and forms == [Dependence()]:
             self.peaks.append(window)
         elif (
             op in (reduce.SUM, MATMUL)
             and is_float
             and forms[0].is_linear
-            and forms[1:] in ([], [Form()])
+            and forms[1:] in ([], [Dependence()])
         ):
             self.sums[window] = forms[0]
         else:
@@ -72,20 +72,20 @@ class Online:
             window = window.operands[0]
         return window if window in self.peaks else None
 
-    def _form(self, window: Window) -> Form:
+    def _form(self, window: Window) -> Dependence:
         assert window.node is not None
         op, operands = window.node.op, window.operands
         if op is ew.MUL and (operands[1] in self.forms or operands[0] in self.late):
             operands = operands[::-1]
         first, other = operands[0], operands[-1]
-        form = self.forms.get(first, Form())
+        form = self.forms.get(first, Dependence())
         if first not in self.late and (len(operands) == 1 or other not in self.forms):
             if op.is_view:
                 return form
             if op is ew.SUB and (peak := self.peak_behind(other)) and peak.operands == [first]:
-                return Form(peak)
+                return Dependence(peak)
             if op in (ew.EXP, ew.EXP2) and not form.is_linear:
-                return Form(form.peak, op, is_bounded=True)
+                return Dependence(form.peak, op, is_bounded=True)
             dtype = window.value.type.dtype
             widens = dtype.bits >= first.value.type.dtype.bits
             if (
