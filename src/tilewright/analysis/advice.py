@@ -8,7 +8,6 @@ from typing import NamedTuple
 from tilewright.analysis.cost import flops
 from tilewright.analysis.figures import Figures
 from tilewright.analysis.kernels import Kernel
-from tilewright.analysis.liveness import Tile
 from tilewright.analysis.nest import copies, number
 from tilewright.analysis.spans import Record, place
 from tilewright.analysis.units import show_bytes, show_time
@@ -56,9 +55,14 @@ def label(value: Value) -> str:
     return value.name or f"({value.node.op.name if value.node else 'carry'})"
 
 
-def _record(tile: Tile) -> Record:
-    own = {"name": label(tile.value), "type": str(tile.value.type), "bytes": tile.bytes}
-    return own | place(tile.span)
+def peak_tiles(figures: Figures, storage: str) -> list[Record]:
+    """Those that are live at the peak, largest first."""
+    tiles = [
+        {"name": label(t.value), "type": str(t.value.type), "bytes": t.bytes} | place(t.span)
+        for t in (figures.liveness.entry.peak_tiles(storage) if figures.peak_bytes[storage] else ())
+    ]
+    on_devices = figures.devices.report() if storage == "gmem" and figures.devices else {}
+    return [*on_devices.get("tiles", tiles)]
 
 
 def _describe(tile: Record) -> str:
@@ -75,16 +79,13 @@ def _overflows(figures: Figures) -> Iterator[Advice]:
         if capacity is None or size <= capacity:
             continue
         owner = "a device" if storage == "gmem" else "a block"
-        tiles = [*map(_record, scope.peak_tiles(storage)[:_TILES_NAMED])]
-        if storage == "gmem" and figures.devices:
-            tiles = figures.devices.report().get("tiles", tiles)
         yield Advice(
             "warning" if storage == "rmem" else "error",
             "overflow",
             f"{owner} needs {size:,} bytes of {storage} here; {target.name} has {capacity:,}",
             scope.peak_span(storage) or figures.function.span,
             "use smaller tiles, or split them over more units",
-            tuple(map(_describe, tiles[:_TILES_NAMED])),
+            tuple(map(_describe, peak_tiles(figures, storage)[:_TILES_NAMED])),
         )
 
 

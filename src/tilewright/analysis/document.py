@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Collection, Mapping
 
 from tilewright.analysis import records
-from tilewright.analysis.advice import advise, label
+from tilewright.analysis.advice import advise, label, peak_tiles
 from tilewright.analysis.cost import bound_unless, flops, in_bytes
 from tilewright.analysis.figures import Figures
 from tilewright.analysis.footprint import Buffer
@@ -110,13 +110,7 @@ def _memory(figures: Figures) -> Record:
     untraced = number(figures.cost.get(GMEM_READ, 0)) - sum(buffer.traffic for buffer in buffers)
     peaks = []
     for storage, size in figures.peak_bytes.items():
-        capacity = figures.target.capacity(storage)
-        tiles = [
-            {"name": label(t.value), "type": str(t.value.type), "bytes": t.bytes} | place(t.span)
-            for t in (scope.peak_tiles(storage) if size else ())
-        ]
-        if storage == "gmem" and figures.devices:
-            tiles = figures.devices.report().get("tiles", tiles)
+        capacity, tiles = figures.target.capacity(storage), peak_tiles(figures, storage)
         peaks.append(
             {
                 "memory_level": storage,
@@ -234,7 +228,7 @@ def _kernel(figures: Figures, kernel: Kernel) -> Record:
         "predicted_ns": tidy(ns),
     }
     if dispatch:
-        record |= {"ops": dispatch.summary, "notes": list(dispatch.notes)}
+        record |= {"ops": dispatch.launch.summary, "notes": list(dispatch.launch.notes)}
         record["workspace_bytes"] = kernel.mean(dispatch.workspace_bytes)
         record["shared_bytes"] = kernel.peaks.get("smem", 0)
     if timing.blocks:

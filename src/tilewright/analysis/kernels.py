@@ -135,7 +135,7 @@ def find_kernels(
         kernel.buffers = footprints.by_kernel.get(site, [])
         kernel.peaks = liveness.mesh_peaks.get(site, {})
         if dispatch := kernel.dispatch:
-            kernel.blocks, kernel.threads = kernel.mean(dispatch.blocks), dispatch.threads
+            kernel.blocks, kernel.threads = kernel.mean(dispatch.blocks), dispatch.launch.threads
         untraced = kernel.cost.get(GMEM_READ, 0) - sum(b.traffic for b in kernel.buffers)
         kernel.distinct_read = untraced + sum(map(kernel.on_devices, kernel.buffers))
         share = 1 / (kernel.launches * kernel.devices)

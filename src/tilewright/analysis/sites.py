@@ -110,7 +110,7 @@ class Site:
         if "collective" in node.attrs:
             return str(node.attrs["collective"].kind)
         if "dispatch" in node.attrs:
-            return str(node.attrs["dispatch"].name)
+            return str(node.attrs["dispatch"].launch.name)
         return f"for {node.attrs['var'].name}" if node.op is LOOP else node.op.name
 
 

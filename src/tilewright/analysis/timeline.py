@@ -123,7 +123,7 @@ class Timeline:
         if body.kernel not in self.kernels or plan.waits_for_carry:
             return 1
         if dispatch := self.kernels[body.kernel].dispatch:
-            return dispatch.stages
+            return dispatch.launch.kernel.stages
         tiles = [tile.type for step in plan.steps if step.loads for tile in step.site.node.results]
         loaded = sum(held_bytes(t, body.mesh) for t in tiles if t.storage is Storage.smem)
         capacity = self.target.capacity("smem")

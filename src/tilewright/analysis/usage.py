@@ -53,7 +53,7 @@ def compiled_usage(kernel: Kernel, imbalance: float, target: Target) -> Usage:
         distinct=kernel.distinct,
         imbalance=imbalance,
         steps=min(max(loads, default=0), max(uses, default=0)) / kernel.launches,
-        stages=kernel.dispatch.stages,
+        stages=kernel.dispatch.launch.kernel.stages,
         is_chain=any(isinstance(site.node.op, Reduction) for site in between),
     )
 

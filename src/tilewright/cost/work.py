@@ -12,20 +12,17 @@ from typing import NamedTuple
 
 from tilewright.ir import Op, TensorType
 from tilewright.lower.buffers import Guard, View
+from tilewright.lower.host import Launch
 from tilewright.sym import Int
 
 
 class Dispatch(NamedTuple):
-    name: str
-    summary: str
+    launch: Launch
     blocks: Int
     workspace_bytes: Int
     """Of the temporaries that it reads or writes."""
-    register_bytes: int = 0
+    register_bytes: int
     """Of one block, about."""
-    threads: int = 0
-    stages: int = 1
-    notes: tuple[str, ...] = ()
 
 
 class Load(NamedTuple):

@@ -230,8 +230,7 @@ class WorkWriter:
         self.span = launch.span or self.function.span
         temporaries = {*launch.buffers}.difference(self.types) | self.private
         workspace = sum(x.bytes for x in temporaries if x is not self.status and not x.is_constant)
-        facts = (self.own(blocks), workspace, register_bytes, kernel.threads, kernel.stages)
-        dispatch = Dispatch(launch.name, launch.summary, *facts, kernel.notes)
+        dispatch = Dispatch(launch, self.own(blocks), workspace, register_bytes)
         for buffer in reads:
             self._content(buffer)
         axes: list[MeshAxis] = []
@@ -249,7 +248,7 @@ class WorkWriter:
             self._region(MESH, {"mesh": mesh, "dispatch": dispatch}),
             self.loops([level for level in grid if level not in fixed]),
         ):
-            shared = self.add(BUFFER, (), _bytes(kernel.shared_bytes, Storage.smem), dispatch.name)
+            shared = self.add(BUFFER, (), _bytes(kernel.shared_bytes, Storage.smem), launch.name)
             yield
             self.release(shared)
         self.forget(kernel.written)
