@@ -111,18 +111,23 @@ def _account(root: Path, size: int) -> None:
     _evict(root / f"v{VERSION}", most - slack)
 
 
-def _evict(entries: Path, most_blocks: int) -> None:
-    found = []
-    for folder in entries.glob("[0-9a-f]" * _DIGITS):
-        with contextlib.suppress(OSError):
-            blocks = _blocks(path.stat().st_size for path in folder.iterdir())
-            found.append((folder.stat().st_mtime, blocks, folder))
-    excess = sum(blocks for _, blocks, _ in found) - most_blocks
-    for _, blocks, folder in sorted(found):
+def _entries(root: Path) -> Iterator[tuple[float, int, str]]:
+    """When each was last used, its blocks and its folder. They are too many to hold as paths."""
+    with os.scandir(root) as folders:
+        for folder in folders:
+            with contextlib.suppress(OSError), os.scandir(folder) as files:
+                if re.fullmatch("[0-9a-f]" * _DIGITS, folder.name):
+                    blocks = _blocks(file.stat().st_size for file in files)
+                    yield folder.stat().st_mtime, blocks, folder.path
+
+
+def _evict(root: Path, most_blocks: int) -> None:
+    excess = sum(blocks for _, blocks, _ in _entries(root)) - most_blocks
+    for _, blocks, folder in sorted(_entries(root)) if excess > 0 else ():
         if excess <= 0:
             break
         with contextlib.suppress(OSError):
-            if abs(time.time() - folder.stat().st_mtime) < _SPARED_SECONDS:
+            if abs(time.time() - os.stat(folder).st_mtime) < _SPARED_SECONDS:
                 continue
             shutil.rmtree(folder)
         excess -= blocks
