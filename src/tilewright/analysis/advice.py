@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tilewright.analysis.cost import flops
 from tilewright.analysis.figures import Figures
-from tilewright.analysis.kernels import Kernel
+from tilewright.analysis.kernels import KernelCost
 from tilewright.analysis.nest import copies, number
 from tilewright.analysis.spans import Record, place
 from tilewright.analysis.units import show_bytes, show_time
@@ -89,7 +89,7 @@ def _overflows(figures: Figures) -> Iterator[Advice]:
         )
 
 
-def _limits(figures: Figures, kernel: Kernel) -> Iterator[Advice]:
+def _limits(figures: Figures, kernel: KernelCost) -> Iterator[Advice]:
     target, span = figures.target, kernel.site.node.span
     if kernel.threads > (most := target.get("chip.block_threads")) > 0:
         message = f"a block has {kernel.threads:,} threads; {target.name} allows {most:,}"
@@ -119,7 +119,7 @@ def _bounds(figures: Figures) -> Iterator[Advice]:
             yield Advice("note", "bound", message + ", its most", span)
 
 
-def _filling(figures: Figures, kernel: Kernel) -> Iterator[Advice]:
+def _filling(figures: Figures, kernel: KernelCost) -> Iterator[Advice]:
     target, span = figures.target, kernel.site.node.span
     if not target.is_gpu:
         return

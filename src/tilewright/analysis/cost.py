@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from tilewright import sym
-from tilewright.analysis.nest import Nest, copies
+from tilewright.analysis.nest import ControlNest, copies
 from tilewright.cost.usage import Key
 from tilewright.ir import DType, Node, Storage, TensorType, Work
 from tilewright.ir.work import Precision
@@ -33,7 +33,7 @@ def in_bytes(elements: Int, dtype: DType) -> Int:
     return sym.ceildiv(elements * dtype.bits, 8) if rest else elements * whole
 
 
-def op_cost(node: Node, work: Work, mesh: MeshView, nest: Nest) -> OpCost:
+def op_cost(node: Node, work: Work, mesh: MeshView, nest: ControlNest) -> OpCost:
     cost: Cost = {}
     exact = True
     apart = node.axes | nest.axes

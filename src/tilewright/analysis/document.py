@@ -8,10 +8,10 @@ from tilewright.analysis import records
 from tilewright.analysis.advice import advise, label, peak_tiles
 from tilewright.analysis.cost import bound_unless, flops, in_bytes
 from tilewright.analysis.figures import Figures
-from tilewright.analysis.footprint import Buffer
-from tilewright.analysis.kernels import Kernel, Roofline, whole_ns
+from tilewright.analysis.footprint import BufferReads
+from tilewright.analysis.kernels import KernelCost, Roofline, whole_ns
 from tilewright.analysis.nest import number
-from tilewright.analysis.sites import Site
+from tilewright.analysis.sites import OpSite
 from tilewright.analysis.spans import ONCE, Record, SpanTree, place, tidy
 from tilewright.cost import gpu
 from tilewright.cost.cpu import own_cache_bandwidth
@@ -144,7 +144,7 @@ def _memory(figures: Figures) -> Record:
     }
 
 
-def _buffer(figures: Figures, buffer: Buffer, missed: bool) -> Record:
+def _buffer(figures: Figures, buffer: BufferReads, missed: bool) -> Record:
     fits = not missed and buffer.distinct <= figures.target.get("cache.bytes") * buffer.instances
     return {
         "name": label(buffer.value),
@@ -187,8 +187,8 @@ def _whole_roofline(figures: Figures) -> Record:
     }
 
 
-def _performance(figures: Figures, numbers: Mapping[Kernel, int]) -> Record:
-    by_site: dict[Site | None, int] = {kernel.site: at for kernel, at in numbers.items()}
+def _performance(figures: Figures, numbers: Mapping[KernelCost, int]) -> Record:
+    by_site: dict[OpSite | None, int] = {kernel.site: at for kernel, at in numbers.items()}
     kernels, timings = figures.kernels.values(), figures.timeline.timings
     launches = sum(kernel.launches for kernel in kernels)
     barriers = sum(timings[kernel].barrier_ns * kernel.launches for kernel in kernels)
@@ -206,7 +206,7 @@ def _performance(figures: Figures, numbers: Mapping[Kernel, int]) -> Record:
     }
 
 
-def _kernel(figures: Figures, kernel: Kernel) -> Record:
+def _kernel(figures: Figures, kernel: KernelCost) -> Record:
     """Counts cover all launches; `roofline` and `launch_time_ns` are those of one."""
     target, timing, ns = figures.target, figures.timeline.timings[kernel], figures.time_of(kernel)
     work, traffic = number(flops(kernel.cost)), kernel.distinct_read + kernel.distinct_write

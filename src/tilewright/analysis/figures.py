@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 from tilewright.analysis.cost import Cost, Tally, bound_unless
 from tilewright.analysis.footprint import Footprints
-from tilewright.analysis.kernels import Kernel, Roofline, find_kernels, whole_ns
+from tilewright.analysis.kernels import KernelCost, Roofline, find_kernels, whole_ns
 from tilewright.analysis.lanes import Lanes
 from tilewright.analysis.liveness import Liveness
-from tilewright.analysis.sites import Frame, Site, build_frames
+from tilewright.analysis.sites import CallFrame, OpSite, build_frames
 from tilewright.analysis.timeline import Timeline
 from tilewright.ir import CALL, Function, TensorType
 from tilewright.ir.work import Precision
@@ -38,14 +38,14 @@ class Figures:
         self.frames = [frame for frame in build_frames(function) if frame.repeats != 0]
         self.entry = self.frames[0].body
 
-    def ops(self) -> Iterator[Site]:
+    def ops(self) -> Iterator[OpSite]:
         """The sites that cost something."""
         return (site for frame in self.frames for site in frame.sites if site.price.cost)
 
     @cached_property
-    def tallies(self) -> dict[Frame, Tally]:
+    def tallies(self) -> dict[CallFrame, Tally]:
         """One repeat of each frame, with its callees."""
-        tallies: dict[Frame, Tally] = {}
+        tallies: dict[CallFrame, Tally] = {}
         for frame in reversed(self.frames):
             tally = tallies[frame] = Tally()
             for site in frame.sites:
@@ -60,9 +60,9 @@ class Figures:
         return self.tallies[self.frames[0]].total()
 
     @cached_property
-    def precisions(self) -> dict[Frame, Precision]:
+    def precisions(self) -> dict[CallFrame, Precision]:
         """Of the counts of each frame, with its callees."""
-        found: dict[Frame, Precision] = {}
+        found: dict[CallFrame, Precision] = {}
         for frame in reversed(self.frames):
             callees = (site.inner[0].frame for site in frame.sites if site.node.op is CALL)
             parts = [found[callee] for callee in callees if callee in found]
@@ -93,7 +93,7 @@ class Figures:
         return found
 
     @cached_property
-    def kernels(self) -> dict[Site, Kernel]:
+    def kernels(self) -> dict[OpSite, KernelCost]:
         return find_kernels(self.frames, self.footprints, self.liveness, self.target)
 
     @cached_property
@@ -111,13 +111,13 @@ class Figures:
         waits = any(site.node.op is WAIT for site in self.frames[0].sites)
         return self._timeline(self.lanes.stalls if waits else {})
 
-    def _timeline(self, stalls: Mapping[Site, float]) -> Timeline:
+    def _timeline(self, stalls: Mapping[OpSite, float]) -> Timeline:
         return Timeline(self.entry, self.kernels, self.target, stalls)
 
     @property
     def predicted_ns(self) -> int:
         return whole_ns(max(self.timeline.root.span, self.roofline.ideal_ns))
 
-    def time_of(self, kernel: Kernel) -> float:
+    def time_of(self, kernel: KernelCost) -> float:
         """Over all its launches."""
         return self.timeline.timings[kernel].ns * kernel.launches

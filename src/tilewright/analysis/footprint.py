@@ -14,9 +14,9 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from tilewright import sym
-from tilewright.analysis.nest import Nest, coordinates, number
+from tilewright.analysis.nest import ControlNest, coordinates, number
 from tilewright.analysis.overlap import Box, are_disjoint
-from tilewright.analysis.sites import Body, Site
+from tilewright.analysis.sites import OpSite, SiteBody
 from tilewright.ir import BRANCH, CALL, LOOP, Storage, TensorType, Value
 from tilewright.ir.work import Precision
 from tilewright.layout import MeshAxis, varying_axes
@@ -28,7 +28,7 @@ _MOST_CLIPS = 4
 """Past this depth of `min` and `max`, the sum of a window's sizes takes too long to find."""
 
 
-class Buffer(NamedTuple):
+class BufferReads(NamedTuple):
     """The reads of one value in the program's text, over all the times that it is made."""
 
     value: Value
@@ -37,7 +37,7 @@ class Buffer(NamedTuple):
     instances: float
     axes: frozenset[MeshAxis]
     """The mesh axes whose units read different parts."""
-    reader: Site
+    reader: OpSite
     """The op that reads the most."""
     exact: bool
     """If not, `distinct` is an upper bound."""
@@ -56,7 +56,7 @@ class _Window(NamedTuple):
 
 @dataclass
 class _Reads:
-    reader: Site
+    reader: OpSite
     most: int
     traffic: int
     axes: frozenset[MeshAxis]
@@ -70,14 +70,14 @@ _Pending = dict[Value, _Reads]
 
 
 class Footprints:
-    def __init__(self, entry: Body) -> None:
-        self.buffers: list[Buffer] = []
-        self.by_kernel: dict[Site, list[Buffer]] = {}
-        self._callees: dict[Body, _Pending] = {}
+    def __init__(self, entry: SiteBody) -> None:
+        self.buffers: list[BufferReads] = []
+        self.by_kernel: dict[OpSite, list[BufferReads]] = {}
+        self._callees: dict[SiteBody, _Pending] = {}
         for value, reads in self._body(entry).items():
             self.buffers.append(_settle(value, reads, entry))
 
-    def _body(self, body: Body) -> _Pending:
+    def _body(self, body: SiteBody) -> _Pending:
         """The reads of its parameters, and of the outer values that it captures."""
         pending: _Pending = {}
         for site in reversed(body.sites) if body.runs else ():
@@ -92,14 +92,14 @@ class Footprints:
                 _merge(pending, value, reads)
         return pending
 
-    def _close(self, values: Iterable[Value], pending: _Pending, body: Body) -> None:
+    def _close(self, values: Iterable[Value], pending: _Pending, body: SiteBody) -> None:
         for value in values:
             if reads := pending.pop(value, None):
                 self.buffers.append(buffer := _settle(value, reads, body))
                 if body.kernel:
                     self.by_kernel.setdefault(body.kernel, []).append(buffer)
 
-    def _inside(self, site: Site) -> _Pending:
+    def _inside(self, site: OpSite) -> _Pending:
         node, found = site.node, _Pending()
         for body in site.inner:
             if node.op is CALL:
@@ -127,7 +127,7 @@ class Footprints:
         return found
 
 
-def _own(site: Site) -> _Pending:
+def _own(site: OpSite) -> _Pending:
     found: _Pending = {}
     reads = zip(site.read_operands, site.work.reads, site.price.reads, strict=True)
     for at, (value, type, amount) in enumerate(reads):
@@ -144,7 +144,7 @@ def _own(site: Site) -> _Pending:
     return found
 
 
-def _bits(type: TensorType, nest: Nest) -> Int:
+def _bits(type: TensorType, nest: ControlNest) -> Int:
     return nest.bound(type.elements) * type.dtype.bits
 
 
@@ -159,7 +159,7 @@ def _merge(pending: _Pending, value: Value, reads: _Reads) -> None:
         known.windows.update(reads.windows)
 
 
-def _through_view(site: Site, reads: _Reads) -> _Reads:
+def _through_view(site: OpSite, reads: _Reads) -> _Reads:
     node, nest = site.node, site.body.nest
     if not node.op.is_view:
         return reads
@@ -181,7 +181,7 @@ def _add_exactly(windows: Collection[_Window]) -> bool:
     return all(w.exact for w in windows) and are_disjoint([window.box for window in windows])
 
 
-def _over_loop(window: _Window, nest: Nest) -> _Window:
+def _over_loop(window: _Window, nest: ControlNest) -> _Window:
     loop = nest.ranges[-1]
     if not window.wanders and loop.var not in window.follows:
         return window
@@ -205,7 +205,7 @@ def _if(windows: dict[Hashable, _Window], holds: Int) -> dict[Hashable, _Window]
     }
 
 
-def _settle(value: Value, reads: _Reads, body: Body) -> Buffer:
+def _settle(value: Value, reads: _Reads, body: SiteBody) -> BufferReads:
     nest, type = body.nest, value.type
     own = type.varies | nest.axes
     bits: Int = 0
@@ -221,7 +221,7 @@ def _settle(value: Value, reads: _Reads, body: Body) -> Buffer:
     repeats = number(body.frame.repeats)
     bits, exact = nest.total(bits, own)
     distinct = -(-number(bits) // 8)
-    return Buffer(
+    return BufferReads(
         value,
         reads.traffic * repeats,
         min(distinct, reads.traffic) * repeats,

@@ -13,10 +13,10 @@ from typing import NamedTuple
 
 from tilewright import sym
 from tilewright.analysis.cost import in_bytes
-from tilewright.analysis.footprint import Buffer, Footprints
+from tilewright.analysis.footprint import BufferReads, Footprints
 from tilewright.analysis.liveness import Liveness
 from tilewright.analysis.nest import copies, number
-from tilewright.analysis.sites import Frame, Site
+from tilewright.analysis.sites import CallFrame, OpSite
 from tilewright.cost import cpu
 from tilewright.cost.rates import NS
 from tilewright.cost.usage import GMEM_READ, MOVES, Distinct, Key, Usage
@@ -50,14 +50,14 @@ def whole_ns(ns: float) -> int:
 
 
 @dataclass(eq=False)
-class Kernel:
+class KernelCost:
     """Counts are totals over all launches and devices."""
 
-    site: Site
+    site: OpSite
     launches: float
-    sites: list[Site] = field(default_factory=list)
+    sites: list[OpSite] = field(default_factory=list)
     cost: dict[Key, int] = field(default_factory=dict)
-    buffers: list[Buffer] = field(default_factory=list)
+    buffers: list[BufferReads] = field(default_factory=list)
     distinct_read: int = 0
     distinct_write: int = 0
     devices: int = 1
@@ -89,7 +89,7 @@ class Kernel:
         held = self.peaks | ({"rmem": self.dispatch.register_bytes} if self.dispatch else {})
         return Usage(blocks=self.blocks, threads=self.threads, held=held)
 
-    def cached(self, target: Target) -> set[Buffer]:
+    def cached(self, target: Target) -> set[BufferReads]:
         """The buffers whose re-reads hit the last-level cache: the smallest, while they fit."""
         room, kept = target.get("cache.bytes"), set()
         reread = [buffer for buffer in self.buffers if buffer.traffic > buffer.distinct]
@@ -99,16 +99,16 @@ class Kernel:
                 kept.add(buffer)
         return kept
 
-    def _bytes_at_once(self, buffer: Buffer) -> float:
+    def _bytes_at_once(self, buffer: BufferReads) -> float:
         return self.on_devices(buffer) / (buffer.instances * self.devices or 1)
 
-    def on_devices(self, buffer: Buffer) -> int:
+    def on_devices(self, buffer: BufferReads) -> int:
         """Its distinct bytes, counted again on each device that holds a copy."""
         axes = buffer.reader.body.mesh.axes if self.devices > 1 else ()
         holders = [number(a.size) for a in axes if a.level == "gpu" and a not in buffer.axes]
         return min(buffer.traffic, buffer.distinct * math.prod(holders))
 
-    def fetched(self, target: Target) -> dict[Buffer, float]:
+    def fetched(self, target: Target) -> dict[BufferReads, float]:
         """The bytes of each buffer that come from device memory. One that the cache cannot keep
         is still shared by the blocks that read it at the same time."""
         cached, together = self.cached(target), min(self.blocks, target.units)
@@ -122,14 +122,14 @@ class Kernel:
 
 
 def find_kernels(
-    frames: Iterable[Frame], footprints: Footprints, liveness: Liveness, target: Target
-) -> dict[Site, Kernel]:
-    kernels: dict[Site, Kernel] = {}
+    frames: Iterable[CallFrame], footprints: Footprints, liveness: Liveness, target: Target
+) -> dict[OpSite, KernelCost]:
+    kernels: dict[OpSite, KernelCost] = {}
     for frame in frames:
         for site in frame.sites:
             if site.kernel and site.executions:
                 if site.kernel not in kernels:
-                    kernels[site.kernel] = Kernel(site.kernel, site.kernel.executions)
+                    kernels[site.kernel] = KernelCost(site.kernel, site.kernel.executions)
                 _include(kernels[site.kernel], site, target)
     for site, kernel in kernels.items():
         kernel.buffers = footprints.by_kernel.get(site, [])
@@ -153,7 +153,7 @@ def find_kernels(
     return kernels
 
 
-def _settle_in_caches(kernels: Collection[Kernel], liveness: Liveness, target: Target) -> None:
+def _settle_in_caches(kernels: Collection[KernelCost], liveness: Liveness, target: Target) -> None:
     """On a CPU, bytes move at the rate of the cache that holds them."""
     first_reads = [
         min(k.distinct_read, _parameter_reads(k.buffers, number(k.site.body.frame.repeats)))
@@ -169,7 +169,7 @@ def _settle_in_caches(kernels: Collection[Kernel], liveness: Liveness, target: T
         kernel.roofline = kernel.roofline._replace(memory_ns=memory_ns)
 
 
-def _parameter_reads(buffers: Iterable[Buffer], calls: float) -> float:
+def _parameter_reads(buffers: Iterable[BufferReads], calls: float) -> float:
     """The bytes of a function's parameters that are read for the first time in one of its calls."""
     total = 0.0
     for buffer in buffers:
@@ -182,7 +182,7 @@ def _parameter_reads(buffers: Iterable[Buffer], calls: float) -> float:
     return total
 
 
-def _include(kernel: Kernel, site: Site, target: Target) -> None:
+def _include(kernel: KernelCost, site: OpSite, target: Target) -> None:
     mesh, repeats = site.body.mesh, number(site.body.frame.repeats)
     kernel.sites.append(site)
     for key, amount in site.price.cost.items():

@@ -11,7 +11,7 @@ from collections import defaultdict
 from typing import Any, NamedTuple
 
 from tilewright import sym
-from tilewright.analysis.sites import Body, Site
+from tilewright.analysis.sites import OpSite, SiteBody
 from tilewright.analysis.timeline import Timeline
 from tilewright.ir import BRANCH, LOOP, Value, trip_count
 from tilewright.ops.collectives import START, WAIT, communicates
@@ -23,20 +23,20 @@ _MOST_INTERVALS = 200
 
 class Interval(NamedTuple):
     lane: str
-    site: Site
+    site: OpSite
     start_ns: float
     end_ns: float
 
 
 class Lanes:
-    def __init__(self, entry: Body, timeline: Timeline) -> None:
+    def __init__(self, entry: SiteBody, timeline: Timeline) -> None:
         self._times = {x.site: x.ns for plan in timeline.plans.values() for x in plan.steps}
         self._indices: dict[Var, Any] = {}
         self._homes: dict[Value, Value] = {}
         """The value whose memory each has taken over."""
         self._ready: dict[Value, float] = {}
         self._now = self._link_free = 0.0
-        self.busy: dict[Site, float] = defaultdict(float)
+        self.busy: dict[OpSite, float] = defaultdict(float)
         """The time of each start and of each wait, over all its runs."""
         self.intervals: list[Interval] = []
         self._body(entry)
@@ -44,7 +44,7 @@ class Lanes:
             x: ns / x.executions for x, ns in self.busy.items() if ns and x.node.op is WAIT
         }
 
-    def _body(self, body: Body) -> None:
+    def _body(self, body: SiteBody) -> None:
         for site in body.sites:
             node, ns = site.node, self._times.get(site, 0.0)
             homes = [self._homes.get(value, value) for value in node.operands]
@@ -67,15 +67,15 @@ class Lanes:
                 is_else = node.op is BRANCH and not self._number(site, node.attrs["condition"])
                 self._body(site.inner[is_else])
 
-    def _number(self, site: Site, value: Int) -> int:
+    def _number(self, site: OpSite, value: Int) -> int:
         return sym.evaluate(site.body.nest.bound(value), self._indices)
 
-    def _occupy(self, lane: str, site: Site, start: float, ns: float) -> float:
+    def _occupy(self, lane: str, site: OpSite, start: float, ns: float) -> float:
         if ns and len(self.intervals) < _MOST_INTERVALS:
             self.intervals.append(Interval(lane, site, start, start + ns))
         return start + ns
 
-    def _loop(self, site: Site) -> None:
+    def _loop(self, site: OpSite) -> None:
         """Past its first trips, each takes as long as the last of those."""
         var, start, stop, step = (site.node.attrs[key] for key in ("var", "start", "stop", "step"))
         trips = self._number(site, trip_count(start, stop, step))

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from tilewright import sym
 from tilewright.analysis.cost import in_bytes
 from tilewright.analysis.nest import copies, number
-from tilewright.analysis.sites import Body, Site
+from tilewright.analysis.sites import OpSite, SiteBody
 from tilewright.cost.usage import Key
 from tilewright.errors import Span
 from tilewright.ir import CALL, MESH, Storage, TensorType, Value
@@ -40,7 +40,7 @@ def held_bytes(type: TensorType, mesh: MeshView) -> int:
     return number(in_bytes(sym.product(shape) * several, type.dtype))
 
 
-def _gathers(site: Site) -> bool:
+def _gathers(site: OpSite) -> bool:
     """Whether each device is sent more of a tensor than it held."""
     node, mesh = site.node, site.body.mesh
     return Key("sent", "gpu") in site.price.cost and (
@@ -49,7 +49,7 @@ def _gathers(site: Site) -> bool:
 
 
 @dataclass(eq=False, slots=True)
-class Tile:
+class LiveValue:
     value: Value
     span: Span | None
     bytes: int
@@ -64,34 +64,34 @@ class Tile:
 class Peak(NamedTuple):
     bytes: int
     moment: int = 0
-    site: Site | None = None
-    inner: Scope | None = None
+    site: OpSite | None = None
+    inner: Lifetimes | None = None
 
 
 class Liveness:
-    def __init__(self, entry: Body, stored: Sequence[TensorType]) -> None:
+    def __init__(self, entry: SiteBody, stored: Sequence[TensorType]) -> None:
         self.stored = stored
         """The types of the entry's parameters, as the devices hold them."""
-        self.scopes: dict[Body, Scope] = {}
-        self.live: dict[Site, Bytes] = {}
+        self.scopes: dict[SiteBody, Lifetimes] = {}
+        self.live: dict[OpSite, Bytes] = {}
         """While an op runs, or beside the regions of any other node; within its own scope."""
-        self.mesh_peaks: dict[Site, Bytes] = {}
-        self.entry = Scope(self, entry, entry.frame.function.span, "entry")
+        self.mesh_peaks: dict[OpSite, Bytes] = {}
+        self.entry = Lifetimes(self, entry, entry.frame.function.span, "entry")
 
-    def scope(self, body: Body, site: Site) -> Scope:
+    def scope(self, body: SiteBody, site: OpSite) -> Lifetimes:
         if body not in self.scopes:
             role = "callee" if site.node.op is CALL else "carrier"
-            self.scopes[body] = Scope(self, body, site.node.span, role)
+            self.scopes[body] = Lifetimes(self, body, site.node.span, role)
         return self.scopes[body]
 
 
-class Scope:
+class Lifetimes:
     """The memory of a function, or of a region of a loop or a branch, with the meshes in it."""
 
-    def __init__(self, liveness: Liveness, body: Body, span: Span | None, role: str) -> None:
+    def __init__(self, liveness: Liveness, body: SiteBody, span: Span | None, role: str) -> None:
         self.liveness = liveness
-        self.tiles: list[Tile] = []
-        self.homes: dict[Value, Tile] = {}
+        self.tiles: list[LiveValue] = []
+        self.homes: dict[Value, LiveValue] = {}
         self.now: Bytes = {}
         self.high: Bytes = {}
         self.peaks: dict[str, Peak] = {}
@@ -99,7 +99,7 @@ class Scope:
         region = body.region
         for at, param in enumerate(region.params):
             if role == "callee":
-                tile = Tile(param, span, 0, 0, holds=1, param=at)
+                tile = LiveValue(param, span, 0, 0, holds=1, param=at)
             else:
                 place = body.frame.function.params[at].span if role == "entry" else None
                 type = liveness.stored[at] if role == "entry" else param.type
@@ -112,7 +112,7 @@ class Scope:
         self.run(body)
         self.results = [self.homes.get(value) for value in region.results]
 
-    def run(self, body: Body) -> None:
+    def run(self, body: SiteBody) -> None:
         for site in body.sites:
             if site.node.op is MESH:
                 self.mesh(site)
@@ -124,7 +124,7 @@ class Scope:
                 self.op(site)
             self.free_unused(site.node.results)
 
-    def op(self, site: Site) -> None:
+    def op(self, site: OpSite) -> None:
         node = site.node
         first = self.homes.get(node.operands[0]) if node.operands else None
         for result in node.results:
@@ -138,7 +138,7 @@ class Scope:
         self.note(site)
         self.release(node.operands)
 
-    def mesh(self, site: Site) -> None:
+    def mesh(self, site: OpSite) -> None:
         (body,), node = site.inner, site.node
         outer, self.high = self.high, dict(self.now)
         for value in node.captures:
@@ -151,7 +151,7 @@ class Scope:
         inner = self.liveness.mesh_peaks[site] = self.high
         self.high = {name: max(outer.get(name, 0), inner.get(name, 0)) for name in outer | inner}
 
-    def carrier(self, site: Site) -> None:
+    def carrier(self, site: OpSite) -> None:
         node = site.node
         self.release(node.operands)
         self.note(site, [self.liveness.scope(body, site) for body in site.inner if body.runs])
@@ -161,11 +161,11 @@ class Scope:
             self.bind(result, self.allocate(result, node.span, size), site.body)
         self.note(site, record=False)
 
-    def call(self, site: Site) -> None:
+    def call(self, site: OpSite) -> None:
         node = site.node
         callee = self.liveness.scope(site.inner[0], site)
         self.note(site, [callee])
-        returned: dict[Tile, Tile | None] = {}
+        returned: dict[LiveValue, LiveValue | None] = {}
         for result, theirs in zip(node.results, callee.results, strict=True):
             if theirs and theirs not in returned:
                 returned[theirs] = (
@@ -176,14 +176,14 @@ class Scope:
             self.bind(result, theirs and returned[theirs], site.body)
         self.release(node.operands)
 
-    def allocate(self, value: Value, span: Span | None, size: int) -> Tile:
-        self.tiles.append(tile := Tile(value, span, size, self.moment))
+    def allocate(self, value: Value, span: Span | None, size: int) -> LiveValue:
+        self.tiles.append(tile := LiveValue(value, span, size, self.moment))
         if size:
             storage = value.type.storage.value
             self.now[storage] = self.now.get(storage, 0) + size
         return tile
 
-    def bind(self, value: Value, tile: Tile | None, body: Body) -> None:
+    def bind(self, value: Value, tile: LiveValue | None, body: SiteBody) -> None:
         if tile:
             self.homes[value] = tile
             tile.holds += body.region.use_counts.get(value, 0)
@@ -201,7 +201,9 @@ class Scope:
                 tile.died = self.moment
                 self.now[tile.value.type.storage.value] -= tile.bytes
 
-    def note(self, site: Site | None, inner: Iterable[Scope] = (), record: bool = True) -> None:
+    def note(
+        self, site: OpSite | None, inner: Iterable[Lifetimes] = (), record: bool = True
+    ) -> None:
         """Looks for a new peak, and moves on to the next moment."""
         if site and record:
             self.liveness.live[site] = dict(self.now)
@@ -213,14 +215,14 @@ class Scope:
                     self.peaks[storage] = Peak(size, self.moment, site, scope)
         self.moment += 1
 
-    def at_peak(self, storage: str) -> Iterator[tuple[Scope, Peak]]:
+    def at_peak(self, storage: str) -> Iterator[tuple[Lifetimes, Peak]]:
         """This scope and those inside it that are open at its peak."""
-        scope: Scope | None = self
+        scope: Lifetimes | None = self
         while scope:
             yield scope, scope.peaks[storage]
             scope = scope.peaks[storage].inner
 
-    def peak_tiles(self, storage: str) -> list[Tile]:
+    def peak_tiles(self, storage: str) -> list[LiveValue]:
         """The tiles that are live at the peak, largest first."""
         tiles = [
             tile

@@ -15,7 +15,7 @@ from tilewright.sym.sums import Range, Total, total
 Axes = frozenset[MeshAxis]
 
 
-class Nest(NamedTuple):
+class ControlNest(NamedTuple):
     """The loops and conditions around a node. What depends on data is replaced by a bound."""
 
     ranges: tuple[Range, ...] = ()
@@ -40,7 +40,7 @@ class Nest(NamedTuple):
         unknown = self.unknown(value.vars)
         return value if value.vars.isdisjoint(unknown) else _relaxed(value, unknown)
 
-    def loop(self, node: Node) -> Nest:
+    def loop(self, node: Node) -> ControlNest:
         loop = Range(*(node.attrs[key] for key in Range._fields))
         axes = self.axes | varying_axes(loop[1:])
         unknown = self.unknown(loop.uses)
@@ -54,7 +54,7 @@ class Nest(NamedTuple):
             trips = _relaxed(loop.trips, unknown)
             opaque |= {loop.var}
             loop = Range(Var(loop.var.name, 0, trips - 1, VarKind.LOOP), 0, trips)
-        return Nest((*self.ranges, loop), self.guard, axes, opaque, exact=False)
+        return ControlNest((*self.ranges, loop), self.guard, axes, opaque, exact=False)
 
     @property
     def clipped_depth(self) -> int:
@@ -65,7 +65,7 @@ class Nest(NamedTuple):
             depths[loop.var] = is_clipped + max((depths.get(v, 0) for v in loop.uses), default=0)
         return max(depths.values(), default=0)
 
-    def when(self, condition: Int) -> Nest:
+    def when(self, condition: Int) -> ControlNest:
         holds = self.bound(condition)
         return self._replace(
             guard=self.guard * holds,
@@ -85,12 +85,12 @@ class Nest(NamedTuple):
         units = number(sym.product(axis.size for axis in self.axes))
         return number(self.total(1).value) / units if units else 0.0
 
-    def seen_by(self, variables: Iterable[Var]) -> tuple[Nest, Total]:
+    def seen_by(self, variables: Iterable[Var]) -> tuple[ControlNest, Total]:
         """The nest as a callee that uses only `variables` sees it, and how often that repeats."""
         used = _with_bounds(variables)
         kept = tuple(loop for loop in self.ranges if loop.var in used)
         times, exact = total(self.guard, tuple(loop for loop in self.ranges if loop not in kept))
-        inner = Nest(kept, 1, self.axes, self.opaque & used)
+        inner = ControlNest(kept, 1, self.axes, self.opaque & used)
         if not sym.is_static(times):
             inner, times = inner._replace(guard=times), 1
         return inner, Total(times, exact and self.exact)

@@ -10,7 +10,7 @@ from __future__ import annotations
 import math
 from dataclasses import dataclass, field
 
-from tilewright.analysis.sites import Site
+from tilewright.analysis.sites import OpSite
 from tilewright.ir import MESH, READ_INDEX, Value
 from tilewright.ops.collectives import START
 from tilewright.sym import Var
@@ -19,7 +19,7 @@ LANES = ("copy", "compute", "link")
 
 
 @dataclass(eq=False)
-class Part:
+class Subplan:
     """A region inside a step. A trip takes `plan.span * scale`; the next starts `stride` later."""
 
     plan: Plan
@@ -30,14 +30,14 @@ class Part:
 
 
 @dataclass(eq=False)
-class Step:
+class PlanStep:
     kind: str
-    site: Site
+    site: OpSite
     ns: float
     """For the mean trip: from its start until its results are ready."""
     busy: dict[str, float]
     """The time for which it uses each lane."""
-    parts: tuple[Part, ...] = ()
+    parts: tuple[Subplan, ...] = ()
     trips: float = 1.0
     stride: float = 0.0
     loads: bool = False
@@ -58,7 +58,7 @@ class Step:
 
 @dataclass(eq=False)
 class Plan:
-    steps: list[Step] = field(default_factory=list)
+    steps: list[PlanStep] = field(default_factory=list)
     span: float = 0.0
     busy: dict[str, float] = field(default_factory=lambda: dict.fromkeys(LANES, 0.0))
     waits_for_carry: bool = False
@@ -66,16 +66,16 @@ class Plan:
     critical_ns: float = 0.0
 
 
-_Ready = tuple[float, Step | None]
+_Ready = tuple[float, PlanStep | None]
 
 
-def arrange(params: tuple[Value, ...], items: list[tuple[Site, Step | None]]) -> Plan:
+def arrange(params: tuple[Value, ...], items: list[tuple[OpSite, PlanStep | None]]) -> Plan:
     """`items` are in program order. A site with no step takes no time."""
     plan = Plan()
     ready: dict[Value | Var, _Ready] = {}
     carried: set[Value | Var] = set(params)
     free: dict[tuple[str, int, float], _Ready] = {}
-    cause: dict[Step, _Ready] = {}
+    cause: dict[PlanStep, _Ready] = {}
     for site, step in items:
         node = site.node
         inputs = (*node.inputs, *node.variables)
@@ -117,7 +117,7 @@ def _time(ready: _Ready) -> float:
     return ready[0]
 
 
-def _units(site: Site) -> tuple[int, float]:
+def _units(site: OpSite) -> tuple[int, float]:
     """The first and last block that a site runs on. Meshes of other blocks may run beside it."""
     if site.node.op is not MESH or site.body.kernel is None:
         return 0, math.inf

@@ -12,7 +12,7 @@ from tilewright import sym
 from tilewright.analysis.advice import label
 from tilewright.analysis.cost import Cost, Tally, flops
 from tilewright.analysis.figures import Figures
-from tilewright.analysis.sites import Frame, Site
+from tilewright.analysis.sites import CallFrame, OpSite
 from tilewright.analysis.spans import Record, place, tidy
 from tilewright.cost.usage import GMEM_READ, GMEM_WRITE, MOVES, Key
 from tilewright.errors import Span
@@ -99,7 +99,7 @@ def functions(
 ) -> list[Record]:
     """Each function of the source, the entry first. Its figures cover all its calls and callees."""
     levels = [topology.level for topology in figures.function.topologies]
-    groups: dict[tuple[str, Span | None], list[Frame]] = {}
+    groups: dict[tuple[str, Span | None], list[CallFrame]] = {}
     for frame in figures.frames:
         groups.setdefault((frame.function.name, frame.function.span), []).append(frame)
     records = []
@@ -120,13 +120,13 @@ def functions(
     return records
 
 
-def _call_count(frame: Frame) -> Int:
+def _call_count(frame: CallFrame) -> Int:
     """Units that make a call together count as one."""
     return frame.repeats * frame.body.nest.total(1).value
 
 
-def _ops(frames: list[Frame], operands: bool, intervals: Mapping[Node, Record]) -> list[Record]:
-    by_node: dict[Node, list[Site]] = {}
+def _ops(frames: list[CallFrame], operands: bool, intervals: Mapping[Node, Record]) -> list[Record]:
+    by_node: dict[Node, list[OpSite]] = {}
     for frame in frames:
         for site in frame.sites:
             if site.price.cost:
@@ -144,7 +144,7 @@ def _ops(frames: list[Frame], operands: bool, intervals: Mapping[Node, Record]) 
     return records
 
 
-def _operands(sites: list[Site]) -> list[Record]:
+def _operands(sites: list[OpSite]) -> list[Record]:
     first = sites[0]
     names = [label(value) if value else "" for value in first.read_operands]
     names += [label(first.node.results[0])] * len(first.work.writes)
@@ -161,7 +161,7 @@ def _operands(sites: list[Site]) -> list[Record]:
     ]
 
 
-def _add(cost: Cost, site: Site) -> None:
+def _add(cost: Cost, site: OpSite) -> None:
     for key, amount in site.price.cost.items():
         cost[key] = cost.get(key, 0) + amount * site.body.frame.repeats
 
@@ -169,7 +169,7 @@ def _add(cost: Cost, site: Site) -> None:
 def lines(figures: Figures) -> list[Record]:
     """Each line's own ops, apart from what it calls or encloses. So the lines add up."""
     times = {} if figures.function.dims else figures.timeline.own_ns
-    by_line: dict[tuple[str, int], list[Site]] = {}
+    by_line: dict[tuple[str, int], list[OpSite]] = {}
     for site in dict.fromkeys((*figures.ops(), *times)):
         by_line.setdefault((site.node.span or Span("", 0))[:2], []).append(site)
     records = []

@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 
 from tilewright import sym
 from tilewright.analysis.cost import OpCost, bound_unless, op_cost
-from tilewright.analysis.nest import Nest, number
+from tilewright.analysis.nest import ControlNest, number
 from tilewright.cost.usage import MOVES
 from tilewright.errors import ProgramError
 from tilewright.ir import BRANCH, CALL, LOOP, MESH, Function, Node, Region, Value, Work, trip_count
@@ -29,24 +29,24 @@ _NO_WORK, _NO_COST = Work(), OpCost({})
 
 
 @dataclass(eq=False)
-class Frame:
+class CallFrame:
     """A function in one context. The costs of its sites are those of one repeat."""
 
     function: Function
     repeats: Int = 0
     exact: bool = True
-    sites: list[Site] = field(default_factory=list)
-    body: Body = field(init=False)
+    sites: list[OpSite] = field(default_factory=list)
+    body: SiteBody = field(init=False)
 
 
 @dataclass(eq=False)
-class Body:
+class SiteBody:
     region: Region
-    nest: Nest
+    nest: ControlNest
     mesh: MeshView
-    frame: Frame
-    kernel: Site | None
-    sites: list[Site] = field(default_factory=list)
+    frame: CallFrame
+    kernel: OpSite | None
+    sites: list[OpSite] = field(default_factory=list)
     height: int = 1
     most_runs: int = 1
     """A bound on how often one run of it runs any op inside."""
@@ -57,17 +57,17 @@ class Body:
 
 
 @dataclass(eq=False, slots=True)
-class Site:
+class OpSite:
     node: Node
-    body: Body
+    body: SiteBody
     work: Work = _NO_WORK
     price: OpCost = _NO_COST
-    inner: tuple[Body, ...] = ()
+    inner: tuple[SiteBody, ...] = ()
     """Its regions, or its callee's body."""
     calls: Int = 1
     """The repeats of the callee's frame for each repeat of this one."""
     calls_exact: bool = True
-    kernel: Site | None = None
+    kernel: OpSite | None = None
     """The site that launches the kernel that runs it: a mesh around it, or itself."""
 
     @property
@@ -114,10 +114,10 @@ class Site:
         return f"for {node.attrs['var'].name}" if node.op is LOOP else node.op.name
 
 
-def build_frames(function: Function) -> list[Frame]:
+def build_frames(function: Function) -> list[CallFrame]:
     """Every frame, callers before their callees. The first is the entry's."""
     walk = _Walk()
-    entry = walk.frame(function, Nest(), MeshView(), None, 0)
+    entry = walk.frame(function, ControlNest(), MeshView(), None, 0)
     entry.repeats = 1
     frames = walk.finished[::-1]
     for frame in frames:
@@ -131,7 +131,7 @@ def build_frames(function: Function) -> list[Frame]:
     return frames
 
 
-def _price(site: Site) -> None:
+def _price(site: OpSite) -> None:
     site.work = site.node.attrs.get("work") or site.node.op.work(site.node)
     site.price = op_cost(site.node, site.work, site.body.mesh, site.body.nest)
     if site.kernel is None and _needs_launch(site):
@@ -142,24 +142,29 @@ class _Walk:
     """Lays the sites out and prices none, so that a program past the limits is refused at once."""
 
     def __init__(self) -> None:
-        self.frames: dict[tuple[object, ...], Frame] = {}
-        self.finished: list[Frame] = []
+        self.frames: dict[tuple[object, ...], CallFrame] = {}
+        self.finished: list[CallFrame] = []
         self.variables: dict[Function, frozenset[Var]] = {}
         self.count = 0
 
     def frame(
-        self, function: Function, nest: Nest, mesh: MeshView, kernel: Site | None, depth: int
-    ) -> Frame:
+        self,
+        function: Function,
+        nest: ControlNest,
+        mesh: MeshView,
+        kernel: OpSite | None,
+        depth: int,
+    ) -> CallFrame:
         key = (function, nest, mesh, kernel)
         if key not in self.frames:
-            frame = self.frames[key] = Frame(function)
-            frame.body = self.fill(Body(function.body, nest, mesh, frame, kernel), depth)
+            frame = self.frames[key] = CallFrame(function)
+            frame.body = self.fill(SiteBody(function.body, nest, mesh, frame, kernel), depth)
             self.finished.append(frame)
         return self.frames[key]
 
-    def fill(self, body: Body, depth: int) -> Body:
+    def fill(self, body: SiteBody, depth: int) -> SiteBody:
         for node in body.region.nodes:
-            site = Site(node, body, kernel=body.kernel)
+            site = OpSite(node, body, kernel=body.kernel)
             body.sites.append(site)
             body.frame.sites.append(site)
             self.count += 1
@@ -171,7 +176,7 @@ class _Walk:
                 body.most_runs = max(body.most_runs, _checked_runs(site))
         return body
 
-    def inner(self, site: Site, depth: int) -> tuple[Body, ...]:
+    def inner(self, site: OpSite, depth: int) -> tuple[SiteBody, ...]:
         node, outer = site.node, site.body
         nests, mesh = [outer.nest], outer.mesh
         if node.op is CALL:
@@ -191,7 +196,7 @@ class _Walk:
                 site.kernel = site
         bodies = []
         for region, nest in zip(node.regions, nests, strict=False):
-            bodies.append(self.fill(Body(region, nest, mesh, outer.frame, site.kernel), depth))
+            bodies.append(self.fill(SiteBody(region, nest, mesh, outer.frame, site.kernel), depth))
         return tuple(bodies)
 
     def uses(self, function: Function, depth: int) -> frozenset[Var]:
@@ -207,7 +212,7 @@ class _Walk:
         return self.variables[function]
 
 
-def _needs_launch(site: Site) -> bool:
+def _needs_launch(site: OpSite) -> bool:
     """Arithmetic on scalars that live nowhere is left to the host."""
     cost = site.price.cost
     return any(key.kind in MOVES for key in cost) or (
@@ -215,7 +220,7 @@ def _needs_launch(site: Site) -> bool:
     )
 
 
-def _checked_runs(site: Site) -> int:
+def _checked_runs(site: OpSite) -> int:
     node, runs = site.node, max(inner.most_runs for inner in site.inner)
     if node.op is LOOP:
         runs *= sym.upper_bound(trip_count(*(node.attrs[x] for x in ("start", "stop", "step"))))
@@ -230,7 +235,7 @@ def _checked_runs(site: Site) -> int:
     return runs
 
 
-def _check_clipping(loop: Node, nest: Nest) -> None:
+def _check_clipping(loop: Node, nest: ControlNest) -> None:
     if nest.clipped_depth > MAX_CLIPPED:
         raise ProgramError(
             f"more than {MAX_CLIPPED} loops over ragged tiles lie within one another here",

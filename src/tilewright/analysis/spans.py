@@ -9,9 +9,9 @@ from __future__ import annotations
 from typing import Any
 
 from tilewright.analysis.figures import Figures
-from tilewright.analysis.kernels import Kernel
+from tilewright.analysis.kernels import KernelCost
 from tilewright.analysis.liveness import Bytes
-from tilewright.analysis.plan import Plan, Step
+from tilewright.analysis.plan import Plan, PlanStep
 from tilewright.errors import Span
 from tilewright.ir import MESH, Node
 
@@ -31,7 +31,7 @@ def tidy(value: float) -> float:
 
 
 class SpanTree:
-    def __init__(self, figures: Figures, numbers: dict[Kernel, int]) -> None:
+    def __init__(self, figures: Figures, numbers: dict[KernelCost, int]) -> None:
         self._figures = figures
         self._numbers = numbers
         self._shown: set[Plan] = set()
@@ -64,7 +64,9 @@ class SpanTree:
             children.append(self._step(step, start, scale, base, critical and step.share > 0))
         return children
 
-    def _step(self, step: Step, start: float, scale: float, base: Bytes, critical: bool) -> Record:
+    def _step(
+        self, step: PlanStep, start: float, scale: float, base: Bytes, critical: bool
+    ) -> Record:
         site, figures = step.site, self._figures
         source, end = site.node.span, start + step.ns * scale
         outer = inner = _span(step.kind, site.name, source, start, end, critical)

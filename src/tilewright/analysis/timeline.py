@@ -9,11 +9,11 @@ from typing import NamedTuple
 
 from tilewright import sym
 from tilewright.analysis.cost import exchanged_along
-from tilewright.analysis.kernels import Kernel
+from tilewright.analysis.kernels import KernelCost
 from tilewright.analysis.liveness import held_bytes
-from tilewright.analysis.nest import Nest, number
-from tilewright.analysis.plan import Part, Plan, Step, arrange, repeat
-from tilewright.analysis.sites import Body, Site
+from tilewright.analysis.nest import ControlNest, number
+from tilewright.analysis.plan import Plan, PlanStep, Subplan, arrange, repeat
+from tilewright.analysis.sites import OpSite, SiteBody
 from tilewright.analysis.usage import (
     compiled_usage,
     core_ns,
@@ -52,10 +52,10 @@ class Timing(NamedTuple):
 class Timeline:
     def __init__(
         self,
-        entry: Body,
-        kernels: dict[Site, Kernel],
+        entry: SiteBody,
+        kernels: dict[OpSite, KernelCost],
         target: Target,
-        stalls: Mapping[Site, float] = {},
+        stalls: Mapping[OpSite, float] = {},
     ) -> None:
         """`stalls` has the mean time of each wait for a collective."""
         self.stalls = stalls
@@ -64,14 +64,14 @@ class Timeline:
         self.launch_ns = target.get("model.launch_ns") + target.get("model.call_ns") / launches
         """With its share of the call from Python."""
         self.kernels = kernels
-        self.timings: dict[Kernel, Timing] = {}
-        self.plans: dict[Body, Plan] = {}
-        self._steps: dict[Site, Step] = {}
-        self._gmem_rates: dict[Site, float] = {}
+        self.timings: dict[KernelCost, Timing] = {}
+        self.plans: dict[SiteBody, Plan] = {}
+        self._steps: dict[OpSite, PlanStep] = {}
+        self._gmem_rates: dict[OpSite, float] = {}
         self._searches: dict[object, tuple[float, int]] = {}
         self.root = self._plan(entry)
         self.root.critical_ns = self.root.span
-        self.own_ns: dict[Site, float] = {}
+        self.own_ns: dict[OpSite, float] = {}
         """The time on the critical path that each site takes itself, apart from what it holds."""
         for plan in reversed(self.plans.values()):
             for step in plan.steps:
@@ -82,7 +82,7 @@ class Timeline:
                 if own > 1e-9 * step.critical_ns:
                     self.own_ns[step.site] = own
 
-    def _plan(self, body: Body) -> Plan:
+    def _plan(self, body: SiteBody) -> Plan:
         if body not in self.plans:
             items = []
             for site in body.sites if body.runs else ():
@@ -91,9 +91,9 @@ class Timeline:
             self.plans[body] = arrange(body.region.params, items)
         return self.plans[body]
 
-    def _step(self, site: Site) -> Step | None:
+    def _step(self, site: OpSite) -> PlanStep | None:
         if ns := self.stalls.get(site):
-            return Step("op", site, ns, {"compute": ns})
+            return PlanStep("op", site, ns, {"compute": ns})
         if site.kernel is site:
             return self._launch(self.kernels[site]) if site in self.kernels else None
         if site.inner:
@@ -102,12 +102,12 @@ class Timeline:
             self._steps[site] = self._op(site)
         return self._steps.get(site)
 
-    def _control(self, site: Site) -> Step:
-        step = Step(_KINDS.get(site.node.op, "mesh"), site, 0.0, {})
+    def _control(self, site: OpSite) -> PlanStep:
+        step = PlanStep(_KINDS.get(site.node.op, "mesh"), site, 0.0, {})
         for body in site.inner:
             times = body.runs / site.body.runs if site.node.op in (LOOP, BRANCH) else 1.0
             plan = self._plan(body)
-            part = Part(plan, times * plan.span, step.ns, min(1.0, times))
+            part = Subplan(plan, times * plan.span, step.ns, min(1.0, times))
             if site.node.op is LOOP:
                 part.ns, step.stride = repeat(plan, times, self._stages(body, plan))
                 step.trips = times
@@ -118,7 +118,7 @@ class Timeline:
             step.loads |= any(inner.loads for inner in plan.steps)
         return step
 
-    def _stages(self, body: Body, plan: Plan) -> int:
+    def _stages(self, body: SiteBody, plan: Plan) -> int:
         """Loads run ahead by as many trips as there is shared memory for."""
         if body.kernel not in self.kernels or plan.waits_for_carry:
             return 1
@@ -132,7 +132,7 @@ class Timeline:
         room = max(0, capacity - self.kernels[body.kernel].peaks.get("smem", 0))
         return min(_MOST_STAGES, 1 + room // loaded)
 
-    def _launch(self, kernel: Kernel) -> Step:
+    def _launch(self, kernel: KernelCost) -> PlanStep:
         site, target = kernel.site, self.target
         floor = kernel.roofline.ideal_ns / kernel.launches
         if not kernel.is_placed:
@@ -142,7 +142,9 @@ class Timeline:
             ns = max(ns, link) if site.work.transfer else ns + link  # it sends as it reads
             self.timings[kernel] = timing = Timing(max(self.launch_ns + ns, floor), blocks)
             only_sends = site.work.transfer or set(kernel.cost) == {Key("sent", "gpu")}
-            return Step("kernel", site, timing.ns, {"link" if only_sends else "compute": timing.ns})
+            return PlanStep(
+                "kernel", site, timing.ns, {"link" if only_sends else "compute": timing.ns}
+            )
         occupancy = gpu.occupancy(kernel.resources, target)
         self._gmem_rates[site] = self._gmem_rate(kernel, kernel.blocks / occupancy.waves)
         plan = self._plan(site.inner[0])
@@ -164,11 +166,11 @@ class Timeline:
             plan.span,
         )
         stride = ns / occupancy.rounds
-        parts = (Part(plan, ns, launch, stride / plan.span),) if plan.span else ()
+        parts = (Subplan(plan, ns, launch, stride / plan.span),) if plan.span else ()
         busy = {"compute": launch + ns}
-        return Step("kernel", site, launch + ns, busy, parts, occupancy.rounds, stride)
+        return PlanStep("kernel", site, launch + ns, busy, parts, occupancy.rounds, stride)
 
-    def _gmem_rate(self, kernel: Kernel, active: float) -> float:
+    def _gmem_rate(self, kernel: KernelCost, active: float) -> float:
         """The bytes per nanosecond that one unit gets, beside the others."""
         target = self.target
         fetched = sum(kernel.fetched(target).values()) + kernel.distinct_write
@@ -179,7 +181,7 @@ class Timeline:
             rates.gmem_bytes_per_ns(target) / (active * misses) if misses else math.inf,
         )
 
-    def _op(self, site: Site) -> Step:
+    def _op(self, site: OpSite) -> PlanStep:
         """One execution on one block."""
         assert site.kernel is not None
         target, mesh = self.target, site.body.mesh
@@ -188,7 +190,7 @@ class Timeline:
         cost = {key: number(amount) * share for key, amount in site.price.cost.items()}
         if not target.is_gpu:
             ns = core_ns(site, cost, self.kernels[site.kernel], target)
-            return Step("op", site, ns, {"compute": ns})
+            return PlanStep("op", site, ns, {"compute": ns})
         gmem = rates.moved(cost, "gmem")
         exchanged = 2 * cost.get(Key("sent", "cta"), 0)  # written, then read
         busy = max(
@@ -202,9 +204,9 @@ class Timeline:
         loads, sync = GMEM_READ in cost, self._sync_ns(site)
         ns = busy + sync + (target.get("gmem.latency_ns") if loads else 0.0)
         lanes = {"copy": busy} if is_copy else {"compute": busy + sync}
-        return Step("op", site, ns, lanes, loads=loads)
+        return PlanStep("op", site, ns, lanes, loads=loads)
 
-    def _link_ns(self, site: Site, sent: float) -> float:
+    def _link_ns(self, site: OpSite, sent: float) -> float:
         """A collective in which each device sends `sent` bytes."""
         if not sent or not self.target.is_gpu:
             return 0.0
@@ -212,7 +214,7 @@ class Timeline:
         axes, passes = (own.axes, own.passes) if own else exchanged_along(site.node, "gpu")
         return collective_ns(sent, passes, way_between(axes, self.target), self.target)
 
-    def _sync_ns(self, site: Site) -> float:
+    def _sync_ns(self, site: OpSite) -> float:
         """A write of shared memory ends in a barrier. An exchange between blocks costs a launch."""
         cost = site.price.cost
         if Key("sent", "cta") in cost:
@@ -220,9 +222,9 @@ class Timeline:
         shares = Key("write", "smem") in cost or Key("sent", "thread") in cost
         return self.target.get("model.barrier_ns") if shares else 0.0
 
-    def _imbalance(self, kernel: Kernel) -> float:
+    def _imbalance(self, kernel: KernelCost) -> float:
         """Looks at every unit of a small mesh, and at evenly spread ones of a large mesh."""
-        weights: dict[Nest, float] = {}
+        weights: dict[ControlNest, float] = {}
         for site in kernel.sites:
             if step := self._steps.get(site):
                 ns = sum(step.busy.values()) * site.executions
@@ -244,7 +246,7 @@ class Timeline:
         return max(1.0, 1 + (busiest - sum(uneven.values())) / sum(weights.values()))
 
 
-def _fullest(site: Site) -> float:
+def _fullest(site: OpSite) -> float:
     """The fullest block's share of an op over the mean block's, where sizes do not divide."""
     space = main_space(site)
     if space is None:

@@ -7,9 +7,9 @@ from collections import defaultdict
 from collections.abc import Iterable
 
 from tilewright import sym
-from tilewright.analysis.kernels import Kernel
+from tilewright.analysis.kernels import KernelCost
 from tilewright.analysis.nest import number
-from tilewright.analysis.sites import Site
+from tilewright.analysis.sites import OpSite
 from tilewright.cost import cpu, estimate, gpu, rates, tiles
 from tilewright.cost.usage import GMEM_READ, MOVES, VECTOR_FLOP, Amounts, Key, Usage, stretched
 from tilewright.ir import DType, TensorType
@@ -29,7 +29,7 @@ _TRANSPOSING = 2.5
 _MOST_UNPACKED_ROWS = 8
 
 
-def compiled_usage(kernel: Kernel, imbalance: float, target: Target) -> Usage:
+def compiled_usage(kernel: KernelCost, imbalance: float, target: Target) -> Usage:
     """Of a kernel that our compiler made. Its ops overlap, so only their sums count."""
     assert kernel.dispatch
     amounts: dict[Key, float] = defaultdict(float)
@@ -59,7 +59,7 @@ def compiled_usage(kernel: Kernel, imbalance: float, target: Target) -> Usage:
 
 
 def library_launch(
-    kernel: Kernel, target: Target, known: dict[object, tuple[float, int]]
+    kernel: KernelCost, target: Target, known: dict[object, tuple[float, int]]
 ) -> tuple[float, int]:
     """An op outside any mesh is one kernel of a tuned library. Gives its time, and its blocks if it
     is a GPU's matmul. `known` keeps the searches for tiles."""
@@ -83,7 +83,7 @@ def library_launch(
     return estimate(usage, target), 0
 
 
-def core_ns(site: Site, cost: Amounts, kernel: Kernel, target: Target) -> float:
+def core_ns(site: OpSite, cost: Amounts, kernel: KernelCost, target: Target) -> float:
     """One execution of an op of a placed kernel, on one core. What the program keeps in registers
     is fused, and moves nowhere."""
     moved = rates.moved(kernel.cost, "gmem")
@@ -94,13 +94,13 @@ def core_ns(site: Site, cost: Amounts, kernel: Kernel, target: Target) -> float:
     return cpu.serial_ns(_transposing(site, usage), target)
 
 
-def main_space(site: Site) -> TensorType | None:
+def main_space(site: OpSite) -> TensorType | None:
     """The elements that an op's time follows."""
     work = site.work
     return next(iter((*(count.space for count in work.counts), *work.writes, *work.reads)), None)
 
 
-def valid_fraction(site: Site, space: TensorType) -> float:
+def valid_fraction(site: OpSite, space: TensorType) -> float:
     """The mean share of a tile's capacity that is valid."""
     if space.stored_shape == space.extents:
         return 1.0
@@ -113,7 +113,7 @@ def _product_key(cost: Iterable[Key]) -> Key | None:
     return next((key for key in cost if key.place == "matrix"), None)
 
 
-def _on_a_core(site: Site, cost: Amounts, *, is_fused: bool = False) -> Amounts:
+def _on_a_core(site: OpSite, cost: Amounts, *, is_fused: bool = False) -> Amounts:
     """An op's counts, and what a CPU does besides."""
     if not site.work.counts:
         return cost
@@ -138,7 +138,7 @@ def _on_a_core(site: Site, cost: Amounts, *, is_fused: bool = False) -> Amounts:
     return amounts
 
 
-def _transposing(site: Site, usage: Usage) -> Usage:
+def _transposing(site: OpSite, usage: Usage) -> Usage:
     node = site.node
     if isinstance(node.op, Permute) and node.operands[0].type.rank - 1 in node.attrs["dims"][:-1]:
         amounts = {key: amount * _TRANSPOSING for key, amount in usage.amounts.items()}

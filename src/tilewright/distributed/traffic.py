@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from tilewright import sym
-from tilewright.analysis.nest import Nest, number
+from tilewright.analysis.nest import ControlNest, number
 from tilewright.distributed.mesh import LEVEL, coordinates, device_axes
 from tilewright.ir import BRANCH, LOOP, Node, Region
 from tilewright.layout import MeshAxis
@@ -51,7 +51,7 @@ def group_bytes(node: Node) -> Int:
     return elements[kind] * source.dtype.itemsize
 
 
-def traffic(region: Region, count: int, nest: Nest = Nest()) -> Iterator[Traffic]:  # noqa: B008
+def traffic(region: Region, count: int, nest: ControlNest = ControlNest()) -> Iterator[Traffic]:  # noqa: B008
     for node in region.nodes:
         if node.op is LOOP:
             yield from traffic(node.regions[0], count, nest.loop(node))

@@ -15,7 +15,7 @@ from typing import NamedTuple
 from tilewright import sym
 from tilewright.backends.cuda.architectures import BLOCK_REGISTERS, MMA
 from tilewright.backends.cuda.fragments import fragments
-from tilewright.backends.cuda.lowering.nest_tiles import Tiling
+from tilewright.backends.cuda.lowering.nest_tiles import NestTiling
 from tilewright.backends.cuda.lowering.tiles import PRODUCT, Chip, Choices
 from tilewright.ir import LOOP, DType, Node, TensorType, Value
 from tilewright.layout.threads import WARP
@@ -41,7 +41,7 @@ def register_room(warps: int) -> int:
     return min(_THREAD_REGISTERS, limit) - _SPARE_REGISTERS
 
 
-def pick_for_nest(pick: Picker, tiling: Tiling, chip: Chip, base: Choices) -> Choices:
+def pick_for_nest(pick: Picker, tiling: NestTiling, chip: Chip, base: Choices) -> Choices:
     """`tiling` is the default one."""
     choices = (_for_matmul if tiling.product else _for_sweep)(pick, tiling, chip, base)
     choices = _for_memory(pick, choices)
@@ -83,7 +83,7 @@ def _warps(pick: Picker, base: Choices, legal: Sequence[int], why: str) -> int |
 
 
 def _tile(
-    pick: Picker, name: str, tiling: Tiling, axis: int, most: int, grain: int, why: str
+    pick: Picker, name: str, tiling: NestTiling, axis: int, most: int, grain: int, why: str
 ) -> int:
     """The usual sizes are round ones, and those that cut the loop evenly or nearly so."""
     extent = tiling.nest.extents[axis]
@@ -97,7 +97,7 @@ def _tile(
     return pick.number(name, tiling.sizes[axis], range(1, most + 1), usual, why, fixed)
 
 
-def _for_sweep(pick: Picker, tiling: Tiling, chip: Chip, base: Choices) -> Choices:
+def _for_sweep(pick: Picker, tiling: NestTiling, chip: Chip, base: Choices) -> Choices:
     nest = tiling.nest
     stored = [access for access in nest.accesses if access.buffer]
     inner = {access.strides.index(1) for access in stored if 1 in access.strides}
@@ -153,7 +153,7 @@ def stage_bytes(tile: Cover, depth: int, dtype: DType, count: int) -> int:
     return count * sum(-(-side // 16) * 16 * deep for side in (tile.rows, tile.columns))
 
 
-def _for_matmul(pick: Picker, tiling: Tiling, chip: Chip, base: Choices) -> Choices:
+def _for_matmul(pick: Picker, tiling: NestTiling, chip: Chip, base: Choices) -> Choices:
     nest, (row, column), (depth,) = tiling.nest, tiling.product or (0, 0), tiling.nest.reduced
     dtype, on_tensor_cores = operand_dtype(nest, chip)
     around = [access for access in nest.accesses if access.buffer and depth not in access.axes]

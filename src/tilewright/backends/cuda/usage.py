@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 
 from tilewright import sym
 from tilewright.backends.cuda import space
-from tilewright.backends.cuda.lowering.nest_tiles import Tiling
+from tilewright.backends.cuda.lowering.nest_tiles import NestTiling
 from tilewright.backends.cuda.lowering.placed import held_in_memory, held_in_tiles
 from tilewright.backends.cuda.lowering.tiles import GLOBAL, PRODUCT, STORE, Chip, Choices, capacity
 from tilewright.cost import gpu
@@ -64,7 +64,7 @@ def register_bytes(held: int, threads: int) -> int:
 
 def of_site(site: Site, target: Target, chip: Chip) -> Usage:
     choices: Choices = site.result
-    if isinstance(site.subject, Tiling):
+    if isinstance(site.subject, NestTiling):
         usage = _of_nest(site.subject, choices, target, chip)
     else:
         usage = _MESHES.get(site.define) or _of_mesh(site.subject, target, chip)
@@ -90,13 +90,13 @@ def _size(type: TensorType) -> int:
     return math.prod(capacity(type))
 
 
-def _of_nest(tiling: Tiling, choices: Choices, target: Target, chip: Chip) -> Usage:
+def _of_nest(tiling: NestTiling, choices: Choices, target: Target, chip: Chip) -> Usage:
     """As for a mesh, `held` has the elements in registers and the bytes of one stage."""
     nest, tile = tiling.nest, [*(choices.sizes or tiling.sizes)]
     axes = (*tiling.product, *nest.reduced) if tiling.product else ()
     for axis, size in zip(axes, choices.tile or (), strict=False):
         tile[axis] = size
-    counts = [max(1, sym.upper_bound(Tiling(nest, tile).tiles(at))) for at in range(len(tile))]
+    counts = [max(1, sym.upper_bound(NestTiling(nest, tile).tiles(at))) for at in range(len(tile))]
     blocks, steps = (math.prod(counts[axis] for axis in x) for x in (nest.kept, nest.reduced))
     amounts: dict[Key, float] = defaultdict(float)
     for access in (access for access in nest.accesses if access.buffer):

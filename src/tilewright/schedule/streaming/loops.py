@@ -327,8 +327,8 @@ class _Writer:
         if not form or not form.peak or not form.exponential:
             return total
         gap = ew.SUB(self.b, old[form.peak], new[form.peak])
-        fade = self.exponential(form.exponential, gap, form.peak)
-        return ew.MUL(self.b, total, self.along_rows(fade, form.peak, window))
+        rescale = self.exponential(form.exponential, gap, form.peak)
+        return ew.MUL(self.b, total, self.along_rows(rescale, form.peak, window))
 
     def merged(self, stacks: Sequence[Value]) -> Tile:
         """Combines what the splits have found, as one more step of the same rescaling."""
@@ -339,12 +339,12 @@ class _Writer:
             form = self.online.sums.get(window)
             if form and form.peak and form.exponential:
                 gap = ew.SUB(b, parts[form.peak], totals[form.peak])
-                fade = self.exponential(form.exponential, gap, form.peak)
+                rescale = self.exponential(form.exponential, gap, form.peak)
                 rows = (
                     form.peak.labels.index(Axis.ROWS) + 1 if Axis.ROWS in form.peak.labels else None
                 )
                 dims = [0, *(rows if label is Axis.ROWS else None for label in window.labels)]
-                part = ew.MUL(b, part, views.permute(b, fade, dims))
+                part = ew.MUL(b, part, views.permute(b, rescale, dims))
             totals[window] = reduce.reduce(b, part, 0, False, "max" if form is None else "sum")
         return totals
 

@@ -2,7 +2,7 @@
 
 A term `exp(x - max(x)) * a(k) / c`, where `c` is the same for all keys, is summed as
 `exp(x - peak) * a(k)` with the greatest `x` so far for `peak`. When the peak rises, the sum so far
-fades by `exp(old - new)`; the division by `c` waits until the end.
+is rescaled by `exp(old - new)`; the division by `c` waits until the end.
 """
 
 from __future__ import annotations

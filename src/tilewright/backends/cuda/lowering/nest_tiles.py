@@ -22,7 +22,7 @@ from tilewright.sym import Int, Var, VarKind
 _DEFAULTS = Choices()
 
 
-class Tiling(NamedTuple):
+class NestTiling(NamedTuple):
     nest: Nest
     sizes: list[int]
     product: tuple[int, int] | None = None
@@ -40,11 +40,11 @@ class Tiling(NamedTuple):
         return "tiles of " + " × ".join(map(str, self.sizes))
 
 
-def tiling_of(nest: Nest, chip: Chip, choices: Choices = _DEFAULTS) -> Tiling:
+def tiling_of(nest: Nest, chip: Chip, choices: Choices = _DEFAULTS) -> NestTiling:
     """A tile of a matmul spans the longest loop of each group, and one trip of the others."""
     nest = nest.coalesced()
     if (matmul := find_matmul(nest)) is None:
-        return Tiling(nest, [*(choices.sizes or elementwise_tile(nest))])
+        return NestTiling(nest, [*(choices.sizes or elementwise_tile(nest))])
     groups = (matmul.rows, matmul.columns, matmul.depth)
     axes = [max(group, key=lambda axis: usual(nest.extents[axis])) for group in groups]
     m, n, k = (nest.extents[axis] for axis in axes)
@@ -53,7 +53,7 @@ def tiling_of(nest: Nest, chip: Chip, choices: Choices = _DEFAULTS) -> Tiling:
     tile = choices.tile or matmul_tile((m, n, k), batches, dtype, chip, len(matmul.factors))
     along = dict(zip(axes, tile, strict=True))
     sizes = [along.get(axis, 1) for axis in range(len(nest.extents))]
-    return Tiling(nest, sizes, (axes[0], axes[1]), matmul)
+    return NestTiling(nest, sizes, (axes[0], axes[1]), matmul)
 
 
 class NestTiler:
@@ -70,7 +70,7 @@ class NestTiler:
         base = (self.bases or {}).get(view.buffer, 0)
         return view._replace(offset=view.offset + base * (16 // view.dtype.itemsize))
 
-    def tile(self, tiling: Tiling, number: Int) -> None:
+    def tile(self, tiling: NestTiling, number: Int) -> None:
         """Computes and stores one of a nest's tiles."""
         _Tile(self, tiling, number).run()
 
@@ -112,7 +112,7 @@ class NestTiler:
 
 
 class _Tile:
-    def __init__(self, tiler: NestTiler, tiling: Tiling, number: Int) -> None:
+    def __init__(self, tiler: NestTiler, tiling: NestTiling, number: Int) -> None:
         self.tiler, self.b = tiler, tiler.b
         self.tiling, self.nest, self.sizes = tiling, tiling.nest, tiling.sizes
         self.dims = list(tiling.product or (a for a, size in enumerate(self.sizes) if size > 1))

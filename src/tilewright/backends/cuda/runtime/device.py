@@ -68,7 +68,7 @@ class Allocation:
         device.releases.soon_after(self, device.cu.cuMemFree, self.address)
 
 
-class Module:
+class Cubin:
     """A cubin on a device, whose context must be current."""
 
     def __init__(self, device: Device, cubin: bytes) -> None:

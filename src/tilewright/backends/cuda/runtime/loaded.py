@@ -11,7 +11,7 @@ from tilewright.backends.cuda.program import CudaCode
 from tilewright.backends.cuda.runtime import nvrtc
 from tilewright.backends.cuda.runtime.api import tensor_map
 from tilewright.backends.cuda.runtime.arrays import OWN, DeviceKind
-from tilewright.backends.cuda.runtime.device import Allocation, Device, Module
+from tilewright.backends.cuda.runtime.device import Allocation, Cubin, Device
 from tilewright.backends.cuda.runtime.graphs import Graphs
 from tilewright.backends.cuda.runtime.packing import PackedLaunch
 from tilewright.backends.cuda.runtime.stream import LaunchConfig, Stream, support
@@ -33,7 +33,7 @@ class DeviceProgram:
         architecture = architecture_for(code, device)
         if architecture != code.architecture:
             cubin = nvrtc.compile(code.source, architecture).cubin
-        self._module = Module(device, cubin)
+        self._module = Cubin(device, cubin)
         self.functions = {
             k.symbol: self._module.function(k.symbol, k.shared_bytes) for k in code.kernels
         }

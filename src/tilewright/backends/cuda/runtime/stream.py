@@ -16,7 +16,7 @@ import numpy as np
 from tilewright.backends.cuda.runtime import arrays, nvrtc
 from tilewright.backends.cuda.runtime.arrays import DeviceKind, DeviceView, TorchKind
 from tilewright.backends.cuda.runtime.copying import copies
-from tilewright.backends.cuda.runtime.device import Device, Module
+from tilewright.backends.cuda.runtime.device import Cubin, Device
 from tilewright.errors import ArgumentError
 from tilewright.lazy import Array
 from tilewright.runtime import memory
@@ -32,7 +32,7 @@ class Support:
 
     def __init__(self, device: Device) -> None:
         source = (files(__package__) / "support.cu").read_text("utf-8")
-        self._module = Module(device, nvrtc.compile(source, f"sm_{device.capability}").cubin)
+        self._module = Cubin(device, nvrtc.compile(source, f"sm_{device.capability}").cubin)
         self.copy = self._module.function("tw_copy")
         self.trap_if_failed = self._module.function("tw_trap_if_failed")
 
