@@ -63,6 +63,18 @@ def written_chunks(count):
     return chunks
 
 
+def backwards(count):
+    @func
+    def backwards(a: Tensor[(5, 7, 6), "f32"], w: Tensor[(6, 4), "f32"]):
+        with line(count) as m:
+            a, out = tf.reshard(a, (5, 7 @ m.rank, 6)), tf.zeros((5, 7, 4))
+            for j in range(4, -1, -2):
+                out[j] = tf.reshard(tf.exp(a[j : j + 1]), (1, 7, 6)) @ w
+            return out, tf.reshard(a[:, :, ::-1], (5, 7, 6))
+
+    return backwards
+
+
 def written_tiles(count):
     @func
     def tiles(x: Tensor[(N, 9), "f32"], w: ConstTensor[(9, 5), "f32"]):

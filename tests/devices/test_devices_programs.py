@@ -79,6 +79,12 @@ def test_each_gathered_chunk_has_its_own_values(ranks, count):
     all_close(ranks(count, call, programs.written_chunks, a, w, native=count == 2), a @ w)
 
 
+def test_a_pipelined_loop_and_a_view_that_run_backwards(ranks):
+    a, w = normal(5, 7, 6), normal(6, 4)
+    even = np.exp(a) @ w * (np.arange(5) % 2 == 0)[:, None, None]
+    all_close(ranks(2, call, programs.backwards, a, w, native=True), even, a[:, :, ::-1])
+
+
 @pytest.mark.parametrize("rows", [0, 3, 10])
 def test_a_pipelined_loop_of_any_length(ranks, rows):
     x, w = normal(rows, 9), normal(9, 5)
