@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tilewright import sym
-from tilewright.analysis.advice import label
+from tilewright.analysis.advice import peak_tiles
 from tilewright.analysis.figures import Devices, Figures
 from tilewright.analysis.spans import Record, place, tidy
 from tilewright.cost.links import way_between
@@ -27,17 +27,18 @@ from tilewright.schedule.inline import inline
 from tilewright.target import Target
 
 
-def as_written(function: Function, devices: options.Devices, target: Target) -> Devices:
+def as_written(function: Function, count: int, overlap: object, target: Target) -> Devices:
     """Each op of the first device's program is priced alone."""
+    devices = options.Devices(count, options.chunking(overlap, target.is_gpu))
 
     @functools.cache
     def report() -> Record:
         try:
             shared = partitioned(function, devices)
             own = _MeshCloser(function).run(fix_rank(shared, 0))
-            return _report(shared, Figures(own, target), devices.count)
+            return _report(shared, Figures(own, target), count)
         except ProgramError as error:
-            return {"count": devices.count, "refused": f"{error.span}: {error.message}"}
+            return {"count": count, "refused": f"{error.span}: {error.message}"}
 
     return Devices(_as_held(function), report)
 
@@ -71,10 +72,7 @@ def _report(shared: Function, figures: Figures, count: int) -> Record:
             terms = sym.upper_bound(node.attrs["sent"]) // own.kind.passes if own.combine else 0
             if terms > received["bytes"]:
                 received |= {"bytes": terms, **place(node.span)}
-    tiles = [
-        {"name": label(x.value), "type": str(x.value.type), **place(x.span), "bytes": x.bytes}
-        for x in (scope.peak_tiles("gmem") if figures.peak_bytes["gmem"] else ())
-    ]
+    tiles = [*peak_tiles(figures, "gmem"), *[received] * bool(received["bytes"])]
     link = sum(ns for site, ns in lanes.busy.items() if site.node.op is START)
     exposed = round(min(link, sum(lanes.busy.values()) - link))
     return {
@@ -84,7 +82,7 @@ def _report(shared: Function, figures: Figures, count: int) -> Record:
         "precision": "exact" if is_exact else "upper_bound",
         "argument_bytes": scope.persistent.get("gmem", 0),
         "peak_bytes": figures.peak_bytes["gmem"] + received["bytes"],
-        "tiles": sorted((x for x in (*tiles, received) if x["bytes"]), key=lambda x: -x["bytes"]),
+        "tiles": sorted(tiles, key=lambda x: -x["bytes"]),
         "capacity_bytes": target.capacity("gmem"),
         "compute_ns": figures.predicted_ns - exposed,
         "communication_ns": round(link),

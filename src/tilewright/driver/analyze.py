@@ -82,26 +82,21 @@ def analyze(
         from tilewright.pipeline.workload import prepare
 
         backend = backends.for_target(chip, backends.Settings(threads, isa, simulate))
+        backend = backend.shared_by(count) if count and not threads else backend
         given = (dims, arrays, donate, matmul_strategy)
-
-        def scheduled(count: int | None) -> tuple[Workload, Function, Devices | None]:
-            own = backend.shared_by(count) if count and not threads else backend
-            workload = prepare(program, own, *given, bound=names, devices=count, overlap=overlap)
-            return workload, *_scheduled(workload, schedule)
-
+        workload = prepare(program, backend, *given, bound=names, devices=count, overlap=overlap)
         try:
-            workload, priced, section = scheduled(count)
+            priced, section = _scheduled(workload, schedule)
         except ProgramError:
             if devices or not count:
                 raise
-            workload, priced, _ = scheduled(None)  # the section will say why it has no figures
+            alone = prepare(program, backend, *given, bound=names)
+            priced, _ = _scheduled(alone, schedule)  # the section will say why it has no figures
         function, dims = workload.function, workload.traced.dims
     if count and not section and not function.dims:
-        from tilewright.distributed import analyze as distributed
-        from tilewright.distributed import options
+        from tilewright.distributed.analyze import as_written
 
-        spread = options.Devices(count, options.chunking(overlap, chip.is_gpu))
-        section = distributed.as_written(function, spread, chip)
+        section = as_written(function, count, overlap, chip)
     sizes = {getattr(name, "name", name): int(size) for name, size in (dims or {}).items()}
     return Analysis(
         priced, chip, module=info.module or "", dims=sizes, stage=stage, devices=section
@@ -124,6 +119,5 @@ def _scheduled(workload: Workload, schedule: Any) -> tuple[Function, Devices | N
     from tilewright.distributed.analyze import as_scheduled
 
     work = backend.work(stages["fix_rank"], lowered.program, devices.count)
-    if work.dims:
-        return work, None
-    return work, as_scheduled(stages["overlap"], work, devices.count, backend.target)
+    section = as_scheduled(stages["overlap"], work, devices.count, backend.target)
+    return work, None if work.dims else section

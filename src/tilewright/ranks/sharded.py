@@ -79,9 +79,11 @@ def compile_sharded(
         group = connect(users)
         with preparing(group):
             check_named(dims, weights)
-            sizes, bound = read_weights(program, dims, weights or {}, group.size)
-            options |= {"bound": weights or (), "devices": group.size}
-            workload = prepare(program, backend, sizes, **options)
+            options["devices"] = group.size
+            unbound = prepare(program, backend, dims, **options).function
+            outlines = {x.parameter.name: x.outline for x in read_weights(unbound, weights or {})}
+            workload = prepare(program, backend, dims, outlines, **options)
+            bound = read_weights(workload.function, weights or {})
             rank = Rank(group, backend, is_batched=on_gpu)
             variants = Variants(
                 workload, under_schedule(workload, schedule, lambda x: x), bound, rank
@@ -110,8 +112,7 @@ class Sharded:
     ) -> None:
         self._function, self._donated = workload.function, workload.options.donated
         self._variants, self._rank, self._group = variants, rank, rank.group
-        outlines = {weight.parameter.position: weight.outline for weight in weights}
-        self._signature = signature.Signature(workload.function, outlines)
+        self._signature = signature.Signature(workload.function, workload.traced.weights)
         self._kind = next((weight.kind for weight in weights if weight.kind), arrays.NUMPY)
         self._mesh = next((weight.mesh for weight in weights if weight.mesh), mesh)
         self._calls: dict[tuple[Any, ...], _Call] = {}

@@ -7,14 +7,14 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from tilewright import frontend
 from tilewright.backends.base import Code, RankProgram
 from tilewright.distributed.digest import digest
 from tilewright.distributed.mesh import mesh_axes
-from tilewright.distributed.options import Devices, sized_for
+from tilewright.distributed.options import Devices
 from tilewright.distributed.partition import held_params
 from tilewright.distributed.program import partitioned
 from tilewright.distributed.shards import Sharding, declared
+from tilewright.ir import Function
 from tilewright.layout import MeshAxis
 from tilewright.pipeline.workload import BUILDING, Workload
 from tilewright.ranks import dtensors, tensors
@@ -52,21 +52,9 @@ class Variant:
         return options.backend.on_tensors(self.code, function, self.weights, options.donated)
 
 
-def read_weights(
-    program: Any, dims: Mapping[str, int] | None, weights: Mapping[str, Any], count: int
-) -> tuple[dict[str, int], list[Argument]]:
-    """The sizes that the weights and the ranks determine, and the weights at those sizes."""
-
-    def bound() -> list[Argument]:
-        function = frontend.trace(program, sizes)
-        parameters = signature.named(function, weights, "to bind a weight to")
-        return [read(parameter, weights[parameter.name]) for parameter in parameters]
-
-    with BUILDING:
-        sizes = sized_for(program, dims, count)
-        found = signature.dims_from((x.parameter, x.outline) for x in bound())
-        sizes |= {var.name: size for var, size in found.items()}
-        return sizes, bound()
+def read_weights(function: Function, weights: Mapping[str, Any]) -> list[Argument]:
+    parameters = signature.named(function, weights, "to bind a weight to")
+    return [read(parameter, weights[parameter.name]) for parameter in parameters]
 
 
 class Variants:
