@@ -208,7 +208,7 @@ class Timeline:
 
     def _link_ns(self, site: OpSite, sent: float) -> float:
         """A collective in which each device sends `sent` bytes."""
-        if not sent or not self.target.is_gpu:
+        if not sent or not (self.target.is_gpu or site.work.transfer):
             return 0.0
         own = site.work.transfer
         axes, passes = (own.axes, own.passes) if own else exchanged_along(site.node, "gpu")
