@@ -75,7 +75,7 @@ class EntryDims:
     """The dimensions of an entry function, in the order in which the trace meets them."""
 
     def __init__(self, given: Mapping[str, int]) -> None:
-        self._given = given
+        self.given = given
         self._declared: dict[str, DimVar] = {}
         self.values: dict[str, Int] = {}
 
@@ -92,11 +92,11 @@ class EntryDims:
         return self.values[dim.name]
 
     def _value(self, dim: DimVar) -> Int:
-        if dim.name not in self._given:
+        if dim.name not in self.given:
             if isinstance(dim, Choice):
                 return dim.values[0]
             return Var(dim.name, dim.lo, dim.hi, VarKind.DIM)
-        size = self._given[dim.name]
+        size = self.given[dim.name]
         if not _is_integer(size) or not dim.lo <= size <= dim.hi:
             problem = "out of range" if _is_integer(size) else "not an integer"
             raise ArgumentError(
@@ -107,7 +107,7 @@ class EntryDims:
 
     @property
     def choices(self) -> tuple[tuple[str, tuple[int, ...]], ...]:
-        free = (dim for name, dim in self._declared.items() if name not in self._given)
+        free = (dim for name, dim in self._declared.items() if name not in self.given)
         return tuple((dim.name, dim.values) for dim in free if isinstance(dim, Choice))
 
     @property

@@ -123,7 +123,8 @@ class KernelTable:
         work = host.walk([*program.preparation, *program.body])
         nests = (statement.nest for statement in work if isinstance(statement, host.Compute))
         self._members = generalized(nests, offsets=offsets)
-        self._known: dict[Hashable, tuple[Any, Sequence[object]]] = {}
+        self._known: dict[Hashable, tuple[Any, Sequence[object], object]] = {}
+        """Each entry keeps its work alive, since its key holds addresses."""
         self._namer = Namer()
 
     def general(self, compute: host.Compute) -> tuple[host.Compute, Mapping[Var, int]]:
@@ -146,8 +147,8 @@ class KernelTable:
         own = [thing for thing in structure.seen if isinstance(thing, _RENAMED)]
         key = (*structure.tokens, *map(facts.get, own))
         if key not in self._known:
-            self._known[key] = define(), own
-        definition, first = self._known[key]
+            self._known[key] = define(), own, work
+        definition, first, _ = self._known[key]
         return definition, dict(zip(first, own, strict=True))
 
 

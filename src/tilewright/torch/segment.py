@@ -89,9 +89,12 @@ class Segment(Imported):
         self.inputs: list[Any] = []
         self.symbols: list[Any] = []
         self.writes: list[_Write] = []
-        self.build(EntryDims({}))
+        self._open = self._translate(EntryDims({}))
 
     def build(self, dims: EntryDims) -> Function:
+        return self._translate(dims) if dims.given else self._open
+
+    def _translate(self, dims: EntryDims) -> Function:
         translator = _Oriented(SymSizes(dims.lookup), self.spans)
         versions = {}  # of each written span, by the nodes that lead to its new value
         for node, target in self._targets.items():
