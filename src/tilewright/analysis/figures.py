@@ -19,7 +19,7 @@ from tilewright.ops.collectives import WAIT
 from tilewright.target import Target
 
 
-class Devices(NamedTuple):
+class DeviceFigures(NamedTuple):
     """Of a function that runs on several."""
 
     params: Sequence[TensorType]
@@ -31,7 +31,9 @@ class Devices(NamedTuple):
 class Figures:
     """With a dimension left open, only the counts can be had, as formulas."""
 
-    def __init__(self, function: Function, target: Target, devices: Devices | None = None) -> None:
+    def __init__(
+        self, function: Function, target: Target, devices: DeviceFigures | None = None
+    ) -> None:
         self.devices = devices
         self.function = function
         self.target = target

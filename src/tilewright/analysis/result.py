@@ -9,7 +9,7 @@ from typing import Any
 
 from tilewright.analysis import document, records
 from tilewright.analysis.advice import advise
-from tilewright.analysis.figures import Devices, Figures
+from tilewright.analysis.figures import DeviceFigures, Figures
 from tilewright.analysis.units import QUALIFIERS, show_bytes, show_time
 from tilewright.errors import ArgumentError, choose_from, render
 from tilewright.ir import Function
@@ -39,7 +39,7 @@ class Analysis:
         module: str = "",
         dims: Mapping[str, int] | None = None,
         stage: str = "written",
-        devices: Devices | None = None,
+        devices: DeviceFigures | None = None,
     ) -> None:
         self._devices = devices
         self._figures = Figures(function, target, devices)

@@ -14,7 +14,7 @@ from tilewright.errors import plural
 
 if TYPE_CHECKING:
     from tilewright.backends import Backend
-    from tilewright.cli.given import Given
+    from tilewright.cli.invocation import Invocation
     from tilewright.lazy import Array
     from tilewright.target import Target
 
@@ -45,27 +45,28 @@ def run(args: argparse.Namespace) -> int:
         )
 
     from tilewright import backends
-    from tilewright.cli.given import Given
+    from tilewright.cli.invocation import Invocation
 
     backend = options.backend(args)
     target = backends.target_of("cuda" if backend.target.is_gpu else "cpu")
-    given = Given(args)
+    invocation = Invocation(args)
     if args.json not in (None, "-"):
-        common.check_output(args.json, protect=given.files)
+        common.check_output(args.json, protect=invocation.files)
     runs = []
-    for dims in given.combinations:
-        runs.append(_measure(args, given, dims, backend, target))
+    for dims in invocation.combinations:
+        runs.append(_measure(args, invocation, dims, backend, target))
         if args.json != "-":
-            print(f"bench {options.title(given.entry, runs[-1]['dims'])} on {target.description}")
+            title = options.title(invocation.entry, runs[-1]["dims"])
+            print(f"bench {title} on {target.description}")
             print(_describe(runs[-1]), flush=True)
-    fields = {"function": given.entry.name, target.kind: target.description, "runs": runs}
-    options.write_report("bench", args, given.files, **fields)
+    fields = {"function": invocation.entry.name, target.kind: target.description, "runs": runs}
+    options.write_report("bench", args, invocation.files, **fields)
     return 0
 
 
 def _measure(
     args: argparse.Namespace,
-    given: Given,
+    invocation: Invocation,
     dims: Mapping[str, int],
     backend: Backend,
     target: Target,
@@ -73,7 +74,7 @@ def _measure(
     from tilewright.checking.inputs import Distribution, Inputs
     from tilewright.driver.analyze import analyze
 
-    function, sizes = given.trace(dims)
+    function, sizes = invocation.trace(dims)
     compiled: Any = None
     inputs: list[Array] = []
     compile_seconds = 0.0
@@ -81,11 +82,11 @@ def _measure(
     def first_call(arguments: dict[str, Array]) -> list[Array]:
         nonlocal compiled, inputs, compile_seconds
         start = time.perf_counter()
-        compiled, inputs = options.compile_for(args, given.program, function, sizes, arguments)
+        compiled, inputs = options.compile_for(args, invocation.program, function, sizes, arguments)
         compile_seconds += time.perf_counter() - start
         return options.as_list(compiled(*inputs))
 
-    arguments, results = Inputs(function, given.arrays, args.seed).in_range(
+    arguments, results = Inputs(function, invocation.arrays, args.seed).in_range(
         first_call, Distribution()
     )
     keyword = "out_" if any(p.name == "out" and not p.is_const for p in function.params) else "out"
@@ -106,7 +107,7 @@ def _measure(
     samples, calls = (samples, len(samples)) if samples else sample(bind(*arrays), args.seconds)
     seconds = samples[len(samples) // 2]
 
-    analysis = analyze(given.program, dims=sizes, target=target).to_dict()
+    analysis = analyze(invocation.program, dims=sizes, target=target).to_dict()
     totals = analysis["totals"]
     once = sum(array.nbytes for array in (*arguments.values(), *results))
     moved = min(once, totals["gmem_read_bytes"] + totals["gmem_write_bytes"])

@@ -71,11 +71,11 @@ def run(args: argparse.Namespace) -> int:
     tests = _parse_tests(args.tests)
 
     from tilewright.checking.reference import Reference
-    from tilewright.cli.given import Given
+    from tilewright.cli.invocation import Invocation
 
     target = options.backend(args).target
-    given = Given(args)
-    program, entry, count = given.program, given.entry, len(given.entry.body.results)
+    invocation = Invocation(args)
+    program, entry, count = invocation.program, invocation.entry, len(invocation.entry.body.results)
     for test in tests:
         if test.result is not None and test.result >= count:
             raise ArgumentError(
@@ -83,14 +83,14 @@ def run(args: argparse.Namespace) -> int:
                 help="results are numbered from 0",
             )
     expected, expected_files = _read_expected(args.expected, entry)
-    protect = [*given.files, *expected_files]
+    protect = [*invocation.files, *expected_files]
     if args.json not in (None, "-"):
         common.check_output(args.json, protect=protect)
 
     runs: list[dict[str, Any]] = []
-    for dims in given.combinations:
-        function, sizes = given.trace(dims)
-        reference = Reference(function, given.arrays, args.seed)
+    for dims in invocation.combinations:
+        function, sizes = invocation.trace(dims)
+        reference = Reference(function, invocation.arrays, args.seed)
         compiled, inputs = options.compile_for(args, program, function, sizes, reference.arguments)
         results = options.as_list(compiled(*inputs))
         outputs: list[dict[str, Any]] = [
@@ -150,11 +150,12 @@ def _parse_tests(words: Sequence[tuple[str, Any]]) -> list[_Test]:
 
 
 def _read_expected(specs: Sequence[str], entry: Function) -> tuple[list[Array], list[Path]]:
-    from tilewright.cli import given, tensor_files
+    from tilewright.cli import tensor_files
+    from tilewright.cli.invocation import split_paths
 
     dtypes = [result.type.dtype for result in entry.body.results]
     count = len(dtypes)
-    paths = [Path(item) for spec in specs for item in given.split_paths(spec)]
+    paths = [Path(item) for spec in specs for item in split_paths(spec)]
     option = f"--expected {','.join(map(str, paths))}"
     readers = []
     for path in paths:

@@ -174,10 +174,10 @@ def load_with_weights(
     """As `load`, with the arrays of --weights. Without those, NumPy is not imported."""
     if not args.weights:
         return *load(args), {}
-    from tilewright.cli.given import Given
+    from tilewright.cli.invocation import Invocation
 
-    given = Given(args)
-    return given.program, given.combinations, given.files, given.arrays
+    invocation = Invocation(args)
+    return invocation.program, invocation.combinations, invocation.files, invocation.arrays
 
 
 def workload(args: argparse.Namespace) -> tuple[Workload, list[Path]]:

@@ -45,21 +45,25 @@ def run(args: argparse.Namespace) -> int:
 
     from tilewright.checking.inputs import Distribution, Inputs
     from tilewright.cli import tensor_files
-    from tilewright.cli.given import Given
+    from tilewright.cli.invocation import Invocation
     from tilewright.driver.compile import interpret
     from tilewright.runtime.nested import flattened
 
     options.backend(args)
     if args.output:  # its suffix, before any file is read
         tensor_files.check_format(args.output, 1)
-    given = Given(args, random_by_default=False)
-    program, protect, count = given.program, given.files, len(given.entry.body.results)
+    invocation = Invocation(args, random_by_default=False)
+    program, protect, count = (
+        invocation.program,
+        invocation.files,
+        len(invocation.entry.body.results),
+    )
     if args.output:
         tensor_files.check_format(args.output, count)
     for path in (args.output, args.json):
         if path not in (None, "-"):
             common.check_output(path, protect=protect)
-    function, sizes = given.trace(*given.combinations)
+    function, sizes = invocation.trace(*invocation.combinations)
     counted: dict[str, Any] = {}
 
     def execute(arguments: dict[str, Array]) -> list[Array]:
@@ -74,7 +78,7 @@ def run(args: argparse.Namespace) -> int:
         counted.update(options.counted(compiled))
         return results
 
-    _, results = Inputs(function, given.arrays, args.seed).in_range(execute, Distribution())
+    _, results = Inputs(function, invocation.arrays, args.seed).in_range(execute, Distribution())
     named = {f"output_{at}" if count > 1 else "output": x for at, x in enumerate(results)}
     if args.output:
         tensor_files.write(args.output, named, protect=protect)

@@ -12,7 +12,7 @@ from tilewright.cli import common, options
 from tilewright.cli.common import UsageError
 
 if TYPE_CHECKING:
-    from tilewright.cli.given import Given
+    from tilewright.cli.invocation import Invocation
     from tilewright.tuning.outcome import Tuned
 
 HELP = "search for the fastest schedule, and keep it for later compiles"
@@ -63,18 +63,18 @@ def run(args: argparse.Namespace) -> int:
     database = Path(args.db).expanduser() if args.db else default_path()
     protect = [database, *map(Path, args.merge)]
     if args.source:
-        from tilewright.cli.given import Given
+        from tilewright.cli.invocation import Invocation
 
         options.backend(args, runs=False)
-        given = Given(args)
-        protect += given.files
+        invocation = Invocation(args)
+        protect += invocation.files
     _check_outputs(args, database, protect)
     if entries := [entry for path in args.merge for entry in exchange.read(Path(path))]:
         with Database(database) as into:
             exchange.merge(into, entries)
         print(f"merged {len(entries):,} entries into {database}", file=sys.stderr)
     if args.source:
-        runs = [_tune(args, given, dims, database) for dims in given.combinations]
+        runs = [_tune(args, invocation, dims, database) for dims in invocation.combinations]
         _write(args, runs, protect)
     if args.export:
         with Database(database, writes=False) as whole:
@@ -102,24 +102,24 @@ def _check_outputs(args: argparse.Namespace, database: Path, protect: Sequence[P
 
 
 def _tune(
-    args: argparse.Namespace, given: Given, dims: dict[str, int], database: Path
+    args: argparse.Namespace, invocation: Invocation, dims: dict[str, int], database: Path
 ) -> tuple[dict[str, int], Tuned]:
     from tilewright.checking.inputs import Distribution, Inputs
     from tilewright.report import tuning
     from tilewright.tuning.tune import tune
 
-    function, sizes = given.trace(dims)
+    function, sizes = invocation.trace(dims)
     names = [param.name for param in function.params if param.is_const]
-    drawn = Inputs(function, given.arrays, args.seed).draw(Distribution()) if names else {}
+    drawn = Inputs(function, invocation.arrays, args.seed).draw(Distribution()) if names else {}
     with tuning.Bar(sys.stderr) as bar:
         try:
             tuned = tune(
-                given.program,
+                invocation.program,
                 args.target,
                 sizes,
                 weights={name: drawn[name] for name in names},
                 donate=args.donate,
-                inputs={name: x for name, x in given.arrays.items() if name not in names},
+                inputs={name: x for name, x in invocation.arrays.items() if name not in names},
                 seconds=args.time,
                 db=database,
                 progress=bar.show,

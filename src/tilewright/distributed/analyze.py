@@ -10,7 +10,7 @@ from dataclasses import replace
 
 from tilewright import sym
 from tilewright.analysis.advice import peak_tiles
-from tilewright.analysis.figures import Devices, Figures
+from tilewright.analysis.figures import DeviceFigures, Figures
 from tilewright.analysis.spans import Record, place, tidy
 from tilewright.cost.links import way_between
 from tilewright.distributed import options
@@ -27,7 +27,7 @@ from tilewright.schedule.inline import inline
 from tilewright.target import Target
 
 
-def as_written(function: Function, count: int, overlap: object, target: Target) -> Devices:
+def as_written(function: Function, count: int, overlap: object, target: Target) -> DeviceFigures:
     """Each op of the first device's program is priced alone."""
     devices = options.Devices(count, options.chunking(overlap, target.is_gpu))
 
@@ -40,13 +40,13 @@ def as_written(function: Function, count: int, overlap: object, target: Target) 
         except ProgramError as error:
             return {"count": count, "refused": f"{error.span}: {error.message}"}
 
-    return Devices(_as_held(function), report)
+    return DeviceFigures(_as_held(function), report)
 
 
-def as_scheduled(shared: Function, work: Function, count: int, target: Target) -> Devices:
+def as_scheduled(shared: Function, work: Function, count: int, target: Target) -> DeviceFigures:
     """`shared` is what all ranks run, and `work` states that of the first one's kernels."""
     report = functools.cache(lambda: _report(shared, Figures(work, target), count))
-    return Devices([param.type for param in work.body.params], report)
+    return DeviceFigures([param.type for param in work.body.params], report)
 
 
 def _report(shared: Function, figures: Figures, count: int) -> Record:

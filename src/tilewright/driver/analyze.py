@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from tilewright import backends, frontend
 from tilewright.analysis import Analysis
-from tilewright.analysis.figures import Devices
+from tilewright.analysis.figures import DeviceFigures
 from tilewright.analysis.result import collector_paused
 from tilewright.errors import ArgumentError, ProgramError, Span, choose_from
 from tilewright.ir import Function
@@ -103,7 +103,7 @@ def analyze(
     )
 
 
-def _scheduled(workload: Workload, schedule: Any) -> tuple[Function, Devices | None]:
+def _scheduled(workload: Workload, schedule: Any) -> tuple[Function, DeviceFigures | None]:
     """The work of its kernels, and its `devices` section."""
     from tilewright.tuning.lookup import under_schedule
 

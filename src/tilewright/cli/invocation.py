@@ -21,7 +21,7 @@ from tilewright.runtime import memory, signature
 from tilewright.runtime.signature import Parameter
 
 
-class Given:
+class Invocation:
     """The program, and the arrays that the command line names, by parameter. `combinations` are the
     sizes to take in turn, `entry` is the function at the first, and `files` are all that were read.
 
