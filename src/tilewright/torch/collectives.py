@@ -9,7 +9,7 @@ import torch
 from tilewright import sym
 from tilewright.ir.work import Transfer
 from tilewright.layout import MeshAxis
-from tilewright.torch.translate import example, tensors_in
+from tilewright.torch.translate import arguments, example, tensors_in
 from tilewright.torch.types import SymSizes
 
 _NAMESPACES = ("_c10d_functional", "_c10d_functional_autograd", "_dtensor")
@@ -41,11 +41,6 @@ def _kind(node: Any) -> str:
     return str(node.target.overloadpacket.__name__).removesuffix("_coalesced")
 
 
-def _arguments(node: Any) -> dict[str, Any]:
-    names = (argument.name for argument in node.target._schema.arguments)
-    return {**dict(zip(names, node.args, strict=False)), **node.kwargs}
-
-
 def is_wait(node: Any) -> bool:
     return _kind(node) in _WAITS
 
@@ -56,11 +51,11 @@ def is_collective(node: Any) -> bool:
 
 def group_of(node: Any) -> RankGroup:
     """A graph has only the group's name, which means nothing once the group is destroyed."""
-    arguments = _arguments(node)
+    given = arguments(node)
     try:
-        group = torch.distributed.distributed_c10d._resolve_process_group(arguments["group_name"])
+        group = torch.distributed.distributed_c10d._resolve_process_group(given["group_name"])
     except RuntimeError:
-        return RankGroup(arguments.get("group_size", _USUAL_RANKS), is_known=False)
+        return RankGroup(given.get("group_size", _USUAL_RANKS), is_known=False)
     ranks = sorted(torch.distributed.get_process_group_ranks(group))
     return RankGroup(len(ranks), ranks[1] - ranks[0] if ranks[1:] else 1, group.rank())
 
@@ -72,7 +67,7 @@ def transfer(node: Any, group: RankGroup, sizes: SymSizes) -> Transfer:
     whole = sum(sizes.size(x.numel()) * x.element_size() for x in tensors)
     if kind in _WHOLE:
         return Transfer((axis,), 1, whole * (group.size > 1))
-    if rows := _arguments(node).get("input_split_sizes"):
+    if rows := arguments(node).get("input_split_sizes"):
         rows = [sizes.size(example(n) if isinstance(n, torch.fx.Node) else n) for n in rows]
         row = sym.product(map(sizes.size, tensors[0].shape[1:])) * tensors[0].element_size()
         return Transfer((axis,), 1, (sum(rows) - rows[group.rank]) * row)

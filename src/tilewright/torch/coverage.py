@@ -15,7 +15,7 @@ from tilewright.torch.flops import product_flops
 from tilewright.torch.partition import Partition
 from tilewright.torch.rules import RULES
 from tilewright.torch.strides import is_view
-from tilewright.torch.translate import example, tensors_in
+from tilewright.torch.translate import tensors_of
 from tilewright.torch.types import span_of
 
 _COMPUTES = {torch.Tag.pointwise, torch.Tag.reduction}
@@ -47,7 +47,7 @@ def _cost(node: Any) -> tuple[int, int]:
     """FLOPs and bytes."""
     if is_view(node) or is_wait(node):
         return 0, 0
-    tensors = [x for each in (node, *node.all_input_nodes) for x in tensors_in(example(each))]
+    tensors = tensors_of(node)
     counts, flops = [math.prod(map(_met, x.shape)) for x in tensors], product_flops(node)
     if not _is_counted(node):  # M × N, M × K and K × N elements make 2 × M × N × K FLOPs
         flops = 2 * math.isqrt(math.prod((sorted(counts, reverse=True) * 3)[:3]))

@@ -22,7 +22,7 @@ from tilewright.torch.opaque import Opaque
 from tilewright.torch.rules.table import overloads
 from tilewright.torch.small_sizes import first_failure
 from tilewright.torch.strides import is_view
-from tilewright.torch.translate import Translator, example, tensors_in
+from tilewright.torch.translate import Translator, example, tensors_in, tensors_of
 from tilewright.torch.types import DTYPES, SymSizes, Unsupported, dtype_of, span_of
 
 _BYTE_FLOATS = {
@@ -188,9 +188,8 @@ class _Whole(Translator):
         try:
             self.b.span = span_of(node)
             if node.target is not operator.getitem and not is_view(node):
-                for each in (node, *node.all_input_nodes):
-                    for tensor in tensors_in(example(each)):
-                        dtype_of(tensor.dtype)
+                for tensor in tensors_of(node):
+                    dtype_of(tensor.dtype)
             super().translate(node)
         except Unsupported as reason:
             self._opaque(node, str(reason))

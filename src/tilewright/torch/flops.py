@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch.utils.flop_counter import flop_registry
 
+from tilewright.torch.rules.attention import ATTENTION_BACKWARDS, ATTENTION_KERNELS
 from tilewright.torch.rules.table import overloads
 from tilewright.torch.translate import example
 
@@ -43,10 +44,6 @@ def _distances(left: Any, *_: Any, out_val: Any, **__: Any) -> Any:
     return 3 * out_val.numel() * left.shape[-1]
 
 
-_KERNELS = """
-    _scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention
-    _scaled_dot_product_efficient_attention _scaled_dot_product_cudnn_attention
-"""
 _GROUPED = "_grouped_mm _scaled_grouped_mm _scaled_grouped_mm_v2"
 _QUANTIZED = """
     _int_mm _scaled_mm _scaled_mm_v2
@@ -57,8 +54,8 @@ _FORMULAS: dict[Any, _Formula] = {
     for names, formula in (
         (_QUANTIZED, _matmul),
         (_GROUPED, _grouped_matmul),
-        (f"scaled_dot_product_attention {_KERNELS}", _attention),
-        (" ".join(f"{name}_backward" for name in _KERNELS.split()), _attention_backward),
+        (f"scaled_dot_product_attention {ATTENTION_KERNELS}", _attention),
+        (ATTENTION_BACKWARDS, _attention_backward),
         ("_cdist_forward _pdist_forward", _distances),
     )
     for op in overloads(names)

@@ -17,7 +17,7 @@ from tilewright.frontend.dims import EntryDims
 from tilewright.torch.rules.shapes import CONSTANTS
 from tilewright.torch.rules.table import overloads
 from tilewright.torch.strides import dense_order, is_view, readers
-from tilewright.torch.translate import Translator, example, tensors_in
+from tilewright.torch.translate import Translator, example, tensors_in, tensors_of
 from tilewright.torch.types import SymSizes, Unsupported
 
 _CONSTANTS = frozenset(overloads(CONSTANTS))
@@ -73,10 +73,9 @@ def partition(graph: Any, devices: set[str], stage: str = "inference") -> Partit
             usable[node] = 0
             parts.sizes.add(node)
             continue
-        is_op = bool(tensors_in(example(node))) or any(tensors_in(example(x)) for x in inputs)
         reason = probe.refusal(node) if tensors_in(example(node)) else "its result is no tensor"
         if reason:
-            if is_op and not _is_bookkeeping(node):
+            if tensors_of(node) and not _is_bookkeeping(node):
                 parts.left[node] = reason
             if _has_effect(node):
                 usable[node] = parts.ready[node] = last_effect = max(last_effect, usable[node])
@@ -125,7 +124,7 @@ def _is_bookkeeping(node: Any) -> bool:
     """It reads a size, checks something, or computes with a Python float that Dynamo has boxed."""
     if str(node.target).startswith(("aten.sym_", "aten._assert_", "aten.is_")):
         return True
-    tensors = [x for each in (node, *node.all_input_nodes) for x in tensors_in(example(each))]
+    tensors = tensors_of(node)
     return all(x.ndim == 0 for x in tensors) and any(x.dtype is torch.float64 for x in tensors)
 
 
@@ -181,8 +180,7 @@ class _Probe:
         if not translator.sizes.symbols.keys() <= self.inputs:
             return "one of its sizes depends on the data"
         results = tensors_in(example(node))
-        operands = tensors_in([*map(example, node.all_input_nodes)])
-        places = {x.device for x in results + operands}
+        places = {x.device for x in tensors_of(node)}
         if len(places) > 1 or results[0].device.type not in self.devices:
             return f"its tensors are on {' and '.join(sorted(map(str, places)))}"
         if self.reads_strides and not is_view(node) and None in map(dense_order, results):

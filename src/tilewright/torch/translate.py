@@ -31,6 +31,17 @@ def tensors_in(value: Any) -> list[Any]:
     return [each for each in values if isinstance(each, torch.Tensor)]
 
 
+def tensors_of(node: Any) -> list[Any]:
+    """Those that it gives, and then those that it takes."""
+    return [x for each in (node, *node.all_input_nodes) for x in tensors_in(example(each))]
+
+
+def arguments(node: Any) -> dict[str, Any]:
+    """By name, in the order of its op's schema and with the schema's defaults."""
+    named = {each.name: each.default_value for each in node.target._schema.arguments}
+    return {**named, **dict(zip(named, node.args, strict=False)), **node.kwargs}
+
+
 class Translator:
     """A node that it reads and has not been given becomes a parameter."""
 
@@ -56,12 +67,14 @@ class Translator:
             raise Unsupported("Tilewright has no such op")
         rule, results = RULES[node.target], example(node)
         types = tuple(map(self.sizes.type, tensors_in(results)))
-        options = {key: value for key, value in node.kwargs.items() if key not in _DESCRIPTIONS}
-        args, options = torch.fx.node.map_arg(
-            (node.args, options), lambda source: self.operand(source, rule.takes_scalars)
+        given = torch.fx.node.map_arg(
+            arguments(node), lambda x: self.operand(x, rule.takes_scalars)
         )
+        keywords = {each.name for each in node.target._schema.arguments if each.kwarg_only}
+        args = [value for name, value in given.items() if name not in keywords]
+        options = {name: given[name] for name in keywords - _DESCRIPTIONS}
         try:
-            built = rule.build(Context(self.b, node, types), *args, **options)
+            built = rule.build(Context(self.b, node, types, given), *args, **options)
         except ProgramError as error:
             raise Unsupported(error.message) from None
         if isinstance(results, torch.Tensor):

@@ -106,7 +106,7 @@ def _index(cx: Context, x: Value, indices: Sequence[Value | None]) -> Value:
 
 @rule("index_put _unsafe_index_put")
 def _index_put(
-    cx: Context, x: Value, indices: Sequence[Value | None], values: Value, accumulate: bool = False
+    cx: Context, x: Value, indices: Sequence[Value | None], values: Value, accumulate: bool
 ) -> Value:
     mask = indices[0]
     if len(indices) == 1 and mask and mask.type.dtype is DType.bool and values.type.elements == 1:
@@ -137,7 +137,7 @@ def _elements(cx: Context, x: Value, view: View, dim: int, index: Value) -> Addr
 
 
 @rule("gather")
-def _gather(cx: Context, x: Value, dim: int, index: Value, sparse_grad: bool = False) -> Value:
+def _gather(cx: Context, x: Value, dim: int, index: Value, sparse_grad: bool) -> Value:
     if index.type.elements == 0:
         return generate.fill(cx.b, cx.out, 0)
     base, view = locate(x := cx.lifted(x))

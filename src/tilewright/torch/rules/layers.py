@@ -21,7 +21,7 @@ def _product(cx: Context, left: Value, right: Value) -> Value:
 
 @rule("addmm baddbmm addmv")
 def _product_plus(
-    cx: Context, term: Value, left: Value, right: Value, beta: Any = 1, alpha: Any = 1
+    cx: Context, term: Value, left: Value, right: Value, beta: Any, alpha: Any
 ) -> Value:
     dtype = computed_in(cx.out.dtype)
     product = scaled(cx, matmul(cx.b, left, right, out_dtype=dtype), alpha)

@@ -92,13 +92,13 @@ def scaled(cx: Context, x: Value, factor: Any) -> Value:
 
 
 @rule(_both("add"), takes_scalars=True)
-def _add(cx: Context, x: Any, other: Any, alpha: Any = 1) -> Value:
+def _add(cx: Context, x: Any, other: Any, alpha: Any) -> Value:
     plus = ew.OR if cx.out.dtype is DType.bool else ew.ADD
     return plus(cx.b, _promoted(cx, x), scaled(cx, _promoted(cx, other), alpha))
 
 
 @rule(_both("sub"), takes_scalars=True)
-def _sub(cx: Context, x: Any, other: Any, alpha: Any = 1) -> Value:
+def _sub(cx: Context, x: Any, other: Any, alpha: Any) -> Value:
     return ew.SUB(cx.b, _promoted(cx, x), scaled(cx, _promoted(cx, other), alpha))
 
 
@@ -194,17 +194,13 @@ def _masked_fill(cx: Context, x: Value, mask: Value, value: Any) -> Value:
     return _where(cx, mask, value, x)
 
 
+@rule("hardtanh")
 @rule("clamp clamp.Tensor", takes_scalars=True)
-def _clamp(cx: Context, x: Value, min: Any = None, max: Any = None) -> Value:
+def _clamp(cx: Context, x: Value, min: Any, max: Any) -> Value:
     bounds = (None if bound is None else _promoted(cx, bound) for bound in (min, max))
     return ew.clamp(cx.b, _promoted(cx, x), *bounds)
 
 
-@rule("hardtanh")
-def _hardtanh(cx: Context, x: Value, low: Any = -1, high: Any = 1) -> Value:
-    return _clamp(cx, x, low, high)
-
-
 @rule("gelu")
-def _gelu(cx: Context, x: Value, approximate: str = "none") -> Value:
+def _gelu(cx: Context, x: Value, approximate: str) -> Value:
     return ew.gelu(cx.b, cx.wide(x), approximate)

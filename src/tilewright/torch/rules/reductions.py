@@ -36,13 +36,13 @@ def _quantifier(name: str, kind: str) -> None:
 
 def _extreme(kind: str, find: Any) -> None:
     @rule(f"arg{kind}")
-    def position(cx: Context, x: Value, dim: int | None = None, keepdim: bool = False) -> Value:
+    def position(cx: Context, x: Value, dim: int | None, keepdim: bool = False) -> Value:
         x = cx.reshape(x, [x.type.elements]) if dim is None else cx.lifted(x)
         x = cx.cast(x, DType.u8) if x.type.dtype is DType.bool else x
         return cx.reshape(find(cx.b, x, dim or 0), cx.out.shape)
 
     @rule(f"{kind}.dim")
-    def both(cx: Context, x: Value, dim: int, keepdim: bool = False) -> list[Value]:
+    def both(cx: Context, x: Value, dim: int, keepdim: bool) -> list[Value]:
         return [_reduced(cx, x, dim, kind), position(cx, x, dim)]
 
 
@@ -59,7 +59,7 @@ _extreme("min", ranking.argmin)
 
 @rule("var_mean.correction")
 def _variance_and_mean(
-    cx: Context, x: Value, dims: Any = None, correction: float | None = None, keepdim: bool = False
+    cx: Context, x: Value, dims: Any, correction: float | None, keepdim: bool
 ) -> list[Value]:
     b, x, dims = cx.b, cx.wide(x), axes(x, dims)
     mean = reduce(b, x, dims)
@@ -82,7 +82,7 @@ def _cumsum(cx: Context, x: Value, dim: int) -> Value:
 
 @rule("topk")
 def _topk(
-    cx: Context, x: Value, k: Int, dim: int = -1, largest: bool = True, sorted: bool = True
+    cx: Context, x: Value, k: Int, dim: int, largest: bool, sorted: bool
 ) -> tuple[Value, ...]:
     return ranking.topk(cx.b, cx.lifted(x), k, dim, largest)
 

@@ -49,7 +49,7 @@ def _view(cx: Context, x: Value, *_: Any) -> Value:
 
 
 @rule("expand")
-def _expand(cx: Context, x: Value, *_: Any, implicit: bool = False) -> Value:
+def _expand(cx: Context, x: Value, *_: Any, implicit: bool) -> Value:
     return cx.expand(x, cx.out.shape)
 
 
@@ -88,9 +88,7 @@ def _constant_step(step: Int) -> int:
 
 
 @rule("slice.Tensor")
-def _slice(
-    cx: Context, x: Value, dim: int = 0, start: Int | None = None, end: Any = None, step: Int = 1
-) -> Value:
+def _slice(cx: Context, x: Value, dim: int, start: Int | None, end: Any, step: Int) -> Value:
     dim = axis(x, dim)
     first = _start(start, x.type.shape[dim])
     return cx.part(x, dim, first, cx.out.shape[dim], _constant_step(step))
@@ -104,7 +102,7 @@ def _select(cx: Context, x: Value, dim: int, index: Int) -> Value:
 
 
 @rule("split.Tensor split_with_sizes")
-def _split(cx: Context, x: Value, _: Any, dim: int = 0) -> list[Value]:
+def _split(cx: Context, x: Value, _: Any, dim: int) -> list[Value]:
     dim = axis(x, dim)
     sizes = [type.shape[dim] for type in cx.types]
     starts = itertools.accumulate([0, *sizes])
@@ -122,7 +120,7 @@ def _unfold(cx: Context, x: Value, dim: int, size: Int, step: Int) -> Value:
 
 @rule("as_strided")
 def _as_strided(
-    cx: Context, x: Value, sizes: Sequence[Int], strides: Sequence[Int], offset: Int | None = None
+    cx: Context, x: Value, sizes: Sequence[Int], strides: Sequence[Int], offset: Int | None
 ) -> Value:
     source = cx.node.args[0]
     order = dense_order(source.meta["val"])
@@ -141,13 +139,7 @@ def _as_strided(
 
 @rule("slice_scatter")
 def _slice_scatter(
-    cx: Context,
-    x: Value,
-    source: Value,
-    dim: int = 0,
-    start: Int | None = None,
-    end: Any = None,
-    step: Int = 1,
+    cx: Context, x: Value, source: Value, dim: int, start: Int | None, end: Any, step: Int
 ) -> Value:
     dim = axis(x, dim)
     return _insert(cx, x, source, dim, _start(start, x.type.shape[dim]), _constant_step(step))
@@ -185,7 +177,7 @@ def _select_scatter(cx: Context, x: Value, source: Value, dim: int, index: Int) 
 
 
 @rule("cat")
-def _cat(cx: Context, tensors: Sequence[Value], dim: int = 0) -> Value:
+def _cat(cx: Context, tensors: Sequence[Value], dim: int) -> Value:
     parts = [cx.cast(x, cx.out.dtype) for x in tensors if x.type.elements != 0]
     if len(parts) > 1:
         return join.concat(cx.b, parts, dim)
@@ -205,7 +197,7 @@ def _repeat(cx: Context, x: Value, repeats: Sequence[Int]) -> Value:
 
 
 @rule("constant_pad_nd")
-def _pad(cx: Context, x: Value, widths: Sequence[Int], value: float = 0) -> Value:
+def _pad(cx: Context, x: Value, widths: Sequence[Int], value: float) -> Value:
     """A width below 0 crops."""
     starts = [0] * (x.type.rank - len(widths) // 2) + [-width for width in widths[-2::-2]]
     dtype = x.type.dtype

@@ -1,15 +1,15 @@
 """The table of rules, and what rules share.
 
-A rule takes a `Context` and the op's arguments, with tensors as values and sizes as index
-expressions. Options that only describe the result, such as `dtype`, are left out: the context has
-its type, and the translator casts what the rule returns.
+A rule takes a `Context` and the op's arguments, defaults included, with tensors as values and sizes
+as index expressions. Options that only describe the result, such as `dtype`, are left out: the
+context has its type, and the translator casts what the rule returns.
 """
 
 from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
 
@@ -30,6 +30,8 @@ class Context:
     node: Any
     types: tuple[TensorType, ...]
     """Those of the results."""
+    arguments: Mapping[str, Any]
+    """By name, for a rule whose ops take them in different orders."""
 
     @property
     def out(self) -> TensorType:

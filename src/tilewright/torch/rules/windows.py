@@ -68,13 +68,7 @@ def _taps(cx: Context, x: Value, fill: float, *options: Any) -> list[Value]:
 
 @rule("max_pool2d_with_indices")
 def _max_pool(
-    cx: Context,
-    x: Value,
-    kernel: Any,
-    stride: Any = (),
-    padding: Any = 0,
-    dilation: Any = 1,
-    ceil_mode: bool = False,
+    cx: Context, x: Value, kernel: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool
 ) -> list[Value | None]:
     b, options = cx.b, (kernel, stride or kernel, padding, dilation)
     taps = _taps(cx, x, x.type.dtype.lowest, *options)
@@ -92,25 +86,16 @@ def _max_pool(
 
 
 @rule("avg_pool2d")
-def _average_pool(
-    cx: Context,
-    x: Value,
-    kernel: Any,
-    stride: Any = (),
-    padding: Any = 0,
-    ceil_mode: bool = False,
-    count_include_pad: bool = True,
-    divisor_override: int | None = None,
-) -> Value:
+def _average_pool(cx: Context, x: Value, kernel: Any, stride: Any, padding: Any, *_: Any) -> Value:
     def total(x: Value, padding: Any) -> Value:
         taps = _taps(cx, x, 0, kernel, stride or kernel, padding, 1)
         wide = (cx.cast(tap, computed_in(x.type.dtype)) for tap in taps)
         return functools.reduce(functools.partial(ew.ADD, cx.b), wide)
 
     _require_floats(x)
-    if divisor_override is not None:
-        return ew.DIV(cx.b, total(x, padding), divisor_override)
-    plane = x.type.shape[-2:]
+    if (divisor := cx.arguments["divisor_override"]) is not None:
+        return ew.DIV(cx.b, total(x, padding), divisor)
+    plane, count_include_pad = x.type.shape[-2:], cx.arguments["count_include_pad"]
     if count_include_pad:
         plane = tuple(size + 2 * width for size, width in zip(plane, _pair(padding), strict=True))
     count = total(generate.ones(cx.b, plane), 0 if count_include_pad else padding)
