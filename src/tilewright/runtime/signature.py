@@ -80,19 +80,22 @@ def dims_from(given: Iterable[tuple[Parameter, Array]]) -> dict[Var, int]:
     """Checks each array against its parameter, and gives the dimensions that they determine."""
     axes = []
     for parameter, array in given:
-        label, span, shape = parameter.label, parameter.span, parameter.type.stored_shape
-        check_dtype(array, parameter.type.dtype, label, span)
-        if array.ndim != len(shape):
-            raise ArgumentError(
-                f"{label} must have rank {len(shape)} and shape {show_shape(shape)}, "
-                f"but it has rank {array.ndim} and shape {array.shape}",
-                span=span,
-                help="reshape it, and check the order of the arguments",
-            )
-        axes += [
-            dims.SizedAxis(shape[at], size, label, at, span) for at, size in enumerate(array.shape)
-        ]
+        check_dtype(array, parameter.type.dtype, parameter.label, parameter.span)
+        axes += sized_axes(parameter, array.shape)
     return dims.solve(axes)
+
+
+def sized_axes(parameter: Parameter, given: tuple[int, ...]) -> list[dims.SizedAxis]:
+    """The axes of a parameter whose argument has the shape `given`."""
+    label, span, shape = parameter.label, parameter.span, parameter.type.stored_shape
+    if len(given) != len(shape):
+        raise ArgumentError(
+            f"{label} must have rank {len(shape)} and shape {show_shape(shape)}, "
+            f"but it has rank {len(given)} and shape {show_shape(given)}",
+            span=span,
+            help="reshape it, and check the order of the arguments",
+        )
+    return [dims.SizedAxis(shape[at], size, label, at, span) for at, size in enumerate(given)]
 
 
 def require_dims(function: Function, known: Collection[Var]) -> None:

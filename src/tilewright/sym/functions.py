@@ -119,7 +119,8 @@ def equal(left: Int, right: Int) -> Int:
 
 
 BY_NAME.update(floordiv=floordiv, mod=mod, min=minimum, max=maximum, positive=positive)
-_ON_NUMBERS: dict[str, Callable[..., int]] = {
+_Table = Mapping[str, Callable[..., int]]
+_ON_NUMBERS: _Table = {
     "floordiv": lambda a, b: a // b if b else 0,
     "mod": lambda a, b: a % b if b else 0,
     "min": min,
@@ -141,15 +142,17 @@ def substitute(value: Int, bindings: Mapping[Var, Int]) -> Int:
     return total
 
 
-def evaluate(value: Int, bindings: Mapping[Var, int]) -> int:
+def evaluate(value: Int, bindings: Mapping[Var, int], functions: _Table = _ON_NUMBERS) -> int:
     if isinstance(value, int):
         return value
     if isinstance(value, Var):
         return bindings[value]
     if isinstance(value, Apply):
-        return _ON_NUMBERS[value.function](*(evaluate(arg, bindings) for arg in value.args))
+        return functions[value.function](
+            *(evaluate(arg, bindings, functions) for arg in value.args)
+        )
     return sum(
-        factor * math.prod(evaluate(atom, bindings) for atom in monomial)
+        factor * math.prod(evaluate(atom, bindings, functions) for atom in monomial)
         for monomial, factor in terms_of(value).items()
     )
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -16,21 +16,22 @@ from tilewright.ir import Function, Value
 from tilewright.ir.rewrite import Rewriter
 from tilewright.runtime import dims
 from tilewright.runtime.nested import flattened
-from tilewright.runtime.signature import parameters, require_dims
-from tilewright.sym import Apply, Int, Var
+from tilewright.runtime.signature import parameters, require_dims, sized_axes
+from tilewright.sym import Var
 from tilewright.torch.rules import RULES, Context, Rule
 from tilewright.torch.types import Unsupported
 
 KERNELS: set[Any] = set()
 """The ops that `custom_op` has made."""
 
-_FUNCTIONS = {
+_FUNCTIONS: dict[str, Callable[..., Any]] = {
     "floordiv": operator.floordiv,
     "mod": operator.mod,
-    "min": torch.sym_min,
-    "max": torch.sym_max,
+    "min": lambda *values: functools.reduce(torch.sym_min, values),
+    "max": lambda *values: functools.reduce(torch.sym_max, values),
     "positive": lambda value: torch.sym_min(torch.sym_max(value, 0), 1),
 }
+"""On sizes that may be PyTorch's symbolic ones."""
 
 
 def custom_op(name: str, program: Any, backward: Any = None, **options: Any) -> Any:
@@ -125,7 +126,7 @@ class _Kernel:
         require_dims(self.function, known)
         results = [
             tensors[0].new_empty(
-                [_evaluate(size, known) for size in result.type.stored_shape],
+                [sym.evaluate(size, known, _FUNCTIONS) for size in result.type.stored_shape],
                 dtype=getattr(torch, result.type.dtype.numpy_name),
             )
             for result in self.function.body.results
@@ -148,32 +149,10 @@ class _Kernel:
         copier.b = cx.b
         return _one_or_many(copier.splice(function.body, operands))
 
-    def _axes(self, shapes: Sequence[Sequence[Any]]) -> list[dims.SizedAxis]:
-        axes = []
-        for parameter, shape in zip(parameters(self.function), shapes, strict=True):
-            declared, label, span = parameter.type.stored_shape, parameter.label, parameter.span
-            if len(shape) != len(declared):
-                raise ArgumentError(
-                    f"{label} must have rank {len(declared)}, but it has rank {len(shape)}",
-                    span=span,
-                    help="reshape it, and check the order of the arguments",
-                )
-            axes += [dims.SizedAxis(declared[at], n, label, at, span) for at, n in enumerate(shape)]
-        return axes
+    def _axes(self, shapes: Sequence[Any]) -> list[dims.SizedAxis]:
+        pairs = zip(parameters(self.function), shapes, strict=True)
+        return [axis for parameter, shape in pairs for axis in sized_axes(parameter, shape)]
 
 
 def _one_or_many(results: Sequence[Any]) -> Any:
     return results[0] if len(results) == 1 else tuple(results)
-
-
-def _evaluate(size: Int, known: Mapping[Var, Any]) -> Any:
-    """On sizes that may be PyTorch's symbolic ones."""
-    if isinstance(size, int | Var):
-        return known[size] if isinstance(size, Var) else size
-    if isinstance(size, Apply):
-        function, args = _FUNCTIONS[size.function], [_evaluate(arg, known) for arg in size.args]
-        return function(*args) if len(args) == 1 else functools.reduce(function, args)
-    return sum(
-        functools.reduce(operator.mul, (_evaluate(factor, known) for factor in monomial), times)
-        for monomial, times in sym.terms_of(size).items()
-    )
