@@ -37,20 +37,15 @@ def dense_order(tensor: Any) -> tuple[int, ...] | None:
     order: list[int] = []
     reach = 1
     while left:
-        inner = next((dim for dim in reversed(left) if _same(tensor.stride(dim), reach)), None)
-        if inner is None:
+        fitting = [dim for dim in left if statically_known_true(tensor.stride(dim) == reach)]
+        if not fitting:
             return None
-        left.remove(inner)
+        left.remove(inner := fitting[-1])
         order.insert(0, inner)
         reach = reach * tensor.shape[inner]
     for dim in units:
         order.insert(dim, dim)
     return tuple(order)
-
-
-def _same(first: Any, second: Any) -> bool:
-    is_symbolic = isinstance(first, torch.SymInt) or isinstance(second, torch.SymInt)
-    return bool(statically_known_true(first == second) if is_symbolic else first == second)
 
 
 def order_of(tensor: Any) -> tuple[int, ...] | None:

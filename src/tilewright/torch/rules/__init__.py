@@ -1,6 +1,6 @@
 """How each ATen op is written in the IR. Importing a module here fills the table."""
 
-from tilewright.torch.rules import (
+from tilewright.torch.rules import (  # noqa: F401
     attention,
     indexing,
     layers,
@@ -11,15 +11,4 @@ from tilewright.torch.rules import (
 )
 from tilewright.torch.rules.table import RULES, Context, Rule
 
-__all__ = [
-    "RULES",
-    "Context",
-    "Rule",
-    "attention",
-    "indexing",
-    "layers",
-    "pointwise",
-    "reductions",
-    "shapes",
-    "windows",
-]
+__all__ = ["RULES", "Context", "Rule"]
