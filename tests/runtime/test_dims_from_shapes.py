@@ -6,7 +6,7 @@ import pytest
 
 from tilewright import sym
 from tilewright.errors import ArgumentError
-from tilewright.runtime.dims import Axis, solve
+from tilewright.runtime.dims import SizedAxis, solve
 
 M = sym.Var("m", 0, 9, sym.VarKind.DIM)
 N = sym.Var("n", 1, 12, sym.VarKind.DIM)
@@ -14,7 +14,7 @@ N = sym.Var("n", 1, 12, sym.VarKind.DIM)
 
 def axes(extents, sizes):
     pairs = enumerate(zip(extents, sizes, strict=True))
-    return [Axis(extent, size, "argument `x`", at, None) for at, (extent, size) in pairs]
+    return [SizedAxis(extent, size, "argument `x`", at, None) for at, (extent, size) in pairs]
 
 
 @pytest.mark.parametrize(
