@@ -65,3 +65,16 @@ def test_the_cli_page_runs(monkeypatch, line):
     status, out, err = tilewright(*shlex.split(line)[1:])
     assert (status, err) == (0, "")
     assert out
+
+
+def test_the_architecture_page_shows_the_real_stages(scratch):
+    page = (ROOT / "docs" / "architecture.md").read_text(encoding="utf-8")
+    section = page.split("## One program, stage by stage")[1].split("\n## ")[0]
+    Path("layer.py").write_text(blocks(section, "python"))
+    stages = [
+        tilewright("emit", "layer.py", "--after", "all", "--no-source", "--target", target).out
+        for target in ("cpu", "nvidia.h200_sxm")
+    ]
+    printed = {line.strip() for text in stages for line in text.splitlines()}
+    shown = {line.strip() for line in blocks(section, "text").splitlines()} - {""}
+    assert len(shown) > 20 and shown <= printed
