@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
 
@@ -107,6 +107,15 @@ def choose_from(name: object, choices: Iterable[str]) -> str:
     near = nearest(str(name), known)
     listing = f"choose from {', '.join(known)}" if known else "there are none"
     return f"did you mean `{near}`? Otherwise {listing}" if near else listing
+
+
+def one_of(
+    choices: Collection[str], name: object, what: str, error: type[TilewrightError] = ProgramError
+) -> str:
+    """`name`, if it is among `choices`."""
+    if not isinstance(name, str) or name not in choices:
+        raise error(f"unknown {what} {name!r}", help=choose_from(name, choices))
+    return name
 
 
 def plural(count: float, noun: str) -> str:

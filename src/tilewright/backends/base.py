@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeAlias
 
-from tilewright.errors import ArgumentError, choose_from
+from tilewright.errors import ArgumentError, one_of
 from tilewright.ir import Function
 from tilewright.layout import Topology
 from tilewright.lazy import Array
@@ -62,10 +62,8 @@ class Options:
     """Without them, one device runs all of the program."""
 
     def __post_init__(self) -> None:
-        if (strategy := self.matmul_strategy) not in (None, *STRATEGIES):
-            raise ArgumentError(
-                f"unknown matmul strategy {strategy!r}", help=choose_from(strategy, STRATEGIES)
-            )
+        if self.matmul_strategy is not None:
+            one_of(STRATEGIES, self.matmul_strategy, "matmul strategy", ArgumentError)
 
 
 class Pass(NamedTuple):

@@ -10,7 +10,7 @@ from tilewright import backends, frontend
 from tilewright.analysis import Analysis
 from tilewright.analysis.figures import DeviceFigures
 from tilewright.analysis.result import collector_paused
-from tilewright.errors import ArgumentError, ProgramError, Span, choose_from
+from tilewright.errors import ArgumentError, ProgramError, Span, one_of
 from tilewright.ir import Function
 from tilewright.target import Target
 
@@ -54,8 +54,7 @@ def analyze(
     makes under them. Names alone will do for `weights`, and `devices` is their number: by default,
     the size of the program's `gpu` level.
     """
-    if stage not in STAGES:
-        raise ArgumentError(f"unknown stage {stage!r}", help=choose_from(stage, STAGES))
+    one_of(STAGES, stage, "stage", ArgumentError)
     info = frontend.describe(program)
     arrays, names = (weights, ()) if isinstance(weights, Mapping | None) else (None, weights)
     for_code = {"donate": donate, "threads": threads, "isa": isa, "schedule": schedule}

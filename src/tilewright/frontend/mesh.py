@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tilewright import sym
-from tilewright.errors import ProgramError, choose_from
+from tilewright.errors import ProgramError, choose_from, one_of
 from tilewright.frontend import layouts
 from tilewright.frontend.context import current
 from tilewright.frontend.locate import MissingAttribute
@@ -63,10 +63,7 @@ class Mesh(_OneAxis):
         count = len(self._levels if self._sizes is None else self._sizes)
         self._names = tuple(f"axis{i}" for i in range(count)) if names is None else _listed(names)
         for level in self._levels:
-            if level not in STATED_LEVELS:
-                raise ProgramError(
-                    f"unknown level {level!r}", help=choose_from(level, STATED_LEVELS)
-                )
+            one_of(STATED_LEVELS, level, "level")
         in_order = tuple(level for level in STATED_LEVELS if level in self._levels)
         if self._levels != in_order or not 0 < len(in_order) <= count:
             raise ProgramError(

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from tilewright import sym
-from tilewright.errors import ProgramError, choose_from
+from tilewright.errors import one_of
 from tilewright.ir.dtypes import DType
 from tilewright.layout import Layout, MeshAxis
 from tilewright.sym import Int
@@ -25,9 +25,7 @@ class Storage(enum.StrEnum):
 
     @classmethod
     def from_name(cls, name: object) -> Storage:
-        if isinstance(name, str) and name in cls.__members__:
-            return cls(name)
-        raise ProgramError(f"unknown storage {name!r}", help=choose_from(name, cls.__members__))
+        return cls(one_of(cls.__members__, name, "storage"))
 
     @classmethod
     def nearest(cls, storages: Iterable[Storage]) -> Storage:

@@ -8,7 +8,7 @@ from typing import TypeAlias, cast
 from weakref import WeakValueDictionary
 
 from tilewright import sym
-from tilewright.errors import ProgramError, choose_from
+from tilewright.errors import ProgramError, one_of
 from tilewright.sym import Int, Var, VarKind
 
 LEVELS = ("gpu", "cta", "thread")
@@ -30,10 +30,7 @@ class Topology:
     size: Int
 
     def __post_init__(self) -> None:
-        if self.level not in STATED_LEVELS:
-            raise ProgramError(
-                f"unknown level {self.level!r}", help=choose_from(self.level, STATED_LEVELS)
-            )
+        one_of(STATED_LEVELS, self.level, "level")
         if not isinstance(self.size, int | sym.Sym) or sym.upper_bound(self.size) < 1:
             raise ProgramError(
                 f"a level cannot have {self.size!r} units", help="give a positive integer"

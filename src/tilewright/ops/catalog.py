@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from tilewright import sym
-from tilewright.errors import ProgramError, choose_from
+from tilewright.errors import ProgramError, one_of
 from tilewright.ir import Builder, DType, Value
 from tilewright.ops import (
     blocks,
@@ -115,12 +115,6 @@ BinaryKind = _kinds("BinaryKind", _BINARY)
 UnaryKind = _kinds("UnaryKind", _UNARY)
 
 
-def _by_kind(ops: dict[str, Callable[..., Any]], kind: object) -> Callable[..., Any]:
-    if not isinstance(kind, str) or kind not in ops:
-        raise ProgramError(f"unknown kind of op {kind!r}", help=choose_from(kind, ops))
-    return ops[kind]
-
-
 def shape_of(b: Builder, x: Value) -> tuple[Int, ...]:
     """The valid extents."""
     return blocks.global_type(specs.tensor(x, "shape_of").type).extents
@@ -139,8 +133,8 @@ def tuple_get_item(b: Builder, t: Sequence[Any], index: int) -> Any:
 CATALOG: dict[str, Callable[..., Any]] = {
     **_BINARY,
     **_UNARY,
-    "binary": lambda b, lhs, rhs, kind: _by_kind(_BINARY, kind)(b, lhs, rhs),
-    "unary": lambda b, x, kind: _by_kind(_UNARY, kind)(b, x),
+    "binary": lambda b, lhs, rhs, kind: _BINARY[one_of(_BINARY, kind, "kind of op")](b, lhs, rhs),
+    "unary": lambda b, x, kind: _UNARY[one_of(_UNARY, kind, "kind of op")](b, x),
     "pow": ew.power,
     "sum": reduce.SUM,
     "mean": reduce.MEAN,

@@ -7,7 +7,7 @@ from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from tilewright.errors import ProgramError, choose_from
+from tilewright.errors import ProgramError, one_of
 from tilewright.ir import (
     Attrs,
     Builder,
@@ -259,11 +259,7 @@ def where(b: Builder, condition: Operand, input: Operand, other: Operand) -> Val
 
 def gelu(b: Builder, x: Operand, approximate: str = "tanh") -> Value:
     forms = {"tanh": GELU_TANH, "none": GELU_ERF}
-    if not isinstance(approximate, str) or approximate not in forms:
-        raise ProgramError(
-            f"unknown form of gelu {approximate!r}", help=choose_from(approximate, forms)
-        )
-    return forms[approximate](b, x)
+    return forms[one_of(forms, approximate, "form of gelu")](b, x)
 
 
 def clamp(

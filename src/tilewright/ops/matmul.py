@@ -6,7 +6,7 @@ from collections.abc import Hashable, Sequence
 from dataclasses import replace
 
 from tilewright import sym
-from tilewright.errors import ProgramError, choose_from
+from tilewright.errors import ProgramError, one_of
 from tilewright.ir import (
     Attrs,
     Builder,
@@ -131,8 +131,7 @@ def matmul(
 def _matrix(
     b: Builder, x: Value, layout: str, layouts: tuple[str, str], as_vector: Sequence[int | None]
 ) -> Value:
-    if layout not in layouts:
-        raise ProgramError(f"unknown operand layout {layout!r}", help=choose_from(layout, layouts))
+    one_of(layouts, layout, "operand layout")
     rank = x.type.rank
     if rank == 1:
         return views.permute(b, x, as_vector)

@@ -6,7 +6,7 @@ import enum
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
-from tilewright.errors import ProgramError, choose_from
+from tilewright.errors import ProgramError, one_of
 from tilewright.ir import Attrs, Builder, Count, DType, Evaluate, Node, Op, TensorType, Value, Work
 from tilewright.ir.indexing import AxisKind, IndexingMaps, OperandAxis, aligned
 from tilewright.lazy import Array, np
@@ -118,6 +118,4 @@ def reduce(
     b: Builder, x: Value, axes: object = None, keepdim: bool = True, kind: str = "mean"
 ) -> Value:
     """Reduces over `axes`, or over all of them."""
-    if not isinstance(kind, str) or kind not in _BY_KIND:
-        raise ProgramError(f"unknown kind of reduction {kind!r}", help=choose_from(kind, _BY_KIND))
-    return _BY_KIND[kind](b, x, axes, keepdim)
+    return _BY_KIND[one_of(_BY_KIND, kind, "kind of reduction")](b, x, axes, keepdim)

@@ -11,7 +11,7 @@ from torch._dynamo.backends.common import aot_autograd
 from torch._functorch.aot_autograd import make_boxed_func
 from torch._functorch.partitioners import min_cut_rematerialization_partition
 
-from tilewright.errors import ArgumentError, ProgramError, choose_from
+from tilewright.errors import ArgumentError, ProgramError, one_of
 from tilewright.torch.coverage import Report
 from tilewright.torch.custom import KERNELS
 from tilewright.torch.decompose import decompositions
@@ -37,9 +37,7 @@ def backend(
     if mode is not None:
         raise ArgumentError(f"Tilewright has no mode {mode!r}", help="use `options` instead")
     for name in options:
-        if name not in _OWN_OPTIONS + _COMPILE_OPTIONS:
-            choices = choose_from(name, _OWN_OPTIONS + _COMPILE_OPTIONS)
-            raise ArgumentError(f"unknown option {name!r}", help=choices)
+        one_of(_OWN_OPTIONS + _COMPILE_OPTIONS, name, "option", ArgumentError)
     if not isinstance(options.get("report", Report()), Report):
         raise ArgumentError(
             "the option `report` must be a Report", help="make one with `tilewright.torch.Report()`"

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from tilewright import backends
-from tilewright.errors import ArgumentError, choose_from
+from tilewright.errors import ArgumentError, one_of
 from tilewright.lazy import Array
 from tilewright.pipeline.workload import BUILDING, Workload, prepare, warn_about
 from tilewright.runtime import signature
@@ -114,5 +114,4 @@ def _check_options(
     ):
         if not is_right:
             raise ArgumentError(f"`{name}` must be {wanted}, not {value!r}", help="or leave it out")
-    if not isinstance(method, str) or method not in METHODS:
-        raise ArgumentError(f"unknown method {method!r}", help=choose_from(method, METHODS))
+    one_of(METHODS, method, "method", ArgumentError)
