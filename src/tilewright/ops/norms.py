@@ -57,6 +57,10 @@ def _mean(array: Array, dims: tuple[int, ...]) -> Array:
 
 
 class _Softmax(Normalization):
+    def __call__(self, b: Builder, x: Value, axis: int = -1) -> Value:
+        dims = (specs.dimension(axis, specs.tensor(x, self.name).type.rank),)
+        return b.emit(self, blocks.settle(b, x, dims), dims=dims)
+
     def count(self, space: TensorType) -> Count:
         return Count("flop", space)
 
@@ -110,19 +114,6 @@ SOFTMAX = _Softmax("softmax")
 LOG_SOFTMAX = _LogSoftmax("log_softmax")
 RMS_NORM = _RmsNorm("rms_norm")
 LAYER_NORM = _LayerNorm("layer_norm")
-
-
-def softmax(b: Builder, x: Value, axis: int = -1) -> Value:
-    return _along(b, SOFTMAX, x, axis)
-
-
-def log_softmax(b: Builder, x: Value, axis: int = -1) -> Value:
-    return _along(b, LOG_SOFTMAX, x, axis)
-
-
-def _along(b: Builder, op: Composite, x: Value, axis: int) -> Value:
-    dims = (specs.dimension(axis, specs.tensor(x, op.name).type.rank),)
-    return b.emit(op, blocks.settle(b, x, dims), dims=dims)
 
 
 def rms_norm(b: Builder, x: Value, weight: Value, eps: float = 1e-6) -> Value:

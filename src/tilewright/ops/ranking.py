@@ -24,6 +24,18 @@ class _ArgExtreme(Composite):
 
     along = AxisKind.SCANNED
 
+    def __call__(self, b: Builder, x: Value, axis: int = -1, keepdim: bool = False) -> Value:
+        dim = specs.dimension(axis, specs.tensor(x, self.name).type.rank)
+        x = blocks.settle(b, x, [dim])
+        b.require(
+            sym.less(0, x.type.extents[dim]),
+            f"`{self.name}` has nothing to choose from: axis {dim} is empty",
+            help="test the size with an `if` first",
+        )
+        result = b.emit(self, x, dim=dim)
+        kept = [at for at in range(x.type.rank) if at != dim or specs.flag(keepdim, "`keepdim`")]
+        return views.permute(b, result, kept)
+
     def infer(self, operands: Sequence[TensorType], attrs: Attrs) -> tuple[TensorType, ...]:
         (type,) = operands
         kept = [None if dim == attrs["dim"] else dim for dim in range(type.rank)]
@@ -90,27 +102,6 @@ def _ordered(b: Builder, x: Value) -> Value:
 ARGMAX = _ArgExtreme("argmax")
 ARGMIN = _ArgExtreme("argmin")
 TOPK = _TopK("topk")
-
-
-def argmax(b: Builder, x: Value, axis: int = -1, keepdim: bool = False) -> Value:
-    return _arg_extreme(b, ARGMAX, x, axis, keepdim)
-
-
-def argmin(b: Builder, x: Value, axis: int = -1, keepdim: bool = False) -> Value:
-    return _arg_extreme(b, ARGMIN, x, axis, keepdim)
-
-
-def _arg_extreme(b: Builder, op: Composite, x: Value, axis: int, keepdim: bool) -> Value:
-    dim = specs.dimension(axis, specs.tensor(x, op.name).type.rank)
-    x = blocks.settle(b, x, [dim])
-    b.require(
-        sym.less(0, x.type.extents[dim]),
-        f"`{op.name}` has nothing to choose from: axis {dim} is empty",
-        help="test the size with an `if` first",
-    )
-    result = b.emit(op, x, dim=dim)
-    kept = [at for at in range(x.type.rank) if at != dim or specs.flag(keepdim, "`keepdim`")]
-    return views.permute(b, result, kept)
 
 
 def topk(

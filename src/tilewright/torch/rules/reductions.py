@@ -53,8 +53,8 @@ _reduction("amax max", "max")
 _reduction("amin min", "min")
 _quantifier("any", "max")
 _quantifier("all", "min")
-_extreme("max", ranking.argmax)
-_extreme("min", ranking.argmin)
+_extreme("max", ranking.ARGMAX)
+_extreme("min", ranking.ARGMIN)
 
 
 @rule("var_mean.correction")
@@ -89,9 +89,9 @@ def _topk(
 
 @rule("_softmax")
 def _softmax(cx: Context, x: Value, dim: int, half_to_float: bool) -> Value:
-    return norms.softmax(cx.b, cx.cast(cx.lifted(x), cx.out.dtype), axis(x, dim))
+    return norms.SOFTMAX(cx.b, cx.cast(cx.lifted(x), cx.out.dtype), axis(x, dim))
 
 
 @rule("_log_softmax")
 def _log_softmax(cx: Context, x: Value, dim: int, half_to_float: bool) -> Value:
-    return norms.log_softmax(cx.b, cx.cast(cx.lifted(x), cx.out.dtype), axis(x, dim))
+    return norms.LOG_SOFTMAX(cx.b, cx.cast(cx.lifted(x), cx.out.dtype), axis(x, dim))
