@@ -33,24 +33,15 @@ from tilewright.ops import (
     specs,
 )
 from tilewright.ops import elementwise as ew
+from tilewright.ops.indices import ON_INDICES
 from tilewright.ops.specs import Operand
 from tilewright.sym import Int
-
-_ON_INDICES: dict[ew.Elementwise, Callable[[Any, Any], Int]] = {
-    ew.ADD: lambda left, right: left + right,
-    ew.SUB: lambda left, right: left - right,
-    ew.MUL: lambda left, right: left * right,
-    ew.FLOOR_DIV: sym.floordiv,
-    ew.MOD: sym.mod,
-    ew.MAXIMUM: sym.maximum,
-    ew.MINIMUM: sym.minimum,
-}
 
 
 def _binary(op: ew.Elementwise) -> Callable[..., Any]:
     def call(b: Builder, lhs: Operand, rhs: Operand) -> Value | Int:
-        if op in _ON_INDICES and specs.is_index(lhs) and specs.is_index(rhs):
-            return _ON_INDICES[op](lhs, rhs)
+        if op in ON_INDICES and specs.is_index(lhs) and specs.is_index(rhs):
+            return ON_INDICES[op](lhs, rhs)
         return op(b, lhs, rhs)
 
     return call

@@ -10,7 +10,7 @@ from typing import Any
 
 from tilewright import sym
 from tilewright.errors import ProgramError
-from tilewright.ir import Attrs, Builder, Count, DType, Evaluate, Node, TensorType, Value, Work
+from tilewright.ir import Attrs, Builder, Count, DType, Evaluate, Node, TensorType, Value
 from tilewright.ir.indexing import IndexingMaps, keeping
 from tilewright.ir.types import show_shape
 from tilewright.lazy import Array, np
@@ -67,7 +67,7 @@ class _Conv2d(Composite):
         image, *others = (operand.type for operand in node.operands)
         return IndexingMaps([keeping(image, {0: 0}), *(keeping(type, {}) for type in others)])
 
-    def work(self, node: Node) -> Work:
+    def counts(self, node: Node) -> tuple[Count, ...]:
         result, weight = node.result.type, node.operands[1].type
 
         def products(out: Sequence[Int], filters: Sequence[Int]) -> tuple[Int, ...]:
@@ -78,8 +78,7 @@ class _Conv2d(Composite):
             shape=products(result.shape, weight.shape),
             extents=products(result.extents, weight.extents),
         )
-        reads = tuple(operand.type for operand in node.operands)
-        return Work((Count("matmul", space, 2),), reads, (result,))
+        return (Count("matmul", space, 2),)
 
     def expand(self, b: Builder, operands: Sequence[Value], attrs: Attrs) -> Sequence[Value]:
         x, weight, *bias = operands

@@ -12,10 +12,12 @@ from tilewright.ops import views
 from tilewright.ops.generate import FILL
 from tilewright.sym import Int
 
-_ARITHMETIC: dict[Op, Callable[..., Int]] = {
+ON_INDICES: dict[Op, Callable[..., Int]] = {
     ew.ADD: operator.add,
     ew.SUB: operator.sub,
     ew.MUL: operator.mul,
+    ew.FLOOR_DIV: sym.floordiv,
+    ew.MOD: sym.mod,
     ew.NEG: operator.neg,
     ew.MAXIMUM: sym.maximum,
     ew.MINIMUM: sym.minimum,
@@ -37,7 +39,7 @@ def index_of(b: Builder, scalar: Value) -> Int:
         if None in known:
             pending += [value, terms[known.index(None)]]
         elif value.node and terms:
-            b.scope.indices[value] = _ARITHMETIC[value.node.op](*known)
+            b.scope.indices[value] = ON_INDICES[value.node.op](*known)
         else:
             b.scope.indices[value] = _leaf(b, value)
     result = b.known_index(scalar)
@@ -47,7 +49,7 @@ def index_of(b: Builder, scalar: Value) -> Int:
 
 def _terms(value: Value) -> tuple[Value, ...]:
     node = value.node
-    if node is None or node.op not in _ARITHMETIC:
+    if node is None or node.op not in ON_INDICES or node.op in (ew.FLOOR_DIV, ew.MOD):
         return ()
     plain = all(
         x.type.dtype in _INDEX_DTYPES and x.type.dtype.bits <= value.type.dtype.bits
