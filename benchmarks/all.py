@@ -60,6 +60,8 @@ TABLES = [
     Table("link-model", "devices_model.py {timings}"),
     Table("host-model", "host_model.py --seed 3"),
     Table("deep-model", "deep_model.py", ("torch", "cuda")),
+    Table("wide-programs", "wide_programs.py"),
+    Table("many-compiles", "many_compiles.py --count 20000"),
     Table("analyze", "analyze_time.py"),
     Table("tilefoundry", "tilefoundry_models.py", ("tilefoundry",)),
     Table("tilefoundry-repository", "tilefoundry_repository.py {checkout}", _MODEL[:2]),
