@@ -7,7 +7,6 @@ const LEAST_LANE_HEIGHT = 36;
 const LANE_ROW_HEIGHT = 13;
 const MEMORY_HEIGHT = 34;
 const BAND_GAP = 8;
-const INK_ON_OPS = "#141a28";
 
 class Painter {
   constructor(canvas, analysis) {
@@ -36,17 +35,11 @@ class Painter {
 
   paint(scene, chosen, dimsOthers) {
     const { canvas, pen } = this;
-    const style = getComputedStyle(canvas);
-    const colors = new Map();
-    this.color = (name) => {
-      if (!colors.has(name)) colors.set(name, style.getPropertyValue(`--${name}`));
-      return colors.get(name);
-    };
-    this.scene = scene;
+    Object.assign(this, { scene, colors: new Map() });
     canvas.width = Math.round(canvas.clientWidth * devicePixelRatio);
     canvas.height = Math.round(this.height * devicePixelRatio);
     pen.scale(devicePixelRatio, devicePixelRatio);
-    pen.font = `11px ${this.color("sans")}`;
+    pen.font = `11px ${getComputedStyle(canvas).fontFamily}`;
     pen.textBaseline = "middle";
     this.names();
     pen.translate(GUTTER, 0);
@@ -63,6 +56,15 @@ class Painter {
     this.storages.forEach((storage, at) => this.memory(storage, at));
   }
 
+  /** A colour of the style sheet, in the present scheme. A pen cannot read `light-dark()`. */
+  color(name) {
+    if (!this.colors.has(name)) {
+      this.canvas.style.color = `var(--${name})`;
+      this.colors.set(name, getComputedStyle(this.canvas).color);
+    }
+    return this.colors.get(name);
+  }
+
   fill(color, x, y, width, height, alpha = 1) {
     this.pen.globalAlpha = alpha;
     this.pen.fillStyle = this.color(color);
@@ -71,18 +73,16 @@ class Painter {
   }
 
   text(color, text, x, y) {
-    this.pen.fillStyle = color;
+    this.pen.fillStyle = this.color(color);
     this.pen.fillText(text, x, y);
   }
 
   names() {
     for (const { name, top, height, peak } of [...this.bands, ...this.storages]) {
       if (!height) continue;
-      this.text(this.color("ink"), peak ? `live ${name}` : name, 0, top + 9);
-      if (peak) {
-        const color = this.color(peak.fits ? "muted" : "critical");
-        this.text(color, `peak ${showBytes(peak.peak_bytes)}`, 0, top + 23);
-      }
+      this.text("ink", peak ? `live ${name}` : name, 0, top + 9);
+      const color = peak?.fits ? "muted" : "critical";
+      if (peak) this.text(color, `peak ${showBytes(peak.peak_bytes)}`, 0, top + 23);
       if (name !== "program") this.fill("rule", GUTTER, top + height, this.scene.width, 1);
     }
   }
@@ -100,7 +100,7 @@ class Painter {
       const label = `${((tick * step) / 1000 ** size).toFixed(digits)} ${TIME_UNITS[size]}`;
       this.fill("rule", x, 2, 1, this.height);
       if (tick % every || x + this.pen.measureText(label).width + 5 > width) continue;
-      this.text(this.color("muted"), tick ? label : "0", x + 5, 10);
+      this.text("muted", tick ? label : "0", x + 5, 10);
     }
   }
 
@@ -123,7 +123,7 @@ class Painter {
     const blocks = !bar.lane && kernelOf(this.analysis, bar)?.blocks;
     const times = bar.trips ? ` × ${showTrips(bar.trips)}` : "";
     const label = bar.name + (blocks > 1 ? ` of ${showWhole(blocks)} blocks` : times);
-    const ink = bar.lane && !isDim ? INK_ON_OPS : this.color("ink");
+    const ink = bar.lane && !isDim ? "ink-on-ops" : "ink";
     const inset = Math.max(0, x) + 4;
     this.text(ink, this.shortened(label, x + width - inset - 2), inset, y + height / 2);
   }
