@@ -36,7 +36,7 @@ function deviceLanes({ timeline: spans }, selection) {
   const percent = (ns) => `${(100 * ns) / end}%`;
   const bar = (span) => {
     const style = { left: percent(span.start_ns), width: percent(duration(span)) };
-    const node = filled(element(`span.${span.lane}-bar`), { style }, [span.name]);
+    const node = element(`span.${span.lane}-bar`, { style }, span.name);
     const times = `${showTime(duration(span))}, from ${showTime(span.start_ns)}`;
     return selection.link(withTooltip(node, [`${span.name} · ${showPlace(span)}`, times]), span);
   };

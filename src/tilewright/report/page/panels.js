@@ -4,37 +4,24 @@ const MOST_ADVICE = 200;
 const MOST_LINES_NAMED = 6;
 
 const card = (title, note, ...content) =>
-  element(
-    "section.card",
-    element("div.heading", element("h2", title), element("span.muted", note)),
-    ...content,
-  );
+  element("section.card", heading(title, muted(note)), ...content);
 
 function meter(part, whole) {
   const width = `${clamp((100 * part) / whole || 0, 0, 100)}%`;
-  return element(
-    part > whole ? "span.meter.bad" : "span.meter",
-    filled(element("i"), { style: { width } }, []),
-  );
+  return element(part > whole ? "span.meter.bad" : "span.meter", element("i", { style: { width } }));
 }
 
 /** A column is [heading, cell, classes]. It may align `right`; one that `wraps` gives way to the
  * others, and an `extra` one is left out on a narrow screen. */
 function table(columns, items, finish) {
-  const cell = (tag, classes, content) => element(classes ? `${tag}.${classes}` : tag, content);
-  const head = element(
-    "tr",
-    columns.map(([heading, , classes]) => cell("th", classes, heading)),
-  );
-  const rows = items.map((item) =>
-    finish(
-      element(
-        "tr",
-        columns.map(([, show, classes]) => cell("td", classes, show(item))),
-      ),
-      item,
-    ),
-  );
+  const row = (tag, content) => {
+    const cell = ([name, show, classes]) =>
+      element(classes ? `${tag}.${classes}` : tag, content(name, show));
+    return element("tr", columns.map(cell));
+  };
+  const head = row("th", (name) => name);
+  const rowOf = (item) => row("td", (_, show) => show(item));
+  const rows = items.map((item) => finish(rowOf(item), item));
   return element("div.scrolls", element("table", element("thead", head), element("tbody", rows)));
 }
 
@@ -56,26 +43,20 @@ function kernelFacts(kernel) {
 }
 
 const totalCard = (name, value, note, isBad = false) =>
-  element(
-    "div.card",
-    element("span.muted", name),
-    element(isBad ? "strong.bad" : "strong", value),
-    element("span.muted", note),
-  );
+  element("div.card", muted(name), element(isBad ? "strong.bad" : "strong", value), muted(note));
 
 function totalCards(analysis) {
   const { totals, roofline, peaks, launches } = analysis;
   const launched = `${showTrips(launches)} ${launches === 1 ? "launch" : "launches"}`;
   const work = qualified(analysis, showCount(totals.flops, "FLOP"));
-  const [read, written] = [totals.gmem_read_bytes, totals.gmem_write_bytes].map((size) =>
-    qualified(analysis, showBytes(size)),
-  );
+  const { gmem_read_bytes: read, gmem_write_bytes: written } = totals;
+  const moved = (size) => qualified(analysis, showBytes(size));
   return [
     totalCard("Predicted time", showTime(totals.predicted_ns), `in ${launched}`),
     ...communicationTotals(analysis),
     totalCard("Roofline", showTime(totals.roofline_ns), `bound by ${roofline.bound_by}`),
     totalCard("Work", work, showWhole(totals.flops)),
-    totalCard("Read from gmem", read, `${written} written`),
+    totalCard("Read from gmem", moved(read), `${moved(written)} written`),
     ...peaks.map((peak) =>
       totalCard(`Peak ${peak.memory_level}`, showBytes(peak.peak_bytes), fitting(peak), !peak.fits),
     ),
@@ -97,8 +78,7 @@ function adviceCard({ advice }, selection) {
     const prefix = [showPlace({ ...item, line }), item.severity !== "note" && item.severity]
       .filter(Boolean)
       .join(" · ");
-    const lead = element("span.muted", prefix && `${prefix}: `);
-    const message = element("p", lead, withCode(item.message));
+    const message = element("p", muted(prefix && `${prefix}: `), withCode(item.message));
     return selection.link(element(`div.advice.${item.severity}`, message, details), item);
   });
   const note =
@@ -118,7 +98,7 @@ function timeColumns(ns, total) {
 function criticalCard({ critical_path: steps, kernels, totals }, selection) {
   const kernelOfStep = ({ group }) => kernels[group]?.ops && ` in ${kernels[group].name}`;
   const columns = [
-    ["op", (step) => [step.name, element("span.muted", kernelOfStep(step))], "wraps"],
+    ["op", (step) => [step.name, muted(kernelOfStep(step))], "wraps"],
     PLACE_COLUMN,
     ...timeColumns((step) => step.ns, totals.predicted_ns),
     ["", (step) => meter(step.ns, steps[0].ns), "extra"],
@@ -148,10 +128,10 @@ function peakCard({ peaks }, selection) {
     ["size", (tile) => showBytes(tile.bytes), "right"],
   ];
   const parts = peaks.flatMap((peak) => {
-    const heading = `${peak.memory_level}: ${showBytes(peak.peak_bytes)}, ${fitting(peak)}`;
+    const title = `${peak.memory_level}: ${showBytes(peak.peak_bytes)}, ${fitting(peak)}`;
     const more = peak.tile_count - peak.tiles.length;
     return [
-      selection.link(element(peak.fits ? "h3" : "h3.bad", heading), peak),
+      selection.link(element(peak.fits ? "h3" : "h3.bad", title), peak),
       peak.capacity_bytes && meter(peak.peak_bytes, peak.capacity_bytes),
       peak.tiles.length && table(columns, peak.tiles, (row, tile) => selection.link(row, tile)),
       more && element("p.muted", `and ${showWhole(more)} smaller`),
@@ -160,16 +140,12 @@ function peakCard({ peaks }, selection) {
   return card("Peak memory", "what is live at each peak", parts);
 }
 
+const rooflineCard = (analysis, selection) =>
+  card("Roofline", "a dot for each kernel, sized by its time", rooflinePlot(analysis, selection));
+
 function panels(analysis, selection) {
-  const roofline = card(
-    "Roofline",
-    "a dot for each kernel, sized by its time",
-    rooflinePlot(analysis, selection),
-  );
-  const lists = [kernelCard, adviceCard, criticalCard, peakCard].map((make) =>
-    make(analysis, selection),
-  );
-  return [roofline, ...lists.filter(Boolean)];
+  const makers = [rooflineCard, kernelCard, adviceCard, criticalCard, peakCard];
+  return makers.map((make) => make(analysis, selection)).filter(Boolean);
 }
 
 function comparison(analyses, current, open) {
@@ -179,10 +155,7 @@ function comparison(analyses, current, open) {
   const rivals = ({ dims }) =>
     analyses.filter((a) => !byTarget || String(showDims(a.dims)) === String(showDims(dims)));
   const slowest = (analysis) => greatest(rivals(analysis).map(({ totals }) => totals.predicted_ns));
-  const swatch = (analysis) => {
-    const background = seriesColor(sweep.series.findIndex((members) => members.includes(analysis)));
-    return sweep.dim && filled(element("i.swatch"), { style: { background } }, []);
-  };
+  const color = (a) => seriesColor(sweep.series.findIndex((members) => members.includes(a)));
   const overflows = ({ peaks }) =>
     peaks.filter((peak) => !peak.fits).map((peak) => peak.memory_level);
   const varies = (show) => analyses.some((a) => show(a) !== show(current));
@@ -191,7 +164,7 @@ function comparison(analyses, current, open) {
   const fits = (a) =>
     overflows(a).length ? element("span.bad", `not in ${overflows(a).join(", ")}`) : "yes";
   const columns = [
-    ["target", (a) => [swatch(a), a.target], "wraps"],
+    ["target", (a) => [sweep.dim && swatch(color(a)), a.target], "wraps"],
     ...Object.keys(current.dims).map((name) => [
       name,
       size(name),
@@ -212,13 +185,9 @@ function comparison(analyses, current, open) {
     return clickable(row, () => open(analysis));
   };
   const base = byTarget ? "target at the same sizes" : "row";
-  const heading = element(
-    "div.heading",
-    element("h2", "Comparison"),
-    element("span.muted", `a ratio is to the first ${base}; click a row to see it below`),
-  );
+  const note = muted(`a ratio is to the first ${base}; click a row to see it below`);
   return [
-    element("div", heading, table(columns, analyses, finish)),
+    element("div", heading("Comparison", note), table(columns, analyses, finish)),
     sweep.dim && sweepPlot(sweep, current, open),
   ].filter(Boolean);
 }

@@ -16,33 +16,32 @@ function logScale(values, fromPx, toPx) {
   return Object.assign(scale, { low: 10 ** low, high: 10 ** high, ticks });
 }
 
-/** Each axis is {values, name, show}. */
+const label = (spec, text, x, y, anchor = "start") =>
+  shape(spec, { x, y, "text-anchor": anchor }, text);
+
+/** Each axis is {values, name, show}. `through` makes a line or a polygon from pairs of values. */
 function logPlot(across, up, height = PLOT.height) {
   const { width, left, right, top, bottom } = PLOT;
   const x = logScale(across.values, left, width - right);
   const y = logScale(up.values, height - bottom, top);
-  const label = (text, atX, atY, anchor) =>
-    shape("text", { x: atX, y: atY, "text-anchor": anchor }, text);
+  const name = `${up.name} by ${across.name}`;
   const svg = shape(
     "svg",
-    {
-      viewBox: `0 0 ${width} ${height}`,
-      role: "group",
-      "aria-label": `${up.name} by ${across.name}`,
-    },
+    { viewBox: `0 0 ${width} ${height}`, role: "group", "aria-label": name },
     x.ticks.flatMap((tick) => [
-      shape("path", { class: "grid", d: `M${x(tick)} ${top}V${height - bottom}` }),
-      label(across.show(tick), x(tick), height - bottom + 14, "middle"),
+      shape("path.grid", { d: `M${x(tick)} ${top}V${height - bottom}` }),
+      label("text", across.show(tick), x(tick), height - bottom + 14, "middle"),
     ]),
     y.ticks.flatMap((tick) => [
-      shape("path", { class: "grid", d: `M${left} ${y(tick)}H${width - right}` }),
-      label(up.show(tick), left - 5, y(tick) + 4, "end"),
+      shape("path.grid", { d: `M${left} ${y(tick)}H${width - right}` }),
+      label("text", up.show(tick), left - 5, y(tick) + 4, "end"),
     ]),
-    label(across.name, (left + width) / 2, height - 3, "middle"),
-    label(up.name, left, 10, "start"),
+    label("text", across.name, (left + width) / 2, height - 3, "middle"),
+    label("text", up.name, left, 10),
   );
-  const points = (pairs) => pairs.map(([atX, atY]) => `${x(atX)},${y(atY)}`).join(" ");
-  return { svg, x, y, points };
+  const through = (spec, pairs, style) =>
+    shape(spec, { points: pairs.map(([atX, atY]) => `${x(atX)},${y(atY)}`).join(" "), style });
+  return { svg, x, y, through };
 }
 
 const hasPoint = (work) => work.intensity > 0 && work.flops_per_s > 0;
@@ -50,28 +49,21 @@ const hasPoint = (work) => work.intensity > 0 && work.flops_per_s > 0;
 function rooflinePlot({ roofline: whole, kernels: all, totals }, selection) {
   if (!hasPoint(whole))
     return element("p.muted", "With no FLOPs or no traffic, it has no point to plot.");
-  const { bandwidth } = whole;
+  const { bandwidth, cache_bandwidth: fromCache } = whole;
+  const steepest = fromCache ?? bandwidth;
   const kernels = all.filter(hasPoint);
   const works = [whole, ...kernels];
   const roofs = distinctRoofs(kernels.length ? kernels : works);
-  const ridges = (roof) => [roof / bandwidth, roof / (whole.cache_bandwidth ?? bandwidth)];
+  const ridges = (roof) => [roof / bandwidth, roof / steepest];
   const intensities = [...works.map((work) => work.intensity), ...roofs.flatMap(ridges)];
   const rates = [...works.map((work) => work.flops_per_s), ...roofs.map((roof) => 1.5 * roof)];
+  const range = [least(intensities) / 2, greatest(intensities) * 2];
   const plot = logPlot(
-    {
-      values: [least(intensities) / 2, greatest(intensities) * 2],
-      name: "FLOP per byte",
-      show: showCount,
-    },
+    { values: range, name: "FLOP per byte", show: showCount },
     { values: rates, name: "FLOP/s on one device", show: showCount },
   );
-  drawRoofs(
-    plot,
-    roofs,
-    whole.cache_bandwidth ?? bandwidth,
-    whole.cache_bandwidth ? " from cache" : "",
-  );
-  if (whole.cache_bandwidth) drawSlope(plot, greatest(roofs), bandwidth, " from memory", 14);
+  drawRoofs(plot, roofs, steepest, fromCache ? " from cache" : "");
+  if (fromCache) drawSlope(plot, greatest(roofs), bandwidth, " from memory", 14);
   const { svg, x, y } = plot;
   const centre = (work) => ({ cx: x(work.intensity), cy: y(work.flops_per_s) });
   const reached = (work) =>
@@ -83,26 +75,20 @@ function rooflinePlot({ roofline: whole, kernels: all, totals }, selection) {
     `${showShare(reached(work))} of its roof`,
   ];
   const { cx, cy } = centre(whole);
-  const ring = shape("circle", { class: "whole", cx, cy, r: 12 });
-  const beside = { x: cx + 17, y: cy + 4 };
-  const below = { x: Math.min(cx, PLOT.width - 60), y: cy + 25, "text-anchor": "middle" };
+  const beside = [cx + 17, cy + 4];
+  const below = [Math.min(cx, PLOT.width - 60), cy + 25, "middle"];
   const side = cy < PLOT.height - PLOT.bottom - 30 || cx > PLOT.width - 120 ? below : beside;
   svg.append(
-    shape("path", { class: "gap", d: `M${cx} ${cy}V${y(whole.flops_per_s / reached(whole))}` }),
-    withTooltip(ring, ["The whole program", ...facts(whole)]),
-    shape("text", { class: "name", ...side }, "whole program"),
+    shape("path.gap", { d: `M${cx} ${cy}V${y(whole.flops_per_s / reached(whole))}` }),
+    withTooltip(shape("circle.whole", { cx, cy, r: 12 }), ["The whole program", ...facts(whole)]),
+    label("text.name", "whole program", ...side),
   );
   for (const kernel of kernels) {
     const r = 3.5 + 5 * Math.sqrt(kernel.predicted_ns / totals.predicted_ns);
-    const style = {
-      fill: `var(--${kernel.placed ? "accent" : FAMILY_NAMES[familyOf(kernel.name)]})`,
-    };
-    const dot = shape("circle", { ...centre(kernel), r, style });
-    withTooltip(dot, [
-      `${kernelName(kernel)} · ${showPlace(kernel)}`,
-      ...facts(kernel),
-      ...kernelFacts(kernel),
-    ]);
+    const color = kernel.placed ? "accent" : FAMILY_NAMES[familyOf(kernel.name)];
+    const dot = shape("circle", { ...centre(kernel), r, style: { fill: `var(--${color})` } });
+    const title = `${kernelName(kernel)} · ${showPlace(kernel)}`;
+    withTooltip(dot, [title, ...facts(kernel), ...kernelFacts(kernel)]);
     svg.append(selection.link(dot, kernel));
     selection.follow((place) => isAt(kernel, place) && svg.append(dot));
   }
@@ -119,43 +105,30 @@ function distinctRoofs(works) {
 }
 
 /** Gives its two ends. `offset` moves its label off the line. */
-function drawSlope({ svg, x, y, points }, roof, bandwidth, note, offset) {
+function drawSlope({ svg, x, y, through }, roof, bandwidth, note, offset) {
   const start = Math.max(x.low, y.low / bandwidth);
-  const ends = [
-    [start, start * bandwidth],
-    [roof / bandwidth, roof],
-  ];
+  const ends = [[start, start * bandwidth], ridge(roof, bandwidth)];
   const [[x0, y0], [x1, y1]] = ends.map(([atX, atY]) => [x(atX), y(atY)]);
   const turn = `rotate(${(Math.atan2(y1 - y0, x1 - x0) * 180) / Math.PI})`;
-  const along = { transform: `translate(${(x0 + x1) / 2} ${(y0 + y1) / 2}) ${turn}`, y: offset };
-  svg.append(
-    shape("polyline", { class: "roof", points: points(ends) }),
-    shape(
-      "text",
-      { class: "name", "text-anchor": "middle", ...along },
-      showCount(bandwidth, "B/s") + note,
-    ),
-  );
+  const text = label("text.name", showCount(bandwidth, "B/s") + note, 0, offset, "middle");
+  text.setAttribute("transform", `translate(${(x0 + x1) / 2} ${(y0 + y1) / 2}) ${turn}`);
+  svg.append(through("polyline.roof", ends), text);
   return ends;
 }
 
+/** Where a slope meets a roof. */
+const ridge = (roof, bandwidth) => [roof / bandwidth, roof];
+
 function drawRoofs(plot, roofs, bandwidth, note) {
-  const { svg, x, y, points } = plot;
+  const { svg, x, y, through } = plot;
   const highest = greatest(roofs);
   const slope = drawSlope(plot, highest, bandwidth, note, -6);
   const under = [[slope[0][0], y.low], ...slope, [x.high, highest], [x.high, y.low]];
-  svg.prepend(shape("polygon", { class: "under", points: points(under) }));
+  svg.prepend(through("polygon.under", under));
   for (const roof of roofs) {
-    const above = { class: "name", x: x(x.high) - 4, y: y(roof) - 5, "text-anchor": "end" };
     svg.append(
-      shape("polyline", {
-        class: "roof",
-        points: points([
-          [roof / bandwidth, roof],
-          [x.high, roof],
-        ]),
-      }),
-      shape("text", above, showCount(roof, "FLOP/s")),
+      through("polyline.roof", [ridge(roof, bandwidth), [x.high, roof]]),
+      label("text.name", showCount(roof, "FLOP/s"), x(x.high) - 4, y(roof) - 5, "end"),
     );
   }
 }
@@ -180,7 +153,7 @@ function sweepPlot({ dim, series }, current, open) {
   const isPlotted = (analysis) => point(analysis).every((value) => value > 0);
   const all = series.flat().filter(isPlotted).map(point);
   if (!all.length) return null;
-  const { svg, x, y, points } = logPlot(
+  const { svg, x, y, through } = logPlot(
     { values: all.map(([size]) => size), name: dim, show: showCount },
     { values: all.map(([, ns]) => ns), name: "predicted time", show: showTime },
     200,
@@ -188,13 +161,7 @@ function sweepPlot({ dim, series }, current, open) {
   series.forEach((members, at) => {
     const sorted = members.filter(isPlotted).sort((a, b) => a.dims[dim] - b.dims[dim]);
     const color = seriesColor(at);
-    svg.append(
-      shape("polyline", {
-        class: "series",
-        points: points(sorted.map(point)),
-        style: { stroke: color },
-      }),
-    );
+    svg.append(through("polyline.series", sorted.map(point), { stroke: color }));
     for (const analysis of sorted) {
       const [size, ns] = point(analysis);
       const dot = shape("circle", { cx: x(size), cy: y(ns), r: 5, style: { fill: color } });

@@ -52,17 +52,11 @@ class Source {
     Object.assign(this, { sources, analysis, selection });
     this.slowest = greatest(analysis.lines.map((line) => line.predicted_ns));
     this.listing = element("div.listing");
-    this.picker = element(
-      "select",
-      sources.map(({ file }) => element("option", file)),
-    );
-    this.picker.setAttribute("aria-label", "File");
+    const options = sources.map(({ file }) => element("option", file));
+    this.picker = element("select", { "aria-label": "File" }, options);
     this.picker.onchange = () => this.open(sources[this.picker.selectedIndex]);
-    const name = sources.length > 1 ? this.picker : element("span.muted", sources[0]?.file);
-    byId("source").replaceChildren(
-      element("div.heading", element("h2", "Source"), name),
-      this.listing,
-    );
+    const name = sources.length > 1 ? this.picker : muted(sources[0]?.file);
+    byId("source").replaceChildren(heading("Source", name), this.listing);
     selection.follow((place, origin) => place && origin !== this && this.scrollTo(place));
     const costliest = analysis.lines.find((line) => line.predicted_ns === this.slowest);
     this.scrollTo(costliest ?? analysis.timeline);
@@ -84,7 +78,7 @@ class Source {
     this.chunks = [];
     for (let first = 0; first < source.rows.length; first += CHUNK_LINES) {
       const height = `${Math.min(CHUNK_LINES, source.rows.length - first) * LINE_HEIGHT}px`;
-      this.chunks.push(filled(element("div"), { style: { height } }, []));
+      this.chunks.push(element("div", { style: { height } }));
       this.watcher.observe(this.chunks.at(-1));
     }
     this.chunks.slice(0, EAGER_CHUNKS).forEach((chunk) => this.fill(chunk));
@@ -109,27 +103,20 @@ class Source {
     time.style.setProperty("--share", `${(100 * cost.predicted_ns) / this.slowest || 0}%`);
     const advice = this.advice.filter((item) => item.lines.includes(line));
     const mark = element("span.mark", advice.length && "●");
-    if (advice.length) {
-      mark.classList.add(...advice.map((item) => item.severity));
-      withTooltip(
-        mark,
-        advice.flatMap((item) => [item.message, item.help]),
-      );
-    }
+    mark.classList.add(...advice.map((item) => item.severity));
+    const remarks = advice.flatMap((item) => [item.message, item.help]);
+    const code = tokens.map(([kind, text]) => (kind ? element(`span.${kind}`, text) : text));
     const row = element(
       "div.row",
+      { "data-line": line },
       time,
       count(cost.flops, showCount),
       count(cost.gmem_read_bytes, showBytes),
       count(cost.gmem_write_bytes, showBytes),
       element("span", String(line)),
-      mark,
-      element(
-        "code",
-        tokens.map(([kind, text]) => (kind ? element(`span.${kind}`, text) : text)),
-      ),
+      advice.length ? withTooltip(mark, remarks) : mark,
+      element("code", code),
     );
-    row.dataset.line = line;
     this.selection.link(row, { file: this.source.file, line }, this);
     if (!this.costs.has(line)) row.removeAttribute("tabindex");
     return row;

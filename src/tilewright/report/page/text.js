@@ -1,13 +1,13 @@
 // Figures as people read them, and elements. A string only ever becomes a text node.
 
-function scaled(value, step, units) {
+function scaled(value, step, prefixes, unit = "") {
   let at = 0;
-  while (Math.abs(value) >= 999.5 && at + 1 < units.length) {
+  while (Math.abs(value) >= 999.5 && at + 1 < prefixes.length) {
     value /= step;
     at += 1;
   }
   const digits = Math.abs(value) >= 999.5 ? showWhole(value) : Number(value.toPrecision(3));
-  return `${digits} ${units[at]}`.trimEnd();
+  return `${digits} ${prefixes[at]}${unit}`.trimEnd();
 }
 
 const WHOLE = new Intl.NumberFormat("en-US", { maximumFractionDigits: 0 });
@@ -15,12 +15,7 @@ const showWhole = (count) => WHOLE.format(count);
 const TIME_UNITS = ["ns", "µs", "ms", "s"];
 const showTime = (ns) => scaled(ns, 1000, TIME_UNITS);
 const showBytes = (count) => scaled(count, 1024, ["B", "KiB", "MiB", "GiB", "TiB", "PiB"]);
-const showCount = (count, unit = "") =>
-  scaled(
-    count,
-    1000,
-    ["", "k", "M", "G", "T", "P", "E"].map((prefix) => prefix + unit),
-  );
+const showCount = (count, unit) => scaled(count, 1000, ["", "k", "M", "G", "T", "P", "E"], unit);
 const showTrips = (trips) => (Number.isInteger(trips) ? showWhole(trips) : trips.toFixed(1));
 const showDims = (dims) => Object.entries(dims).map(([name, n]) => `${name} = ${showWhole(n)}`);
 const showPlace = ({ file, line }) => (file ? `${file.split(/[\\/]/).pop()}:${line}` : "");
@@ -37,27 +32,24 @@ const greatest = (values) => values.reduce((most, value) => Math.max(most, value
 const least = (values) => values.reduce((fewest, value) => Math.min(fewest, value), Infinity);
 const byId = (id) => document.getElementById(id);
 
-function filled(node, attributes, children) {
-  for (const [name, value] of Object.entries(attributes)) {
-    if (name === "style") Object.assign(node.style, value);
-    else node.setAttribute(name, value);
-  }
-  for (const child of children.flat()) {
-    if (child) node.append(child);
-  }
+/** `spec` is a tag and its classes, as in "td.right". A plain object may precede the children,
+ * with attributes. */
+function create(namespace, spec, parts) {
+  const [tag, ...classes] = spec.split(".");
+  const node = document.createElementNS(namespace, tag);
+  if (classes.length) node.setAttribute("class", classes.join(" "));
+  const { style, ...attributes } = parts[0]?.constructor === Object ? parts.shift() : {};
+  if (style) Object.assign(node.style, style);
+  for (const [name, value] of Object.entries(attributes)) node.setAttribute(name, value);
+  for (const child of parts.flat()) if (child) node.append(child);
   return node;
 }
 
-/** `spec` is a tag and its classes, as in "td.right". */
-function element(spec, ...children) {
-  const [tag, ...classes] = spec.split(".");
-  const attributes = classes.length ? { class: classes.join(" ") } : {};
-  return filled(document.createElement(tag), attributes, children);
-}
-
-function shape(tag, attributes, ...children) {
-  return filled(document.createElementNS("http://www.w3.org/2000/svg", tag), attributes, children);
-}
+const element = (spec, ...parts) => create("http://www.w3.org/1999/xhtml", spec, parts);
+const shape = (spec, ...parts) => create("http://www.w3.org/2000/svg", spec, parts);
+const muted = (text) => element("span.muted", text);
+const heading = (title, note) => element("div.heading", element("h2", title), note);
+const swatch = (background, spec = "i.swatch") => element(spec, { style: { background } });
 
 /** A message in which `names` stand in backquotes. */
 const withCode = (text) =>

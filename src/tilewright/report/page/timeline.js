@@ -12,11 +12,9 @@ class Timeline {
 
   constructor() {
     this.canvas = byId("timeline").querySelector("canvas");
-    const swatch = (color, spec = "i.swatch") =>
-      filled(element(spec), { style: { background: `var(--${color})` } }, []);
     byId("legend").append(
-      ...FAMILY_NAMES.map((name) => element("span", swatch(name), name)),
-      element("span", swatch("critical", "i.swatch.line"), "critical path"),
+      ...FAMILY_NAMES.map((name) => element("span", swatch(`var(--${name})`), name)),
+      element("span", swatch("var(--critical)", "i.swatch.line"), "critical path"),
     );
     byId("zoom-in").onclick = () => this.zoom(0.4);
     byId("zoom-out").onclick = () => this.zoom(2.5);
