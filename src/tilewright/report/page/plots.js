@@ -137,12 +137,9 @@ function drawRoofs(plot, roofs, bandwidth, note) {
 function sweepSeries(analyses) {
   const sizes = (name) => new Set(analyses.map((analysis) => analysis.dims[name])).size;
   const [dim] = Object.keys(analyses[0].dims).sort((a, b) => sizes(b) - sizes(a));
-  const series = new Map();
-  for (const analysis of analyses) {
-    const others = Object.entries(analysis.dims).filter(([name]) => name !== dim);
-    const key = JSON.stringify([analysis.target, others]);
-    series.set(key, [...(series.get(key) ?? []), analysis]);
-  }
+  const series = Map.groupBy(analyses, ({ target, dims }) =>
+    JSON.stringify([target, { ...dims, [dim]: null }]),
+  );
   return { dim: dim && sizes(dim) > 1 ? dim : null, series: [...series.values()] };
 }
 

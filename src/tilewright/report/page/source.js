@@ -10,33 +10,20 @@ const TOKENS = {
     /\b(?:def|class|return|for|in|with|as|if|elif|else|import|from|and|or|not)\b|(?<=^\s{0,40})@\w+/,
   number: /\b\d[\d_]*\.?\d*(?:e[+-]?\d+)?/,
 };
-const TOKEN = new RegExp(
-  Object.entries(TOKENS)
-    .map(([kind, pattern]) => `(?<${kind}>${pattern.source})`)
-    .join("|"),
-  "gm",
-);
+const GROUPS = Object.values(TOKENS).map((pattern) => `(${pattern.source})`);
+const TOKEN = new RegExp(GROUPS.join("|"), "m");
+/** A split at tokens gives these in turn: plain text, which has no kind, and then each group. */
+const KINDS = [null, ...Object.keys(TOKENS)];
 
-/** Each line as [kind, text] pieces. Plain text has no kind. */
+/** Each line as [kind, text] pieces. */
 function tokenize(lines) {
-  const text = lines.join("\n");
   const result = [[]];
-  const add = (kind, piece) => {
-    piece.split("\n").forEach((part, at) => {
-      if (at) result.push([]);
-      result.at(-1).push([kind, part]);
+  for (const [at, piece] of lines.join("\n").split(TOKEN).entries()) {
+    piece?.split("\n").forEach((part, breaks) => {
+      if (breaks) result.push([]);
+      result.at(-1).push([KINDS[at % KINDS.length], part]);
     });
-  };
-  let end = 0;
-  for (const match of text.matchAll(TOKEN)) {
-    add(null, text.slice(end, match.index));
-    add(
-      Object.keys(TOKENS).find((kind) => match.groups[kind]),
-      match[0],
-    );
-    end = match.index + match[0].length;
   }
-  add(null, text.slice(end));
   return result;
 }
 
