@@ -8,7 +8,8 @@ const card = (title, note, ...content) =>
 
 function meter(part, whole) {
   const width = `${clamp((100 * part) / whole || 0, 0, 100)}%`;
-  return element(part > whole ? "span.meter.bad" : "span.meter", element("i", { style: { width } }));
+  const fill = element("i", { style: { width } });
+  return element(part > whole ? "span.meter.bad" : "span.meter", fill);
 }
 
 /** A column is [heading, cell, classes]. It may align `right`; one that `wraps` gives way to the
