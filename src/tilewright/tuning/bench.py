@@ -64,7 +64,7 @@ class Bench:
     ) -> None:
         """`given` are arrays for some parameters, and `limit` is the seconds for one run."""
         self._workload, self._given, self._limit = workload, given, limit
-        self._backend, self._is_predicted = workload.backend, is_predicted
+        self._backend, self.is_predicted = workload.backend, is_predicted
         self._workers = [Worker() for _ in range(workers)]
         self._runner = self._workers[0]
         self._reference: Reference | None = None
@@ -130,7 +130,7 @@ class Bench:
         try:
             spilled = self._backend.spilled_bytes(entry.code, built())
             self._most_spilled = spilled if self._most_spilled is None else self._most_spilled
-            if self._is_predicted and spilled > self._most_spilled:
+            if self.is_predicted and spilled > self._most_spilled:
                 raise Failure("failed", f"each thread spills {spilled:,} bytes of its registers")
         except ArgumentError as error:
             entry.failure = Failure("failed", error.message)
@@ -197,7 +197,7 @@ class Bench:
     @property
     def _patience(self) -> float:
         """The seconds that one run may take. A process's first also loads the runtime."""
-        if self._is_predicted or not self.check_seconds:
+        if self.is_predicted or not self.check_seconds:
             return _FIRST_RUN_SECONDS
         limit = self._limit or max(_LEAST_LIMIT, _PATIENCE * self.check_seconds)
         return limit if self._checked else limit + _LEAST_LIMIT + self.check_seconds

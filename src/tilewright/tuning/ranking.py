@@ -38,8 +38,8 @@ def _features(candidates: Sequence[Candidate], labels: Sequence[str]) -> Array:
 
 
 def _can_learn() -> bool:
-    if found := importlib.util.find_spec("sklearn") is not None:
-        return found
+    if importlib.util.find_spec("sklearn"):
+        return True
     text = "scikit-learn is not installed, so only the analytic model ranks the candidates"
     remedy = "pip install scikit-learn"
     warnings.warn(render("warning", text, help=remedy), TilewrightWarning, stacklevel=1)

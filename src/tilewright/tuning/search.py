@@ -55,14 +55,13 @@ class Search:
         bench: Bench,
         database: Database,
         budget: Budget,
-        is_predicted: bool,
         report: Callable[[Progress], None],
     ) -> None:
         self.space, self.bench, self.database, self.budget = space, bench, database, budget
-        self.is_predicted, self.report = is_predicted, report
+        self.is_predicted, self.report = bench.is_predicted, report
         self.task = task_of(space.workload)
         database.add_task(self.task)
-        earlier = (t for t in database.trials(self.task.key) if t.is_predicted == is_predicted)
+        earlier = (t for t in database.trials(self.task.key) if t.is_predicted == self.is_predicted)
         self.past = {trial.code: _Past(trial, self._refit(trial.schedule)) for trial in earlier}
         self.resumed = len(self.past)
         self.default = bench.entry(space.default)
@@ -70,6 +69,7 @@ class Search:
         self.call_seconds = 0.0
 
     def run(self, method: str, seed: int) -> Tuned:
+        """Raises a `Failure` only if the default schedule fails its trial."""
         self._try_default()
         rng = random.Random(f"{seed} {self.resumed}")
         near = (self._refit(record.schedule) for record in self.database.near(self.task))
@@ -113,13 +113,8 @@ class Search:
     def _try_default(self) -> None:
         default = self.default
         self.bench.build([default])
-        try:
-            if default.failure:
-                raise default.failure
-            if not self.is_predicted:
-                (self.call_seconds,) = self.bench.race([default], 0.05, 3)
-        except Failure as failure:
-            raise self.bench.unusable(failure) from None
+        if not self.is_predicted:
+            (self.call_seconds,) = self.bench.race([default], 0.05, 3)
         known = self.past[default.key].trial.seconds if default.key in self.past else None
         self.default_seconds = (
             self._time(default) if self.is_predicted else known or self.call_seconds
@@ -203,10 +198,7 @@ class Search:
                 break
             if self._passes(entry, closely=True):
                 return entry, seconds, usual
-        try:
-            self.bench.check(default, closely=True)
-        except Failure as failure:
-            raise self.bench.unusable(failure) from None
+        self.bench.check(default, closely=True)
         return default, usual, usual
 
     def _finals(self) -> tuple[Entry, float, float]:
@@ -241,9 +233,8 @@ class Search:
         return [self.call_seconds, *(self.call_seconds * own / theirs for theirs, own in pairs)]
 
     def _dispatches(self, winner: Candidate) -> Iterator[SiteOutcome]:
-        sites = [
-            site for past in self.past.values() if past.candidate for site in past.candidate.sites
-        ]
+        tried = [past.candidate for past in self.past.values() if past.candidate]
+        sites = [site for candidate in tried for site in candidate.sites]
         defaults = self.space.default.values
         for site, cost in zip(winner.sites, winner.costs, strict=True):
             settings = {

@@ -69,10 +69,6 @@ def wishes_of(trace: Trace) -> Wishes:
     return {step.label: step.value for step in trace.steps if not isinstance(step.value, tuple)}
 
 
-def _site_of(label: str) -> str:
-    return label.partition(".")[0]
-
-
 def _kind_of(name: str) -> str:
     return name.rstrip("0123456789")
 
@@ -94,7 +90,7 @@ class Space:
         """None if the program cannot be lowered that way, as when its tiles would not fit."""
         own: dict[str, list[tuple[str, Option]]] = {}
         for label in sorted(wishes):
-            own.setdefault(_site_of(label), []).append((label, wishes[label]))
+            own.setdefault(label.partition(".")[0], []).append((label, wishes[label]))
         shape = frozenset(w for name in own if _kind_of(name) in _RESHAPING for w in own[name])
         if (sites := self._shape(shape)) is None:
             return None

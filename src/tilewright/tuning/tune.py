@@ -24,6 +24,7 @@ from tilewright.tuning.outcome import Progress, Tuned
 from tilewright.tuning.proposals import METHODS
 from tilewright.tuning.search import Budget, Search
 from tilewright.tuning.space import Space
+from tilewright.tuning.worker import Failure
 
 _USUAL_TRIALS = 64
 _MOST_WORKERS = 16
@@ -82,9 +83,11 @@ def tune(
     with BUILDING, contextlib.closing(bench):
         space = Space(workload)
         with Database(path) as database:
-            report = progress or (lambda _: None)
-            search = Search(space, bench, database, budget, is_predicted, report)
-            return search.run(method, seed)
+            search = Search(space, bench, database, budget, progress or (lambda _: None))
+            try:
+                return search.run(method, seed)
+            except Failure as failure:
+                raise bench.unusable(failure) from None
 
 
 def _views(workload: Workload, inputs: Any) -> list[tuple[signature.Parameter, Array]]:
