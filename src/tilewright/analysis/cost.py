@@ -128,6 +128,7 @@ class Tally:
 
     def __init__(self) -> None:
         self.by_mesh: dict[MeshView, Cost] = {}
+        self.precision = Precision.exact
 
     def add(self, cost: Mapping[Key, Int], mesh: MeshView, times: Int = 1) -> None:
         sums = self.by_mesh.setdefault(mesh, {})
@@ -135,6 +136,7 @@ class Tally:
             sums[key] = sums.get(key, 0) + amount * times
 
     def include(self, other: Tally, times: Int) -> None:
+        self.precision = max(self.precision, other.precision)
         for mesh, cost in other.by_mesh.items():
             self.add(cost, mesh, times)
 

@@ -50,10 +50,11 @@ class Figures:
         tallies: dict[CallFrame, Tally] = {}
         for frame in reversed(self.frames):
             tally = tallies[frame] = Tally()
+            tally.precision = max([bound_unless(frame.exact), *(x.precision for x in frame.sites)])
             for site in frame.sites:
                 if site.price.cost:
                     tally.add(site.price.cost, site.body.mesh)
-                elif site.node.op is CALL and site.calls != 0:
+                elif site.node.op is CALL and site.inner[0].frame in tallies:
                     tally.include(tallies[site.inner[0].frame], site.calls)
         return tallies
 
@@ -61,20 +62,9 @@ class Figures:
     def cost(self) -> Cost:
         return self.tallies[self.frames[0]].total()
 
-    @cached_property
-    def precisions(self) -> dict[CallFrame, Precision]:
-        """Of the counts of each frame, with its callees."""
-        found: dict[CallFrame, Precision] = {}
-        for frame in reversed(self.frames):
-            callees = (site.inner[0].frame for site in frame.sites if site.node.op is CALL)
-            parts = [found[callee] for callee in callees if callee in found]
-            parts += [site.price.precision for site in frame.sites]
-            found[frame] = max([bound_unless(frame.exact), *parts])
-        return found
-
     @property
     def precision(self) -> Precision:
-        return self.precisions[self.frames[0]]
+        return self.tallies[self.frames[0]].precision
 
     @cached_property
     def footprints(self) -> Footprints:

@@ -17,7 +17,6 @@ from tilewright.analysis.spans import Record, place, tidy
 from tilewright.cost.usage import GMEM_READ, GMEM_WRITE, MOVES, Key
 from tilewright.errors import Span
 from tilewright.ir import Node
-from tilewright.ir.work import Precision
 from tilewright.sym import Int
 
 
@@ -75,7 +74,7 @@ def operations(total: Cost, per_unit: Cost) -> list[Record]:
     ]
 
 
-def spread_counts(tally: Tally, levels: list[str], precision: Precision) -> Record:
+def spread_counts(tally: Tally, levels: list[str]) -> Record:
     """Each count as `{total, per_unit}`, with a share for each level, under TileFoundry's keys."""
     whole, *shares = (counts(tally.total(level)) for level in (None, *levels))
 
@@ -89,7 +88,7 @@ def spread_counts(tally: Tally, levels: list[str], precision: Precision) -> Reco
     idle = {"read": 0, "write": 0}
     traffic = {"storage": paired("traffic", idle), "communication": paired("communication", idle)}
     return {
-        "compute-cost": {"topologies": levels, **work, "precision": precision.name},
+        "compute-cost": {"topologies": levels, **work, "precision": tally.precision.name},
         "memory": {"topologies": levels, "traffic": traffic},
     }
 
@@ -112,9 +111,8 @@ def functions(
         if not figures.function.dims:
             plans = (figures.timeline.plans.get(frame.body) for frame in frames)
             record["predicted_ns"] = tidy(sum(plan.critical_ns for plan in plans if plan))
-        precision = max(figures.precisions[frame] for frame in frames)
         record["totals"] = counts(tally.total())
-        record["function_records"] = spread_counts(tally, levels, precision)
+        record["function_records"] = spread_counts(tally, levels)
         record["calls"] = _ops(frames, operands, intervals)
         records.append(record)
     return records
