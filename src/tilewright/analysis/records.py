@@ -103,7 +103,9 @@ def functions(
         groups.setdefault((frame.function.name, frame.function.span), []).append(frame)
     records = []
     for (name, span), frames in groups.items():
-        tally, calls = Tally(), sum(map(_call_count, frames))
+        tally = Tally()
+        # Units that make a call together count as one.
+        calls = sum(frame.repeats * frame.body.nest.total(1).value for frame in frames)
         for frame in frames:
             tally.include(figures.tallies[frame], frame.repeats)
         record = {"function": f"{module}.{name}" if module else name, **place(span)}
@@ -118,11 +120,6 @@ def functions(
     return records
 
 
-def _call_count(frame: CallFrame) -> Int:
-    """Units that make a call together count as one."""
-    return frame.repeats * frame.body.nest.total(1).value
-
-
 def _ops(frames: list[CallFrame], operands: bool, intervals: Mapping[Node, Record]) -> list[Record]:
     by_node: dict[Node, list[OpSite]] = {}
     for frame in frames:
@@ -131,11 +128,8 @@ def _ops(frames: list[CallFrame], operands: bool, intervals: Mapping[Node, Recor
                 by_node.setdefault(site.node, []).append(site)
     records = []
     for node, sites in by_node.items():
-        cost: Cost = {}
-        for site in sites:
-            _add(cost, site)
         record: Record = {"value": f"{label(node.results[0])}:{node.span.line if node.span else 0}"}
-        record |= {"op": node.op.name, **place(node.span), **counts(cost)}
+        record |= {"op": node.op.name, **place(node.span), **counts(_total(sites))}
         if node in intervals:
             record["performance"] = {"timeline": intervals[node]}
         records.append(record | {"operands": _operands(sites)} if operands else record)
@@ -159,9 +153,12 @@ def _operands(sites: list[OpSite]) -> list[Record]:
     ]
 
 
-def _add(cost: Cost, site: OpSite) -> None:
-    for key, amount in site.price.cost.items():
-        cost[key] = cost.get(key, 0) + amount * site.body.frame.repeats
+def _total(sites: list[OpSite]) -> Cost:
+    cost: Cost = {}
+    for site in sites:
+        for key, amount in site.price.cost.items():
+            cost[key] = cost.get(key, 0) + amount * site.body.frame.repeats
+    return cost
 
 
 def lines(figures: Figures) -> list[Record]:
@@ -172,12 +169,9 @@ def lines(figures: Figures) -> list[Record]:
         by_line.setdefault((site.node.span or Span("", 0))[:2], []).append(site)
     records = []
     for _, sites in sorted(by_line.items()):
-        cost: Cost = {}
-        for site in sites:
-            _add(cost, site)
         span = sites[0].node.span
         record = place(span) | {"text": span.text.strip() if span else ""}
-        record |= _plain_values(headline(cost))
+        record |= _plain_values(headline(_total(sites)))
         record["precision"] = max(site.precision for site in sites).name
         if not figures.function.dims:
             record["predicted_ns"] = tidy(sum(times.get(site, 0.0) for site in sites))
