@@ -238,8 +238,8 @@ def _kernel(figures: Figures, kernel: KernelCost) -> Record:
     if kernel.is_placed:
         occupancy = gpu.occupancy(kernel.resources, target)
         resident, share = max(1, occupancy.resident), occupancy.thread_share
-        hidden = max(0.0, timing.copy_ns + timing.compute_ns - timing.block_ns)
-        shorter = min(timing.copy_ns, timing.compute_ns)
+        copy, compute = timing.block.busy["copy"], timing.block.busy["compute"]
+        hidden, shorter = max(0.0, copy + compute - timing.block.span), min(copy, compute)
         record |= {
             "threads": kernel.threads or None,
             "resident_blocks": resident,
@@ -248,7 +248,9 @@ def _kernel(figures: Figures, kernel: KernelCost) -> Record:
             "imbalance": tidy(timing.imbalance),
             "fetched_bytes": round(sum(kernel.fetched(target).values())),
             "overlap": tidy(hidden / shorter) if shorter else None,
+            "barrier_ns": tidy(timing.barrier_ns),
+            "copy_ns": tidy(copy),
+            "compute_ns": tidy(compute),
+            "block_ns": tidy(timing.block.span),
         }
-        for name in ("barrier_ns", "copy_ns", "compute_ns", "block_ns"):
-            record[name] = tidy(getattr(timing, name))
     return record

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -96,15 +96,12 @@ class Figures:
     @cached_property
     def lanes(self) -> Lanes:
         """For one rank's program."""
-        return Lanes(self.entry, self._timeline({}))
+        return Lanes(self.entry, Timeline(self.entry, self.kernels, self.target, stalls={}))
 
     @cached_property
     def timeline(self) -> Timeline:
         waits = any(site.node.op is WAIT for site in self.frames[0].sites)
-        return self._timeline(self.lanes.stalls if waits else {})
-
-    def _timeline(self, stalls: Mapping[OpSite, float]) -> Timeline:
-        return Timeline(self.entry, self.kernels, self.target, stalls)
+        return Timeline(self.entry, self.kernels, self.target, self.lanes.stalls if waits else {})
 
     @property
     def predicted_ns(self) -> int:

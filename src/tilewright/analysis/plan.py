@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
+from operator import itemgetter
 
 from tilewright.analysis.sites import OpSite
 from tilewright.ir import MESH, READ_INDEX, Value
@@ -80,12 +81,14 @@ def arrange(params: tuple[Value, ...], items: list[tuple[OpSite, PlanStep | None
         node = site.node
         inputs = (*node.inputs, *node.variables)
         outputs = (node.attrs["var"],) if node.op is READ_INDEX else node.results
-        after = max((ready[x] for x in inputs if x in ready), key=_time, default=(0.0, None))
+        after = max(
+            (ready[x] for x in inputs if x in ready), key=itemgetter(0), default=(0.0, None)
+        )
         if not carried.isdisjoint(inputs):
             carried.update(outputs)
             plan.waits_for_carry |= bool(step and step.loads)
         if step and node.op is START:  # it holds nothing up: its `wait` does
-            step.start = max(map(_time, (after, *free.values())))
+            step.start = max(ns for ns, _ in (after, *free.values()))
             plan.steps.append(step)
         elif step:
             lanes = LANES if step.parts else tuple(step.busy)
@@ -95,10 +98,8 @@ def arrange(params: tuple[Value, ...], items: list[tuple[OpSite, PlanStep | None
                     after = until
             step.start, cause[step] = after[0], after
             for lane in lanes:
-                free[lane, low, high] = (
-                    step.end if step.parts else after[0] + step.busy[lane],
-                    step,
-                )
+                held = step.ns if step.parts else step.busy[lane]
+                free[lane, low, high] = (step.start + held, step)
             for lane, ns in step.busy.items():
                 plan.busy[lane] += ns
             plan.steps.append(step)
@@ -111,10 +112,6 @@ def arrange(params: tuple[Value, ...], items: list[tuple[OpSite, PlanStep | None
         last_step.share = (moment - last_step.start) / plan.span
         moment, last_step = cause[last_step]
     return plan
-
-
-def _time(ready: _Ready) -> float:
-    return ready[0]
 
 
 def _units(site: OpSite) -> tuple[int, float]:

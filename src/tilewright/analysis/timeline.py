@@ -37,16 +37,14 @@ _KINDS = {LOOP: "loop", BRANCH: "branch", CALL: "call"}
 
 
 class Timing(NamedTuple):
-    """One launch of a kernel. The last four figures are those of one block."""
+    """One launch of a kernel. `barrier_ns` and `block` are those of one block."""
 
     ns: float
     blocks: int
     imbalance: float = 1.0
     """The busiest block's time over the mean block's."""
     barrier_ns: float = 0.0
-    copy_ns: float = 0.0
-    compute_ns: float = 0.0
-    block_ns: float = 0.0
+    block: Plan = Plan()
 
 
 class Timeline:
@@ -55,7 +53,7 @@ class Timeline:
         entry: SiteBody,
         kernels: dict[OpSite, KernelCost],
         target: Target,
-        stalls: Mapping[OpSite, float] = {},
+        stalls: Mapping[OpSite, float],
     ) -> None:
         """`stalls` has the mean time of each wait for a collective."""
         self.stalls = stalls
@@ -155,16 +153,8 @@ class Timeline:
             launch += target.get("model.wake_ns")
             in_turn = plan.span * max(occupancy.rounds, imbalance)
             ns = max(in_turn, max(plan.busy.values()) * occupancy.waves, floor)
-        barriers = sum(self._sync_ns(inner) * inner.executions for inner in kernel.sites)
-        self.timings[kernel] = Timing(
-            launch + ns,
-            kernel.blocks,
-            imbalance,
-            barriers / kernel.launches,
-            plan.busy["copy"],
-            plan.busy["compute"],
-            plan.span,
-        )
+        barriers = sum(self._sync_ns(x) * x.executions for x in kernel.sites) / kernel.launches
+        self.timings[kernel] = Timing(launch + ns, kernel.blocks, imbalance, barriers, plan)
         stride = ns / occupancy.rounds
         parts = (Subplan(plan, ns, launch, stride / plan.span),) if plan.span else ()
         busy = {"compute": launch + ns}
