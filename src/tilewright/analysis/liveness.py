@@ -25,19 +25,24 @@ from tilewright.sym import Int
 Bytes = dict[str, int]
 
 
+def shard_shape(type: TensorType, levels: Sequence[str]) -> list[int]:
+    """The largest part that one unit of these levels stores."""
+    shape = list(type.stored_shape)
+    for axis, dim in type.layout.splits:
+        if axis.level in levels:
+            shape[dim] = sym.ceildiv(shape[dim], axis.size)
+    return [*map(number, shape)]
+
+
 def held_bytes(type: TensorType, mesh: MeshView) -> int:
     """What one device holds of a tensor in `gmem`, or one block of a tensor on chip."""
     if type.storage is Storage.umat:
         return 0
     owners = {Storage.host: (), Storage.gmem: ("gpu",)}.get(type.storage, ("gpu", "cta"))
-    shape = list(type.stored_shape)
-    for axis, dim in type.layout.splits:
-        if axis.level in owners:
-            shape[dim] = sym.ceildiv(shape[dim], axis.size)
     several: Int = sym.product(axis.size for axis in type.varies if axis.level not in owners)
     if type.storage is Storage.rmem:
         several *= copies(type, mesh, type.varies, ("thread",))
-    return number(in_bytes(sym.product(shape) * several, type.dtype))
+    return number(in_bytes(sym.product(shard_shape(type, owners)) * several, type.dtype))
 
 
 def _gathers(site: OpSite) -> bool:

@@ -41,7 +41,6 @@ class Analysis:
         stage: str = "written",
         devices: DeviceFigures | None = None,
     ) -> None:
-        self._devices = devices
         self._figures = Figures(function, target, devices)
         self.target = target
         self.module = module
@@ -67,7 +66,7 @@ class Analysis:
     ) -> dict[str, Any]:
         """Plain data, as `--json` writes it. `topology` is the level of per-unit figures."""
         sections = [sections] if isinstance(sections, str) else sections
-        function = self._figures.function
+        function, devices = self._figures.function, self._figures.devices
         levels = [declared.level for declared in function.topologies]
         if topology is not None and topology not in levels:
             raise ArgumentError(
@@ -92,7 +91,7 @@ class Analysis:
             "topology": level,
             "requested": [name for name in document.SECTIONS if name in sections],
             **document.document(self._figures, self.module, sections, level, operands),
-            **({"devices": self._devices.report()} if self._devices else {}),
+            **({"devices": devices.report()} if devices else {}),
         }
 
     def __str__(self) -> str:

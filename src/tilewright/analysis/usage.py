@@ -8,6 +8,7 @@ from collections.abc import Iterable
 
 from tilewright import sym
 from tilewright.analysis.kernels import KernelCost
+from tilewright.analysis.liveness import shard_shape
 from tilewright.analysis.nest import number
 from tilewright.analysis.sites import OpSite
 from tilewright.cost import cpu, estimate, gpu, rates, tiles
@@ -69,7 +70,7 @@ def library_launch(
     if not target.is_gpu:
         usage = _transposing(site, usage._replace(amounts=_on_a_core(site, amounts)))
     elif space and site.work.counts:
-        shape, dims = _on_one_device(space), site.node.attrs.get("dims")
+        shape, dims = shard_shape(space, ("gpu",)), site.node.attrs.get("dims")
         if (key := _product_key(usage.amounts)) and space.rank >= 3 and len(site.work.reads) >= 2:
             matmul, size = _matmul(shape, *site.work.reads[:2]), space.dtype.bits / 8
             search = (matmul, key, size, valid_fraction(site, space), usage.distinct)
@@ -144,14 +145,6 @@ def _transposing(site: OpSite, usage: Usage) -> Usage:
         amounts = {key: amount * _TRANSPOSING for key, amount in usage.amounts.items()}
         return Usage(amounts, usage.distinct.times(_TRANSPOSING))
     return usage
-
-
-def _on_one_device(type: TensorType) -> list[int]:
-    shape = list(type.stored_shape)
-    for axis, dim in type.layout.splits:
-        if axis.level == "gpu":
-            shape[dim] = sym.ceildiv(shape[dim], axis.size)
-    return [*map(number, shape)]
 
 
 def _matmul(shape: list[int], left: TensorType, right: TensorType) -> tiles.Matmul:
