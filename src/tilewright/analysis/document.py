@@ -235,11 +235,11 @@ def _kernel(figures: Figures, kernel: KernelCost) -> Record:
         waves = -(-timing.blocks // target.units)
         fill = timing.blocks / (waves * target.units)
         record |= {"blocks": timing.blocks, "waves": waves, "wave_fill": tidy(fill)}
-    if kernel.is_placed:
+    if block := timing.block:
         occupancy = gpu.occupancy(kernel.resources, target)
         resident, share = max(1, occupancy.resident), occupancy.thread_share
-        copy, compute = timing.block.busy["copy"], timing.block.busy["compute"]
-        hidden, shorter = max(0.0, copy + compute - timing.block.span), min(copy, compute)
+        copy, compute = block.busy["copy"], block.busy["compute"]
+        hidden, shorter = max(0.0, copy + compute - block.span), min(copy, compute)
         record |= {
             "threads": kernel.threads or None,
             "resident_blocks": resident,
@@ -251,6 +251,6 @@ def _kernel(figures: Figures, kernel: KernelCost) -> Record:
             "barrier_ns": tidy(timing.barrier_ns),
             "copy_ns": tidy(copy),
             "compute_ns": tidy(compute),
-            "block_ns": tidy(timing.block.span),
+            "block_ns": tidy(block.span),
         }
     return record

@@ -9,7 +9,6 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass, field
-from operator import itemgetter
 
 from tilewright.analysis.sites import OpSite
 from tilewright.ir import MESH, READ_INDEX, Value
@@ -81,9 +80,8 @@ def arrange(params: tuple[Value, ...], items: list[tuple[OpSite, PlanStep | None
         node = site.node
         inputs = (*node.inputs, *node.variables)
         outputs = (node.attrs["var"],) if node.op is READ_INDEX else node.results
-        after = max(
-            (ready[x] for x in inputs if x in ready), key=itemgetter(0), default=(0.0, None)
-        )
+        awaited = (ready[x] for x in inputs if x in ready)
+        after = max(awaited, key=lambda each: each[0], default=(0.0, None))
         if not carried.isdisjoint(inputs):
             carried.update(outputs)
             plan.waits_for_carry |= bool(step and step.loads)

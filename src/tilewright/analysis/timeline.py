@@ -44,7 +44,7 @@ class Timing(NamedTuple):
     imbalance: float = 1.0
     """The busiest block's time over the mean block's."""
     barrier_ns: float = 0.0
-    block: Plan = Plan()
+    block: Plan | None = None
 
 
 class Timeline:
