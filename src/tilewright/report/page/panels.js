@@ -15,15 +15,12 @@ function meter(part, whole) {
 /** A column is [heading, cell, classes]. It may align `right`; one that `wraps` gives way to the
  * others, and an `extra` one is left out on a narrow screen. */
 function table(columns, items, finish) {
-  const row = (tag, content) => {
-    const cell = ([name, show, classes]) =>
-      element(classes ? `${tag}.${classes}` : tag, content(name, show));
-    return element("tr", columns.map(cell));
-  };
-  const head = row("th", (name) => name);
-  const rowOf = (item) => row("td", (_, show) => show(item));
-  const rows = items.map((item) => finish(rowOf(item), item));
-  return element("div.scrolls", element("table", element("thead", head), element("tbody", rows)));
+  const cell = (tag, classes, content) => element(classes ? `${tag}.${classes}` : tag, content);
+  const names = columns.map(([name, , classes]) => cell("th", classes, name));
+  const cells = (item) => columns.map(([, show, classes]) => cell("td", classes, show(item)));
+  const rows = items.map((item) => finish(element("tr", cells(item)), item));
+  const head = element("thead", element("tr", names));
+  return element("div.scrolls", element("table", head, element("tbody", rows)));
 }
 
 /** Kernels that are alike in all but their line count as one. */
