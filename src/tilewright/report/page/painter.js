@@ -10,7 +10,7 @@ const BAND_GAP = 8;
 
 class Painter {
   constructor(canvas, analysis) {
-    Object.assign(this, { canvas, analysis, pen: canvas.getContext("2d") });
+    Object.assign(this, { canvas, analysis, pen: canvas.getContext("2d"), colors: new Map() });
     let top = AXIS_HEIGHT;
     const strip = (name, height, rows = 1) => {
       const placed = { name, top, height, rowHeight: height / rows };
@@ -35,7 +35,7 @@ class Painter {
 
   paint(scene, chosen, dimsOthers) {
     const { canvas, pen } = this;
-    Object.assign(this, { scene, colors: new Map() });
+    this.scene = scene;
     canvas.width = Math.round(canvas.clientWidth * devicePixelRatio);
     canvas.height = Math.round(this.height * devicePixelRatio);
     pen.scale(devicePixelRatio, devicePixelRatio);

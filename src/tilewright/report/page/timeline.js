@@ -20,7 +20,10 @@ class Timeline {
     byId("zoom-out").onclick = () => this.zoom(2.5);
     byId("zoom-fit").onclick = () => this.look(0, this.total);
     byId("only-critical").onchange = () => this.redraw();
-    matchMedia("(prefers-color-scheme: dark)").onchange = () => this.redraw();
+    matchMedia("(prefers-color-scheme: dark)").onchange = () => {
+      this.painter.colors.clear();
+      this.redraw();
+    };
     new ResizeObserver(() => this.redraw()).observe(this.canvas);
     this.canvas.addEventListener("wheel", (event) => this.onWheel(event), { passive: false });
     addEventListener("keydown", (event) => this.onKey(event));
