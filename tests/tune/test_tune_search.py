@@ -62,6 +62,19 @@ def test_a_wrong_crashing_or_hanging_candidate_fails_and_the_search_goes_on(monk
     close(tw.compile(program, dims={"n": 8})(x), x - x.sum(0))
 
 
+@pytest.mark.parametrize("status", ["wrong", "failed"])
+def test_a_default_schedule_that_fails_ends_the_search_with_an_error(monkeypatch, status):
+    honest = CpuBackend.generate
+
+    def generate(backend, program):
+        code = honest(backend, program)
+        return replace(code, source=code.source.replace(ENTRY, ENTRY + SABOTAGE[status]))
+
+    monkeypatch.setattr(CpuBackend, "generate", generate)
+    with pytest.raises(tw.errors.ArgumentError, match=f"its default schedule fails: {status}"):
+        tw.tune(tw.load(write_program(SCALE)), dims={"n": 8}, trials=2)
+
+
 def test_tuning_never_updates_a_donated_argument():
     @func
     def bump(counts: Tensor[(6, 500), "f32"], at: Tensor[(), "i64"]):
