@@ -73,10 +73,6 @@ class MatmulChoices:
 Choices: TypeAlias = SweepChoices | MatmulChoices
 
 
-def default_choices(kernel: Nest | Product, isa: Isa) -> Choices:
-    return _for_matmul(kernel, isa) if isinstance(kernel, Product) else for_sweep(kernel, isa)
-
-
 def for_sweep(nest: Nest, isa: Isa) -> SweepChoices:
     axis = choose_vector_axis(nest, isa)
     stream_bytes = min(max(isa.cache_bytes[2] // 2, 1 << 23), 1 << 25)
@@ -85,12 +81,12 @@ def for_sweep(nest: Nest, isa: Isa) -> SweepChoices:
     return SweepChoices(axis, stream_bytes=stream_bytes)
 
 
-def _for_matmul(product: Product, isa: Isa) -> MatmulChoices:
+def for_matmul(product: Product, isa: Isa) -> MatmulChoices:
     """The figures for a large L2 cache and 16 lanes were tuned on an Intel Xeon, the slim tile on
     an AMD Zen 5, and the rest on a Zen 3."""
     l2_bytes = min(max(isa.cache_bytes[1], 1 << 18), 1 << 21)
     is_roomy, is_wide = l2_bytes >= 1 << 20, isa.lanes >= 16
-    rows, columns, depth = map(product.most, (product.row, product.column, product.depth))
+    rows, columns, depth = product.sizes
     batch = math.prod(map(product.most, product.batch))
     footprint = 4 * batch * (rows * depth + depth * columns + rows * columns)
     source = product.source(product.rights[0])

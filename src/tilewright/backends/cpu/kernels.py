@@ -13,12 +13,12 @@ from tilewright.backends.cpu.choices import MatmulChoices, SweepChoices, for_swe
 from tilewright.backends.cpu.costs import transposed_loads
 from tilewright.backends.cpu.isa import Isa
 from tilewright.backends.cpu.matmul.product import Product, find_product
-from tilewright.backends.cpu.matmul.thin import thin_kernel
-from tilewright.backends.cpu.matmul.tiled import tiled_kernel
+from tilewright.backends.cpu.matmul.thin import ThinKernel
+from tilewright.backends.cpu.matmul.tiled import TiledKernel
 from tilewright.backends.cpu.matmul.weights import Weights
-from tilewright.backends.cpu.rows import row_kernel
+from tilewright.backends.cpu.rows import RowKernel
 from tilewright.backends.cpu.space import pick_choices
-from tilewright.backends.cpu.strips import strip_kernel
+from tilewright.backends.cpu.strips import StripKernel
 from tilewright.backends.cpu.sweep import streamable
 from tilewright.backends.cpu.transposes import transpose_kernel
 from tilewright.lower import host, kernels
@@ -121,7 +121,9 @@ def _sweep(nest: Nest, isa: Isa, choices: SweepChoices) -> KernelText:
     body.streamed = streamable(nest, choices)
     if transposed_loads(nest, choices.vector_axis, isa)[1]:
         return transpose_kernel(body, choices)
-    return (row_kernel if choices.vector_axis in nest.reduced else strip_kernel)(body, choices)
+    return (RowKernel if choices.vector_axis in nest.reduced else StripKernel)(
+        body, choices
+    ).write()
 
 
 def _matmul_variants(product: Product, isa: Isa, choices: MatmulChoices) -> list[Variant]:
@@ -131,10 +133,10 @@ def _matmul_variants(product: Product, isa: Isa, choices: MatmulChoices) -> list
     if is_open and product.most(product.column) * product.most(product.depth) > _SMALL_MATRIX:
         limits = sorted({min(limit, most, choices.thin_rows) for limit in (1, choices.thin_rows)})
     variants = [
-        Variant(sym.less_equal(rows, limit), "_thin", thin_kernel(product, isa, choices, limit))
-        for limit in limits
-        if limit >= max(1, sym.lower_bound(rows))
+        Variant(sym.less_equal(rows, n), "_thin", ThinKernel(product, isa, choices, n).write())
+        for n in limits
+        if n >= max(1, sym.lower_bound(rows))
     ]
     if not variants or most > choices.thin_rows:
-        variants.append(Variant(1, "", tiled_kernel(product, isa, choices)))
+        variants.append(Variant(1, "", TiledKernel(product, isa, choices).write()))
     return variants

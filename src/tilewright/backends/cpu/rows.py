@@ -21,10 +21,6 @@ _F32_RUN = 1 << 14
 """A longer sum moves into f64 after each run of this many elements."""
 
 
-def row_kernel(body: Body, choices: SweepChoices) -> KernelText:
-    return _Rows(body, choices).kernel()
-
-
 def _worth_keeping(nest: Nest, roots: Sequence[Sequence[Term]]) -> dict[Term, int]:
     """The costly terms that several passes need, each with the first of those passes."""
     heavy: set[Term] = set()
@@ -50,7 +46,7 @@ def _worth_keeping(nest: Nest, roots: Sequence[Sequence[Term]]) -> dict[Term, in
     return kept
 
 
-class _Rows:
+class RowKernel:
     def __init__(self, body: Body, choices: SweepChoices) -> None:
         self.body, self.nest, self.choices = body, body.nest, choices
         self.axis = body.vector_axis
@@ -58,7 +54,7 @@ class _Rows:
         self.length = body.extent(self.axis)
         self.padded = f"tw_ceildiv({self.length}, {FULL}) * {FULL}"
 
-    def kernel(self) -> KernelText:
+    def write(self) -> KernelText:
         body, nest = self.body, self.nest
         groups = sweep.passes(nest)
         stores_row = not nest.out.axes.isdisjoint(nest.reduced)

@@ -6,7 +6,13 @@ import math
 from dataclasses import replace
 
 from tilewright import sym
-from tilewright.backends.cpu.choices import Choices, MatmulChoices, SweepChoices, default_choices
+from tilewright.backends.cpu.choices import (
+    Choices,
+    MatmulChoices,
+    SweepChoices,
+    for_matmul,
+    for_sweep,
+)
 from tilewright.backends.cpu.costs import NEVER_THREADED, transposed_loads
 from tilewright.backends.cpu.isa import Isa
 from tilewright.backends.cpu.matmul.product import Product, loads
@@ -27,16 +33,13 @@ def registers(isa: Isa) -> int:
 def pick_choices(
     pick: Picker, kernel: Nest | Product, isa: Isa, threads: int, context: Context
 ) -> Choices:
-    choices = default_choices(kernel, isa)
-    if isinstance(choices, MatmulChoices):
-        assert isinstance(kernel, Product)
-        choices = _for_matmul(pick, kernel, isa, choices)
+    choices: Choices
+    if isinstance(kernel, Product):
+        nest, choices = kernel.nest, _for_matmul(pick, kernel, isa)
     else:
-        assert isinstance(kernel, Nest)
-        choices = _for_sweep(pick, kernel, isa, choices)
+        nest, choices = kernel, _for_sweep(pick, kernel, isa)
     if threads > 1:
         least = {"auto": choices.thread_cycles, "all": 1, "one": NEVER_THREADED}
-        nest = kernel.nest if isinstance(kernel, Product) else kernel
         is_large = sym.upper_bound(sym.product(nest.extents)) >= _SURELY_THREADED
         how = pick.option(
             "threads", "auto", [*least], () if is_large or context.is_threaded else None
@@ -45,7 +48,8 @@ def pick_choices(
     return choices
 
 
-def _for_sweep(pick: Picker, nest: Nest, isa: Isa, choices: SweepChoices) -> SweepChoices:
+def _for_sweep(pick: Picker, nest: Nest, isa: Isa) -> SweepChoices:
+    choices = for_sweep(nest, isa)
     sizes = [*map(sym.upper_bound, nest.extents)]
     long = [axis for axis, size in enumerate(sizes) if size > 1]
     why = f"the kernel's loops have the extents {', '.join(map(str, nest.extents))}"
@@ -68,12 +72,10 @@ def _for_sweep(pick: Picker, nest: Nest, isa: Isa, choices: SweepChoices) -> Swe
     return choices
 
 
-def _for_matmul(pick: Picker, product: Product, isa: Isa, choices: MatmulChoices) -> MatmulChoices:
-    if min(map(product.most, (product.row, product.column))) > 1 and pick.flag("transposes", False):
-        product = product.transposed()
-        transposed = default_choices(product, isa)
-        assert isinstance(transposed, MatmulChoices)
-        choices = replace(transposed, transposes=True)
+def _for_matmul(pick: Picker, product: Product, isa: Isa) -> MatmulChoices:
+    transposes = min(product.sizes[:2]) > 1 and pick.flag("transposes", False)
+    product = product.transposed() if transposes else product
+    choices = replace(for_matmul(product, isa), transposes=transposes)
     reads = (term.access for right in product.rights for term in loads(right))
     if any(access and access.buffer and access.buffer.is_constant for access in reads):
         choices = replace(choices, packs_weights=pick.flag("packs_weights", choices.packs_weights))
@@ -85,11 +87,7 @@ def _for_matmul(pick: Picker, product: Product, isa: Isa, choices: MatmulChoices
     why = f"a thin kernel takes at most {_MOST_THIN_ROWS} rows, and this has {rows}"
     if (form := pick.option("form", usual, forms, why=why)) != usual:
         choices = replace(choices, thin_rows=rows if form == "thin" else 0)
-    return (
-        _for_thin(pick, product, isa, choices)
-        if form == "thin"
-        else _for_tiles(pick, product, isa, choices)
-    )
+    return (_for_thin if form == "thin" else _for_tiles)(pick, product, isa, choices)
 
 
 def _for_thin(pick: Picker, product: Product, isa: Isa, choices: MatmulChoices) -> MatmulChoices:
@@ -109,7 +107,7 @@ def _for_thin(pick: Picker, product: Product, isa: Isa, choices: MatmulChoices) 
 
 
 def _for_tiles(pick: Picker, product: Product, isa: Isa, choices: MatmulChoices) -> MatmulChoices:
-    rows, columns, depth = map(product.most, (product.row, product.column, product.depth))
+    rows, columns, depth = product.sizes
     fixed = product.nest.extents[product.row]
     extent = fixed if isinstance(fixed, int) else None
     room = registers(isa)

@@ -21,11 +21,7 @@ _F32_ROWS = 1 << 13
 """A sum over more rows than this adds up its bands in f64."""
 
 
-def strip_kernel(body: Body, choices: SweepChoices) -> KernelText:
-    return _Strips(body, choices).kernel()
-
-
-class _Strips:
+class StripKernel:
     def __init__(self, body: Body, choices: SweepChoices) -> None:
         self.body, self.nest, self.choices = body, body.nest, choices
         self.axis = body.vector_axis
@@ -35,15 +31,12 @@ class _Strips:
 
     def transposed_axes(self) -> list[int]:
         for access in self.nest.accesses:
-            if (
-                access.buffer
-                and access.strides[self.axis] not in (None, 0, 1)
-                and 1 in access.strides
-            ):
+            is_strided = access.strides[self.axis] not in (None, 0, 1)
+            if access.buffer and is_strided and 1 in access.strides:
                 return [access.strides.index(1)]
         return []
 
-    def kernel(self) -> KernelText:
+    def write(self) -> KernelText:
         body, nest = self.body, self.nest
         outer = [axis for axis in nest.kept if axis != self.axis and axis not in self.inner]
         counts = {f"i{axis}": body.extent(axis) for axis in outer}
@@ -79,10 +72,7 @@ class _Strips:
 
     def bands(self, emit: Callable[[], None]) -> None:
         body, (*others, last) = self.body, self.inner
-        rows, band = (
-            body.extent(last),
-            self.choices.band if self.nest.reduced else 2 * self.choices.band,
-        )
+        rows, band = body.extent(last), self.choices.band * (1 if self.nest.reduced else 2)
         with (
             sweep.loops(body, others),
             body.block(f"for (int64_t top = 0; top < {rows}; top += {band})"),

@@ -10,7 +10,13 @@ import math
 from typing import Any
 
 from tilewright import sym
-from tilewright.backends.cpu.choices import Choices, MatmulChoices, SweepChoices, default_choices
+from tilewright.backends.cpu.choices import (
+    Choices,
+    MatmulChoices,
+    SweepChoices,
+    for_matmul,
+    for_sweep,
+)
 from tilewright.backends.cpu.costs import NEVER_THREADED, element_cycles, vector_cycles
 from tilewright.backends.cpu.isa import Isa
 from tilewright.backends.cpu.kernels import NestKernel
@@ -66,7 +72,8 @@ def _slowdown(subject: Nest | Product, choices: Choices, isa: Isa) -> float:
         is_thin = product.most(product.row) <= choices.thin_rows
         return _CALL_CYCLES + (_thin if is_thin else _tiled)(product, choices, isa)
 
-    return cycles(choices) / cycles(default_choices(subject, isa))
+    default = for_sweep(subject, isa) if isinstance(subject, Nest) else for_matmul(subject, isa)
+    return cycles(choices) / cycles(default)
 
 
 def _sweep(nest: Nest, choices: SweepChoices, isa: Isa) -> float:
@@ -80,9 +87,7 @@ def _sweep(nest: Nest, choices: SweepChoices, isa: Isa) -> float:
 
 def _sizes(product: Product) -> tuple[int, int, int, int]:
     """Rows, columns and depth, and the number of such products."""
-    rows, columns, depth = (
-        max(1, product.most(axis)) for axis in (product.row, product.column, product.depth)
-    )
+    rows, columns, depth = (max(1, size) for size in product.sizes)
     return rows, columns, depth, math.prod(map(product.most, product.batch)) * len(product.operands)
 
 

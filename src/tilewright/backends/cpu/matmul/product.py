@@ -59,6 +59,11 @@ class Product:
     def most(self, axis: int) -> int:
         return sym.upper_bound(self.nest.extents[axis])
 
+    @property
+    def sizes(self) -> tuple[int, int, int]:
+        """The most rows, columns and depth."""
+        return self.most(self.row), self.most(self.column), self.most(self.depth)
+
     def source(self, operand: Term) -> Access | None:
         """The load that most of an operand's bytes come from."""
         accesses = [term.access for term in loads(operand) if term.access]
@@ -76,11 +81,8 @@ class Product:
         pair = (self.depth, self.column)
         inner, outer = pair if self.is_along_depth(right) else pair[::-1]
         source = self.source(right)
-        steps = (1, self.nest.extents[inner])
-        return bool(source and not source.jumps) and steps == (
-            self.step(right, inner),
-            self.step(right, outer),
-        )
+        steps = self.step(right, inner), self.step(right, outer)
+        return bool(source and not source.jumps) and steps == (1, self.nest.extents[inner])
 
 
 def loads(root: Term) -> list[Term]:

@@ -31,16 +31,13 @@ _SUMS_PITCH = "(width + 16)"
 _BYTES_PER_CYCLE = 16
 
 
-def thin_kernel(product: Product, isa: Isa, choices: MatmulChoices, rows: int) -> KernelText:
-    """For at most `rows` rows."""
-    return _Thin(product, isa, choices, rows).kernel()
-
-
 def _power_of_two(most: int) -> int:
     return 1 << max(0, most.bit_length() - 1)
 
 
-class _Thin:
+class ThinKernel:
+    """For at most `rows` rows."""
+
     def __init__(self, product: Product, isa: Isa, choices: MatmulChoices, rows: int) -> None:
         self.product, self.choices, self.lanes = product, choices, isa.lanes
         self.body = body = Body(product.nest, isa, product.column)
@@ -55,7 +52,7 @@ class _Thin:
         self.pitch = f"(tw_ceildiv({self.depth}, {FULL}) * {FULL} + 16)"
         self.areas: dict[str, str] = {}
 
-    def kernel(self) -> KernelText:
+    def write(self) -> KernelText:
         body, product = self.body, self.product
         columns = body.extent(product.column)
         batch = {f"i{axis}": body.extent(axis) for axis in product.batch}

@@ -22,15 +22,11 @@ from tilewright.backends.cpu.matmul.weights import is_in_panels
 from tilewright.lower.nest import Term
 
 
-def tiled_kernel(product: Product, isa: Isa, choices: MatmulChoices) -> KernelText:
-    return _Tiled(product, isa, choices).kernel()
-
-
 def _constant(number: str) -> int | None:
     return int(number) if number.removeprefix("-").isdigit() else None
 
 
-class _Tiled:
+class TiledKernel:
     def __init__(self, product: Product, isa: Isa, choices: MatmulChoices) -> None:
         self.product, self.nest, self.isa, self.choices = product, product.nest, isa, choices
         self.body = body = Body(product.nest, isa, product.column)
@@ -52,7 +48,7 @@ class _Tiled:
         self.areas: dict[str, str] = {}
         """The parts of scratch, and the words in each."""
 
-    def kernel(self) -> KernelText:
+    def write(self) -> KernelText:
         body, product, high, wide = self.body, self.product, self.high, self.wide
         batch = {f"i{axis}": body.extent(axis) for axis in product.batch}
         counts = {**batch, "across": "cut.column_blocks", "down": "cut.row_blocks"}
