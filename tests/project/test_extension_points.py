@@ -81,17 +81,20 @@ def test_a_new_op_is_emitted_in_one_kernel_with_its_neighbours(target, spelling)
     assert spelling in report["c" if target == "cpu" else "cuda"]
 
 
-def test_an_op_with_no_spelling_for_the_target_is_refused():
-    only_cuda = expose(
-        "cbrt", Elementwise("cbrt", "cbrt", FLOATS, spellings={"cuda": "cbrtf({0})"})
-    )
+@pytest.mark.parametrize(
+    ("target", "language", "spellings"),
+    [("cpu", "c", {"cuda": "cbrtf({0})"}), (GPU, "cuda", {"c": "{0}"}), (GPU, "cuda", {})],
+)
+def test_an_op_with_no_spelling_for_the_target_is_refused(target, language, spellings):
+    cbrt = expose("cbrt", Elementwise("cbrt", "cbrt", FLOATS, spellings=spellings))
 
     @func
     def roots(x: Tensor[(4,), "f32"]):
-        return only_cuda(x)
+        return cbrt(x)
 
-    with pytest.raises(tw.ProgramError, match="`cbrt` has no spelling in the language `c`"):
-        tw.compile(roots)
+    message = f"`cbrt` has no spelling in the language `{language}`"
+    with pytest.raises(tw.ProgramError, match=message):
+        tw.compile(roots, target=target, simulate=target == GPU)
 
 
 # A back end that writes each loop nest as one NumPy expression. It knows only f32.

@@ -131,20 +131,18 @@ _EVERYWHERE: dict[Op, str] = {
     ew.OR: "{0} | {1}",
     ew.NOT: "~{0}",
 }
+_HELPERS = (
+    *(ew.ABS, ew.RELU, ew.CEIL, ew.FLOOR, ew.ROUND, ew.EXP, ew.EXP2, ew.LOG, ew.LOG2),
+    *(ew.SQRT, ew.RSQRT, ew.SIGMOID, ew.SILU, ew.TANH, ew.ERF, ew.SOFTPLUS),
+    *(ew.GELU_TANH, ew.GELU_ERF, ew.SIGN, ew.TRUNC, ew.EXPM1, ew.LOG1P, ew.SIN, ew.COS),
+)
 _ON_FLOATS: dict[Op, str] = {
     ew.CMP_LE: "{0} <= {1}",
     ew.CMP_GE: "{0} >= {1}",
     ew.MAXIMUM: "tw_maximum({0}, {1})",
     ew.MINIMUM: "tw_minimum({0}, {1})",
     ew.POW: "tw_pow({0}, {1})",
-    **{
-        op: f"tw_{op.name}({{0}})"
-        for op in (
-            *(ew.ABS, ew.RELU, ew.CEIL, ew.FLOOR, ew.ROUND, ew.EXP, ew.EXP2, ew.LOG, ew.LOG2),
-            *(ew.SQRT, ew.RSQRT, ew.SIGMOID, ew.SILU, ew.TANH, ew.ERF, ew.SOFTPLUS),
-            *(ew.GELU_TANH, ew.GELU_ERF, ew.SIGN, ew.TRUNC, ew.EXPM1, ew.LOG1P, ew.SIN, ew.COS),
-        )
-    },
+    **{op: f"tw_{op.name}({{0}})" for op in _HELPERS},
 }
 _ON_BOOLS: dict[Op, str] = {ew.MAXIMUM: "{0} | {1}", ew.MINIMUM: "{0} & {1}"}
 

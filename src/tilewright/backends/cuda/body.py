@@ -136,6 +136,7 @@ class BodyWriter:
 
     def elementwise(self, node: Node, layout: ThreadLayout, region: Region) -> Registers:
         values, op, type = self.values, node.op, node.result.type
+        assert isinstance(op, ew.Elementwise)
         readers = [values.reader(x, layout.moved(seen_by(x.type, type))) for x in node.operands]
         source = node.operands[-1].type.dtype
         # A product that one use fuses into a sum would differ from what its other uses see.

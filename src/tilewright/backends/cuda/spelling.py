@@ -23,17 +23,17 @@ _INFIX: dict[Op, str] = {
     ew.BIT_XOR: "^",
 }
 _FLOAT_INFIX: dict[Op, str] = {ew.ADD: "+", ew.SUB: "-", ew.MUL: "*", ew.DIV: "/"}
-_FORMS: dict[Op, str] = {ew.WHERE: "{} ? {} : {}", ew.NOT: "!{}", ew.BIT_NOT: "~{}"}
-_LIBRARY: dict[Op, str] = {
-    ew.ROUND: "rintf",
-    **{
-        op: f"{op.name}f"
-        for op in (
-            *(ew.CEIL, ew.FLOOR, ew.TRUNC, ew.EXP, ew.EXP2, ew.EXPM1, ew.LOG, ew.LOG2, ew.LOG1P),
-            *(ew.SIN, ew.COS, ew.SQRT, ew.RSQRT, ew.TANH, ew.ERF, ew.POW),
-        )
-    },
-}
+_FORMS = {ew.WHERE: "{} ? {} : {}", ew.NOT: "!{}", ew.BIT_NOT: "~{}", ew.ROUND: "rintf({})"}
+_LIBRARY = (
+    *(ew.CEIL, ew.FLOOR, ew.TRUNC, ew.EXP, ew.EXP2, ew.EXPM1, ew.LOG, ew.LOG2, ew.LOG1P),
+    *(ew.SIN, ew.COS, ew.SQRT, ew.RSQRT, ew.TANH, ew.ERF, ew.POW),
+)
+_HELPERS = (
+    *(ew.ADD, ew.SUB, ew.MUL, ew.FLOOR_DIV, ew.MOD, ew.SHIFT_LEFT, ew.SHIFT_RIGHT, ew.SQUARE),
+    *(ew.NEG, ew.ABS, ew.SIGN, ew.MAXIMUM, ew.MINIMUM, ew.RELU, ew.CLAMP),
+    *(ew.SOFTPLUS, ew.SIGMOID, ew.SILU, ew.GELU_ERF, ew.GELU_TANH),
+)
+"""Each is a `tw_` function of `include/`."""
 _APPROXIMATE = (ew.EXP, ew.EXP2, ew.SIGMOID, ew.SILU, ew.GELU_TANH)
 """Beside tensor cores these use the hardware's approximation, whose error 16-bit operands hide."""
 
@@ -90,7 +90,12 @@ def cast(source: DType, dtype: DType, value: str) -> str:
 
 
 def apply(
-    op: Op, dtype: DType, source: DType, args: Sequence[str], *, approximate: bool = False
+    op: ew.Elementwise,
+    dtype: DType,
+    source: DType,
+    args: Sequence[str],
+    *,
+    approximate: bool = False,
 ) -> str:
     """`source` is the dtype of the last operand."""
     if op is ew.CAST:
@@ -99,15 +104,14 @@ def apply(
         return f"tw_bit_cast<{register_type(dtype)}>({args[0]})"
     if infix := _INFIX.get(op) or (source.is_float and _FLOAT_INFIX.get(op)):
         return f"{args[0]} {infix} {args[1]}"
-    if (
-        op is ew.WHERE and dtype.is_integer
-    ):  # the assembler may see a minimum in it, and miscompile that
+    if op is ew.WHERE and dtype.is_integer:
+        # The assembler may see a minimum in it, and miscompile that.
         return f"tw_unfused({_FORMS[op].format(*args)})"
     if op in _FORMS:
         return _FORMS[op].format(*args)
-    if isinstance(op, ew.Elementwise) and op.spellings:
-        return op.spell("cuda", args)
     if approximate and op in _APPROXIMATE:
         return f"tw_quick_{op.name}({args[0]})"
-    name = _LIBRARY.get(op, f"tw_{op.name}")
-    return f"{name}({', '.join(args)})"
+    if op in _LIBRARY or op in _HELPERS:
+        name = f"{op.name}f" if op in _LIBRARY else f"tw_{op.name}"
+        return f"{name}({', '.join(args)})"
+    return op.spell("cuda", args)
