@@ -24,7 +24,7 @@ from tilewright.ir import (
     Region,
     Value,
 )
-from tilewright.ir.control import control_axes
+from tilewright.ir.control import control_axes, failure
 from tilewright.layout import MeshAxis
 from tilewright.lazy import Array, np
 from tilewright.ops.blocks import ASSEMBLE
@@ -156,8 +156,7 @@ class Machine:
             return [int(operands[0])]
         if op is REQUIRE:
             if not self.number(attrs["condition"]):
-                message = attrs["message"].format(*map(self.number, attrs["values"]))
-                raise ExecutionError(message, help=attrs["help"])
+                raise failure(node, [*map(self.number, attrs["values"])])
             return []
         if op is ASSEMBLE:
             return operands

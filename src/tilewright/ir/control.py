@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
+from tilewright.errors import ExecutionError
 from tilewright.ir.nodes import Attrs, Node, Op
 from tilewright.ir.types import TensorType
 from tilewright.layout import MeshAxis, varying_axes
@@ -38,6 +39,12 @@ READ_INDEX = Statement("read_index")
 REQUIRE = Statement("require")
 """Stops the run unless `condition` is 1. `message` has a `{}` for each of `values`; `help` is
 the remedy. An `implied` check follows from the other nodes, so it does not tell programs apart."""
+
+
+def failure(check: Node, values: Sequence[int]) -> ExecutionError:
+    """What a failed `REQUIRE` raises. Values that its message has no place for are left out."""
+    message = check.attrs["message"].format(*values)
+    return ExecutionError(message, span=check.span, help=check.attrs["help"])
 
 
 def control_axes(node: Node) -> frozenset[MeshAxis]:

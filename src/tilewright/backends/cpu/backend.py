@@ -20,7 +20,7 @@ from tilewright.backends.cpu import usage
 from tilewright.backends.cpu.isa import FLAGS, Isa, find_isa, require_isa
 from tilewright.backends.cpu.kernels import form_kernels
 from tilewright.backends.cpu.matmul.product import is_sweep
-from tilewright.backends.cpu.program import CpuCode, generate
+from tilewright.backends.cpu.program import CpuCode, ProgramWriter
 from tilewright.cost.usage import Usage
 from tilewright.cost.writer import WorkWriter
 from tilewright.errors import ArgumentError
@@ -91,7 +91,7 @@ class CpuBackend(Backend):
         )
 
     def generate(self, program: host.HostProgram) -> CpuCode:
-        return generate(program, self.isa)
+        return ProgramWriter(self.isa).program(program)
 
     def require_device(self) -> None:
         require_isa(self.isa, self.cpu)

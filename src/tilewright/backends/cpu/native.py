@@ -19,6 +19,7 @@ from tilewright.backends.cpu.pieces import deal
 from tilewright.backends.cpu.program import CpuCode
 from tilewright.errors import ExecutionError, TilewrightError
 from tilewright.ir import Node
+from tilewright.ir.control import failure
 from tilewright.lazy import Array, np
 from tilewright.runtime import direct, toolchain
 from tilewright.runtime.memory import ALIGNMENT, address, allocate
@@ -195,6 +196,5 @@ def _fail(checks: Sequence[Node], raw: int) -> NoReturn:
     if (status := words[_STATUS_WORD]) < 0:
         raise _no_memory()
     check = checks[status - 1]
-    values = words[_STATUS_WORD + 1 : _STATUS_WORD + 1 + len(check.attrs["values"])]
-    message = check.attrs["message"].format(*values)
-    raise ExecutionError(message, span=check.span, help=check.attrs["help"])
+    first = _STATUS_WORD + 1
+    raise failure(check, words[first : first + len(check.attrs["values"])])

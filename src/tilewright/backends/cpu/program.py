@@ -56,10 +56,6 @@ class CpuCode(Code):
     """Statement number `n` of the state is `stops[n - 1]`, with the variables that it saves."""
 
 
-def generate(program: host.HostProgram, isa: Isa) -> CpuCode:
-    return _Writer(isa).program(program)
-
-
 def _room(size: int) -> int:
     """As `tw_slot` gives it."""
     return -(-size // 128) * 128 + 384 * (size >= 4096)
@@ -78,7 +74,7 @@ class _Task(NamedTuple):
     scratch_bytes: str
 
 
-class _Writer:
+class ProgramWriter:
     def __init__(self, isa: Isa) -> None:
         self.isa = isa
         self.variants: dict[host.Kernel, list[Variant]] = {}

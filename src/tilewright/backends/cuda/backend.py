@@ -22,7 +22,7 @@ from tilewright.backends.cuda.launches import form_kernels
 from tilewright.backends.cuda.lowering import nests
 from tilewright.backends.cuda.lowering.tile_sizes import attention_tiles
 from tilewright.backends.cuda.lowering.tiles import Chip, Choices
-from tilewright.backends.cuda.program import CudaCode, generate
+from tilewright.backends.cuda.program import CudaCode, generate, kernel_of
 from tilewright.cost.usage import Usage
 from tilewright.cost.writer import WorkWriter
 from tilewright.errors import ArgumentError
@@ -168,9 +168,14 @@ class CudaBackend(Backend):
         return listing(code, self.target, format)
 
     def report(self, code: CudaCode) -> dict[str, Any]:
-        from tilewright.backends.cuda.listing import report
+        from tilewright.backends.cuda.listing import kernel_reports
 
-        return report(code, self.target)
+        return {
+            "target": self.target.name,
+            "architecture": code.architecture,
+            "plan": self.listing(code, "plan"),
+            "kernels": kernel_reports(code, self.target),
+        }
 
     def export(self, name: str, function: Function, options: Options, code: CudaCode) -> Sources:
         from tilewright.backends.cuda.export import sources
@@ -180,9 +185,11 @@ class CudaBackend(Backend):
     def sample(
         self, bind: Callable[..., Callable[[], object]], arrays: Sequence[Array], seconds: float
     ) -> Any:
-        from tilewright.backends.cuda.trial import sample
+        from tilewright.backends.cuda.runtime import device, timing, transfer
 
-        return sample(bind, arrays, seconds)
+        gpu = device.current_device()
+        on_device = [transfer.to_device(array, gpu) for array in arrays]
+        return timing.sample(gpu, [bind(*on_device)], seconds)[0]
 
     def identity(self, options: Options) -> tuple[str, Sequence[int]]:
         limits = ("chip.capability", "chip.units", "chip.block_threads", "smem.bytes")
@@ -204,9 +211,13 @@ class CudaBackend(Backend):
         return nvrtc.compile(code.source, code.architecture)
 
     def spilled_bytes(self, code: CudaCode, built: Any) -> int:
-        from tilewright.backends.cuda.trial import spilled_bytes
+        from tilewright.backends.cuda.runtime.resources import resources
 
-        return spilled_bytes(code, built, self.target)
+        used = {kernel: resources(built, kernel, self.target) for kernel in code.kernels}
+        for launch in code.launches:
+            if (own := used[kernel_of(launch)]).blocks_per_sm < 1:
+                raise ArgumentError(f"no SM can hold `{launch.name}`, for its {own.limited_by}")
+        return sum(own.spill_store_bytes for own in used.values())
 
     def bind(
         self, code: CudaCode, options: Options, names: Sequence[str], buffers: list[Array]
@@ -216,9 +227,12 @@ class CudaBackend(Backend):
         return bind(code, self.build(code), options.donated, names, buffers, self.is_predicted())
 
     def race(self, calls: Sequence[Callable[[], object]], seconds: float) -> list[float]:
-        from tilewright.backends.cuda.trial import race
+        import statistics
 
-        return race(calls, seconds)
+        from tilewright.backends.cuda.runtime import device, timing
+
+        samples = timing.sample(device.current_device(), calls, seconds)
+        return [max(1e-9, statistics.median(each)) for each in samples]
 
 
 def note_doubts(function: Function) -> Function:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -17,7 +18,7 @@ from tilewright.backends.cuda.runtime.runner import Runner
 from tilewright.ir import Function
 from tilewright.lazy import Array
 from tilewright.runtime.arrays import Kind
-from tilewright.runtime.call import Runnable
+from tilewright.runtime.call import Engine, Runnable
 
 if TYPE_CHECKING:
     from tilewright.backends.cuda.runtime.simulated import CallCounts
@@ -25,15 +26,6 @@ if TYPE_CHECKING:
 
 class _ForGpu(Runnable):
     """`source` is the CUDA C++, and `kernels` has an entry for each dispatch."""
-
-    def _set_up(self, code: CudaCode, function: Function, donated: frozenset[int]) -> Runner:
-        self.source, self.kernels = code.source, code.launches
-        self._code, self._binary = code, nvrtc.compile(code.source, code.architecture)
-        return Runner(code, [parameter.name for parameter in function.params], donated)
-
-
-class Simulated(_ForGpu):
-    """A program whose PTX runs on the CPU, with every access checked."""
 
     def __init__(
         self,
@@ -43,12 +35,25 @@ class Simulated(_ForGpu):
         kind: Kind,
         donated: frozenset[int],
     ) -> None:
+        self.source, self.kernels = code.source, code.launches
+        self._code, self._binary = code, nvrtc.compile(code.source, code.architecture)
+        self._runner = Runner(code, [parameter.name for parameter in function.params], donated)
+        engine = self._load(weights)
+        super().__init__(function, engine, weights, kind, donated, code.program.aliases)
+
+    def _load(self, weights: Mapping[int, Array]) -> Engine:
+        """What runs it on arrays in the CPU's memory."""
+        raise NotImplementedError
+
+
+class Simulated(_ForGpu):
+    """A program whose PTX runs on the CPU, with every access checked."""
+
+    def _load(self, weights: Mapping[int, Array]) -> Engine:
         from tilewright.backends.cuda.runtime.simulated import Simulation
 
-        runner = self._set_up(code, function, donated)
-        self._simulation = Simulation(runner, self._binary.ptx, weights)
-        aliases = code.program.aliases
-        super().__init__(function, self._simulation.run, weights, kind, donated, aliases)
+        self._simulation = Simulation(self._runner, self._binary.ptx, weights)
+        return self._simulation.run
 
     @property
     def counts(self) -> CallCounts | None:
@@ -59,23 +64,19 @@ class Simulated(_ForGpu):
 class OnGpu(_ForGpu):
     """A program for a real GPU. Nothing touches the driver before the first call."""
 
-    def __init__(
-        self,
-        code: CudaCode,
-        function: Function,
-        weights: Mapping[int, Array],
-        kind: Kind,
-        donated: frozenset[int],
-    ) -> None:
-        runner = self._set_up(code, function, donated)
-        loader = Loader(code, self._binary.cubin, weights)
+    def _load(self, weights: Mapping[int, Array]) -> Engine:
+        runner = self._runner
+        self._loader = loader = Loader(self._code, self._binary.cubin, weights)
 
         def run(buffers: list[Array], dims: tuple[int, ...]) -> None:
             with DeviceQueue(loader, current_device(), LEGACY_STREAM) as queue:
                 runner.run_on_host_arrays(queue, buffers, dims, queue.loaded.weights)
 
-        super().__init__(function, run, weights, kind, donated, code.program.aliases)
-        self._on_device = DeviceCall(self._signature, runner, loader)
+        return run
+
+    @functools.cached_property
+    def _on_device(self) -> DeviceCall:
+        return DeviceCall(self._signature, self._runner, self._loader)
 
     def _run(self, args: tuple[Any, ...], outs: tuple[Any, ...] | None) -> Sequence[Any]:
         """If any array is on a GPU, the results are there too."""
@@ -99,12 +100,9 @@ def on_tensors(
         simulation = Simulation(runner, binary.ptx, {})
         dtypes = [x.type.dtype.numpy for x in (*function.body.params, *function.body.results)]
 
-        def simulated(
-            tensors: Sequence[Any], dims: tuple[int, ...], communicate: Communicate
-        ) -> None:
-            simulation.run([*map(borrow, tensors, dtypes)], dims, communicate)
-
-        return simulated
+        return lambda tensors, dims, communicate: simulation.run(
+            [*map(borrow, tensors, dtypes)], dims, communicate
+        )
     loader, kind = Loader(code, binary.cubin, {}), TorchKind(torch)
     index = torch.cuda.current_device()
 

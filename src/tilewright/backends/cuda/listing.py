@@ -21,16 +21,7 @@ def listing(code: CudaCode, target: Target, format: str) -> str | bytes:
     return sass(binary) if format == "sass" else binary.ptx if format == "ptx" else binary.cubin
 
 
-def report(code: CudaCode, target: Target) -> dict[str, Any]:
-    return {
-        "target": target.name,
-        "architecture": code.architecture,
-        "plan": listing(code, target, "plan"),
-        "kernels": _kernels(code, target),
-    }
-
-
-def _kernels(code: CudaCode, target: Target) -> list[dict[str, Any]]:
+def kernel_reports(code: CudaCode, target: Target) -> list[dict[str, Any]]:
     """One for each kernel, under the name of its first launch."""
     binary = nvrtc.compile(code.source, code.architecture)
     firsts = {kernel_of(launch): launch for launch in reversed(code.launches)}
@@ -50,7 +41,7 @@ def _kernels(code: CudaCode, target: Target) -> list[dict[str, Any]]:
 
 def _resources(code: CudaCode, target: Target) -> str:
     rows = [f"{target.description or target.name}, {code.architecture}"]
-    for each in _kernels(code, target):
+    for each in kernel_reports(code, target):
         spills = f"{each['spill_store_bytes']:,} bytes stored, {each['spill_load_bytes']:,} loaded"
         figures = {
             "threads": f"{each['threads']:,} in a block",

@@ -1,32 +1,18 @@
-"""Code as the tuner and `bench` time it: on the device, or under the simulator."""
+"""Code as the tuner times it: on the device, or under the simulator."""
 
 from __future__ import annotations
 
 import functools
-import statistics
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from tilewright.backends.base import Loaded
-from tilewright.backends.cuda.program import CudaCode, kernel_of
-from tilewright.backends.cuda.runtime import timing
+from tilewright.backends.cuda.program import CudaCode
 from tilewright.backends.cuda.runtime.api import LEGACY_STREAM
 from tilewright.backends.cuda.runtime.device import Allocation, current_device
 from tilewright.backends.cuda.runtime.loaded import DeviceQueue, Loader
 from tilewright.backends.cuda.runtime.nvrtc import Binary
-from tilewright.backends.cuda.runtime.resources import resources
 from tilewright.backends.cuda.runtime.runner import Runner
-from tilewright.backends.cuda.runtime.transfer import to_device
-from tilewright.errors import ArgumentError
 from tilewright.lazy import Array
-from tilewright.target import Target
-
-
-def spilled_bytes(code: CudaCode, binary: Binary, target: Target) -> int:
-    used = {x: resources(binary, x, target) for x in code.kernels}
-    for launch in code.launches:
-        if (own := used[kernel_of(launch)]).blocks_per_sm < 1:
-            raise ArgumentError(f"no SM can hold `{launch.name}`, for its {own.limited_by}")
-    return sum(own.spill_store_bytes for own in used.values())
 
 
 def bind(
@@ -63,19 +49,6 @@ def bind(
                 queue.download(place, buffer)
 
     return Loaded(run, repeat)
-
-
-def race(calls: Sequence[Callable[[], object]], seconds: float) -> list[float]:
-    samples = timing.sample(current_device(), calls, seconds)
-    return [max(1e-9, statistics.median(each)) for each in samples]
-
-
-def sample(
-    bind: Callable[..., Callable[[], object]], arrays: Sequence[Array], seconds: float
-) -> list[float]:
-    device = current_device()
-    on_device = [to_device(array, device) for array in arrays]
-    return timing.sample(device, [bind(*on_device)], seconds)[0]
 
 
 @functools.cache

@@ -20,7 +20,7 @@ _SIMULATE = (
 
 
 class Driver:
-    """`driver.cuName(...)` gives the function's result. Other names are the bindings' own."""
+    """`driver.cuName(...)` gives its result, or a list of several. Other names are passed on."""
 
     def __init__(self, bindings: Any) -> None:
         self._bindings = bindings
@@ -32,19 +32,12 @@ class Driver:
         setattr(self, name, value)
         return value
 
-    def results(self, name: str, *args: Any) -> Any:
-        """For a function that has several."""
-        status, *results = getattr(self._bindings, name)(*args)
-        if status:
-            raise _failure(name, status.name)
-        return results
-
     def _checked(self, name: str, function: Callable[..., tuple[Any, ...]]) -> Callable[..., Any]:
         def call(*args: Any) -> Any:
             status, *results = function(*args)
             if status:
                 raise _failure(name, status.name)
-            return results[0] if results else None
+            return results[0] if len(results) == 1 else results or None
 
         return call
 

@@ -14,6 +14,7 @@ from tilewright.backends.cuda.runtime.arrays import OWN, DeviceKind
 from tilewright.backends.cuda.runtime.device import Allocation, Cubin, Device
 from tilewright.backends.cuda.runtime.graphs import Graphs
 from tilewright.backends.cuda.runtime.packing import PackedLaunch
+from tilewright.backends.cuda.runtime.runner import Queue
 from tilewright.backends.cuda.runtime.stream import LaunchConfig, Stream, support
 from tilewright.errors import ArgumentError
 from tilewright.lazy import Array
@@ -85,7 +86,7 @@ class Loader:
             return self._loaded[stream.device]
 
 
-class DeviceQueue(Stream):
+class DeviceQueue(Stream, Queue):
     """The runner's queue on a real device."""
 
     stops_at_once = False
@@ -118,9 +119,6 @@ class DeviceQueue(Stream):
         else:
             launches = functools.partial(self._launches, dispatches, addresses)
             self.loaded.graphs.run((*dims, *addresses), launches, self)
-
-    def received(self, address: int) -> None:
-        return
 
     def defer_check(self, status: int) -> bool:
         if self.is_capturing:

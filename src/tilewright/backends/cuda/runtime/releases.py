@@ -87,7 +87,7 @@ class Releases:
     def keep_for_capture(self, owner: object, stream: int) -> None:
         """Keeps `owner` for as long as the caller's graph, or an executable of it, may use it."""
         cu = self._cu
-        _, capture, graph, *_ = cu.results("cuStreamGetCaptureInfo", stream)
+        _, capture, graph, *_ = cu.cuStreamGetCaptureInfo(stream)
         if (int(capture), owner) not in self._in_graphs:
             flag = self._in_graphs[int(capture), owner] = _libc.calloc(1, 8)
             flags = cu.CUuserObject_flags.CU_USER_OBJECT_NO_DESTRUCTOR_SYNC

@@ -11,8 +11,7 @@ from tilewright import sym
 from tilewright.backends.base import Communicate
 from tilewright.backends.cuda.program import CudaCode
 from tilewright.backends.cuda.runtime.packing import PackedLaunch, resolve
-from tilewright.errors import ExecutionError
-from tilewright.ir import Node
+from tilewright.ir.control import failure
 from tilewright.lazy import Array
 from tilewright.lower import host
 from tilewright.lower.host import Check, Read, Start, Wait
@@ -41,6 +40,7 @@ class Queue(Protocol):
 
     def received(self, address: int) -> None:
         """Another device has written into this buffer."""
+        return
 
     def launch(self, dispatches: Sequence[PackedLaunch], addresses: Sequence[int]) -> None: ...
 
@@ -48,9 +48,11 @@ class Queue(Protocol):
         self, dispatches: Sequence[PackedLaunch], addresses: Sequence[int], dims: tuple[int, ...]
     ) -> None:
         """As `launch`, for all of a call's launches, which are the same for the same `dims`."""
+        self.launch(dispatches, addresses)
 
     def defer_check(self, status: int) -> bool:
         """If the host cannot wait for the status, has the device watch it, and says so."""
+        return False
 
 
 class _OnHost(NamedTuple):
@@ -190,7 +192,7 @@ class Runner:
             elif isinstance(step, Check):
                 attrs = step.require.attrs
                 if not sym.evaluate(attrs["condition"], values):
-                    raise _failure(step.require, [sym.evaluate(n, values) for n in attrs["values"]])
+                    raise failure(step.require, [sym.evaluate(n, values) for n in attrs["values"]])
             else:
                 assert isinstance(step, Read | Start | Wait)
                 yield _OnHost(step, {} if isinstance(step, Read) else dict(values))
@@ -201,9 +203,4 @@ class Runner:
             queue.download(status, words)
             number, *values = words.tolist()
             if number:
-                raise _failure(self.program.checks[number - 1], values)
-
-
-def _failure(check: Node, values: Sequence[int]) -> ExecutionError:
-    message = check.attrs["message"].format(*values)
-    return ExecutionError(message, span=check.span, help=check.attrs["help"])
+                raise failure(self.program.checks[number - 1], values)

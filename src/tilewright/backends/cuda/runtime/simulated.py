@@ -14,7 +14,7 @@ from tilewright import ptxsim
 from tilewright.backends.base import Communicate
 from tilewright.backends.cuda.program import ALIGNMENT, CudaCode
 from tilewright.backends.cuda.runtime.packing import PackedLaunch
-from tilewright.backends.cuda.runtime.runner import Runner
+from tilewright.backends.cuda.runtime.runner import Queue, Runner
 from tilewright.backends.cuda.runtime.simulator import simulator
 from tilewright.errors import ExecutionError, Span
 from tilewright.lazy import Array
@@ -84,7 +84,7 @@ class Simulation:
         self.counts = CallCounts.over(queue.launches)
 
 
-class _Queue:
+class _Queue(Queue):
     """Each buffer has memory of its own, with a gap after it in which stray accesses land."""
 
     stops_at_once = True
@@ -181,14 +181,6 @@ class _Queue:
             notes=[f"the simulator found: {fault.message}"],
             help=OWN_WINDOWS,
         )
-
-    def replay(
-        self, dispatches: Sequence[PackedLaunch], addresses: Sequence[int], dims: tuple[int, ...]
-    ) -> None:
-        self.launch(dispatches, addresses)
-
-    def defer_check(self, status: int) -> bool:
-        return False
 
     def _map(self, size: int, name: str, writable: bool, initialized: bool) -> int:
         self._kept.append(raw := memory.allocate((size + 2 * _GRAIN,), np.dtype(np.uint8)))
