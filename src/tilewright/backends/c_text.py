@@ -2,9 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable
+import functools
+from collections.abc import Callable, Iterable, Sequence
 
+from tilewright import sym
 from tilewright.errors import Span
+from tilewright.sym import Int, Var
 
 _LONGEST_QUOTE = 120
 """A line is quoted at each kernel that it makes, and a long one may make thousands."""
@@ -31,6 +34,17 @@ def integer(value: int) -> str:
     return f"((tw_wide){integer(high)} * {1 << 62}LL + {low}LL)"
 
 
+def expression(value: Int, name: Callable[[Var], str], type: str, helper: str) -> str:
+    """Its integers have this `type`. `helper` names each function, with `{}` for `min` or `mod`."""
+
+    def call(function: str, args: Sequence[str]) -> str:
+        if function == "positive":
+            return f"({type})({args[0]} > 0)"
+        return functools.reduce(lambda a, b: f"{helper.format(function)}({a}, {b})", args)
+
+    return sym.render(value, name, call)
+
+
 def product(factors: Iterable[str]) -> str:
     return " * ".join(factor for factor in factors if factor != "1") or "1"
 
@@ -46,11 +60,16 @@ def symbol(name: str, number: int) -> str:
     return f"{identifier(name[-_LONGEST_SYMBOL:])}_k{number}"
 
 
+def remark(text: str) -> str:
+    """A comment, which the user's text cannot end."""
+    text = "".join(c if c.isprintable() else " " for c in text)
+    return f"/* {text.replace('*/', '* /').replace('/*', '/ *')} */"
+
+
 def comment(span: Span | None, name: str = "") -> list[str]:
-    """The user's line and a launch's name, in a form that cannot end the comment that holds it."""
+    """The user's line and a launch's name."""
     if span is None:
         return []
     line = span.text.strip()
     line = line if len(line) <= _LONGEST_QUOTE else f"{line[:_LONGEST_QUOTE]}..."
-    text = "".join(c if c.isprintable() else " " for c in line + f"  ({name})" * bool(name))
-    return [f"/* line {span.line}: {text.replace('*/', '* /').replace('/*', '/ *')} */"]
+    return [remark(f"line {span.line}: {line}" + f"  ({name})" * bool(name))]

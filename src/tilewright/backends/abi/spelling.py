@@ -2,13 +2,12 @@
 
 from __future__ import annotations
 
-import functools
 import os
 import re
 import string
 from collections.abc import Mapping, Sequence
 
-from tilewright import sym
+from tilewright.backends.c_text import expression
 from tilewright.ir import Node
 from tilewright.sym import Int, Var
 
@@ -20,24 +19,15 @@ def literal(text: str) -> str:
     return '"' + "".join(chr(b) if chr(b) in _SAFE else f"\\{b:03o}" for b in data) + '"'
 
 
-def comment(text: str) -> str:
-    text = "".join(c if c.isprintable() else " " for c in text)
-    return f"/* {text.replace('*/', '* /').replace('/*', '/ *')} */"
-
-
 def number(value: Int, names: Mapping[Var, str]) -> str:
     """Each of the `names` is an `abi_int`."""
-
-    def call(function: str, args: Sequence[str]) -> str:
-        if function == "positive":
-            return f"(abi_int)({args[0]} > 0)"
-        return functools.reduce(lambda a, b: f"abi_{function}({a}, {b})", args)
 
     def widened(digits: re.Match[str]) -> str:
         high, low = divmod(int(digits[0]), 1 << 62)
         return f"(((abi_int){high} << 62) + {low})"
 
-    return re.sub(r"\b\d{19,}\b", widened, sym.render(value, names.__getitem__, call))
+    text = expression(value, names.__getitem__, "abi_int", "abi_{}")
+    return re.sub(r"\b\d{19,}\b", widened, text)
 
 
 def failure(check: Node, values: Sequence[str]) -> str:

@@ -12,8 +12,8 @@ from typing import NamedTuple
 from tilewright import sym
 from tilewright._version import __version__
 from tilewright.backends.abi.arguments import CTensor, Role, checks, slots_of
-from tilewright.backends.abi.spelling import comment, failure, number
-from tilewright.backends.c_text import block, identifier
+from tilewright.backends.abi.spelling import failure, number
+from tilewright.backends.c_text import block, identifier, remark
 from tilewright.backends.prelude import read_header
 from tilewright.errors import ArgumentError
 from tilewright.ir import Function, Node
@@ -60,7 +60,7 @@ class _Declared(NamedTuple):
             return f"{self.start}(void)"
         last = len(self.parameters) - 1
         lines = (
-            f"    {p.type}{p.name}{',' * (at < last)} {comment(p.remark) if p.remark else ''}"
+            f"    {p.type}{p.name}{',' * (at < last)} {remark(p.remark) if p.remark else ''}"
             for at, p in enumerate(self.parameters)
         )
         return "\n".join([f"{self.start}(", *map(str.rstrip, lines), ")"])
@@ -94,12 +94,12 @@ class Wrapper:
         remarks = [f"`{self.function.name}`, exported by Tilewright {__version__}.", how_to_build]
         remarks += [f"It serves {', '.join(ranges)}."] if self.dims else []
         paragraphs = [
-            "\n".join([*map(comment, remarks), f"#ifndef {guard}", f"#define {guard}"]),
+            "\n".join([*map(remark, remarks), f"#ifndef {guard}", f"#define {guard}"]),
             "#include <stdint.h>",
             read_header(__package__, "types.h"),
             '#ifdef __cplusplus\nextern "C" {\n#endif',
             f"typedef struct {self.name}_handle {self.name}_handle;",
-            *(f"{comment(f.remark)}\n{f.prototype()};" for f in self._functions()),
+            *(f"{remark(f.remark)}\n{f.prototype()};" for f in self._functions()),
             "#ifdef __cplusplus\n}\n#endif\n#endif",
         ]
         return "\n\n".join(paragraphs) + "\n"

@@ -12,7 +12,6 @@ the statement's two buffers; and the variables that are in scope.
 
 from __future__ import annotations
 
-import functools
 import itertools
 import re
 from collections import Counter
@@ -111,12 +110,7 @@ class ProgramWriter:
             return c_text.integer(value)
         suffix = "_wide" * any(map(_is_wide, value.vars))
 
-        def call(function: str, args: Sequence[str]) -> str:
-            if function == "positive":
-                return f"(int64_t)({args[0]} > 0)"
-            return functools.reduce(lambda a, b: f"tw_{function}{suffix}({a}, {b})", args)
-
-        return sym.render(value, self.name, call)
+        return c_text.expression(value, self.name, "int64_t", "tw_{}" + suffix)
 
     def address(self, pointer: Pointer) -> str:
         self.touched.add(pointer.buffer)

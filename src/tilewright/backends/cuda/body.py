@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 
 from tilewright import sym
 from tilewright.backends.cuda import moves, spelling
+from tilewright.backends.cuda.code import Status
 from tilewright.backends.cuda.hopper.feed import ConsumerLoop, Ring
 from tilewright.backends.cuda.hopper.stores import store_box
 from tilewright.backends.cuda.hopper.wgmma import emit_wgmma
 from tilewright.backends.cuda.indices import TYPES, bits_of
-from tilewright.backends.cuda.layouts import seen_by
+from tilewright.backends.cuda.layouts import origin, seen_by
 from tilewright.backends.cuda.lowering.tiles import (
     GLOBAL,
     GUARDED,
@@ -21,7 +22,6 @@ from tilewright.backends.cuda.lowering.tiles import (
     STORE,
     TAKE,
     capacity,
-    renaming,
 )
 from tilewright.backends.cuda.moves import TileAccess
 from tilewright.backends.cuda.pipeline import Pipeline, prefetched
@@ -32,7 +32,6 @@ from tilewright.cost.work import Load
 from tilewright.errors import InternalError
 from tilewright.ir import BRANCH, LOOP, READ_INDEX, REQUIRE, DType, Node, Region, Value
 from tilewright.layout.threads import ThreadLayout
-from tilewright.lower.buffers import Buffer
 from tilewright.ops import elementwise as ew
 from tilewright.ops.gather import GATHER
 from tilewright.ops.generate import FILL
@@ -46,16 +45,11 @@ _MOST_HOISTED = 32
 
 class BodyWriter:
     def __init__(
-        self,
-        values: Values,
-        body: Region,
-        stages: tuple[int | None, int],
-        status: Buffer,
-        number_check: Callable[[Node], int],
+        self, values: Values, body: Region, stages: tuple[int | None, int], status: Status
     ) -> None:
         """`stages` are those that a pipeline should have, and the most that it may."""
         self.values, self.code, self.layouts = values, values.code, values.layouts
-        self.stages, self.status, self.number_check = stages, status, number_check
+        self.stages, self.status = stages, status
         self.written = {node.attrs["view"].buffer for node in body.walk() if node.op is STORE}
         self.is_approximate = any(own.instruction for own in self.layouts.products.values())
         self.deepest = 1
@@ -109,11 +103,10 @@ class BodyWriter:
             access = TileAccess(code, moves.Place(view), value.type, layout, attrs["guards"])
             access.store(array, once=attrs["once"])
         elif node.op is REQUIRE:
-            arguments = [code.name(self.status), code.text(code.tid), str(self.number_check(node))]
-            arguments += map(code.text, attrs["values"])
-            code.line(
-                f"if (!({code.text(attrs['condition'])})) return tw_fail({', '.join(arguments)});"
-            )
+            status, tid = code.name(self.status.buffer), code.text(code.tid)
+            given = [status, tid, str(self.status.number(node)), *map(code.text, attrs["values"])]
+            condition = code.text(attrs["condition"])
+            code.line(f"if (!({condition})) return tw_fail({', '.join(given)});")
         else:
             raise InternalError(f"{node!r} has no form in CUDA")
 
@@ -241,10 +234,8 @@ class BodyWriter:
         ):
             if result is param:
                 continue
-            element, source = values.reader(result, layout), result
-            while source.node and renaming(source.node) is not None:
-                source = source.node.operands[0]
-            if source in region.params:  # all carries change at once
+            element = values.reader(result, layout)
+            if origin(result, layout)[0] in region.params:  # all carries change at once
                 copy = values.compute("next", result.type.dtype, layout.size, element)
                 element = values.elements(copy)
             updates.append((array, layout.size, element))

@@ -60,6 +60,19 @@ def lines_of(body: Iterable[CudaStatement]) -> Iterator[Line]:
             yield from lines_of(statement.body)
 
 
+class Status:
+    """The words in which a kernel leaves a failed check's number, and the checks by that number."""
+
+    def __init__(self) -> None:
+        self.buffer = Buffer("status")
+        self.checks: dict[object, Node] = {}
+
+    def number(self, check: Node) -> int:
+        key = (str(check.span), check.attrs["message"])
+        self.checks.setdefault(key, check)
+        return [*self.checks].index(key) + 1
+
+
 class KernelCode:
     """A kernel under construction."""
 

@@ -10,7 +10,7 @@ from tilewright.backends.cuda import shared
 from tilewright.backends.cuda.architectures import WARPGROUP
 from tilewright.backends.cuda.barriers import insert_barriers
 from tilewright.backends.cuda.body import BodyWriter
-from tilewright.backends.cuda.code import Compound, CudaStatement, KernelCode, Line
+from tilewright.backends.cuda.code import Compound, CudaStatement, KernelCode, Line, Status
 from tilewright.backends.cuda.hopper.clusters import varying_in_cluster
 from tilewright.backends.cuda.hopper.feed import Ring, tma_loops
 from tilewright.backends.cuda.hopper.producer import block_threads, specialize
@@ -21,28 +21,19 @@ from tilewright.backends.cuda.program import CudaKernel, Scalar, SourceLine
 from tilewright.backends.cuda.shared import SharedTile
 from tilewright.backends.cuda.values import Values
 from tilewright.errors import Span
-from tilewright.ir import Node
 from tilewright.layout.threads import WARP
-from tilewright.lower.buffers import Buffer
 from tilewright.ops.reduce import Reduction
 from tilewright.sym import Var
 
 THREADS_OF_SINGLE_UNITS = 128
-_MOST_STAGES, _RING_STAGES = 8, 4
+MOST_STAGES, _RING_STAGES = 8, 4
 
 
-def fit_kernel(
-    program: TileProgram,
-    chip: Chip,
-    status: Buffer,
-    number_check: Callable[[Node], int],
-    *,
-    assumes: bool,
-) -> Draft:
+def fit_kernel(program: TileProgram, chip: Chip, status: Status, *, assumes: bool) -> Draft:
     """Pipelines give up stages until the kernel fits. Without any left, it may still not."""
-    most_stages = program.choices.stages or _MOST_STAGES
+    most_stages = program.choices.stages or MOST_STAGES
     while True:
-        draft = Draft(program, chip, Indices(assumes=assumes), most_stages, status, number_check)
+        draft = Draft(program, chip, Indices(assumes=assumes), most_stages, status)
         if draft.fits or draft.writer.deepest == 1:
             return draft
         most_stages = draft.writer.deepest - 1
@@ -52,13 +43,7 @@ class Draft:
     """A kernel with its layouts, its pipelines and its shared memory settled."""
 
     def __init__(
-        self,
-        program: TileProgram,
-        chip: Chip,
-        indices: Indices,
-        most_stages: int,
-        status: Buffer,
-        number_check: Callable[[Node], int],
+        self, program: TileProgram, chip: Chip, indices: Indices, most_stages: int, status: Status
     ) -> None:
         self.program, self.chip, self.status, choices = program, chip, status, program.choices
         self.original = program
@@ -68,9 +53,7 @@ class Draft:
         self.layouts = Layouts(program.body, code, chip)
         self.notes = [*program.notes, *self.layouts.notes]
         stages = (choices.stages, most_stages)
-        self.writer = BodyWriter(
-            Values(code, self.layouts), program.body, stages, status, number_check
-        )
+        self.writer = BodyWriter(Values(code, self.layouts), program.body, stages, status)
         self.apart: set[Var] | None = None
         has_room = block_threads(threads) <= chip.threads and most_stages > 1
         async_mma = self.layouts.async_mma
@@ -93,10 +76,8 @@ class Draft:
     def add_producer(self, stages: int) -> None:
         program, writer, choices = self.program, self.writer, self.program.choices
         nodes = list(program.body.walk())
-        writer.inside = {
-            program.block,
-            *(node.attrs["var"] for node in nodes if "var" in node.attrs),
-        }
+        bound = (node.attrs["var"] for node in nodes if "var" in node.attrs)
+        writer.inside = {program.block, *bound}
         fed, reasons = tma_loops(writer.values, program.body, writer.inside, writer.written)
         self.notes += reasons
         if not fed:
@@ -123,12 +104,9 @@ class Draft:
         body = specialize(ring, program.body, self.apart or ()) if ring else code.body
         head = _opening(program, code, self.block, self.tiles, self.size)
         buffers = [buffer for buffer in code.buffer_names if not isinstance(buffer, SharedTile)]
-        written, scalars = {self.status, *self.writer.written}, code.indices.parameters
+        written, scalars = {self.status.buffer, *self.writer.written}, code.indices.parameters
         parameters = [
-            *(
-                f"const __grid_constant__ tw_tensor_map {name}"
-                for name in code.tensor_maps.values()
-            ),
+            *(f"const __grid_constant__ tw_tensor_map {x}" for x in code.tensor_maps.values()),
             *(f"{'const ' * (x not in written)}char* __restrict__ {code.name(x)}" for x in buffers),
             *(f"{TYPES[bits]} {code.indices.names[var]}" for var, bits in scalars.items()),
         ]

@@ -16,6 +16,7 @@ from tilewright import sym
 from tilewright.backends import c_text
 from tilewright.backends.cuda import space
 from tilewright.backends.cuda.architectures import MOST_BLOCKS
+from tilewright.backends.cuda.code import Status
 from tilewright.backends.cuda.indices import ASSUMED_MULTIPLE
 from tilewright.backends.cuda.kernel import fit_kernel
 from tilewright.backends.cuda.lowering.nest_tiles import NestTiler, tiling_of
@@ -49,10 +50,10 @@ def form_kernels(
     """`choices` are the defaults of every kernel. `target` is the chip's name, for errors."""
     former = _Former(program, decisions, chip, choices, target)
     body = former.statements(program.body, Context())
-    former.status.sizes.append(8 * (_VALUE_WORDS + 1 + len(former.on_device)))
+    former.status.buffer.sizes.append(8 * (_VALUE_WORDS + 1 + len(former.on_device)))
     frame = Frame([*program.frame.slots, *former.slots])
-    checks = tuple(former.checks.values())
-    return program._replace(body=body, frame=frame, status=former.status, checks=checks)
+    checks = tuple(former.status.checks.values())
+    return program._replace(body=body, frame=frame, status=former.status.buffer, checks=checks)
 
 
 class _Definition(NamedTuple):
@@ -92,21 +93,15 @@ class _Former:
         self.decisions, self.chip, self.choices, self.target = decisions, chip, choices, target
         self.table = KernelTable(program, offsets=True)
         self.slots: list[Buffer] = []
-        self.status = Buffer("status")
+        self.status = Status()
         self.on_host = _needed_by_host(program.body)
         self.on_device: dict[Var, View] = {}
         self.gate: View | None = None
         """Not 0 once a check between kernels has failed."""
-        self.checks: dict[object, Node] = {}
         self.symbols: dict[str, str] = {}
 
-    def number_check(self, node: Node) -> int:
-        key = (str(node.span), node.attrs["message"])
-        self.checks.setdefault(key, node)
-        return [*self.checks].index(key) + 1
-
     def word(self, at: int, dtype: DType) -> View:
-        return View(self.status, dtype, (_VALUE_WORDS + at) * 8 // dtype.itemsize, ())
+        return View(self.status.buffer, dtype, (_VALUE_WORDS + at) * 8 // dtype.itemsize, ())
 
     def stays_on_device(self, statement: host.Statement) -> bool:
         if isinstance(statement, host.Read) and statement.var not in self.on_host:
@@ -266,9 +261,7 @@ class _Former:
         return program._replace(body=b.scope.close(()))
 
     def define(self, program: TileProgram, name: str) -> _Definition:
-        fit = functools.partial(
-            fit_kernel, self.on_the_device(program), self.chip, self.status, self.number_check
-        )
+        fit = functools.partial(fit_kernel, self.on_the_device(program), self.chip, self.status)
         drafts = [fit(assumes=True)]
         if drafts[0].fits and drafts[0].assumed:
             drafts.append(fit(assumes=False))

@@ -21,6 +21,7 @@ from tilewright.backends.cuda.lowering.tiles import (
     TAKE,
     Chip,
     capacity,
+    elements,
     renaming,
 )
 from tilewright.ir import Node, Region, TensorType, Value
@@ -39,23 +40,22 @@ _ACCUMULATORS = 128
 """The results of tensor cores that a thread holds; half as many outside them."""
 
 
-def _size(value: Value) -> int:
-    return math.prod(capacity(value.type))
-
-
 def _regions(region: Region) -> Iterator[Region]:
     yield region
     yield from (inner for node in region.walk() for inner in node.regions)
 
 
 def _takes_tensor_cores(product: Node, chip: Chip) -> bool:
-    return chip.multiplies(product.operands[0].type.dtype, product.result.type.dtype)
+    return chip.architecture.takes(product.operands[0].type.dtype, product.result.type.dtype)
 
 
-def _registers(product: Node, chip: Chip) -> int:
-    """The registers for each element of a result."""
-    is_doubled = chip.architecture.promotes(product.operands[0].type.dtype)
-    return 2 if is_doubled or not _takes_tensor_cores(product, chip) else 1
+def _sums(node: Node, chip: Chip) -> int:
+    """The registers for the result of a product, over all threads."""
+    if node.op is not PRODUCT:
+        return 0
+    is_doubled = chip.architecture.promotes(node.operands[0].type.dtype)
+    is_doubled = is_doubled or not _takes_tensor_cores(node, chip)
+    return elements(node.result.type) * (1 + is_doubled)
 
 
 def choose_threads(body: Region, chip: Chip) -> int:
@@ -64,17 +64,10 @@ def choose_threads(body: Region, chip: Chip) -> int:
 
     tables = {node.operands[0] for node in body.walk() if node.op is GATHER}
     values = (x for node in body.walk() for x in node.operands + node.results if x not in tables)
-    largest = max(map(_size, values), default=1)
+    largest = max((elements(x.type) for x in values), default=1)
     threads = max(min(at_least(largest / 16), 256), at_least(largest / 32))
     if any(node.op is PRODUCT for node in body.walk()):
-        held = max(
-            sum(
-                _size(node.result) * _registers(node, chip)
-                for node in region.nodes
-                if node.op is PRODUCT
-            )
-            for region in _regions(body)
-        )
+        held = max(sum(_sums(node, chip) for node in region.nodes) for region in _regions(body))
         threads = max(min(at_least(largest / 8), 128), at_least(max(held, largest) / _ACCUMULATORS))
     if wide := chip.architecture.async_mma:
         for node in (n for n in body.walk() if n.op is PRODUCT and _takes_tensor_cores(n, chip)):
@@ -88,6 +81,13 @@ def seen_by(operand: TensorType, result: TensorType) -> Mapping:
     axes = enumerate(aligned(operand, result, {}))
     behind = {loop: at for at, (kind, loop) in axes if kind is AxisKind.PARALLEL}
     return behind.get
+
+
+def origin(value: Value, layout: ThreadLayout) -> tuple[Value, ThreadLayout]:
+    """The value behind views that leave each element with its thread, and `layout` on its axes."""
+    while value.node and (behind := renaming(value.node)) is not None:
+        value, layout = value.node.operands[0], layout.moved(behind.__getitem__)
+    return value, layout
 
 
 def transposed_from(value: Value, dims: Sequence[int]) -> tuple[Value, list[int]]:
@@ -130,7 +130,7 @@ class Layouts:
             self._link(node)
         self._spread([(node.result, own.result) for node, own in self.products.items()])
         ends = [node.operands[0] for node in nodes if node.op is STORE]
-        for value in sorted([*ends, *self._same, *self._smaller], key=_size, reverse=True):
+        for value in sorted([*ends, *self._same, *self._smaller], key=lambda x: -elements(x.type)):
             self.of(value)
         for node, own in self.products.items():
             self._stage(node, own)
@@ -203,8 +203,7 @@ class Layouts:
 
     def _holds(self, value: Value, layout: ThreadLayout) -> bool:
         """Whether a value is computed in registers, as `layout` wants them."""
-        while value.node and (behind := renaming(value.node)) is not None:
-            value, layout = value.node.operands[0], layout.moved(behind.__getitem__)
+        value, layout = origin(value, layout)
         is_computed = not value.node or not (value.node.op is GLOBAL or value.node.op.is_view)
         return is_computed and value in self.chosen and self.chosen[value].provides(layout)
 

@@ -47,11 +47,7 @@ class Operand:
         self.hoisted: str | None = self.code.known.get((value, layout, "words"))
         self.place = None if (value, layout) in values.layouts.in_registers else values.place(value)
         if self.place is None:
-            element, zero = (
-                values.reader(value, layout, exact=False),
-                spelling.constant(value.type.dtype, 0),
-            )
-            self.element = values.masked(element, value.type, [self.depth], layout, zero)
+            self.element = values.zero_padded(value, layout, [self.depth])
 
     def elements(self, first: Int, count: int) -> str:
         name, dtype = self.values.name(self.value), self.value.type.dtype
@@ -69,10 +65,8 @@ class Operand:
         array, word = code.indices.fresh(self.values.name(self.value)), per_word(dtype)
         code.line(f"unsigned {array}[{count}];")
         if not self._load_matrices(array, first, count):
-            elements, stored = (
-                self.elements(first * word, count * word),
-                spelling.stored_type(dtype),
-            )
+            elements = self.elements(first * word, count * word)
+            stored = spelling.stored_type(dtype)
             self.values.assign(
                 array, count, lambda i: f"tw_pack<{stored}>({at(code, elements, i * word)})"
             )
@@ -105,16 +99,10 @@ def emit_mma(values: Values, node: Node) -> Registers:
     with code.block(f"TW_EACH(k, {own.steps})" * (own.steps > 1), only_reads=True):
         sides = []
         for operand in operands:
-            digits, count = (
-                operand.layout.registers,
-                operand.layout.size // per_word(dtype) // own.steps,
-            )
-            sides.append(
-                (
-                    operand.words(step * count, count),
-                    ThreadLayout((), digits[inner : len(digits) - outer]),
-                )
-            )
+            digits = operand.layout.registers
+            count = operand.layout.size // per_word(dtype) // own.steps
+            words = operand.words(step * count, count)
+            sides.append((words, ThreadLayout((), digits[inner : len(digits) - outer])))
 
         def statement(i: Int) -> str:
             left, right = (at(code, words, 4 * own.register(blocks, i)) for words, own in sides)

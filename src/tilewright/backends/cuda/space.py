@@ -15,12 +15,11 @@ from typing import NamedTuple
 from tilewright import sym
 from tilewright.backends.cuda.architectures import BLOCK_REGISTERS, MMA
 from tilewright.backends.cuda.fragments import fragments
+from tilewright.backends.cuda.kernel import MOST_STAGES
 from tilewright.backends.cuda.lowering.nest_tiles import NestTiling
 from tilewright.backends.cuda.lowering.tiles import PRODUCT, Chip, Choices
 from tilewright.ir import LOOP, DType, Node, TensorType, Value
 from tilewright.layout.threads import WARP
-from tilewright.lower.contraction import find_matmul
-from tilewright.lower.nest import Nest
 from tilewright.ops.matmul import MATMUL
 from tilewright.schedule.decisions import AUTO, Picker, ladder
 from tilewright.schedule.trace import Option
@@ -32,7 +31,6 @@ _LONGEST_SIDE = 256
 _MOST_ELEMENTS = 16384
 _MOST_HELD = 64
 """The elements of a tile without a product that one thread may hold."""
-_MOST_STAGES = 8
 
 
 def register_room(warps: int) -> int:
@@ -59,7 +57,7 @@ def pick_for_mesh(pick: Picker, loop: Node | None, chip: Chip, base: Choices) ->
     choices = replace(base, warps=_unless_auto(warps))
     serial = (n for n in loop.regions[0].walk() if not n.attrs.get("parallel")) if loop else ()
     if any(node.op is LOOP for node in serial):
-        stages = pick.option("stages", AUTO, [AUTO, *range(1, _MOST_STAGES + 1)], [*range(1, 6)])
+        stages = pick.option("stages", AUTO, [AUTO, *range(1, MOST_STAGES + 1)], [*range(1, 6)])
         choices = replace(choices, stages=_unless_auto(stages))
     if loop and any(node.op is MATMUL for node in loop.regions[0].walk()):
         choices = _for_async_mma(pick, chip, choices)
@@ -126,12 +124,12 @@ class Cover(NamedTuple):
     """For each thread."""
 
 
-def operand_dtype(nest: Nest, chip: Chip) -> tuple[DType, bool]:
+def operand_dtype(tiling: NestTiling, chip: Chip) -> tuple[DType, bool]:
     """What a product's operands are in shared memory, and whether tensor cores take that."""
-    matmul = find_matmul(nest)
+    matmul = tiling.matmul
     assert matmul is not None
     dtype = chip.operand_dtype({x.dtype for x in next(iter(matmul.factors.values()))}, matmul.dtype)
-    return dtype, chip.multiplies(dtype, matmul.dtype)
+    return dtype, chip.architecture.takes(dtype, matmul.dtype)
 
 
 @functools.lru_cache(1 << 14)
@@ -140,10 +138,6 @@ def cover(rows: int, columns: int, warps: int, on_tensor_cores: bool, by_rows: b
     product = Node(PRODUCT, operands, {}, [TensorType.whole(DType.f32, (rows, columns))])
     layout = fragments(product, warps * WARP, MMA if on_tensor_cores else None, by_rows).result
     return Cover(layout.cover(0), layout.cover(1), math.prod(d.size for d in layout.registers))
-
-
-def products(nest: Nest) -> int:
-    return len(nest.reductions)
 
 
 def stage_bytes(tile: Cover, depth: int, dtype: DType, count: int) -> int:
@@ -155,10 +149,10 @@ def stage_bytes(tile: Cover, depth: int, dtype: DType, count: int) -> int:
 
 def _for_matmul(pick: Picker, tiling: NestTiling, chip: Chip, base: Choices) -> Choices:
     nest, (row, column), (depth,) = tiling.nest, tiling.product or (0, 0), tiling.nest.reduced
-    dtype, on_tensor_cores = operand_dtype(nest, chip)
+    dtype, on_tensor_cores = operand_dtype(tiling, chip)
     around = [access for access in nest.accesses if access.buffer and depth not in access.axes]
     whole = sum(access.dtype.itemsize for access in around if {row, column} <= access.axes)
-    count = products(nest)
+    count = len(nest.reductions)
     room = min(128 * (256 if on_tensor_cores else 128) // count, chip.shared_bytes // max(1, whole))
     why = f"registers and shared memory hold a tile of {room:,} results, {_LONGEST_SIDE} to a side"
     m = _tile(pick, "rows", tiling, row, min(_LONGEST_SIDE, room // 16), 16, why)
@@ -193,7 +187,7 @@ def _for_matmul(pick: Picker, tiling: NestTiling, chip: Chip, base: Choices) -> 
     steps = -(-sym.upper_bound(nest.extents[depth]) // k)
     if steps > 1:
         each = stage_bytes(tile, k, dtype, count)
-        most = min(_MOST_STAGES, steps + 1, shared // each)
+        most = min(MOST_STAGES, steps + 1, shared // each)
         why = f"there are {steps} steps, and each takes {each:,} of {chip.shared_bytes:,} bytes"
         stages = pick.option("stages", AUTO, [AUTO, *range(1, most + 1)], why=why)
         choices = replace(choices, stages=_unless_auto(stages))

@@ -12,11 +12,20 @@ from tilewright import sym
 from tilewright.backends.cuda import space
 from tilewright.backends.cuda.lowering.nest_tiles import NestTiling
 from tilewright.backends.cuda.lowering.placed import held_in_memory, held_in_tiles
-from tilewright.backends.cuda.lowering.tiles import GLOBAL, PRODUCT, STORE, Chip, Choices, capacity
+from tilewright.backends.cuda.lowering.tiles import (
+    GLOBAL,
+    PRODUCT,
+    STORE,
+    Chip,
+    Choices,
+    capacity,
+    elements,
+)
+from tilewright.backends.cuda.moves import SECTOR, WIDEST
 from tilewright.cost import gpu
 from tilewright.cost.nests import distinct_bytes
 from tilewright.cost.usage import GMEM_READ, GMEM_WRITE, VECTOR_FLOP, Key, Usage, stretched
-from tilewright.ir import LOOP, Node, Region, TensorType
+from tilewright.ir import LOOP, Node, Region
 from tilewright.layout.threads import WARP
 from tilewright.lower import host
 from tilewright.lower.kernels import usual_trips
@@ -24,7 +33,6 @@ from tilewright.schedule.decisions import Site
 from tilewright.sym.sums import Range
 from tilewright.target import Target
 
-_SECTOR, _WIDEST = 32, 16
 _CONFLICTS = 4
 """How many times slower a tile without a swizzle is read."""
 _SYNCHRONOUS_MMA = 1.5
@@ -37,7 +45,7 @@ _MESHES: weakref.WeakKeyDictionary[object, Usage] = weakref.WeakKeyDictionary()
 def overheads(choices: Choices) -> dict[str, float]:
     shared = (1 if choices.swizzles else _CONFLICTS) * (1.25 if choices.by_rows else 1)
     matrix = _SYNCHRONOUS_MMA if choices.wgmma is False else 1
-    return {"matrix": matrix, "gmem": (_WIDEST / choices.vector_bytes) ** 0.25, "smem": shared}
+    return {"matrix": matrix, "gmem": (WIDEST / choices.vector_bytes) ** 0.25, "smem": shared}
 
 
 def waste(tile: Sequence[int], strides: Sequence[object], itemsize: int, is_staged: bool) -> float:
@@ -47,15 +55,15 @@ def waste(tile: Sequence[int], strides: Sequence[object], itemsize: int, is_stag
     while run in along:
         run *= along[run]
     run *= itemsize
-    narrow = math.sqrt(_WIDEST / math.gcd(run, _WIDEST)) if is_staged else 1
-    return -(-run // _SECTOR) * _SECTOR / run * narrow
+    narrow = math.sqrt(WIDEST / math.gcd(run, WIDEST)) if is_staged else 1
+    return -(-run // SECTOR) * SECTOR / run * narrow
 
 
 def held_elements(body: Region) -> int:
     """About what a block keeps in registers: the results of its products, or its largest tile."""
     nodes = [node for node in body.walk() if len(node.results) == 1 and not node.op.is_view]
-    sums = sum(_size(node.result.type) for node in nodes if node.op is PRODUCT)
-    return sums or max((_size(n.result.type) for n in nodes if n.op is not GLOBAL), default=0)
+    sums = sum(elements(node.result.type) for node in nodes if node.op is PRODUCT)
+    return sums or max((elements(n.result.type) for n in nodes if n.op is not GLOBAL), default=0)
 
 
 def register_bytes(held: int, threads: int) -> int:
@@ -86,10 +94,6 @@ def _threads(choices: Choices, held: int) -> int:
     return WARP * (choices.warps or usual)
 
 
-def _size(type: TensorType) -> int:
-    return math.prod(capacity(type))
-
-
 def _of_nest(tiling: NestTiling, choices: Choices, target: Target, chip: Chip) -> Usage:
     """As for a mesh, `held` has the elements in registers and the bytes of one stage."""
     nest, tile = tiling.nest, [*(choices.sizes or tiling.sizes)]
@@ -106,8 +110,8 @@ def _of_nest(tiling: NestTiling, choices: Choices, target: Target, chip: Chip) -
         amounts[GMEM_WRITE if access is nest.out else GMEM_READ] += moved
     held, stage = math.prod(tile), 0
     if axes:
-        (m, n, k), products = (tile[axis] for axis in axes), space.products(nest)
-        threads, (dtype, is_fast) = _threads(choices, m * n), space.operand_dtype(nest, chip)
+        (m, n, k), products = (tile[axis] for axis in axes), len(nest.reductions)
+        threads, (dtype, is_fast) = _threads(choices, m * n), space.operand_dtype(tiling, chip)
         cover = space.cover(m, n, threads // WARP, is_fast, choices.by_rows)
         each_step = gpu.tile_product((cover.rows, cover.columns, k), dtype, threads, target)
         amounts |= {key: n * products * blocks * steps for key, n in each_step.items()}
@@ -130,7 +134,7 @@ def _of_mesh(grid: host.Grid | host.For, target: Target, chip: Chip) -> Usage:
     for node, runs in _counted(program.body, 1.0):
         if node.op in (GLOBAL, STORE):
             type = (node.operands if node.op is STORE else node.results)[0].type
-            size = _size(type) * type.dtype.itemsize
+            size = elements(type) * type.dtype.itemsize
             amounts[GMEM_WRITE if node.op is STORE else GMEM_READ] += blocks * runs * size
             steps, stage = max(steps, runs), stage + size * (runs > 1)
         elif node.op is PRODUCT:
@@ -139,7 +143,7 @@ def _of_mesh(grid: host.Grid | host.For, target: Target, chip: Chip) -> Usage:
             for key, n in gpu.tile_product(shape, left.dtype, threads, target).items():
                 amounts[key] += blocks * runs * n
         elif not node.regions and not node.op.is_view:
-            amounts[VECTOR_FLOP] += blocks * runs * sum(_size(x.type) for x in node.results)
+            amounts[VECTOR_FLOP] += blocks * runs * sum(elements(x.type) for x in node.results)
     return Usage(amounts, blocks=blocks, held={"rmem": held, "smem": stage}, steps=steps)
 
 

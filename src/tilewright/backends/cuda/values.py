@@ -11,13 +11,13 @@ from typing import NamedTuple
 from tilewright import sym
 from tilewright.backends.cuda import moves, spelling
 from tilewright.backends.cuda.code import KernelCode
-from tilewright.backends.cuda.layouts import Layouts
+from tilewright.backends.cuda.layouts import Layouts, origin
 from tilewright.backends.cuda.lowering.tiles import (
     GLOBAL,
     RAMP,
     capacity,
+    elements,
     global_view,
-    renaming,
 )
 from tilewright.backends.cuda.moves import Place, TileAccess
 from tilewright.backends.cuda.shared import SWIZZLE_ALIGNMENT, SharedTile
@@ -68,11 +68,10 @@ class Values:
 
     def reader(self, value: Value, layout: ThreadLayout, *, exact: bool = True) -> Reader:
         """Unless `exact`, the reader rounds a narrow float itself."""
+        value, layout = origin(value, layout)
         code, node, dtype = self.code, value.node, value.type.dtype
         if node and node.op in (FILL, RAMP):
             return self._generated(node, layout)
-        if node and (behind := renaming(node)) is not None:
-            return self.reader(node.operands[0], layout.moved(behind.__getitem__), exact=exact)
         held = self.in_registers(value, layout) or self._load(value, layout.compact())
 
         def element(register: Int) -> str:
@@ -119,9 +118,7 @@ class Values:
 
     def array(self, value: Value, layout: ThreadLayout) -> str:
         """An array in exactly this layout, for a store to take."""
-        source, seen = value, layout
-        while source.node and (behind := renaming(source.node)) is not None:
-            source, seen = source.node.operands[0], seen.moved(behind.__getitem__)
+        source, seen = origin(value, layout)
         held = self.in_registers(source, seen)
         if held and held.layout == seen:
             return held.array
@@ -157,6 +154,11 @@ class Values:
         guards = [moves.along(type, dim, 0, type.extents[dim]) for dim in dims]
         return self.selected(guards, layout, element, lambda _: fill)
 
+    def zero_padded(self, value: Value, layout: ThreadLayout, dims: Iterable[int]) -> Reader:
+        """For an operand of a product, which rounds it."""
+        element, type = self.reader(value, layout, exact=False), value.type
+        return self.masked(element, type, dims, layout, spelling.constant(type.dtype, 0))
+
     # Into memory.
 
     def place(self, value: Value) -> Place:
@@ -175,7 +177,7 @@ class Values:
 
     def _reshaped(self, node: Node) -> Place:
         (source,) = node.operands
-        count, dtype = sym.upper_bound(sym.product(capacity(source.type))), source.type.dtype
+        count, dtype = elements(source.type), source.type.dtype
         tile, _ = SharedTile.holding(self.name(source), dtype, [count], [0], self.code.span)
         dense, layout = View.dense(tile, dtype, source.type.extents), self.layouts.of(source)
         TileAccess(self.code, Place(dense), source.type, layout).store(self.array(source, layout))
@@ -213,11 +215,7 @@ class Values:
             if any(layout.cover(dim) < size for dim, size in enumerate(room)):
                 layout = blocked(room, moves.order_of(view, room), 1, code.threads)
             if not all(sym.proves_le(*pair) for pair in zip(room, type.extents, strict=True)):
-                element, zero = (
-                    self.reader(value, layout, exact=False),
-                    spelling.constant(type.dtype, 0),
-                )
-                element = self.masked(element, type, range(type.rank), layout, zero)
+                element = self.zero_padded(value, layout, range(type.rank))
                 array = self.compute(self.name(value), type.dtype, layout.size, element)
             else:
                 array = self.array(value, layout)

@@ -6,6 +6,7 @@ reductions, views, inserts, loops and branches keep their meaning; the ops here 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
@@ -50,12 +51,9 @@ class Chip:
     def architecture(self) -> Architecture:
         return architecture_of(self.capability)
 
-    def multiplies(self, dtype: DType, into: DType) -> bool:
-        return self.architecture.takes(dtype, into)
-
     def operand_dtype(self, dtypes: set[DType], into: DType) -> DType:
         """What a product's operands are converted to."""
-        if len(dtypes) == 1 and self.multiplies(own := next(iter(dtypes)), into):
+        if len(dtypes) == 1 and self.architecture.takes(own := next(iter(dtypes)), into):
             return own
         return DType.f16 if dtypes <= _EXACT_IN_F16 else into
 
@@ -111,6 +109,10 @@ def strided(program: TileProgram, blocks: Int) -> TileProgram:
 def capacity(type: TensorType) -> tuple[int, ...]:
     pairs = zip(type.shape, type.extents, strict=True)
     return tuple(max(1, min(map(sym.upper_bound, pair))) for pair in pairs)
+
+
+def elements(type: TensorType) -> int:
+    return math.prod(capacity(type))
 
 
 def renaming(node: Node) -> list[int | None] | None:
