@@ -300,14 +300,14 @@ class Body:
                 f"tw_scatter({address}, {name}, {lanes});",
             )
 
-    def return_if_empty(self) -> list[str]:
-        doubtful = (
-            a for a in sorted(self.nest.out.axes) if sym.lower_bound(self.nest.extents[a]) < 1
-        )
-        return [f"if ({self.extent(axis)} <= 0) return 0;" for axis in doubtful]
-
-    def finish(self, launch: Sequence[str], fields: Sequence[str] = ()) -> KernelText:
-        """The task function that holds the statements, and the function that launches it."""
+    def finish(
+        self, setup: Sequence[str], units: str, scratch: str, fields: Sequence[str] = ()
+    ) -> KernelText:
+        """The task function that holds the statements, and the function that launches its `units`.
+        There, `setup` declares `threads` and sets the extra `fields`."""
+        doubtful = (a for a in self.nest.out.axes if sym.lower_bound(self.nest.extents[a]) < 1)
+        launch = [f"if ({self.extent(axis)} <= 0) return 0;" for axis in sorted(doubtful)]
+        launch += [*setup, f"return cx->launch(cx, @_task, args, {units}, threads, {scratch});"]
         declared = {
             name: f"{spelling.stored_type(key.dtype)} *" if isinstance(key, Pointer) else "int64_t "
             for key, name in self._arguments.items()

@@ -158,13 +158,8 @@ def launch(
         body.begin_with(f"const int streams = 4 * {elements} >= {choices.stream_bytes};")
         body.add("tw_end_streams(streams);")
     cycles = f"{elements} * {vector_cycles(nest)} / {FULL}"
-    lines = [
-        *body.return_if_empty(),
-        f"const int threads = tw_threads(cx, {cycles}, {choices.thread_cycles});",
-        *cut,
-    ]
+    setup = [f"const int threads = tw_threads(cx, {cycles}, {choices.thread_cycles});", *cut]
     if scratch == "0":  # a direct call lets the C compiler inline a tiny kernel into its loop
         direct = f"@_task(cx, args, 0, {unit_count(counts)}, 0)"
-        lines.append(f"if (threads == 1 && cx->credit >= 0) return {direct};")
-    lines.append(f"return cx->launch(cx, @_task, args, {unit_count(counts)}, threads, {scratch});")
-    return body.finish(lines, fields)
+        setup.append(f"if (threads == 1 && cx->credit >= 0) return {direct};")
+    return body.finish(setup, unit_count(counts), scratch, fields)

@@ -72,13 +72,9 @@ class ThinKernel:
         starts, size = sweep.carve(self.areas, self.dot.word)
         body.begin_with("const int64_t width = args->width;", *starts)
         tasks = sweep.unit_count([*batch.values()])
-        launch = [
-            *body.return_if_empty(),
-            *self.cut(tasks, columns),
-            f"args->blocks = tw_ceildiv({columns}, width);",
-            f"return cx->launch(cx, @_task, args, {tasks} * args->blocks, threads, {size});",
-        ]
-        return body.finish(launch, ["int64_t width, blocks;"])
+        return body.finish(
+            self.cut(tasks, columns), f"{tasks} * args->blocks", size, ["int64_t width, blocks;"]
+        )
 
     def cut(self, tasks: str, columns: str) -> list[str]:
         """Blocks are narrow, but where only a wide one reads long runs of memory."""
@@ -94,6 +90,7 @@ class ThinKernel:
         return [
             f"const int threads = tw_threads(cx, {cycles}, {self.choices.thread_cycles});",
             f"const int64_t width = args->width = {width};",
+            f"args->blocks = tw_ceildiv({columns}, width);",
         ]
 
     def left(self, term: Term, at: int) -> Matrix:

@@ -72,13 +72,7 @@ class TiledKernel:
         body.begin_with("const tw_blocking cut = args->cut;", *sizes, *starts)
         tasks = sweep.unit_count([*batch.values()])
         units = f"{tasks} * cut.row_blocks * cut.column_blocks"
-        launch = [
-            *body.return_if_empty(),
-            *self.cut(tasks),
-            *sizes,
-            f"return cx->launch(cx, @_task, args, {units}, threads, {size});",
-        ]
-        return body.finish(launch, ["tw_blocking cut;"])
+        return body.finish([*self.cut(tasks), *sizes], units, size, ["tw_blocking cut;"])
 
     def bounds(self, start: str, stop: str, part: str, parts: str, whole: str, tile: int) -> None:
         tiles = f"tw_ceildiv({whole}, {tile})"
