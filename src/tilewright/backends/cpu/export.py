@@ -13,21 +13,13 @@ from tilewright.backends.cpu.native import pool_source
 from tilewright.backends.cpu.program import CpuCode
 from tilewright.ir import Function
 
-_X86_FEATURES = {
-    **{
-        f"-m{name}": name for name in ("avx2", "fma", "avx512f", "avx512dq", "avx512bw", "avx512vl")
-    },
-    "vpdpwssd": "avx512vnni",
-    "vdpbf16ps": "avx512bf16",
-}
+_FLAGGED = ("avx2", "fma", "avx512f", "avx512dq", "avx512bw", "avx512vl")
+_X86_FEATURES = {f"-m{name}": name for name in _FLAGGED}
+_X86_FEATURES |= {"vpdpwssd": "avx512vnni", "vdpbf16ps": "avx512bf16"}
 
 
 def sources(
-    name: str,
-    function: Function,
-    donated: Collection[int],
-    code: CpuCode,
-    isa: Isa,
+    name: str, function: Function, donated: Collection[int], code: CpuCode, isa: Isa
 ) -> Sources:
     flags = (*FLAGS, *isa.flags, "-pthread")
     device = DeviceHooks(

@@ -121,9 +121,8 @@ def _sweep(nest: Nest, isa: Isa, choices: SweepChoices) -> KernelText:
     body.streamed = streamable(nest, choices)
     if transposed_loads(nest, choices.vector_axis, isa)[1]:
         return transpose_kernel(body, choices)
-    return (RowKernel if choices.vector_axis in nest.reduced else StripKernel)(
-        body, choices
-    ).write()
+    writer = RowKernel if choices.vector_axis in nest.reduced else StripKernel
+    return writer(body, choices).write()
 
 
 def _matmul_variants(product: Product, isa: Isa, choices: MatmulChoices) -> list[Variant]:

@@ -144,22 +144,14 @@ class ProgramWriter:
             cases = [f"case {n}: goto resume{n};" for n in range(1, len(self.stops) + 1)]
             slots = [state, "scratch = (char *)state[1];", *slots]
             statements = [*c_text.block("switch (state[0])", cases), *statements, "state[0] = 0;"]
-        entry += [
-            *c_text.block(
-                c_text.task_header("program"), [*unpack, *slots, *statements, "return 0;"]
-            ),
-            "",
-            *c_text.block(
-                "int tw_entry(int64_t *raw)",
-                [*start, f"return cx->launch(cx, program, raw, 1, 1, {size});"],
-            ),
-        ]
+        main = [*unpack, *slots, *statements, "return 0;"]
+        launch = f"return cx->launch(cx, program, raw, 1, 1, {size});"
+        entry += [*c_text.block(c_text.task_header("program"), main), ""]
+        entry += c_text.block("int tw_entry(int64_t *raw)", [*start, launch])
         if packed:
             copies = tabulated([[self.dispatch(launch)] for launch in early], self.addresses)
-            entry += [
-                "",
-                *c_text.block("int tw_prepare(int64_t *raw)", [*start, *copies, "return 0;"]),
-            ]
+            prepare = [*start, *copies, "return 0;"]
+            entry += ["", *c_text.block("int tw_prepare(int64_t *raw)", prepare)]
         code, pieces = assemble(self.functions, self.hosts, "\n".join(entry))
         return CpuCode(
             program,
@@ -197,27 +189,18 @@ class ProgramWriter:
     def statement(self, statement: host.Statement) -> list[str]:
         if isinstance(statement, host.Launch):
             return self.launch(statement)
+        if isinstance(statement, host.For) and statement.frame:
+            return self.run(self.task(statement, "mesh"), statement)
         if isinstance(statement, host.For):
-            return (
-                self.run(self.task(statement, "mesh"), statement)
-                if statement.frame
-                else self.loop(statement)
-            )
+            return self.loop(statement)
         if isinstance(statement, host.If):
-            lines = c_text.block(
-                f"if ({self.number(statement.condition)})", self.body(statement.then)
-            )
-            return lines + (
-                c_text.block("else", self.body(statement.otherwise)) if statement.otherwise else []
-            )
+            condition, then, otherwise = statement
+            lines = c_text.block(f"if ({self.number(condition)})", self.body(then))
+            return lines + (c_text.block("else", self.body(otherwise)) if otherwise else [])
         if isinstance(statement, host.Read):
             buffer, dtype, offset, _ = statement.source
-            return [
-                self.declare(
-                    statement.var,
-                    spelling.scalar(dtype, self.address(Pointer(buffer, dtype, offset))),
-                )
-            ]
+            address = self.address(Pointer(buffer, dtype, offset))
+            return [self.declare(statement.var, spelling.scalar(dtype, address))]
         if isinstance(statement, host.Start | host.Wait):
             return self.stop(statement)
         assert isinstance(statement, host.Check)
@@ -247,15 +230,13 @@ class ProgramWriter:
 
     def launch(self, launch: host.Launch) -> list[str]:
         kernel, loop = launch.kernel, launch.kernel.body
+        comment = c_text.comment(launch.span, launch.name)
         if not isinstance(loop, host.For):
-            return [*c_text.comment(launch.span, launch.name), self.dispatch(launch)]
+            return [*comment, self.dispatch(launch)]
         if kernel not in self.tasks:
             self.tasks[kernel] = self.task(loop, launch.name)
         self.touched.update(launch.own(x) for x in kernel.buffers if x in self.touched)
-        return [
-            *c_text.comment(launch.span, launch.name),
-            *self.run(self.tasks[kernel], loop, launch.own),
-        ]
+        return comment + self.run(self.tasks[kernel], loop, launch.own)
 
     def dispatch(self, launch: host.Launch) -> str:
         """The line that runs the right variant of a kernel."""

@@ -26,11 +26,8 @@ def _worth_keeping(nest: Nest, roots: Sequence[Sequence[Term]]) -> dict[Term, in
     heavy: set[Term] = set()
     for term in nest.terms:
         along_row = not nest.axes[term].isdisjoint(nest.reduced)
-        if (
-            along_row
-            and term.op is not STORE
-            and (is_costly(term) or not heavy.isdisjoint(term.args))
-        ):
+        is_dear = is_costly(term) or not heavy.isdisjoint(term.args)
+        if along_row and is_dear and term.op is not STORE:
             heavy.add(term)
     first: dict[Term, int] = {}
     kept: dict[Term, int] = {}
@@ -76,12 +73,8 @@ class RowKernel:
                     self.along_row(lambda _: self.store(not kept))
             else:
                 body.store()
-        return sweep.launch(
-            body,
-            self.choices,
-            [*counts.values()],
-            f"{4 * len(rows)} * {self.padded}" if rows else "0",
-        )
+        scratch = f"{4 * len(rows)} * {self.padded}" if rows else "0"
+        return sweep.launch(body, self.choices, [*counts.values()], scratch)
 
     def slot(self, row: str) -> str:
         return f"*(tw_vf *)({row} + {self.body.index(self.axis)})"

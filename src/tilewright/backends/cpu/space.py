@@ -130,13 +130,8 @@ def _for_tiles(pick: Picker, product: Product, isa: Isa, choices: MatmulChoices)
         ),
     )
     panels = 4 * columns * min(depth, choices.depth) * len(product.rights) // 1024
-    kib = pick.number(
-        "panel_kib",
-        choices.panel_bytes // 1024,
-        range(1, 1 << 16),
-        ladder(16, min(4096, 2 * panels)),
-    )
-    if kib != choices.panel_bytes // 1024:
+    default, sizes = choices.panel_bytes // 1024, ladder(16, min(4096, 2 * panels))
+    if (kib := pick.number("panel_kib", default, range(1, 1 << 16), sizes)) != default:
         choices = replace(choices, panel_bytes=1024 * kib)
     if depth > choices.depth:
         blocks = ladder(64, min(4096, rows))

@@ -115,10 +115,7 @@ def unit_count(counts: Sequence[str]) -> str:
 
 def streamable(nest: Nest, choices: SweepChoices) -> list[Access]:
     """The large f32 results that are written in order, and that the kernel need not read back."""
-    if (
-        not choices.stream_bytes
-        or 4 * sym.upper_bound(sym.product(nest.extents)) < choices.stream_bytes
-    ):
+    if not 0 < choices.stream_bytes <= 4 * sym.upper_bound(sym.product(nest.extents)):
         return []
     stores = {term.access: term for term in nest.terms if term.op is STORE and term.access}
     cheap = (access for access, term in stores.items() if not any(map(is_costly, term.walk())))

@@ -54,12 +54,6 @@ def _loop(lines: Sequence[str], comments: Sequence[list[str]]) -> list[str]:
         body = [*comments[members[0]], "".join(words), f"row += {len(varying)};", "break;"]
         cases += c_text.block(f"case {case}:", body)
     loop = "for (const int64_t *row = table; row < table + sizeof table / sizeof *table;)"
-    return c_text.block(
-        "",
-        [
-            "static const int64_t table[] = {",
-            *(f"  {row}".rstrip() for row in rows),
-            "};",
-            *c_text.block(loop, c_text.block("switch (*row++)", cases)),
-        ],
-    )
+    table = c_text.block("static const int64_t table[] =", map(str.rstrip, rows))
+    table[-1] += ";"
+    return c_text.block("", [*table, *c_text.block(loop, c_text.block("switch (*row++)", cases))])

@@ -12,13 +12,7 @@ from tilewright import sym
 from tilewright.backends.cuda import moves, spelling
 from tilewright.backends.cuda.code import KernelCode
 from tilewright.backends.cuda.layouts import Layouts, origin
-from tilewright.backends.cuda.lowering.tiles import (
-    GLOBAL,
-    RAMP,
-    capacity,
-    elements,
-    global_view,
-)
+from tilewright.backends.cuda.lowering.tiles import GLOBAL, RAMP, capacity, elements, global_view
 from tilewright.backends.cuda.moves import Place, TileAccess
 from tilewright.backends.cuda.shared import SWIZZLE_ALIGNMENT, SharedTile
 from tilewright.ir import DType, Node, TensorType, Value

@@ -131,11 +131,8 @@ def _line(node: Node, region: Region) -> Span | None:
 def _counts(node: Node) -> list[Count]:
     if node.op is PRODUCT:
         left, result = node.operands[0].type, node.result.type
-        shape, extents = (
-            (*capacity(result), capacity(left)[-1]),
-            (*result.extents, left.extents[-1]),
-        )
-        space = TensorType(left.dtype, shape, extents)
+        shape = (*capacity(result), capacity(left)[-1])
+        space = TensorType(left.dtype, shape, (*result.extents, left.extents[-1]))
         return [Count("matmul" if left.dtype.is_float else "integer", space, 2)]
     counts = node.op.work(node).counts if isinstance(node.op, Elementwise | Reduction) else ()
     return [c._replace(space=replace(c.space, shape=capacity(c.space))) for c in counts]

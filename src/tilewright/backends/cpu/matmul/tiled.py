@@ -58,10 +58,7 @@ class TiledKernel:
             with body.block(f"for (int64_t k = 0; k == 0 || k < {self.depth}; k += cut.depth)"):
                 deep = f"tw_min(cut.depth, {self.depth} - k)" if self.is_deep else self.depth
                 is_last = f"k + deep >= {self.depth}" if self.is_deep else 1
-                body.add(
-                    f"const int64_t deep = {deep};",
-                    f"const int is_last = {is_last};",
-                )
+                body.add(f"const int64_t deep = {deep};", f"const int is_last = {is_last};")
                 self.depth_step()
         sizes = [
             f"const int64_t panel_words = cut.depth / {self.dot.group};",

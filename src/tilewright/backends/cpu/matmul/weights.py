@@ -107,17 +107,14 @@ def _stack(access: Access, product: Product) -> _Stack | None:
 def _is_weight(access: Access, product: Product) -> bool:
     """Whether it is a constant matrix of a fixed size, or one that repeats along the depth."""
     depth, extents = product.depth, [product.nest.extents[axis] for axis in access.axes]
-    only_repeats = all(j.counter.axes == {depth} and j.counter.offset == 0 for j in access.jumps)
+    counters = [(jump.counter.axes, jump.counter.offset) for jump in access.jumps]
+    only_repeats = counters == [(frozenset({depth}), 0)] and access.step(depth) == 0
     return (
         access.buffer is not None
         and access.buffer.is_constant
         and access.step(product.column) != 0
-        and (access.step(depth) != 0 or bool(access.jumps))
+        and (only_repeats if access.jumps else access.step(depth) != 0)
         and not sym.free_vars((access.strides, extents))
-        and (
-            not access.jumps
-            or (only_repeats and len(access.jumps) == 1 and access.step(depth) == 0)
-        )
     )
 
 

@@ -96,12 +96,8 @@ class ConsumerLoop:
     def __init__(
         self, values: Values, ring: Ring, loop: Node, carries: Sequence[Registers]
     ) -> None:
-        self.code, self.ring, self.loads, self.stages = (
-            values.code,
-            ring,
-            ring.loops[loop],
-            ring.stages,
-        )
+        self.code, self.ring = values.code, ring
+        self.loads, self.stages = ring.loops[loop], ring.stages
         (body,), layouts = loop.regions, values.layouts
         products = [n for n in body.nodes if n.op is PRODUCT and layouts.products[n].is_async]
         self.first, last = products[0], products[-1]
@@ -135,11 +131,9 @@ class ConsumerLoop:
                 x = x.node.operands[0]
             return x not in body.defined or any(x is load.value for load in self.loads)
 
+        sides = own.left, own.right
         in_place = carries[at].layout == own.result and last.operands[0].type.dtype.bits == 16
-        is_safe = (
-            all(map(is_steady, last.operands, (own.left, own.right)))
-            and param not in layouts.staged
-        )
+        is_safe = param not in layouts.staged and all(map(is_steady, last.operands, sides))
         return carries[at].array if is_unread and in_place and is_safe else ""
 
     def _hand_off(self, text: str) -> None:
@@ -170,12 +164,9 @@ class ConsumerLoop:
             self.tiles = list(tiles)
         if node is self.first:
             self._hand_off("tw_give_turn(warpgroup ^ 1);")
-            wait = (
-                "<1>();"
-                if node is self.running
-                else f"<0>(); tw_pin({total}); tw_pin({self.carry});"
-            )
-            self.code.line(f"tw_wgmma_wait{wait}", reads=tiles)
+            pins = f"tw_pin({total}); tw_pin({self.carry});"
+            wait = "tw_wgmma_wait<1>();" if node is self.running else f"tw_wgmma_wait<0>(); {pins}"
+            self.code.line(wait, reads=tiles)
             self.code.line("ring.release_held(tid);")
         return True
 
@@ -188,9 +179,8 @@ class ConsumerLoop:
                 line.text = ""
 
     def finish(self) -> None:
-        self._hand_off(
-            "if (warpgroup == 0) tw_take_turn(1);"
-        )  # waiting, so no arrival is left over
+        # It waits, so that no arrival is left over.
+        self._hand_off("if (warpgroup == 0) tw_take_turn(1);")
         if self.running:
             self.code.line(f"tw_wgmma_wait<0>(); tw_pin({self.carry});", reads=self.tiles)
             self.code.line("ring.release_held(tid);")

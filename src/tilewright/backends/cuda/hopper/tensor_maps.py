@@ -136,8 +136,6 @@ def _is_in_range(axis: _Axis, itemsize: int, inside: Collection[Var]) -> bool:
         sym.lower_bound(axis.coordinate) >= 0
         and reach <= _LARGEST_SIZE
         and sym.free_vars([axis.stride]).isdisjoint(inside)
-        and 0
-        <= sym.lower_bound(axis.stride)
-        <= sym.upper_bound(axis.stride) * itemsize
-        <= _LARGEST_STRIDE
+        and sym.lower_bound(axis.stride) >= 0
+        and sym.upper_bound(axis.stride) * itemsize <= _LARGEST_STRIDE
     )

@@ -231,12 +231,8 @@ class _Tile:
             for side, dims in enumerate(([rows, depth], [depth, columns])):
                 self.values, self.dims, whole = {}, dims, frozenset(dims)
                 own = {x: self.value(x) for x in dict.fromkeys(xs[side] for xs in factors.values())}
-                sides.append(
-                    {
-                        x: self.b.stretch(v, self.type(x.dtype, whole, self.dims))
-                        for x, v in own.items()
-                    }
-                )
+                types = {x: self.type(x.dtype, whole, dims) for x in own}
+                sides.append({x: self.b.stretch(own[x], types[x]) for x in own})
             self.values, self.dims = {}, [rows, columns]
             return [
                 self.b.product(sides[0][left], sides[1][right], total.type, total)

@@ -150,11 +150,8 @@ def _as_ramp(x: Value, rank: int) -> _Ramp | None:
             0 if n == 1 else s for n, s in zip(x.type.shape, node.attrs["steps"], strict=True)
         )
     ramp = _Ramp(node.attrs["start" if node.op is RAMP else "value"], steps)
-    return (
-        ramp._replace(steps=(0,) * (rank - len(steps)) + steps)
-        if ramp.fits(x.type, x.type.dtype)
-        else None
-    )
+    padded = ramp._replace(steps=(0,) * (rank - len(steps)) + steps)
+    return padded if ramp.fits(x.type, x.type.dtype) else None
 
 
 _COMPARISONS = (ew.CMP_EQ, ew.CMP_NE, ew.CMP_LT, ew.CMP_LE, ew.CMP_GT, ew.CMP_GE)
@@ -235,17 +232,13 @@ class TileBuilder(Builder):
         if not ramps or len(ramps) != len(node.operands):
             return None
         first, last = ramps[0], ramps[-1]
-        if op is ew.MUL and not (
-            any(s != 0 for s in first.steps) and any(s != 0 for s in last.steps)
-        ):
-            steps = (
-                a * last.start + b * first.start
-                for a, b in zip(first.steps, last.steps, strict=True)
-            )
+        pairs = zip(first.steps, last.steps, strict=True)
+        if op is ew.MUL and any(set(factor.steps) <= {0} for factor in ramps):
+            steps = (a * last.start + b * first.start for a, b in pairs)
             ramp = _Ramp(first.start * last.start, tuple(steps))
         elif op in (ew.ADD, ew.SUB, *_COMPARISONS):
             sign = 1 if op is ew.ADD else -1
-            steps = (a + sign * b for a, b in zip(first.steps, last.steps, strict=True))
+            steps = (a + sign * b for a, b in pairs)
             ramp = _Ramp(first.start + sign * last.start, tuple(steps))
         elif op is ew.CAST:
             ramp = first

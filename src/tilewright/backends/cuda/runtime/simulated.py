@@ -169,15 +169,12 @@ class _Queue(Queue):
         buffer = next((x.name for x in self._memory.buffers if f"`{x.name}`" in fault.message), "")
         if fault.kind == "uninitialized":
             return self._gap(buffer, fault.message)
-        if (
-            fault.kind != "race"
-            or not buffer
-            or kernel.span not in self._code.program.doubts.overlaps
-        ):
+        overlaps = self._code.program.doubts.overlaps
+        if fault.kind != "race" or not buffer or kernel.span not in overlaps:
             return None
         return ExecutionError(
             "the windows that two units write here overlap",
-            span=self._code.program.doubts.overlaps[kernel.span],
+            span=overlaps[kernel.span],
             notes=[f"the simulator found: {fault.message}"],
             help=OWN_WINDOWS,
         )
