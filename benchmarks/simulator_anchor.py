@@ -24,7 +24,7 @@ import ml_dtypes
 import numpy as np
 
 from tilewright import ptxsim
-from tilewright.backends.cuda.runtime.simulator import simulator
+from tilewright.runtime.simulator import simulator
 
 HERE = Path(__file__).parent
 sys.path.insert(0, str(HERE.parent / "tests" / "ptxsim"))

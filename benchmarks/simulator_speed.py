@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from tilewright.backends.cuda.runtime.simulator import simulator
+from tilewright.runtime.simulator import simulator
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests" / "ptxsim"))
 from simulation import compile_cuda, kernel, run

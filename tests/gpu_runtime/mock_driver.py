@@ -20,8 +20,8 @@ import numpy as np
 from cuda.bindings import driver as bindings
 
 from tilewright import ptxsim
-from tilewright.backends.cuda.runtime.simulator import simulator
 from tilewright.runtime import toolchain
+from tilewright.runtime.simulator import simulator
 
 LEGACY, RELAXED = 1, 2
 _SHIM = """

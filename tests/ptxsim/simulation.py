@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from tilewright import ptxsim
-from tilewright.backends.cuda.runtime.simulator import simulator
+from tilewright.runtime.simulator import simulator
 
 
 @functools.cache

@@ -24,32 +24,30 @@ _Join = Callable[[Nest, Nest], Nest | None]
 
 def merge_kernels(program: host.HostProgram, accepts: Callable[[Nest], bool]) -> host.HostProgram:
     """`accepts` says whether a reader may take a store, which it must do once for each element."""
-
-    def join(writer: Nest, reader: Nest) -> Nest | None:
-        nest = _joined(writer, reader)
-        return nest if nest and accepts(reader) else None
-
-    return program._replace(body=_merged(program.body, join))
+    return _merged(program, _joined, accepts)
 
 
 def merge_siblings(program: host.HostProgram, accepts: Callable[[Nest], bool]) -> host.HostProgram:
     """`accepts` says whether a matmul would gain by it."""
-
-    def join(first: Nest, second: Nest) -> Nest | None:
-        nest = _side_by_side(first, second)
-        return nest if nest and accepts(second) else None
-
-    return program._replace(body=_merged(program.body, join))
+    return _merged(program, _side_by_side, accepts)
 
 
-def _merged(body: Sequence[host.Statement], join: _Join) -> list[host.Statement]:
-    new: list[host.Statement] = []
-    for statement in body:
-        statement = host.with_blocks(statement, lambda block: _merged(block, join))
-        if isinstance(statement, host.Compute):
-            statement = _absorb(statement, new, join)
-        new.append(statement)
-    return new
+def _merged(
+    program: host.HostProgram, join: _Join, accepts: Callable[[Nest], bool]
+) -> host.HostProgram:
+    def accepted(earlier: Nest, later: Nest) -> Nest | None:
+        nest = join(earlier, later)
+        return nest if nest and accepts(later) else None
+
+    def merged(body: Sequence[host.Statement]) -> list[host.Statement]:
+        new: list[host.Statement] = []
+        for statement in body:
+            if isinstance(statement, host.Compute):
+                statement = _absorb(statement, new, accepted)
+            new.append(host.with_blocks(statement, merged))
+        return new
+
+    return program._replace(body=merged(program.body))
 
 
 def _absorb(later: host.Compute, earlier: list[host.Statement], join: _Join) -> host.Compute:

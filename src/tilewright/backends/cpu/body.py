@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -80,8 +80,11 @@ class Body:
         self._names = 0
 
     @contextmanager
-    def units(self, counts: Mapping[str, str], indices: Mapping[int, str]) -> Iterator[None]:
-        """The loop over a task's units. `counts` has the range of each digit, slowest first."""
+    def units(self, axes: Sequence[int], **more: str) -> Iterator[None]:
+        """The loop over a task's units. Their digits are the loops `axes`, slowest first, then the
+        C variables in `more`, each with its range."""
+        indices = {axis: f"i{axis}" for axis in axes}
+        counts = {name: self.extent(axis) for axis, name in indices.items()} | more
         below: list[str] = []
         advance = ""
         for digit, count in reversed([*counts.items()]):
@@ -101,6 +104,9 @@ class Body:
 
     def extent(self, axis: int) -> str:
         return self.number(self.nest.extents[axis])
+
+    def points(self, axes: Iterable[int], type: str = "int64_t") -> str:
+        return c_text.product(f"({type}){self.extent(axis)}" for axis in axes)
 
     def pointer(self, access: Access) -> str:
         assert access.buffer is not None

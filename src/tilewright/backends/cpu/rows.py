@@ -60,8 +60,7 @@ class RowKernel:
         rows = {term: f"kept{at}" for at, term in enumerate(kept)}
         for at, row in enumerate(rows.values()):
             body.add(f"float *const {row} = (float *)scratch + {at} * {self.padded};")
-        counts = {f"i{axis}": body.extent(axis) for axis in nest.kept}
-        with body.units(counts, {axis: f"i{axis}" for axis in nest.kept}):
+        with body.units(nest.kept):
             for at, group in enumerate(groups):
                 own = {term: row for term, row in rows.items() if kept[term] == at}
                 self.reduce(group, own, looks_ahead=at > 0 and bool(own))
@@ -74,7 +73,7 @@ class RowKernel:
             else:
                 body.store()
         scratch = f"{4 * len(rows)} * {self.padded}" if rows else "0"
-        return sweep.launch(body, self.choices, [*counts.values()], scratch)
+        return sweep.launch(body, self.choices, [*map(body.extent, nest.kept)], scratch)
 
     def slot(self, row: str) -> str:
         return f"*(tw_vf *)({row} + {self.body.index(self.axis)})"

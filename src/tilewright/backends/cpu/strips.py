@@ -39,13 +39,11 @@ class StripKernel:
     def write(self) -> KernelText:
         body, nest = self.body, self.nest
         outer = [axis for axis in nest.kept if axis != self.axis and axis not in self.inner]
-        counts = {f"i{axis}": body.extent(axis) for axis in outer}
+        counts = [*map(body.extent, outer)]
         length, most = body.extent(self.axis), sym.upper_bound(nest.extents[self.axis])
         is_cut = most > (_NARROWEST if self.inner else self.choices.strip)
         self.start, self.stop = ("start", "stop") if is_cut else ("0", length)
-        if is_cut:
-            counts["strip"] = "args->strips"
-        with body.units(counts, {axis: f"i{axis}" for axis in outer}):
+        with body.units(outer, **({"strip": "args->strips"} if is_cut else {})):
             if is_cut:
                 body.add(
                     "const int64_t start = strip * args->width;",
@@ -58,14 +56,14 @@ class StripKernel:
             else:
                 self.across(body.store)
         if not is_cut:
-            return sweep.launch(body, self.choices, [*counts.values()], str(self.scratch))
-        rows = sweep.unit_count([body.extent(axis) for axis in outer])
+            return sweep.launch(body, self.choices, counts, str(self.scratch))
+        rows, counts = body.points(outer), [*counts, "args->strips"]
         cut = [
             f"args->width = tw_strip_width({length}, {self.choices.strip}, {rows}, threads);",
             f"args->strips = tw_ceildiv({length}, args->width);",
         ]
         fields = ["int64_t width, strips;"]
-        return sweep.launch(body, self.choices, [*counts.values()], str(self.scratch), cut, fields)
+        return sweep.launch(body, self.choices, counts, str(self.scratch), cut, fields)
 
     def across(self, emit: Callable[[], None]) -> None:
         sweep.vectors(self.body, self.start, self.stop, lambda _: emit())

@@ -61,10 +61,7 @@ class Accumulator:
 
     def result(self, total: str) -> str:
         if self.op is MEAN:
-            count = c_text.product(
-                f"(double){self.body.extent(axis)}" for axis in self.body.nest.reduced
-            )
-            total = f"{total} / tw_float({count})"
+            total = f"{total} / tw_float({self.body.points(self.body.nest.reduced, 'double')})"
         return spelling.narrowed(self.term.dtype, total)
 
 
@@ -109,10 +106,6 @@ def vectors(body: Body, start: str, stop: str, emit: Callable[[int], None], ways
                 emit(0)
 
 
-def unit_count(counts: Sequence[str]) -> str:
-    return c_text.product(f"(int64_t){count}" for count in counts)
-
-
 def streamable(nest: Nest, choices: SweepChoices) -> list[Access]:
     """The large f32 results that are written in order, and that the kernel need not read back."""
     if not 0 < choices.stream_bytes <= 4 * sym.upper_bound(sym.product(nest.extents)):
@@ -149,14 +142,14 @@ def launch(
     fields: Sequence[str] = (),
 ) -> KernelText:
     """`cut` sets the extra `fields`, once `threads` is known."""
-    nest = body.nest
-    elements = c_text.product(f"(double){body.extent(axis)}" for axis in range(len(nest.extents)))
+    nest, units = body.nest, c_text.product(f"(int64_t){count}" for count in counts)
+    elements = body.points(range(len(nest.extents)), "double")
     if body.streamed:
         body.begin_with(f"const int streams = 4 * {elements} >= {choices.stream_bytes};")
         body.add("tw_end_streams(streams);")
     cycles = f"{elements} * {vector_cycles(nest)} / {FULL}"
     setup = [f"const int threads = tw_threads(cx, {cycles}, {choices.thread_cycles});", *cut]
     if scratch == "0":  # a direct call lets the C compiler inline a tiny kernel into its loop
-        direct = f"@_task(cx, args, 0, {unit_count(counts)}, 0)"
+        direct = f"@_task(cx, args, 0, {units}, 0)"
         setup.append(f"if (threads == 1 && cx->credit >= 0) return {direct};")
-    return body.finish(setup, unit_count(counts), scratch, fields)
+    return body.finish(setup, units, scratch, fields)

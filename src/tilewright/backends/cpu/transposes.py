@@ -24,12 +24,8 @@ def transpose_kernel(body: Body, choices: SweepChoices) -> KernelText:
     pitch, length, rows = choices.strip + 16, body.extent(across), body.extent(down)
     areas = {load: f"turned{at}" for at, load in enumerate(loads)}
     starts, size = sweep.carve(dict.fromkeys(areas.values(), str(band * pitch)), "float")
-    outer = {axis: f"i{axis}" for axis in nest.kept if axis not in (across, down)}
-    counts = {name: body.extent(axis) for axis, name in outer.items()}
-    counts |= {
-        "strip": f"tw_ceildiv({length}, {choices.strip})",
-        "band": f"tw_ceildiv({rows}, {band})",
-    }
+    outer = [axis for axis in nest.kept if axis not in (across, down)]
+    strips, bands = f"tw_ceildiv({length}, {choices.strip})", f"tw_ceildiv({rows}, {band})"
 
     def transpose(load: Term, _: int) -> None:
         assert load.access is not None
@@ -48,7 +44,7 @@ def transpose_kernel(body: Body, choices: SweepChoices) -> KernelText:
         return f"*({spelling.vector_type(load.dtype)} *)({place})"
 
     body.add(*starts)
-    with body.units(counts, outer):
+    with body.units(outer, strip=strips, band=bands):
         body.add(
             f"const int64_t start = strip * {choices.strip}, top = band * {band};",
             f"const int64_t stop = tw_min(start + {choices.strip}, {length});",
@@ -61,4 +57,4 @@ def transpose_kernel(body: Body, choices: SweepChoices) -> KernelText:
             body.overrides[load] = functools.partial(fetch, load)
         with body.block("for (int64_t row = top; row < bottom; row++)", {down: "row"}):
             sweep.vectors(body, "start", "stop", lambda _: body.store())
-    return sweep.launch(body, choices, [*counts.values()], size)
+    return sweep.launch(body, choices, [*map(body.extent, outer), strips, bands], size)

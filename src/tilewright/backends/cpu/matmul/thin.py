@@ -55,11 +55,9 @@ class ThinKernel:
     def write(self) -> KernelText:
         body, product = self.body, self.product
         columns = body.extent(product.column)
-        batch = {f"i{axis}": body.extent(axis) for axis in product.batch}
-        counts = {**batch, "block": "args->blocks"}
         sums = {term: f"sums{at}" for at, term in enumerate(product.operands)}
         self.areas.update(dict.fromkeys(sums.values(), f"{self.room} * {_SUMS_PITCH}"))
-        with body.units(counts, {axis: f"i{axis}" for axis in product.batch}):
+        with body.units(product.batch, block="args->blocks"):
             body.add(
                 f"const int64_t left = block * width, right = tw_min(left + width, {columns});",
                 f"const int64_t k = 0, deep = {self.depth};",
@@ -71,7 +69,7 @@ class ThinKernel:
             store_rows(body, product, sums, _SUMS_PITCH, "0", self.rows, "left")
         starts, size = sweep.carve(self.areas, self.dot.word)
         body.begin_with("const int64_t width = args->width;", *starts)
-        tasks = sweep.unit_count([*batch.values()])
+        tasks = body.points(product.batch)
         return body.finish(
             self.cut(tasks, columns), f"{tasks} * args->blocks", size, ["int64_t width, blocks;"]
         )

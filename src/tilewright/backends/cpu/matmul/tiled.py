@@ -50,9 +50,7 @@ class TiledKernel:
 
     def write(self) -> KernelText:
         body, product, high, wide = self.body, self.product, self.high, self.wide
-        batch = {f"i{axis}": body.extent(axis) for axis in product.batch}
-        counts = {**batch, "across": "cut.column_blocks", "down": "cut.row_blocks"}
-        with body.units(counts, {axis: f"i{axis}" for axis in product.batch}):
+        with body.units(product.batch, across="cut.column_blocks", down="cut.row_blocks"):
             self.bounds("top", "bottom", "down", "cut.row_blocks", self.rows, high)
             self.bounds("left", "right", "across", "cut.column_blocks", self.columns, wide)
             with body.block(f"for (int64_t k = 0; k == 0 || k < {self.depth}; k += cut.depth)"):
@@ -67,7 +65,7 @@ class TiledKernel:
         ]
         starts, size = sweep.carve(self.areas, self.dot.word)
         body.begin_with("const tw_blocking cut = args->cut;", *sizes, *starts)
-        tasks = sweep.unit_count([*batch.values()])
+        tasks = body.points(product.batch)
         units = f"{tasks} * cut.row_blocks * cut.column_blocks"
         return body.finish([*self.cut(tasks), *sizes], units, size, ["tw_blocking cut;"])
 
@@ -79,8 +77,8 @@ class TiledKernel:
     def cut(self, tasks: str) -> list[str]:
         """Chooses the threads and the blocks, once the sizes are known."""
         product, choices, group = self.product, self.choices, self.dot.group
-        extents = (f"(double){self.body.extent(axis)}" for axis in range(len(self.nest.extents)))
-        products = c_text.product([*extents, str(len(product.operands))])
+        points = self.body.points(range(len(self.nest.extents)), "double")
+        products = c_text.product([points, str(len(product.operands))])
         cycles = f"{products} * (0.5 / {FULL} + 0.25 / {self.rows})"
         budget = choices.panel_bytes * group // (4 * self.wide * len(product.rights))
         column_cost = 2 if "panels0" in self.areas else 1

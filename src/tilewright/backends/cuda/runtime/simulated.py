@@ -15,12 +15,12 @@ from tilewright.backends.base import Communicate
 from tilewright.backends.cuda.program import ALIGNMENT, CudaCode
 from tilewright.backends.cuda.runtime.packing import PackedLaunch
 from tilewright.backends.cuda.runtime.runner import Queue, Runner
-from tilewright.backends.cuda.runtime.simulator import simulator
 from tilewright.errors import ExecutionError, Span
 from tilewright.lazy import Array
 from tilewright.lower.host import Launch
 from tilewright.ops.writes import OWN_WINDOWS
 from tilewright.runtime import memory
+from tilewright.runtime.simulator import simulator
 
 _GRAIN = 256
 """A device's allocator aligns to this, and the count of sectors depends on it."""
