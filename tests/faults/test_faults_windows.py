@@ -269,6 +269,14 @@ def test_windows_that_are_clipped_alike_keep_working(backend):
     assert_array_equal(doubled, np.concatenate([2 * v[:61], v[61:]]))
 
 
+def test_an_op_along_another_axis_keeps_a_window_in_its_place():
+    @func
+    def doubled(x: Rows, at: Scalar):
+        return tf.sum(tf.repeat_interleave(x[at : at + 8], 2, 1), 0)
+
+    assert_array_equal(tw.interpret(doubled)(ROWS, -3), ROWS[:5].sum(0).repeat(2))
+
+
 def test_a_program_may_make_up_for_what_is_left_out():
     @func
     def back(x: Rows, at: Scalar):

@@ -40,6 +40,13 @@ def test_only_the_token_that_is_read_is_computed(interpreted):
     assert interpreted(last_token, torch.randn(3, 20, 8), torch.randn(8, 5)) == 3 * 5 * (2 * 8 + 2)
 
 
+def test_the_window_moves_up_through_any_op_that_keeps_its_axis(interpreted):
+    def last_token(x, w):
+        return torch.cat([x @ w, x], -1)[:, -1] * 2
+
+    assert interpreted(last_token, torch.randn(3, 20, 8), torch.randn(8, 5)) == 3 * (5 * 16 + 13)
+
+
 def step(rng, x, earlier, pool):
     """One more op. `pool` supplies the elements of other operands."""
 

@@ -28,14 +28,11 @@ from tilewright.ir.indexing import AxisKind
 from tilewright.ir.rewrite import Rewriter
 from tilewright.ops import views
 from tilewright.ops.blocks import ASSEMBLE
-from tilewright.ops.gather import Gather
 from tilewright.ops.generate import IOTA, Generator
 from tilewright.ops.join import CONCAT
-from tilewright.ops.matmul import Matmul
 from tilewright.ops.norms import Normalization
 from tilewright.ops.packing import PAD
 from tilewright.ops.quant import QUANT
-from tilewright.ops.reduce import Reduction
 from tilewright.ops.rope import ROPE
 from tilewright.ops.scan import CUMSUM
 from tilewright.ops.scatter import INDEX_ADD, INDEX_COPY
@@ -69,8 +66,7 @@ def _labels(node: Node) -> tuple[list[Sequence[Hashable]], list[Sequence[Hashabl
         return given, made
     if op is views.PERMUTE:
         return [range(len(given[0]))], [attrs["dims"]]
-    is_mapped = isinstance(op, Reduction | Matmul | Gather) or op.along is AxisKind.SCANNED
-    if is_mapped and (maps := op.indexing(node)):
+    if maps := op.indexing(node):
         loops: list[Sequence[Hashable]] = [*maps.pull(range(len(made[0]) + maps.reduced), None)]
         named = {loop for own in loops for loop in own}
         return loops, [[dim if dim in named else None for dim in range(len(made[0]))]] * len(made)

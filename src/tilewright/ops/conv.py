@@ -91,13 +91,9 @@ class _Conv2d(Composite):
             total = _by_patches(b, x, weight, type, attrs)
             per_channel = [*total.type.extents[1:-1], 1]
         for term in bias:
-            total = ew.ADD(b, total, _wide(b, views.regroup(b, term, 0, 1, per_channel)))
+            total = ew.ADD(b, total, ew.widened(b, views.regroup(b, term, 0, 1, per_channel)))
         total = views.regroup(b, ew.as_dtype(b, total, type.dtype), 1, 3, type.extents[1:])
         return [views.window(b, total, type)]
-
-
-def _wide(b: Builder, x: Value) -> Value:
-    return ew.as_dtype(b, x, DType.f32)
 
 
 def _by_patches(b: Builder, x: Value, weight: Value, type: TensorType, attrs: Attrs) -> Value:
@@ -128,7 +124,7 @@ def _tap_by_tap(b: Builder, x: Value, weight: Value, type: TensorType, attrs: At
         starts = [0, 0, *(at * step for at, step in zip(tap, attrs["dilation"], strict=True))]
         seen = views.window(b, x, type, starts, [1, 1, *attrs["stride"]])
         factor = views.window(b, weight, one_tap, [0, 0, *tap])
-        products.append(ew.MUL(b, _wide(b, seen), _wide(b, factor)))
+        products.append(ew.MUL(b, ew.widened(b, seen), ew.widened(b, factor)))
     return functools.reduce(functools.partial(ew.ADD, b), products)
 
 

@@ -253,6 +253,11 @@ def as_dtype(b: Builder, x: Value, dtype: DType) -> Value:
     return x if x.type.dtype is dtype else cast(b, x, dtype)
 
 
+def widened(b: Builder, x: Value) -> Value:
+    """A float as f32, in which it is summed. An integer stays as it is."""
+    return as_dtype(b, x, DType.f32) if x.type.dtype.is_float else x
+
+
 def where(b: Builder, condition: Operand, input: Operand, other: Operand) -> Value:
     return WHERE(b, condition, input, other)
 

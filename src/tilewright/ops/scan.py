@@ -47,7 +47,7 @@ def _running(b: Builder, x: Value, dim: int, counts: ew.Elementwise, most: int) 
     if most <= _RUN:
         return views.window(b, ew.as_dtype(b, _within(b, x, dim, counts), dtype), x.type)
     runs = split_runs(b, x, dim, _RUN, 0)
-    totals = reduce(b, _wide(b, runs), dim + 1, keepdim=False, kind="sum")
+    totals = reduce(b, ew.widened(b, runs), dim + 1, keepdim=False, kind="sum")
     before = unsqueeze(b, _running(b, totals, dim, ew.CMP_LT, -(-most // _RUN)), dim + 1)
     sums = ew.ADD(b, _within(b, runs, dim + 1, counts), before)
     return join_runs(b, ew.as_dtype(b, sums, dtype), dim, x.type)
@@ -57,11 +57,7 @@ def _within(b: Builder, x: Value, dim: int, counts: ew.Elementwise) -> Value:
     terms = unsqueeze(b, x, dim + 1)
     places = positions(b, x.type, dim, DType.i32)
     counted = counts(b, unsqueeze(b, places, dim + 1), unsqueeze(b, places, dim))
-    return reduce(b, ew.where(b, counted, _wide(b, terms), 0), dim, keepdim=False, kind="sum")
-
-
-def _wide(b: Builder, x: Value) -> Value:
-    return ew.as_dtype(b, x, DType.f32) if x.type.dtype.is_float else x
+    return reduce(b, ew.where(b, counted, ew.widened(b, terms), 0), dim, keepdim=False, kind="sum")
 
 
 CUMSUM = _CumulativeSum("cumsum")
