@@ -45,7 +45,7 @@ def test_emit_gives_each_form():
     assert tilewright("emit", source, *A100).out == f.source
     for form, words in {
         "plan": f"{name}<<<",
-        "ptx": ".entry vtwice_map_k0",
+        "ptx": ".entry twice_map_k0",
         "resources": "spills     none",
     }.items():
         assert words in tilewright("emit", source, *A100, "--format", form).out

@@ -49,15 +49,17 @@ def product(factors: Iterable[str]) -> str:
     return " * ".join(factor for factor in factors if factor != "1") or "1"
 
 
-def identifier(name: str) -> str:
+def identifier(name: str, reserved: str = "tw") -> str:
     """The user's name, reduced to what any C compiler takes as the stem of an identifier."""
     stem = "".join(c if c.isascii() and c.isalnum() else "_" for c in name).strip("_")
-    return stem if stem[:1].isalpha() and not stem.lower().startswith("tw") else f"v{stem}"
+    return (
+        stem if stem[:1].isalpha() and not f"{stem}_".lower().startswith(reserved) else f"v{stem}"
+    )
 
 
 def symbol(name: str, number: int) -> str:
     """A kernel's, as a profiler shows it. No other in the file has this number."""
-    return f"{identifier(name[-_LONGEST_SYMBOL:])}_k{number}"
+    return f"{identifier(name[-_LONGEST_SYMBOL:], reserved='tw_')}_k{number}"
 
 
 def remark(text: str) -> str:
