@@ -99,6 +99,7 @@ def write(folder):
         f"analyze stored_programs.py:placed --target h200 --json {folder}/written.json",
         f"analyze stored_programs.py:linear --target h200 --stage scheduled "
         f"--json {folder}/scheduled.json",
+        f"tune stored_programs.py:looped --target h200 --trials 3 --db {folder}/looped.sqlite",
         "calibrate",
     ):
         assert main(command.replace("h200", "nvidia.h200_sxm").split()) == 0

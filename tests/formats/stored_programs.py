@@ -57,3 +57,11 @@ class Model:
 @func
 def affine(x: Tensor[(2, 3), "f32"], w: ConstTensor[(3, 2), "f32"], count: Tensor[(2,), "i32"]):
     return x @ w, count + 1
+
+
+@func
+def looped(x: Tensor[(64, 256), "f32"]):
+    for step in range(8):
+        with Mesh(("cta",), (8,), ("row",)) as grid:
+            x[8 * step + grid.row, :] = x[8 * step + grid.row, :] * 2.0
+    return x

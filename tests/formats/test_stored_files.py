@@ -21,7 +21,7 @@ from tilewright.pipeline.workload import prepare
 from tilewright.runtime.toolchain import find_compiler
 from tilewright.schedule.trace import parse
 from tilewright.target import host, load_target
-from tilewright.tuning.lookup import task_of
+from tilewright.tuning.lookup import task_of, under_schedule
 
 HERE = Path(__file__).parent
 OLD = HERE / "0.1.0"
@@ -105,6 +105,16 @@ def test_compile_finds_a_record_and_its_code_is_right(name, label, database, req
     workload, schedule = workload_of(name, label), OLD / "schedules" / f"{name}.{label}.txt"
     assert f.source == code_of(workload, schedule).source != code_of(workload).source
     np.testing.assert_allclose(f(*given), expected(name), rtol=1e-3, atol=1e-3)
+
+
+def test_a_record_of_the_command_is_found_for_a_mesh_in_a_loop(tmp_path, monkeypatch):
+    monkeypatch.setenv("TILEWRIGHT_DB", shutil.copy(OLD / "looped.sqlite", str(tmp_path)))
+    ((_, schedule, *_),) = rows(tmp_path / "looped.sqlite")[2]
+    workload = prepare(stored_programs.looped, backends.find("nvidia.h200_sxm"))
+    found = under_schedule(workload, None, lambda trace: trace)
+    assert found.steps
+    assert str(found) == str(parse(schedule))
+    workload.replay(found)
 
 
 def test_a_search_goes_on_from_the_old_trials(database, nvrtc):

@@ -6,10 +6,10 @@ import warnings
 from collections.abc import Callable
 from typing import TypeVar
 
-from tilewright import sym
+from tilewright import frontend, sym
 from tilewright.errors import TilewrightError, TilewrightWarning, render
 from tilewright.ir import print_function
-from tilewright.pipeline.workload import Workload
+from tilewright.pipeline.workload import BUILDING, Workload
 from tilewright.runtime import cache
 from tilewright.schedule import trace as traces
 from tilewright.schedule.trace import Trace
@@ -57,11 +57,22 @@ def _tuned(workload: Workload) -> Trace | None:
 
     try:
         with Database(path, writes=False) as database:
-            record = database.record(task_of(workload).key)
+            record = database.record((task := task_of(workload)).key)
+            if not record and workload.traced.axes and database.near(task):
+                record = database.record(task_of(_traced_again(workload)).key)
         return record and traces.parse(record.schedule, str(path))
     except TilewrightError as error:
         _warn("the tuning database", error)
         return None
+
+
+def _traced_again(workload: Workload) -> Workload:
+    """Its mesh axes are now older than its loops, which reorders the terms of its indices.
+    The `tune` command of 0.1.0 filed records under that text."""
+    traced = workload.traced
+    with BUILDING:
+        function = frontend.trace(traced.program, traced.dims, traced.axes)
+    return Workload(traced._replace(function=function), workload.options)
 
 
 def _warn(what: str, error: TilewrightError) -> None:
