@@ -228,3 +228,15 @@ def test_nothing_in_flight_is_overwritten(target):
     start, wait = (at for at, x in enumerate(body) if isinstance(x, Start | Wait))
     assert wait > start + 1
     assert all(body[start].source.buffer not in x.written for x in body[start + 1 : wait])
+
+
+@pytest.mark.parametrize(("columns", "precision"), [(64, "exact"), (61, "estimate")])
+def test_scheduled_counts_are_exact_only_where_the_shards_are_even(columns, precision):
+    @func
+    def project(x: Tensor[(8, 16), "f32"], w: Tensor[(16, columns), "f32"]):
+        with Mesh(("gpu",), (4,), ("rank",)) as m:
+            return x @ tf.reshard(w, (16, columns @ m.rank))
+
+    found = tw.analyze(project, target="nvidia.h200_sxm", stage="scheduled").to_dict()
+    assert found["precision"] == precision
+    assert (found["totals"]["flops"] == 2 * 8 * 16 * columns) == (precision == "exact")

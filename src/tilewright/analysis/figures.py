@@ -26,6 +26,8 @@ class DeviceFigures(NamedTuple):
     """As the devices hold them."""
     report: Callable[[], dict[str, Any]]
     """The analysis of its host program."""
+    precision: Precision = Precision.exact
+    """Of counts that take the first device for each."""
 
 
 class Figures:
@@ -64,7 +66,8 @@ class Figures:
 
     @property
     def precision(self) -> Precision:
-        return self.tallies[self.frames[0]].precision
+        own = self.tallies[self.frames[0]].precision
+        return max(own, self.devices.precision) if self.devices else own
 
     @cached_property
     def footprints(self) -> Footprints:

@@ -14,14 +14,16 @@ from tilewright.analysis.figures import DeviceFigures, Figures
 from tilewright.analysis.spans import Record, place, tidy
 from tilewright.cost.links import way_between
 from tilewright.distributed import options
-from tilewright.distributed.mesh import inner_axes
+from tilewright.distributed.mesh import device_axes, inner_axes
 from tilewright.distributed.partition import held_params
 from tilewright.distributed.program import fix_rank, partitioned
 from tilewright.distributed.traffic import group_size, traffic
 from tilewright.errors import ProgramError
 from tilewright.ir import MESH, Function, Node, Region, TensorType
+from tilewright.ir.control import control_axes
 from tilewright.ir.rewrite import Rewriter
-from tilewright.layout import LEVELS, Layout, MeshView, Split
+from tilewright.ir.work import Precision
+from tilewright.layout import LEVELS, Layout, MeshView, Split, varying_axes
 from tilewright.ops.collectives import START, communicates
 from tilewright.schedule.inline import inline
 from tilewright.target import Target
@@ -46,7 +48,14 @@ def as_written(function: Function, count: int, overlap: object, target: Target) 
 def as_scheduled(shared: Function, work: Function, count: int, target: Target) -> DeviceFigures:
     """`shared` is what all ranks run, and `work` states that of the first one's kernels."""
     report = functools.cache(lambda: _report(shared, Figures(work, target), count))
-    return DeviceFigures([param.type for param in work.body.params], report)
+    precision = Precision.estimate if any(map(_differs, shared.walk())) else Precision.exact
+    return DeviceFigures([param.type for param in work.body.params], report, precision)
+
+
+def _differs(node: Node) -> bool:
+    """Whether its work may differ from one device to another."""
+    extents = [extent for x in node.results for extent in x.type.extents]
+    return bool(device_axes(varying_axes(extents) | control_axes(node)))
 
 
 def _report(shared: Function, figures: Figures, count: int) -> Record:
