@@ -75,6 +75,12 @@ def test_stages_must_fit_in_shared_memory():
         lowered(matmul(512, 512, 512, "f16"), text, small_chip())
 
 
+def test_auto_warps_are_refused_for_the_sake_of_the_tile():
+    text = schedule("matmul0.rows = 48", "matmul0.warps = auto")
+    with pytest.raises(tw.ArgumentError, match=r"step 2 .*`auto` suits only the default tile"):
+        lowered(HALVES, text, small_chip())
+
+
 def test_a_kernel_has_one_thread_count():
     """A 48 × 64 tile has twelve 16 × 16 blocks, and its 48 × 16 operand would take four warps."""
     tiles = ["matmul0.rows = 64", "matmul0.columns = 48", "matmul0.warps = 12"]

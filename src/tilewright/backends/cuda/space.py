@@ -77,6 +77,8 @@ def _warps(pick: Picker, base: Choices, legal: Sequence[int], why: str) -> int |
     """The compiler's own count is known to suit only its own tile."""
     default: Option = base.warps or (AUTO if pick.is_default else 4)
     options: list[Option] = [*legal, *[AUTO] * pick.is_default]
+    if not pick.is_default:
+        why += f"; `{AUTO}` suits only the default tile for these sizes"
     return _unless_auto(pick.option("warps", default, options, why=why))
 
 
