@@ -287,3 +287,14 @@ def test_a_program_may_make_up_for_what_is_left_out():
     expected = ROWS.copy()
     expected[:5] += np.arange(5)[:, None]
     assert_array_equal(tw.interpret(back)(ROWS, -3), expected)
+
+
+@pytest.mark.filterwarnings("ignore:.*wholly outside")
+def test_nothing_may_be_written_to_a_row_past_the_end(backend):
+    @func
+    def past(x: Rows):
+        x[70:71] += x[70:71][::-1]
+        x[:, 4:5] = x[:, 9:10][:, ::-1]
+        return x + 1
+
+    assert_array_equal(backend(past)(ROWS), ROWS + 1)

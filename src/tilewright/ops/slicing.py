@@ -142,7 +142,8 @@ def assign(b: Builder, x: Value, index: Any, value: Any) -> Value:
         update = views.permute(b, update, range(1, update.type.rank))
     written = shapes.broadcast("slice assignment", [target, update.type])
     if written.rank > target.rank or any(
-        old == 1 and new != 1 for old, new in zip(target.shape, written.shape, strict=True)
+        old == 1 and new != 1 and (valid, new) != (0, 0)
+        for old, valid, new in zip(target.shape, target.extents, written.shape, strict=True)
     ):
         raise ProgramError(
             f"cannot assign shape {show_shape(update.type.shape)} to a window of shape "
