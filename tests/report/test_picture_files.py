@@ -67,7 +67,8 @@ def test_pictures_are_whole_whatever_the_report_holds():
 
 def test_the_page_refers_to_nothing_outside_itself():
     page = draw("html", "page.html", write_program(LINEAR), "--dim=n=8").read_text("utf-8")
-    assert re.findall(r"https?://[^\"]*", page) == ["http://www.w3.org/2000/svg"]
+    namespaces = ["http://www.w3.org/1999/xhtml", "http://www.w3.org/2000/svg"]
+    assert re.findall(r"https?://[^\"]*", page) == namespaces
     assert not re.search(r"\b(src|href)=|url\(|@import", page)
 
 
