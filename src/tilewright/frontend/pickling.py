@@ -18,7 +18,7 @@ import re
 import sys
 from collections.abc import Callable
 from types import FunctionType
-from typing import Any
+from typing import Any, cast
 
 from tilewright import sym
 from tilewright._version import __version__
@@ -102,7 +102,7 @@ def _reduce(value: Any, otherwise: Callable[[Any], Any]) -> Any:
         return object.__new__, (type(value),), _state(value)
     reduced = otherwise(value)
     if isinstance(value, FunctionType) and reduced is not NotImplemented:
-        importer = value.__builtins__.get("__import__")  # type: ignore[attr-defined]
+        importer = cast(Any, value).__builtins__.get("__import__")
         if importer is not builtins.__import__:  # it is from a file that `load` ran
             return _function, (importer, *reduced[1]), *reduced[2:]
     return reduced
