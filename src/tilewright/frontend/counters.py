@@ -11,6 +11,7 @@ from collections.abc import Sequence
 
 from tilewright import sym
 from tilewright.ir import CALL, Function, Node, Storage, Value
+from tilewright.ir.graph import reachable
 from tilewright.ir.rewrite import Rewriter
 from tilewright.sym import Var
 
@@ -24,7 +25,7 @@ def drop_counter_checks(function: Function) -> Function:
 def _from_data(function: Function) -> set[Value | Var]:
     """The values and variables that depend on a tensor in memory."""
     feeds: dict[Value | Var, list[Value | Var]] = defaultdict(list)
-    pending: list[Value | Var] = [*function.body.params]
+    roots: list[Value | Var] = [*function.body.params]
     for node in function.walk():
         made: list[Value | Var] = [*node.results, *sym.free_vars([node.attrs.get("var")])]
         regions = [node.attrs["callee"].body] if node.op is CALL else node.regions
@@ -40,13 +41,8 @@ def _from_data(function: Function) -> set[Value | Var]:
                 pairs += zip(node.operands, node.results, strict=True)
             for source, target in pairs:
                 feeds[source].append(target)
-        pending += (x for x in node.results if x.type.rank or x.type.storage is not Storage.umat)
-    found: set[Value | Var] = set()
-    while pending:
-        if (item := pending.pop()) not in found:
-            found.add(item)
-            pending += feeds[item]
-    return found
+        roots += (x for x in node.results if x.type.rank or x.type.storage is not Storage.umat)
+    return reachable(roots, feeds.__getitem__)
 
 
 class _Dropper(Rewriter):

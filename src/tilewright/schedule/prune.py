@@ -6,6 +6,7 @@ from collections import defaultdict
 from dataclasses import replace
 
 from tilewright.ir import BRANCH, LOOP, READ_INDEX, Function, Node, Region
+from tilewright.ir.graph import reachable
 from tilewright.ir.rewrite import Rewriter
 from tilewright.sym import Var
 
@@ -16,7 +17,7 @@ def prune(function: Function) -> Function:
 
 def _live(body: Region) -> set[object]:
     needs: dict[object, list[object]] = defaultdict(list)
-    pending: list[object] = [*body.results]
+    roots: list[object] = [*body.results]
 
     def scan(region: Region, parent: Node | None) -> None:
         for node in region.nodes:
@@ -25,7 +26,7 @@ def _live(body: Region) -> set[object]:
                 var: Var = node.attrs["var"]
                 needs[var].append(node)
             elif node.op.has_effect:
-                pending.append(node)
+                roots.append(node)
             if node.op not in (LOOP, BRANCH):
                 needs[node] += node.operands
             for at, result in enumerate(node.results):
@@ -37,12 +38,7 @@ def _live(body: Region) -> set[object]:
                 scan(inner, node)
 
     scan(body, None)
-    live: set[object] = set()
-    while pending:
-        if (item := pending.pop()) not in live:
-            live.add(item)
-            pending += needs[item]
-    return live
+    return reachable(roots, needs.__getitem__)
 
 
 class _Pruner(Rewriter):
