@@ -21,7 +21,8 @@ from tilewright.pipeline.workload import prepare
 from tilewright.runtime.toolchain import find_compiler
 from tilewright.schedule.trace import parse
 from tilewright.target import host, load_target
-from tilewright.tuning.lookup import task_of, under_schedule
+from tilewright.tuning.database import Database
+from tilewright.tuning.lookup import filed_task, task_of, under_schedule
 
 HERE = Path(__file__).parent
 OLD = HERE / "0.1.0"
@@ -115,6 +116,8 @@ def test_a_record_of_the_command_is_found_for_a_mesh_in_a_loop(tmp_path, monkeyp
     assert found.steps
     assert str(found) == str(parse(schedule))
     workload.replay(found)
+    with Database(tmp_path / "looped.sqlite") as database:
+        assert database.trials(filed_task(workload, database).key)
 
 
 def test_a_search_goes_on_from_the_old_trials(database, nvrtc):

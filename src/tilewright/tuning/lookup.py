@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Callable
-from typing import TypeVar
+from typing import TYPE_CHECKING, TypeVar
 
 from tilewright import frontend, sym
 from tilewright.errors import TilewrightError, TilewrightWarning, render
@@ -15,6 +15,9 @@ from tilewright.schedule import trace as traces
 from tilewright.schedule.trace import Trace
 from tilewright.tuning.location import default_path
 from tilewright.tuning.records import Task
+
+if TYPE_CHECKING:
+    from tilewright.tuning.database import Database
 
 DEFAULT = "default"
 """As a `schedule`, it keeps the database out."""
@@ -34,6 +37,18 @@ def task_of(workload: Workload) -> Task:
     family = cache.key_of(ops, [*map(len, shapes)], setting)
     key = cache.key_of(print_function(function, with_implied=False), function.choices, setting)
     return Task(key, family, function.name, shapes, dtypes, target)
+
+
+def filed_task(workload: Workload, database: Database) -> Task:
+    """The `tune` command of 0.1.0 filed a placed program under the text of its second trace, in
+    which mesh axes are older than loops, so that the terms of its indices are in another order."""
+    task, traced = task_of(workload), workload.traced
+    if not traced.axes or database.record(task.key) or not database.near(task):
+        return task
+    with BUILDING:
+        function = frontend.trace(traced.program, traced.dims, traced.axes)
+    older = task_of(Workload(traced._replace(function=function), workload.options))
+    return older if database.record(older.key) else task
 
 
 def under_schedule(workload: Workload, schedule: object, make: Callable[[Trace], _T]) -> _T:
@@ -57,22 +72,11 @@ def _tuned(workload: Workload) -> Trace | None:
 
     try:
         with Database(path, writes=False) as database:
-            record = database.record((task := task_of(workload)).key)
-            if not record and workload.traced.axes and database.near(task):
-                record = database.record(task_of(_traced_again(workload)).key)
+            record = database.record(filed_task(workload, database).key)
         return record and traces.parse(record.schedule, str(path))
     except TilewrightError as error:
         _warn("the tuning database", error)
         return None
-
-
-def _traced_again(workload: Workload) -> Workload:
-    """Its mesh axes are now older than its loops, which reorders the terms of its indices.
-    The `tune` command of 0.1.0 filed records under that text."""
-    traced = workload.traced
-    with BUILDING:
-        function = frontend.trace(traced.program, traced.dims, traced.axes)
-    return Workload(traced._replace(function=function), workload.options)
 
 
 def _warn(what: str, error: TilewrightError) -> None:

@@ -13,7 +13,7 @@ from tilewright.errors import TilewrightError
 from tilewright.schedule import trace
 from tilewright.tuning.bench import Bench, Entry
 from tilewright.tuning.database import Database
-from tilewright.tuning.lookup import task_of
+from tilewright.tuning.lookup import filed_task
 from tilewright.tuning.outcome import Progress, SiteOutcome, Tuned
 from tilewright.tuning.proposals import METHODS
 from tilewright.tuning.records import OK, Record, Trial
@@ -59,7 +59,7 @@ class Search:
     ) -> None:
         self.space, self.bench, self.database, self.budget = space, bench, database, budget
         self.is_predicted, self.report = bench.is_predicted, report
-        self.task = task_of(space.workload)
+        self.task = filed_task(space.workload, database)
         database.add_task(self.task)
         earlier = (t for t in database.trials(self.task.key) if t.is_predicted == self.is_predicted)
         self.past = {trial.code: _Past(trial, self._refit(trial.schedule)) for trial in earlier}
