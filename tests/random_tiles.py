@@ -340,6 +340,8 @@ class _Writer:
             for a, b in zip(part, axes, strict=True)
         ]
         is_fixed = all(str(offset).isdigit() for offset in offsets)
+        if any(str(offset).startswith("at") for offset in offsets):
+            x = self.whole(x)  # a write at an offset from data must fit
         own = x.name if is_fixed else f'tf.reshard({x.name}, "rmem")'  # blocks would share `gmem`
         text = f"tf.insert_slice({own}, {update.name}, {_listed(offsets)})"
         return self.define(text, axes, dtype, max(x.bound, update.bound))
