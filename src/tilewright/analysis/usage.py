@@ -147,7 +147,7 @@ def _transposing(site: OpSite, usage: Usage) -> Usage:
     return usage
 
 
-def _matmul(shape: list[int], left: TensorType, right: TensorType) -> tiles.Matmul:
+def _matmul(shape: list[int], left: TensorType, right: TensorType) -> tiles.Gemm:
     """A batch axis that only one operand has adds to its rows or columns."""
     *batches, m, n, k = shape
     batch = 1
@@ -158,4 +158,4 @@ def _matmul(shape: list[int], left: TensorType, right: TensorType) -> tiles.Matm
             n *= size
         else:
             batch *= size
-    return tiles.Matmul(batch, m, n, k)
+    return tiles.Gemm(batch, m, n, k)

@@ -16,7 +16,7 @@ _LOAD_WEIGHT = 48
 """A row or column that a tile loads costs as much as this many of its elements."""
 
 
-class Matmul(NamedTuple):
+class Gemm(NamedTuple):
     batch: int
     m: int
     n: int
@@ -26,7 +26,7 @@ class Matmul(NamedTuple):
         return self.batch * -(-self.m // rows) * -(-self.n // columns)
 
 
-def default_tile(matmul: Matmul, tiles: Iterable[tuple[int, int]], units: int) -> tuple[int, int]:
+def default_tile(matmul: Gemm, tiles: Iterable[tuple[int, int]], units: int) -> tuple[int, int]:
     """The tile with which the last wave ends soonest. The weight was measured with our kernels,
     while `gpu.py` is fitted to a library's. It takes no rates, so neither does generated code."""
 
@@ -38,7 +38,7 @@ def default_tile(matmul: Matmul, tiles: Iterable[tuple[int, int]], units: int) -
 
 
 def library_matmul(
-    matmul: Matmul, key: Key, size: float, valid: float, distinct: Distinct, target: Target
+    matmul: Gemm, key: Key, size: float, valid: float, distinct: Distinct, target: Target
 ) -> tuple[float, int]:
     """The time and the blocks of the best of the usual tiles and splits of K. An element has `size`
     bytes, and `valid` is the share of the work that is not clipped away."""

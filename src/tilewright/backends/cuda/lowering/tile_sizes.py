@@ -6,7 +6,7 @@ import math
 
 from tilewright import sym
 from tilewright.backends.cuda.lowering.tiles import Chip
-from tilewright.cost.tiles import Matmul, default_tile
+from tilewright.cost.tiles import Gemm, default_tile
 from tilewright.ir import DType
 from tilewright.lower.nest import Access, Nest
 from tilewright.schedule.streaming import Tiles
@@ -86,7 +86,7 @@ def matmul_tile(
         if m * n <= most and max(3 * stage_bytes(m, n, step), 2 * m * n) <= chip.shared_bytes
     ]
     m, n = default_tile(
-        Matmul(usual(batches), rows, columns, depth), fitting or [(16, 16)], chip.units
+        Gemm(usual(batches), rows, columns, depth), fitting or [(16, 16)], chip.units
     )
     if on_tensor_cores and depth > step and 3 * stage_bytes(m, n, 2 * step) <= chip.shared_bytes:
         step *= 2
