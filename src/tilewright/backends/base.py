@@ -32,7 +32,7 @@ if TYPE_CHECKING:
     from tilewright.cost.usage import Usage
     from tilewright.cost.writer import WorkWriter
     from tilewright.distributed.options import Devices
-    from tilewright.runtime.arrays import Kind
+    from tilewright.runtime.arrays import ArrayKind
     from tilewright.runtime.call import Runnable
 
 
@@ -135,7 +135,7 @@ class Backend(abc.ABC):
         code: Any,
         function: Function,
         weights: Mapping[int, Array],
-        kind: Kind,
+        kind: ArrayKind,
         donated: frozenset[int],
     ) -> Runnable:
         """The code as a function of arrays. `kind` is that of the weights."""

@@ -46,13 +46,13 @@ class Recipe:
         return Recipe(make, program, {**options, "dims": dims and dict(dims)})
 
     def __call__(
-        self, function: Function, weights: Mapping[int, Array], kind: arrays.Kind
+        self, function: Function, weights: Mapping[int, Array], kind: arrays.ArrayKind
     ) -> tuple[Any, ...]:
         named = {function.params[at].name: array for at, array in weights.items()}
         return _remake, (Packed(self), named, kind)
 
 
-def _remake(recipe: Recipe, weights: Mapping[str, Array], kind: arrays.Kind) -> Any:
+def _remake(recipe: Recipe, weights: Mapping[str, Array], kind: arrays.ArrayKind) -> Any:
     flat = flattened(recipe.make(recipe.program, weights=weights, **recipe.options))
     flat.kind = kind
     return flat

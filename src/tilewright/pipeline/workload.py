@@ -55,7 +55,7 @@ class Traced(NamedTuple):
     """With the default for each choice that it declares."""
     weights: dict[int, Array]
     """Views of the caller's arrays, by parameter position."""
-    kind: arrays.Kind
+    kind: arrays.ArrayKind
     axes: Axes
 
 

@@ -43,7 +43,7 @@ class Argument(NamedTuple):
     """All of it, or a DTensor's local part."""
     shape: tuple[int, ...]
     dtype: Any
-    kind: arrays.Kind | None
+    kind: arrays.ArrayKind | None
     mesh: Any = None
     placements: tuple[Any, ...] = ()
 

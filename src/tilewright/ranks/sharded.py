@@ -57,7 +57,7 @@ class _Call(NamedTuple):
     indices: list[memory.Index]
     results: list[_Result]
     mesh: Any
-    kind: arrays.Kind
+    kind: arrays.ArrayKind
 
 
 def compile_sharded(

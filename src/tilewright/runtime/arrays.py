@@ -11,7 +11,7 @@ from tilewright.lazy import Array
 from tilewright.runtime import memory
 
 
-class Kind:
+class ArrayKind:
     """NumPy's arrays, and the base for those of other libraries."""
 
     dense: Callable[[Sequence[Any]], tuple[Hashable, list[int]] | None] | None = None
@@ -38,4 +38,4 @@ class Kind:
 
 
 UNREADABLE = (TypeError, RuntimeError, BufferError, ValueError)
-NUMPY = Kind()
+NUMPY = ArrayKind()

@@ -34,13 +34,15 @@ class _CachedCall(NamedTuple):
     plan: bytes
     makers: list[int | Callable[[], Any]]
     """For each result, the donated argument that it is, or what allocates it."""
-    kind: arrays.Kind
+    kind: arrays.ArrayKind
 
 
 class Runnable:
     """A program that can be called on arrays, from any number of threads."""
 
-    recipe: Callable[[Function, Mapping[int, Array], arrays.Kind], tuple[Any, ...]] | None = None
+    recipe: Callable[[Function, Mapping[int, Array], arrays.ArrayKind], tuple[Any, ...]] | None = (
+        None
+    )
     """Makes the result of `__reduce__`. The driver sets it."""
 
     def __init__(
@@ -48,7 +50,7 @@ class Runnable:
         function: Function,
         engine: Engine,
         weights: Mapping[int, Array],
-        kind: arrays.Kind,
+        kind: arrays.ArrayKind,
         donated: frozenset[int] = frozenset(),
         aliases: Mapping[int, int] | None = None,
     ) -> None:
@@ -65,7 +67,7 @@ class Runnable:
         self._plans: dict[tuple[int, ...], bytes | None] = {}
         self._recent_plans: tuple[bytes, ...] = ()
         self._cached_calls: dict[Hashable, _CachedCall] = {}
-        self._dense = arrays.Kind.dense
+        self._dense = arrays.ArrayKind.dense
 
     def _call_directly(self, executable: direct.EntryPoint) -> None:
         """Lets plain calls go around the engine, which must do no more than run `executable`."""
@@ -156,7 +158,7 @@ class Runnable:
         return plan
 
     def _cache_call(
-        self, args: Sequence[Any], plan: bytes, sizes: Sizes, kind: arrays.Kind
+        self, args: Sequence[Any], plan: bytes, sizes: Sizes, kind: arrays.ArrayKind
     ) -> None:
         if args and kind.dense and (found := kind.dense(args)):
             makers = [
@@ -187,7 +189,7 @@ class Runnable:
         views: Sequence[Array],
         outs: tuple[Any, ...] | None,
         sizes: Sizes,
-        kind: arrays.Kind,
+        kind: arrays.ArrayKind,
     ) -> list[Any] | None:
         """A direct call on the views of any arrays. None if the plan does not fit them."""
         given = (None,) * len(sizes.results) if outs is None else outs
@@ -219,7 +221,7 @@ class Runnable:
         buffers: list[Array],
         out: tuple[Any, ...] | None,
         sizes: Sizes,
-        kind: arrays.Kind,
+        kind: arrays.ArrayKind,
     ) -> list[Any]:
         """Any call. It writes the caller's memory through a copy where it must."""
         donors = {

@@ -13,12 +13,12 @@ from tilewright.errors import ArgumentError
 from tilewright.ir import DType
 from tilewright.lazy import Array
 from tilewright.runtime import dlpack
-from tilewright.runtime.arrays import NUMPY, UNREADABLE, Kind
+from tilewright.runtime.arrays import NUMPY, UNREADABLE, ArrayKind
 
-_KINDS: dict[type, Kind] = {np.ndarray: NUMPY}
+_KINDS: dict[type, ArrayKind] = {np.ndarray: NUMPY}
 
 
-class _DLPack(Kind):
+class _DLPack(ArrayKind):
     def __init__(self, namespace: Any) -> None:
         self.from_dlpack = getattr(namespace, "from_dlpack", None)
 
@@ -29,7 +29,7 @@ class _DLPack(Kind):
         return self.from_dlpack(dlpack.producer_of(array)) if self.from_dlpack else array
 
 
-def view_of(value: Any, label: str) -> tuple[Array, Kind]:
+def view_of(value: Any, label: str) -> tuple[Array, ArrayKind]:
     """The same memory as a plain NumPy array. `label` names the value in errors."""
     kind = _KINDS.get(type(value)) or _KINDS.setdefault(type(value), _kind_of(value, label))
     try:
@@ -42,7 +42,7 @@ def view_of(value: Any, label: str) -> tuple[Array, Kind]:
         ) from None
 
 
-def _kind_of(value: Any, label: str) -> Kind:
+def _kind_of(value: Any, label: str) -> ArrayKind:
     if isinstance(value, np.ndarray | np.generic):
         if isinstance(value, np.ma.MaskedArray):
             raise ArgumentError(

@@ -26,7 +26,7 @@ class Parameter(NamedTuple):
     span: Span | None
     label: str
 
-    def view(self, value: Any) -> tuple[Array, arrays.Kind | None]:
+    def view(self, value: Any) -> tuple[Array, arrays.ArrayKind | None]:
         """The value as a NumPy array, and its kind; a Python number has none."""
         try:
             if type(value) in _NUMBERS and self.type.rank == 0:

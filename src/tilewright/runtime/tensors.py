@@ -140,7 +140,7 @@ def _allocator(shape: tuple[int, ...], dtype: Any) -> Callable[[], Any]:
     return allocate_large
 
 
-class Tensors(arrays.Kind):
+class Tensors(arrays.ArrayKind):
     dense = staticmethod(dense)
     allocator = staticmethod(functools.lru_cache(maxsize=256)(_allocator))
 

@@ -44,7 +44,7 @@ from tilewright.target.host import HostCpu, host_cpu
 
 if TYPE_CHECKING:
     from tilewright.backends.abi.wrapper import Sources
-    from tilewright.runtime.arrays import Kind
+    from tilewright.runtime.arrays import ArrayKind
     from tilewright.runtime.call import Runnable
 
 _STREAM_TILES = streaming.Tiles(rows=96, keys=256)
@@ -101,7 +101,7 @@ class CpuBackend(Backend):
         code: CpuCode,
         function: Function,
         weights: Mapping[int, Array],
-        kind: Kind,
+        kind: ArrayKind,
         donated: frozenset[int],
     ) -> Runnable:
         from tilewright.backends.cpu.compiled import Compiled

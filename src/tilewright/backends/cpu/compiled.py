@@ -12,7 +12,7 @@ from tilewright.errors import ArgumentError
 from tilewright.frontend.pickling import Packed
 from tilewright.ir import Function
 from tilewright.lazy import Array, np
-from tilewright.runtime.arrays import Kind
+from tilewright.runtime.arrays import ArrayKind
 from tilewright.runtime.call import Runnable
 from tilewright.runtime.memory import address, dense_copy, shape_only
 from tilewright.target.host import host_cpu
@@ -26,7 +26,7 @@ class Compiled(Runnable):
         code: CpuCode,
         function: Function,
         weights: Mapping[int, Array],
-        kind: Kind,
+        kind: ArrayKind,
         donated: frozenset[int],
         isa: Isa,
         threads: int,
@@ -59,7 +59,7 @@ class Compiled(Runnable):
         return _reload, (program, kept, self.kind, self._packed)
 
 
-def _reload(program: Any, kept: Mapping[int, Any], kind: Kind, packed: Array) -> Compiled:
+def _reload(program: Any, kept: Mapping[int, Any], kind: ArrayKind, packed: Array) -> Compiled:
     code, function, donated, isa, threads = program
     if lacking := set(isa.dots) - set(find_isa(isa.name, host_cpu()).dots):
         raise ArgumentError(

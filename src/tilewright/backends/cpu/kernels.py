@@ -102,7 +102,7 @@ class _Former:
         return kernels.nest_launch(compute, name, values, kernel, renaming)
 
 
-class Variant(NamedTuple):
+class KernelVariant(NamedTuple):
     """A launch runs the first of its kernel's variants whose condition holds."""
 
     condition: Int
@@ -110,10 +110,10 @@ class Variant(NamedTuple):
     text: KernelText
 
 
-def write_kernel(kernel: NestKernel, isa: Isa) -> list[Variant]:
+def write_kernel(kernel: NestKernel, isa: Isa) -> list[KernelVariant]:
     if isinstance(kernel.form, Product):
         return _matmul_variants(kernel.form, isa, kernel.choices)
-    return [Variant(1, "", _sweep(kernel.form, isa, kernel.choices))]
+    return [KernelVariant(1, "", _sweep(kernel.form, isa, kernel.choices))]
 
 
 def _sweep(nest: Nest, isa: Isa, choices: SweepChoices) -> KernelText:
@@ -125,17 +125,19 @@ def _sweep(nest: Nest, isa: Isa, choices: SweepChoices) -> KernelText:
     return writer(body, choices).write()
 
 
-def _matmul_variants(product: Product, isa: Isa, choices: MatmulChoices) -> list[Variant]:
+def _matmul_variants(product: Product, isa: Isa, choices: MatmulChoices) -> list[KernelVariant]:
     rows, most = product.nest.extents[product.row], product.most(product.row)
     limits = [most] if 0 < most <= choices.thin_rows else []
     is_open = any(var.kind is sym.VarKind.DIM for var in sym.free_vars([rows]))
     if is_open and product.most(product.column) * product.most(product.depth) > _SMALL_MATRIX:
         limits = sorted({min(limit, most, choices.thin_rows) for limit in (1, choices.thin_rows)})
     variants = [
-        Variant(sym.less_equal(rows, n), "_thin", ThinKernel(product, isa, choices, n).write())
+        KernelVariant(
+            sym.less_equal(rows, n), "_thin", ThinKernel(product, isa, choices, n).write()
+        )
         for n in limits
         if n >= max(1, sym.lower_bound(rows))
     ]
     if not variants or most > choices.thin_rows:
-        variants.append(Variant(1, "", TiledKernel(product, isa, choices).write()))
+        variants.append(KernelVariant(1, "", TiledKernel(product, isa, choices).write()))
     return variants

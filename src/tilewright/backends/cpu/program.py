@@ -26,7 +26,7 @@ from tilewright.backends.cpu import spelling
 from tilewright.backends.cpu.body import Pointer
 from tilewright.backends.cpu.headers import prelude
 from tilewright.backends.cpu.isa import Isa
-from tilewright.backends.cpu.kernels import NestKernel, Variant, write_kernel
+from tilewright.backends.cpu.kernels import KernelVariant, NestKernel, write_kernel
 from tilewright.backends.cpu.pieces import assemble
 from tilewright.backends.cpu.tables import tabulated
 from tilewright.ir import Node
@@ -76,7 +76,7 @@ class _Task(NamedTuple):
 class ProgramWriter:
     def __init__(self, isa: Isa) -> None:
         self.isa = isa
-        self.variants: dict[host.Kernel, list[Variant]] = {}
+        self.variants: dict[host.Kernel, list[KernelVariant]] = {}
         self.tasks: dict[host.Kernel, _Task] = {}
         self.things: dict[str, Var | Buffer] = {}
         self.namer = Namer()
@@ -250,7 +250,7 @@ class ProgramWriter:
         earlier = "".join(f"{x} ? {call} : " for x, call in zip(conditions, calls, strict=False))
         return f"if ({earlier}{calls[-1]}) return 1;"
 
-    def call(self, variant: Variant, launch: host.Launch) -> str:
+    def call(self, variant: KernelVariant, launch: host.Launch) -> str:
         """Kernels whose sizes and places are all arguments share one function."""
         _, suffix, (source, arguments, helpers) = variant
         if source not in self.kernel_names:

@@ -47,7 +47,7 @@ from tilewright.target import Target, load_target
 
 if TYPE_CHECKING:
     from tilewright.backends.abi.wrapper import Sources
-    from tilewright.runtime.arrays import Kind
+    from tilewright.runtime.arrays import ArrayKind
     from tilewright.runtime.call import Runnable
 
 _WITHOUT_A_GPU = "nvidia.a100_sxm"
@@ -126,7 +126,7 @@ class CudaBackend(Backend):
         code: CudaCode,
         function: Function,
         weights: Mapping[int, Array],
-        kind: Kind,
+        kind: ArrayKind,
         donated: frozenset[int],
     ) -> Runnable:
         from tilewright.backends.cuda.compiled import OnGpu, Simulated

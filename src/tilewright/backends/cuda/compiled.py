@@ -17,7 +17,7 @@ from tilewright.backends.cuda.runtime.loaded import DeviceQueue, Loader
 from tilewright.backends.cuda.runtime.runner import Runner
 from tilewright.ir import Function
 from tilewright.lazy import Array
-from tilewright.runtime.arrays import Kind
+from tilewright.runtime.arrays import ArrayKind
 from tilewright.runtime.call import Engine, Runnable
 
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ class _ForGpu(Runnable):
         code: CudaCode,
         function: Function,
         weights: Mapping[int, Array],
-        kind: Kind,
+        kind: ArrayKind,
         donated: frozenset[int],
     ) -> None:
         self.source, self.kernels = code.source, code.launches
