@@ -1,5 +1,7 @@
 """With `freeze`, a call uses the weights as they are, however they were written."""
 
+import tracemalloc
+
 import pytest
 
 torch = pytest.importorskip("torch")
@@ -9,6 +11,7 @@ from torch.testing import assert_close  # noqa: E402
 
 import tilewright as tw  # noqa: E402
 from tilewright.torch import segment  # noqa: E402
+from tilewright.torch.frozen import Snapshot  # noqa: E402
 
 LARGE = 200
 """A square weight of this size is only sampled."""
@@ -92,6 +95,21 @@ def test_what_would_not_be_packed_is_read_where_it_lies(tokens, bound, bindings)
     model[0].weight.data[17, 3] = 5
     check()
     assert [*map(len, bindings)] == [bound]
+
+
+def test_a_misaligned_table_is_bound_and_sampled_with_no_copy(bindings):
+    model = nn.Embedding(1000, 1000)
+    mapped = torch.frombuffer(bytearray(4_000_001), dtype=torch.float32, offset=1)
+    model.weight = nn.Parameter(mapped.view(1000, 1000).copy_(model.weight.data))
+    check = checker(model, torch.tensor([17]))
+    tracemalloc.start()
+    Snapshot([model.weight])
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < 100_000
+    model.weight.data[17] = 5
+    check()
+    assert [*map(len, bindings)] == [1, 1]
 
 
 def test_a_bound_weight_can_be_resized_and_filled_again(bindings):

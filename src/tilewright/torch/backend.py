@@ -45,7 +45,7 @@ def backend(
 
     def compiler(stage: str, graph: Any, _: Sequence[Any]) -> Any:
         freezes = stage == "inference" and options.get("freeze")
-        frozen = weights_to_bind(graph.graph) if freezes else set()
+        frozen = weights_to_bind(graph.graph, example_inputs) if freezes else set()
         return make_boxed_func(compile_graph(graph, options, frozen, stage).forward)
 
     return aot_autograd(

@@ -29,21 +29,27 @@ _PRODUCTS = frozenset(overloads("mm addmm"))
 _SNAPSHOTS: weakref.WeakSet[Snapshot] = weakref.WeakSet()
 
 
-def weights_to_bind(graph: Any) -> set[Any]:
+def weights_to_bind(graph: Any, arguments: Sequence[Any]) -> set[Any]:
     """The parameters and buffers that the graph does not write, and that may gain from a copy.
-    Nothing is packed for a GPU."""
+    A misaligned one would be copied at each call. Nothing is packed for a GPU."""
     metadata = torch._guards.TracingContext.get().fw_metadata
     inputs = graph.find_nodes(op="placeholder")
     if len(inputs) != len(metadata.input_info):  # tokens and subclasses renumber the inputs
         return set()
     kept = (at for at in metadata.static_input_indices if not metadata.input_info[at].mutates_data)
+    pairs = zip(inputs, arguments, strict=False)
+    misaligned = {node for node, x in pairs if type(x) is torch.nn.Parameter and _is_misaligned(x)}
     return {
         node
         for node in map(inputs.__getitem__, kept)
         if example(node).is_cpu
         and all(isinstance(size, int) for size in example(node).shape)
-        and any(map(_may_gain, readers(node)))
+        and (node in misaligned or any(map(_may_gain, readers(node))))
     }
+
+
+def _is_misaligned(weight: Any) -> bool:
+    return bool(weight.data_ptr() % weight.element_size())
 
 
 def _may_gain(reader: Any) -> bool:
@@ -80,7 +86,8 @@ def _stamp(weight: Any) -> tuple[int, int]:
 def _reader(weight: Any) -> Callable[[], bytes]:
     width = weight.element_size()
     size = span_length(weight) * width
-    memory = np.frombuffer((ctypes.c_char * size).from_address(weight.data_ptr()), f"u{width}")
+    # As numbers, `take` would first copy all of a weight that its file leaves misaligned.
+    memory = np.frombuffer((ctypes.c_char * size).from_address(weight.data_ptr()), f"V{width}")
     if size <= _SMALL_BYTES:
         return memory.tobytes
     places = _diagonal(tuple(weight.shape), weight.stride())
