@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import pkgutil
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from tilewright.backends.base import Backend, Settings
 from tilewright.errors import ArgumentError
 from tilewright.target import Target, load_target
 
-__all__ = ["REGISTRY", "Backend", "Settings", "find", "for_target", "is_present", "target_of"]
+if TYPE_CHECKING:
+    from tilewright.backends.base import Backend
 
 REGISTRY: dict[str, str | type[Backend]] = {
     "cpu": "tilewright.backends.cpu.backend:CpuBackend",
@@ -27,22 +27,22 @@ def find(
     simulate: bool = False,
 ) -> Backend:
     """The back end for these options of `compile`. It does not need the hardware to be there."""
-    settings = Settings(threads, isa, bool(simulate))
+    settings = threads, isa, bool(simulate)
     if is_present(target):
-        return _class(target or _BY_KIND["gpu" if simulate else "cpu"]).create(None, settings)
+        return _create(target or _BY_KIND["gpu" if simulate else "cpu"], None, *settings)
     chip = load_target(target)
     if not chip.is_gpu and chip.name not in REGISTRY:
         raise ArgumentError(
             f"cannot generate code for the target {chip.label}: it is not this CPU or a GPU",
             help="use the target `cpu`, `cuda` or one of NVIDIA's; `analyze` takes any target",
         )
-    return for_target(chip, settings)
+    return for_target(chip, *settings)
 
 
-def for_target(target: Target, settings: Settings) -> Backend:
+def for_target(target: Target, *settings: Any) -> Backend:
     """As `find`, and any CPU gets the code of this one, which is enough to price it."""
     is_own = target.name in REGISTRY and not target.file
-    return _class(target.name if is_own else _BY_KIND[target.kind]).create(target, settings)
+    return _create(target.name if is_own else _BY_KIND[target.kind], target, *settings)
 
 
 def is_present(target: Any) -> bool:
@@ -55,6 +55,9 @@ def target_of(target: Any) -> Target:
     return find(target).target if is_present(target) and target != "cpu" else load_target(target)
 
 
-def _class(name: str) -> type[Backend]:
-    entry = REGISTRY[name]
-    return pkgutil.resolve_name(entry) if isinstance(entry, str) else entry
+def _create(name: str, target: Target | None, *settings: Any) -> Backend:
+    from tilewright.backends.base import Settings  # with the passes, which `analyze` does without
+
+    kind = pkgutil.resolve_name(entry) if isinstance(entry := REGISTRY[name], str) else entry
+    backend: Backend = kind.create(target, Settings(*settings))
+    return backend

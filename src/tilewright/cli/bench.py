@@ -13,7 +13,7 @@ from tilewright.cli.common import UsageError
 from tilewright.errors import plural
 
 if TYPE_CHECKING:
-    from tilewright.backends import Backend
+    from tilewright.backends.base import Backend
     from tilewright.cli.invocation import Invocation
     from tilewright.lazy import Array
     from tilewright.target import Target

@@ -12,7 +12,7 @@ from tilewright.cli.common import UsageError
 from tilewright.errors import choose_from, plural
 
 if TYPE_CHECKING:
-    from tilewright.backends import Backend
+    from tilewright.backends.base import Backend
     from tilewright.lower.host import Launch
 
 HELP = "print the generated C, CUDA, PTX or SASS, or the IR after any pass"

@@ -14,7 +14,7 @@ from tilewright.cli.common import THOUSANDS, UsageError, add_source, load, write
 from tilewright.errors import plural
 
 if TYPE_CHECKING:
-    from tilewright.backends import Backend
+    from tilewright.backends.base import Backend
     from tilewright.ir import Function
     from tilewright.lazy import Array
     from tilewright.pipeline.workload import Workload

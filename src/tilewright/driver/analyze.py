@@ -80,7 +80,7 @@ def analyze(
     if stage == "scheduled":
         from tilewright.pipeline.workload import prepare
 
-        backend = backends.for_target(chip, backends.Settings(threads, isa, simulate))
+        backend = backends.for_target(chip, threads, isa, simulate)
         backend = backend.shared_by(count) if count and not threads else backend
         given = (dims, arrays, donate, matmul_strategy)
         workload = prepare(program, backend, *given, bound=names, devices=count, overlap=overlap)

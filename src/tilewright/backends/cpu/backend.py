@@ -16,13 +16,10 @@ from tilewright.backends.base import (
     Settings,
     SettingsError,
 )
-from tilewright.backends.cpu import usage
 from tilewright.backends.cpu.isa import FLAGS, Isa, find_isa, require_isa
 from tilewright.backends.cpu.kernels import form_kernels
 from tilewright.backends.cpu.matmul.product import is_sweep
 from tilewright.backends.cpu.program import CpuCode, ProgramWriter
-from tilewright.cost.usage import Usage
-from tilewright.cost.writer import WorkWriter
 from tilewright.errors import ArgumentError
 from tilewright.ir import Function
 from tilewright.lazy import Array
@@ -44,6 +41,8 @@ from tilewright.target.host import HostCpu, host_cpu
 
 if TYPE_CHECKING:
     from tilewright.backends.abi.wrapper import Sources
+    from tilewright.cost.usage import Usage
+    from tilewright.cost.writer import WorkWriter
     from tilewright.runtime.arrays import ArrayKind
     from tilewright.runtime.call import Runnable
 
@@ -129,6 +128,8 @@ class CpuBackend(Backend):
         return min(self.threads, units) if self.threads < self.cpu.cores else units
 
     def describe(self, launch: host.Launch, writer: WorkWriter) -> None:
+        from tilewright.backends.cpu import usage
+
         usage.describe(launch, writer, self.isa, self._cores)
 
     def workspace_bytes(self, program: host.HostProgram) -> Int:
@@ -143,6 +144,8 @@ class CpuBackend(Backend):
         return f"{self.cpu.name}, {self.isa.name}, {self.threads} threads", sorted(options.bound)
 
     def usage(self, site: Site) -> Usage:
+        from tilewright.backends.cpu import usage
+
         return usage.of_site(site, self.isa, self._cores)
 
     def build(self, code: CpuCode) -> None:
