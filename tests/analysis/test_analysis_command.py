@@ -158,7 +158,8 @@ def test_an_overflow_is_not_lost_in_a_file(scratch):
     assert "`left`, line 22: 131,072 bytes" in err and "`right`, line 23: 131,072 bytes" in err
 
 
-def test_the_command_does_not_import_numpy():
-    code = "import sys, tilewright.cli as c; c.main(sys.argv[1:]); sys.exit('numpy' in sys.modules)"
+def test_the_command_imports_neither_numpy_nor_the_compiler():
+    found = "{'numpy', 'tilewright.schedule', 'tilewright.lower'} & {*sys.modules}"
+    code = f"import sys, tilewright.cli as c; c.main(sys.argv[1:]); sys.exit({found} or 0)"
     done = subprocess.run([sys.executable, "-c", code, "analyze", GEMM], capture_output=True)
     assert (done.returncode, done.stderr) == (0, b"")

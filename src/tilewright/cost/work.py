@@ -8,12 +8,14 @@ An `overheads` attribute has the factors by which the back end's choices stretch
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 from tilewright.ir import Op, TensorType
-from tilewright.lower.buffers import Guard, View
-from tilewright.lower.host import Launch
 from tilewright.sym import Int
+
+if TYPE_CHECKING:
+    from tilewright.lower.buffers import Guard, View
+    from tilewright.lower.host import Launch
 
 
 class Dispatch(NamedTuple):
