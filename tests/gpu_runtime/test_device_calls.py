@@ -14,6 +14,7 @@ from numpy.testing import assert_array_equal
 import tilewright as tw
 from tilewright.backends.cuda.compiled import OnGpu
 from tilewright.backends.cuda.runtime import exchange, transfer
+from tilewright.backends.cuda.runtime.arrays import DeviceView
 from tilewright.backends.cuda.runtime.device import current_device
 from tilewright.ir import DType
 
@@ -100,9 +101,8 @@ def test_dlpack_types_agree_with_torch(torch, name):
     size = dtype.itemsize
     assert (address, shape, found) == (theirs.data_ptr(), (4, 3), dtype.numpy)
     assert strides == (size, 5 * size)
-    capsule = exchange.capsule_of(
-        exchange.outline(address, shape, strides, size, 0), found, 0, None
-    )
+    outline = DeviceView(address, shape, strides, found).outline()
+    capsule = exchange.capsule_of(outline, found, 0, None)
 
     back = torch.from_dlpack(relabel(capsule, 1))
     assert (back.dtype, back.data_ptr(), back.stride()) == (theirs.dtype, address, (1, 5))

@@ -64,7 +64,7 @@ def test_arguments_are_packed_as_c_lays_them_out():
     launch = h.launch("any", Scalar(-2, 32), h.x, Scalar(h.n, 32), Scalar(7, 32), Scalar(-h.n, 64))
     dispatch = packing.resolve(launch, {h.n: 130}, {h.x: 1})
     layout = np.dtype("i4,u8,i4,i4,i8", align=True)
-    assert np.frombuffer(dispatch.pack([0, 2**63 + 16]), layout).tolist() == [
+    assert np.frombuffer(dispatch.pack([0, 2**63 + 16], bytes), layout).tolist() == [
         (-2, 2**63 + 16, 130, 7, -130)
     ]
     assert (dispatch.blocks, dispatch.offsets) == (3, (0, 8, 16, 20, 24))

@@ -23,8 +23,19 @@ class _Pending(NamedTuple):
         return _Pending(*(a | b for a, b in zip(self, other, strict=True)))
 
 
-def insert_barriers(body: list[CudaStatement], barrier: str) -> None:
-    _Walker(barrier).walk(body, _Pending())
+_NOTHING, _WAIT = _Pending(), "tw_wait_for_copies();"
+
+
+def insert_barriers(
+    body: list[CudaStatement], barrier: str, pending: _Pending = _NOTHING
+) -> _Pending:
+    at = 0
+    while at < len(body):
+        if fix := _needed(body[at], barrier, pending):
+            body.insert(at, fix)
+        pending = _after(body[at], barrier, pending)
+        at += 1
+    return pending
 
 
 def _meet(first: Iterable[Buffer], second: Iterable[Buffer]) -> bool:
@@ -35,51 +46,34 @@ def _is_ring(buffer: Buffer) -> bool:
     return isinstance(buffer, SharedTile) and buffer.stages > 1
 
 
-class _Walker:
-    def __init__(self, barrier: str) -> None:
-        self.barrier = barrier
-        self.waits: set[Line] = set()
+def _needed(statement: CudaStatement, barrier: str, pending: _Pending) -> Line | None:
+    if isinstance(statement, Compound):  # a barrier before a loop saves one in each trip
+        inside = lines_of(statement.body) if statement.only_reads else ()
+        reads = frozenset().union(*(line.reads for line in inside))
+        statement = Line("", statement.span, reads, needs_barrier=statement.repeats)
+    claims = statement.needs_barrier
+    # The pipeline orders the copies into its ring; the line that claims it has `needs_barrier`.
+    writes = {buffer for buffer in statement.writes if claims or not _is_ring(buffer)}
+    touched = statement.reads | writes
+    if _meet(pending.copies, touched) or (claims and pending.copies):
+        return Line(_WAIT, statement.span)
+    is_awaited = claims and any(isinstance(x, SharedTile) for x in pending.writes)
+    if is_awaited or _meet(pending.writes, touched) or _meet(pending.reads, writes):
+        return Line(barrier, statement.span, is_barrier=True)
+    return None
 
-    def walk(self, body: list[CudaStatement], pending: _Pending) -> _Pending:
-        at = 0
-        while at < len(body):
-            statement = body[at]
-            if fix := self.needed(statement, pending):
-                body.insert(at, statement := fix)
-            pending = self.after(statement, pending)
-            at += 1
-        return pending
 
-    def needed(self, statement: CudaStatement, pending: _Pending) -> Line | None:
-        if isinstance(statement, Compound):  # a barrier before a loop saves one in each trip
-            inside = lines_of(statement.body) if statement.only_reads else ()
-            reads = frozenset().union(*(line.reads for line in inside))
-            line = Line("", statement.span, reads, needs_barrier=statement.repeats)
-        else:
-            line = statement
-        # The pipeline orders the copies into its ring; the line that claims it has `needs_barrier`.
-        writes = {buffer for buffer in line.writes if line.needs_barrier or not _is_ring(buffer)}
-        touched = line.reads | writes
-        if _meet(pending.copies, touched) or (line.needs_barrier and pending.copies):
-            wait = Line("tw_wait_for_copies();", line.span)
-            self.waits.add(wait)
-            return wait
-        is_awaited = line.needs_barrier and any(isinstance(x, SharedTile) for x in pending.writes)
-        if is_awaited or _meet(pending.writes, touched) or _meet(pending.reads, writes):
-            return Line(self.barrier, line.span, is_barrier=True)
-        return None
-
-    def after(self, statement: CudaStatement, pending: _Pending) -> _Pending:
-        if isinstance(statement, Compound):
-            while True:
-                joined = pending.joined(self.walk(statement.body, pending))
-                if joined == pending or not statement.repeats:
-                    return joined
-                pending = joined
-        if statement in self.waits:
-            return _Pending(pending.reads, pending.writes | pending.copies)
-        if statement.is_barrier:
-            return _Pending(copies=pending.copies)
-        writes = frozenset(x for x in statement.writes if not (statement.is_final or _is_ring(x)))
-        kind = "copies" if statement.is_async else "writes"
-        return pending.joined(_Pending(statement.reads, **{kind: writes}))
+def _after(statement: CudaStatement, barrier: str, pending: _Pending) -> _Pending:
+    if isinstance(statement, Compound):
+        while True:
+            joined = pending.joined(insert_barriers(statement.body, barrier, pending))
+            if joined == pending or not statement.repeats:
+                return joined
+            pending = joined
+    if statement.text == _WAIT:
+        return _Pending(pending.reads, pending.writes | pending.copies)
+    if statement.is_barrier:
+        return _Pending(copies=pending.copies)
+    writes = frozenset(x for x in statement.writes if not (statement.is_final or _is_ring(x)))
+    kind = "copies" if statement.is_async else "writes"
+    return pending.joined(_Pending(statement.reads, **{kind: writes}))

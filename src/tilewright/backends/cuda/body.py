@@ -30,7 +30,7 @@ from tilewright.backends.cuda.reductions import emit_reduction
 from tilewright.backends.cuda.values import Registers, Values
 from tilewright.cost.work import Load
 from tilewright.errors import InternalError
-from tilewright.ir import BRANCH, LOOP, READ_INDEX, REQUIRE, DType, Node, Region, Value
+from tilewright.ir import LOOP, READ_INDEX, REQUIRE, DType, Node, Region, Value
 from tilewright.layout.threads import ThreadLayout
 from tilewright.ops import elementwise as ew
 from tilewright.ops.gather import GATHER
@@ -62,22 +62,23 @@ class BodyWriter:
         """How many loops are around the node in hand, apart from one over blocks."""
 
     def region(self, region: Region) -> None:
-        traffic = self.code.traffic
+        log = self.code.loads
         self.defined(region.params)
         for node in region.nodes:
-            self.code.span, traffic.at = node.span or self.code.span, node
+            self.code.span, log.at = node.span or self.code.span, node
             if node.op is GLOBAL and (node.result, "place") in self.code.known:  # loaded ahead
-                traffic.note(Load(node.attrs["view"], node.result.type))
-            if node.op is LOOP:
-                self.loop(node)
-            elif node.op is BRANCH:
-                self.branch(node)
+                log.note(Load(node.attrs["view"], node.result.type))
+            if node.regions:
+                carries = self.carries(node)
+                (self.loop if node.op is LOOP else self.branch)(node, carries)
+                for result, carry in zip(node.results, carries, strict=True):
+                    self.values.hold(result, carry)
             elif not node.results:
                 self.statement(node)
             elif not (node.op in (GLOBAL, FILL, RAMP) or node.op.is_view):
                 self.values.hold(node.result, self.compute(node, region))
             self.defined(node.results)
-        traffic.at = region
+        log.at = region
 
     def defined(self, values: Sequence[Value]) -> None:
         for value in values:
@@ -207,7 +208,7 @@ class BodyWriter:
             return f"{{ const {TYPES[bits_of(row)]} picked = {read(at)}; {load} }}"
 
         if not place.is_shared:
-            code.traffic.note(access.loaded._replace(is_gather=True), layout)
+            code.loads.note(access.loaded._replace(is_gather=True), layout)
         code.line(code.each(access.count, statement), reads=[view.buffer])
         return Registers(array, layout)
 
@@ -242,14 +243,11 @@ class BodyWriter:
         for update in updates:
             values.assign(*update)
 
-    def branch(self, node: Node) -> None:
-        code, carries = self.code, self.carries(node)
-        for header, region in zip(code.branch_headers(node), node.regions, strict=True):
+    def branch(self, node: Node, carries: Sequence[Registers]) -> None:
+        for at, region in enumerate(node.regions):
             if region.nodes or region.results != region.params:
-                with code.block(header):
+                with self.code.block(self.code.arm_header(node, at)):
                     self.arm(region, carries)
-        for result, carry in zip(node.results, carries, strict=True):
-            self.values.hold(result, carry)
 
     def hoist(self, loop: Node) -> None:
         """Reads what the loop's trips have in common."""
@@ -269,9 +267,8 @@ class BodyWriter:
         loads = prefetched(self.values, loop, self.written) if self.stages[1] > 1 else []
         return Pipeline(self.values, loop, loads, *self.stages) if loads else None
 
-    def loop(self, node: Node) -> None:
+    def loop(self, node: Node, carries: Sequence[Registers]) -> None:
         code, span = self.code, self.code.span
-        carries = self.carries(node)
         self.hoist(node)
         if pipeline := self.pipeline(node, carries):
             self.deepest = max(self.deepest, pipeline.stages)
@@ -286,7 +283,5 @@ class BodyWriter:
             if pipeline:
                 pipeline.end_trip()
         self.depth -= repeats
-        if pipeline:
+        if isinstance(pipeline, ConsumerLoop):
             pipeline.finish()
-        for result, carry in zip(node.results, carries, strict=True):
-            self.values.hold(result, carry)

@@ -11,9 +11,9 @@ from typing import Any, TypeAlias
 from tilewright import sym
 from tilewright.backends.cuda.architectures import WARPGROUP
 from tilewright.backends.cuda.indices import TYPES, Indices, bits_of
+from tilewright.backends.cuda.load_log import LoadLog
 from tilewright.backends.cuda.lowering.tiles import Choices
 from tilewright.backends.cuda.program import TensorMap
-from tilewright.backends.cuda.traffic import Traffic
 from tilewright.errors import Span
 from tilewright.ir import Node
 from tilewright.layout.threads import Digits, ThreadLayout, coordinate, weighted
@@ -89,7 +89,7 @@ class KernelCode:
         self.known: ChainMap[Hashable, Any] = ChainMap()
         """What the statements so far have put in scope."""
         self.buffer_names: dict[Buffer, str] = {}
-        self.traffic = Traffic()
+        self.loads = LoadLog()
         self.tensor_maps: dict[TensorMap, str] = {}
         self.helpers: dict[str, str] = {}
         """Functions that were written for this kernel, by name."""
@@ -115,9 +115,9 @@ class KernelCode:
             f"TW_ROLLED for ({type} {name} = {first}; {name} {toward} {last}; {name} += {stride})"
         )
 
-    def branch_headers(self, branch: Node) -> tuple[str, str]:
+    def arm_header(self, branch: Node, arm: int) -> str:
         condition = self.text(branch.attrs["condition"])
-        return f"if ({condition})", f"if (!({condition}))"
+        return f"if (!({condition}))" if arm else f"if ({condition})"
 
     def line(
         self, text: str, reads: Iterable[Buffer] = (), writes: Iterable[Buffer] = (), **flags: bool

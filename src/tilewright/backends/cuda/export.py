@@ -25,7 +25,6 @@ from tilewright.lower.host import Check, Read
 from tilewright.sym import Int, Var
 
 _DEVICE = DeviceHooks(ALIGNMENT, to_run=[CParam("void *", "stream", "a cudaStream_t, or null")])
-_MAP_TYPES = {1: "UINT8", 2: "UINT16", 4: "UINT32", 8: "UINT64"}
 
 
 def sources(name: str, function: Function, donated: Collection[int], code: CudaCode) -> Sources:
@@ -139,7 +138,7 @@ class _Launcher:
 
     def tensor_map(self, map: TensorMap, name: str) -> list[str]:
         arguments = [
-            f"&{name}, CU_TENSOR_MAP_DATA_TYPE_{_MAP_TYPES[map.itemsize]}, {len(map.sizes)}",
+            f"&{name}, CU_TENSOR_MAP_DATA_TYPE_UINT{8 * map.itemsize}, {len(map.sizes)}",
             f"{self.buffers[map.buffer]} + (int64_t)({self.number(map.offset)})",
             f"sizes, strides, box, CU_TENSOR_MAP_SWIZZLE_{map.box[0] * map.itemsize}B",
         ]

@@ -23,7 +23,6 @@ from tilewright.backends.cuda.values import Values
 from tilewright.errors import Span
 from tilewright.layout.threads import WARP
 from tilewright.ops.reduce import Reduction
-from tilewright.sym import Var
 
 THREADS_OF_SINGLE_UNITS = 128
 MOST_STAGES, _RING_STAGES = 8, 4
@@ -54,7 +53,6 @@ class Draft:
         self.notes = [*program.notes, *self.layouts.notes]
         stages = (choices.stages, most_stages)
         self.writer = BodyWriter(Values(code, self.layouts), program.body, stages, status)
-        self.apart: set[Var] | None = None
         has_room = block_threads(threads) <= chip.threads and most_stages > 1
         async_mma = self.layouts.async_mma
         if async_mma and chip.architecture.has_tma and choices.tma is not False and has_room:
@@ -67,11 +65,6 @@ class Draft:
         self.tiles = shared.allocate(code.body, [ring.pool, ring.barriers] if ring else [])
         self.size = max((tile.offset + tile.bytes for tile in self.tiles), default=0)
         self.fits = self.size <= chip.shared_bytes or program.per_thread
-
-    @property
-    def assumed(self) -> tuple[Var, ...]:
-        """The dimensions that it takes to be multiples of 8."""
-        return tuple(self.code.indices.assumed)
 
     def add_producer(self, stages: int) -> None:
         program, writer, choices = self.program, self.writer, self.program.choices
@@ -88,20 +81,18 @@ class Draft:
         units = self.chip.units // 2 * 2
         is_large = not sym.proves_le(program.count, units)
         # Clusters are not the default: on an H100 they measured 1 to 2% slower.
-        if units and choices.cluster and self.chip.architecture.has_clusters:
-            self.apart = varying_in_cluster(program, fed)
+        may_pair = units and choices.cluster and self.chip.architecture.has_clusters
+        apart = varying_in_cluster(program, fed) if may_pair else set()
         if units and is_large and (is_plain if choices.persistent is None else choices.persistent):
             self.program = strided(program, sym.minimum(program.count, units))
             self.notes.append("persistent blocks")
-        writer.ring = Ring(self.code, fed, stages, 1 if self.apart is None else 2)
-        self.notes.append(
-            "a producer warp loads by TMA" + ", for clusters of 2" * (self.apart is not None)
-        )
+        writer.ring = Ring(self.code, fed, stages, apart)
+        self.notes.append("a producer warp loads by TMA" + ", for clusters of 2" * bool(apart))
 
     def finished(self, symbol: Callable[[Sequence[SourceLine]], str]) -> CudaKernel:
         program, code, ring = self.program, self.code, self.writer.ring
         insert_barriers(code.body, "tw_order();" if program.per_thread else code.barrier)
-        body = specialize(ring, program.body, self.apart or ()) if ring else code.body
+        body = specialize(ring, program.body) if ring else code.body
         head = _opening(program, code, self.block, self.tiles, self.size)
         buffers = [buffer for buffer in code.buffer_names if not isinstance(buffer, SharedTile)]
         written, scalars = {self.status.buffer, *self.writer.written}, code.indices.parameters
@@ -113,7 +104,7 @@ class Draft:
         threads = block_threads(code.threads) if ring else code.threads
         threads = THREADS_OF_SINGLE_UNITS if program.per_thread else threads
         bounds = f"__launch_bounds__({threads}{', 1' * bool(ring)})"
-        bounds += " __cluster_dims__(2, 1, 1)" * (self.apart is not None)
+        bounds += " __cluster_dims__(2, 1, 1)" * bool(ring and ring.apart)
         signature = f'extern "C" __global__ void {bounds} @({", ".join(parameters)})'
         lines = [*_render([Compound(signature, body=[*map(Line, head), *body])], "", [None])]
         stores = (node.attrs["view"] for node in program.body.walk() if node.op is STORE)
@@ -121,7 +112,7 @@ class Draft:
             symbol=symbol(lines),
             body=self.original.body,
             tiles=self.original,
-            traffic=code.traffic,
+            loads=code.loads,
             lines=lines,
             helpers=code.helpers,
             arguments=(*code.tensor_maps, *buffers, *(Scalar(*x) for x in scalars.items())),

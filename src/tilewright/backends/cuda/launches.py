@@ -155,21 +155,18 @@ class _Former:
             return self.define(program, name)
 
         definition, renaming = self.find(compute, choices, define)
-        return self.launch(
-            definition, functools.partial(nest_launch, compute, name, values), renaming
-        )
+        made = [nest_launch(compute, name, values, each, renaming) for each in definition.kernels]
+        return self.launch(definition, made)
 
     def grid_kernel(self, grid: host.Grid, context: Context) -> list[host.Statement]:
         span, choices = grid.loop.span, self.mesh_choices(grid, grid.loop, context)
         name = self.table.name(span, grid.loop.results[0].name or "mesh")
         definition, renaming = self.find(
-            grid,
-            choices,
-            lambda: self.define(held_in_tiles(grid, self.chip, choices), name),
+            grid, choices, lambda: self.define(held_in_tiles(grid, self.chip, choices), name)
         )
         if definition.overflow:
             return self.statements(in_memory(grid, self.chip), context)
-        return self.launch(definition, functools.partial(_mesh_launch, name, span), renaming)
+        return self.launch(definition, _mesh_launches(definition, name, span, renaming))
 
     def loop_kernel(self, loop: host.For, context: Context) -> list[host.Statement]:
         choices = self.mesh_choices(loop, None, context)
@@ -185,7 +182,7 @@ class _Former:
             # Each block has a part of it, so the loop's own slot is too small to stand for it.
             renaming[slot] = Buffer(slot.name, [size])
             self.slots.append(renaming[slot])
-        return self.launch(definition, functools.partial(_mesh_launch, name, span), renaming)
+        return self.launch(definition, _mesh_launches(definition, name, span, renaming))
 
     def mesh_choices(self, work: host.Statement, loop: Node | None, context: Context) -> Choices:
         pick = functools.partial(space.pick_for_mesh, loop=loop, chip=self.chip, base=self.choices)
@@ -208,24 +205,18 @@ class _Former:
             self.gate = self.word(0, DType.i64)
             b.store(b.fill(1, flag), self.gate, flag)
         for statement in statements:
-            tiler.statements([statement])
             if isinstance(statement, host.Read):
-                type = TensorType.whole(statement.source.dtype, ())
-                b.store(
-                    b.load(statement.source._replace(strides=()), type),
-                    self.on_device[statement.var],
-                    type,
-                )
+                scalar = b.read(*statement)
+                b.store(scalar, self.on_device[statement.var], scalar.type)
+            else:
+                tiler.statements([statement])
         if self.gate and checks:
             b.store(b.fill(0, flag), self.gate, flag)
         block = Var("block", 0, 0, VarKind.COORDINATE)
         program = TileProgram(block, 1, b.finish(), per_thread=True)
         name, summary = self.table.name(b.span, "indices"), "check" if checks else "read an index"
-
-        def launch(kernel: host.Kernel, renaming: Mapping[Any, Any]) -> host.Launch:
-            return host.Launch(kernel, name, b.span, summary)
-
-        return self.launch(self.define(program, name), launch, {})
+        found = self.define(program, name)
+        return self.launch(found, [host.Launch(k, name, b.span, summary) for k in found.kernels])
 
     def on_the_device(self, program: TileProgram) -> TileProgram:
         """Makes a program fetch the indices that it needs, and walk more units than a grid has."""
@@ -236,26 +227,20 @@ class _Former:
         is_gated = fetched or any(n.op is TAKE or n.attrs.get("view") is self.gate for n in nodes)
         b = TileBuilder(self.chip)
         b.span = next((node.span for node in nodes if node.span), None)
-        tiler = NestTiler(b, self.choices)
-
-        def wrapped(fill: Callable[[], None]) -> Region:
-            with b.region() as scope:
-                fill()
-            return scope.close(())
-
         if sym.free_vars([count]) & {*fetched} or sym.upper_bound(count) > MOST_BLOCKS:
             blocks = sym.minimum(sym.static_bound(count), 32 * self.chip.units)
             program = strided(program, blocks)
 
         def run() -> None:
             for var in fetched:
-                tiler.read(var, self.on_device[var])
+                b.read(var, self.on_device[var])
             b.scope.nodes += program.body.nodes
 
         if self.gate and is_gated:
             failed = Var("failed", 0, 1, VarKind.DATA)
-            tiler.read(failed, self.gate)
-            b.append(BRANCH, (), {"condition": 1 - failed}, (), [wrapped(run), Region((), (), ())])
+            b.read(failed, self.gate)
+            arms = [b.enclosed(run), Region((), (), ())]
+            b.append(BRANCH, (), {"condition": 1 - failed}, (), arms)
         else:
             run()
         return program._replace(body=b.scope.close(()))
@@ -263,13 +248,14 @@ class _Former:
     def define(self, program: TileProgram, name: str) -> _Definition:
         fit = functools.partial(fit_kernel, self.on_the_device(program), self.chip, self.status)
         drafts = [fit(assumes=True)]
-        if drafts[0].fits and drafts[0].assumed:
+        assumed = drafts[0].code.indices.assumed
+        if drafts[0].fits and assumed:
             drafts.append(fit(assumes=False))
         if not drafts[-1].fits:
             return _Definition(overflow=[tile for tile in drafts[-1].tiles if not tile.within])
         stems = zip(drafts, (name, f"{name}_unaligned"), strict=False)
         made = [draft.finished(functools.partial(self.symbol, stem)) for draft, stem in stems]
-        rests: Int = sum(sym.mod(var, ASSUMED_MULTIPLE) for var in drafts[0].assumed)
+        rests: Int = sum(sym.mod(var, ASSUMED_MULTIPLE) for var in assumed)
         return _Definition(made, sym.equal(rests, 0))
 
     def symbol(self, stem: str, lines: Sequence[SourceLine]) -> str:
@@ -282,12 +268,8 @@ class _Former:
         )
         return self.symbols.setdefault(shape, c_text.symbol(stem, len(self.symbols)))
 
-    def launch(
-        self,
-        definition: _Definition,
-        launch: Callable[[host.Kernel, Mapping[Any, Any]], host.Launch],
-        renaming: Mapping[Any, Any],
-    ) -> list[host.Statement]:
+    def launch(self, definition: _Definition, made: list[host.Launch]) -> list[host.Statement]:
+        """`made` has a launch of each of its kernels."""
         if tiles := definition.overflow:
             needed = max(tile.offset + tile.bytes for tile in tiles)
             raise ArgumentError(
@@ -297,17 +279,16 @@ class _Former:
                 notes=[f"`{tile.name}` takes {tile.bytes:,} bytes" for tile in tiles],
                 help="choose smaller tiles, or a target with more shared memory",
             )
-        made = [launch(kernel, renaming) for kernel in definition.kernels]
         if len(made) < 2:
             return [*made]
         odd = made[1]._replace(name=f"{made[1].name}_unaligned")
         return [host.If(definition.is_aligned, [made[0]], [odd])]
 
 
-def _mesh_launch(
-    name: str, span: Span | None, kernel: host.Kernel, renaming: Mapping[Any, Any]
-) -> host.Launch:
-    return host.Launch(kernel, name, span, _summary(kernel.body), "", renaming)
+def _mesh_launches(
+    definition: _Definition, name: str, span: Span | None, renaming: Mapping[Any, Any]
+) -> list[host.Launch]:
+    return [host.Launch(k, name, span, _summary(k.body), "", renaming) for k in definition.kernels]
 
 
 def _summary(body: Region) -> str:

@@ -184,7 +184,7 @@ class TileAccess:
             return self.call("load", target, self.pointer(register), self.valid(register))
 
         if not isinstance(self.view.buffer, SharedTile):
-            self.code.traffic.note(self.loaded, self.layout)
+            self.code.loads.note(self.loaded, self.layout)
         count = self.count if size is None else size // self.width
         self.code.line(self.code.each(count, statement), reads=[self.view.buffer])
 
@@ -230,6 +230,6 @@ def copy_in(
         guard = write.valid(register, code.owns(layout.threads))
         return f"if ({guard}) {copy}" if guard else copy
 
-    code.traffic.note(read.loaded)
+    code.loads.note(read.loaded)
     text = code.each(read.count, statement)
     code.line(text, reads=[source.buffer], writes=[target.view.buffer], is_async=True)

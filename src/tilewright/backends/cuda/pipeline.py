@@ -7,7 +7,6 @@ S - 1 ahead, into the stage that the trip before has just finished with.
 from __future__ import annotations
 
 import math
-from dataclasses import replace
 
 from tilewright import sym
 from tilewright.backends.cuda import moves
@@ -16,6 +15,8 @@ from tilewright.backends.cuda.lowering.tiles import GLOBAL, capacity
 from tilewright.backends.cuda.moves import Place
 from tilewright.backends.cuda.values import Values
 from tilewright.ir import LOOP, REQUIRE, Node, Value, trip_count
+from tilewright.ir.builder import Builder
+from tilewright.ir.rewrite import Substituter
 from tilewright.lower.buffers import Buffer
 from tilewright.sym import Int, Var
 
@@ -98,27 +99,17 @@ class Pipeline:
             f"{free} = {ready}, {ready} = {ready} == {self.stages - 1} ? 0 : {ready} + 1;"
         )
 
-    def finish(self) -> None:
-        """Each copy was waited for by the trip that it was meant for."""
-
     def _copy(self, at: Int, stage: Int) -> None:
         code, var, span = self.code, self.attrs["var"], self.code.span
         toward = ">" if sym.upper_bound(self.attrs["step"]) < 0 else "<"
-        code.traffic.at = None
+        code.loads.at = None
         ahead = Var("ahead", var.lo, var.hi, var.kind, multiple_of=var.multiple_of)
-
-        def later(value: Int) -> Int:
-            return sym.substitute(value, {var: ahead})
-
+        later = Substituter(Builder(), {var: ahead}).changed
         with code.block(f"if ({code.text(at)} {toward} {code.text(self.attrs['stop'])})"):
             code.line(f"const {TYPES[bits_of(var)]} {code.indices.local(ahead)} = {code.text(at)};")
             for value, (_, view, room) in self.rings.items():
                 assert value.node is not None
-                source, code.span = value.node.attrs["view"], value.node.span
-                source = source._replace(
-                    offset=later(source.offset), strides=(*map(later, source.strides),)
-                )
-                type = replace(value.type, extents=(*map(later, value.type.extents),))
-                moves.copy_in(code, source, type, Place(view, stage), room)
+                source, code.span = later(value.node.attrs["view"]), value.node.span
+                moves.copy_in(code, source, later(value.type), Place(view, stage), room)
         code.span = span
         code.line("tw_commit_copies();")

@@ -12,8 +12,8 @@ from typing import NamedTuple, TypeAlias
 
 from tilewright.backends.base import Code
 from tilewright.backends.cuda.headers import prelude
+from tilewright.backends.cuda.load_log import LoadLog
 from tilewright.backends.cuda.lowering.tiles import TileProgram
-from tilewright.backends.cuda.traffic import Traffic
 from tilewright.errors import Span
 from tilewright.lower import host
 from tilewright.lower.buffers import Buffer
@@ -56,7 +56,7 @@ class CudaKernel(host.Kernel):
     symbol: str
     arguments: tuple[Argument, ...]
     tiles: TileProgram | None = field(default=None, repr=False)
-    traffic: Traffic | None = field(default=None, repr=False)
+    loads: LoadLog | None = field(default=None, repr=False)
     lines: Sequence[SourceLine] = field(default=(), repr=False)
     """Its definition, in which `@` stands for the symbol."""
     helpers: Mapping[str, str] = field(default_factory=dict, repr=False)

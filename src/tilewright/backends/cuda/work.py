@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from tilewright import sym
 from tilewright.backends.cuda import usage
+from tilewright.backends.cuda.load_log import LoadLog
 from tilewright.backends.cuda.lowering.tiles import (
     GLOBAL,
     LET,
@@ -16,7 +17,6 @@ from tilewright.backends.cuda.lowering.tiles import (
     capacity,
 )
 from tilewright.backends.cuda.program import kernel_of
-from tilewright.backends.cuda.traffic import Traffic
 from tilewright.cost.writer import WorkWriter
 from tilewright.errors import Span
 from tilewright.ir import BRANCH, LOOP, READ_INDEX, Count, Node, Region, TensorType, Value
@@ -31,11 +31,11 @@ from tilewright.sym.sums import Range
 
 def describe(launch: host.Launch, w: WorkWriter) -> None:
     kernel = kernel_of(launch)
-    program, traffic = kernel.tiles, kernel.traffic
-    assert program is not None and traffic is not None
-    walker = _Walker(w, traffic, program)
+    program, log = kernel.tiles, kernel.loads
+    assert program is not None and log is not None
+    walker = _Walker(w, log, program)
     grid = walker.grid(Range(program.block, 0, program.count), program.body)
-    reads = dict.fromkeys(load.view.buffer for each in traffic.loads.values() for load in each)
+    reads = dict.fromkeys(load.view.buffer for each in log.before.values() for load in each)
     registers = usage.register_bytes(usage.held_elements(program.body), kernel.threads)
     with w.dispatch(grid, kernel.blocks if program.per_thread else program.count, reads, registers):
         walker.region(program.body)
@@ -55,8 +55,8 @@ def _decoded(over: Range, body: Region) -> list[Range] | None:
 
 
 class _Walker:
-    def __init__(self, w: WorkWriter, traffic: Traffic, program: TileProgram) -> None:
-        self.w, self.traffic, self.overheads = w, traffic, usage.overheads(program.choices)
+    def __init__(self, w: WorkWriter, log: LoadLog, program: TileProgram) -> None:
+        self.w, self.log, self.overheads = w, log, usage.overheads(program.choices)
         self.multiplies = any(node.op is PRODUCT for node in program.body.walk())
         self.sources: dict[Value, list[Value]] = {}
         """What each value of the tile program waits for."""
@@ -80,10 +80,9 @@ class _Walker:
         return iter(dict.fromkeys(x for value in values for x in self.sources.get(value, ())))
 
     def loads(self, at: Node | Region) -> list[Value]:
-        traffic = self.traffic
-        sharers = 2 * (at in traffic.multicast)
+        sharers = 2 * (at in self.log.multicast)
         loaded = []
-        for load in traffic.loads.get(at, ()):
+        for load in self.log.before.get(at, ()):
             self.moving(load.view, load.type, load.copies)
             loaded.append(self.w.load(load, sharers))
         return loaded

@@ -7,24 +7,22 @@ from collections.abc import Mapping, Sequence
 from tilewright import sym
 from tilewright.backends.cuda.hopper.feed import TmaLoad
 from tilewright.backends.cuda.lowering.tiles import LET, TileProgram
-from tilewright.ir import BRANCH, LOOP, Node
+from tilewright.ir import LOOP, Node
 from tilewright.sym import Var
 
 _MOST_BLOCKS = 1 << 14
 
 
-def varying_in_cluster(
-    program: TileProgram, fed: Mapping[Node, Sequence[TmaLoad]]
-) -> set[Var] | None:
-    """The variables that differ within some pair of blocks; None if pairs gain nothing."""
+def varying_in_cluster(program: TileProgram, fed: Mapping[Node, Sequence[TmaLoad]]) -> set[Var]:
+    """The variables that differ within some pair of blocks; none if pairs gain nothing."""
     count = program.count
     if not isinstance(count, int) or count % 2 or count > _MOST_BLOCKS:
-        return None
+        return set()
     nodes = list(program.body.walk())
     lets = [node.attrs for node in program.body.nodes if node.op is LET]
     same = {attrs["var"] for attrs in lets}
     if not sym.free_vars(attrs["value"] for attrs in lets) <= {program.block, *same}:
-        return None
+        return set()
     for first in range(0, count, 2):
         pair = [{program.block: first}, {program.block: first + 1}]
         for attrs in lets:
@@ -33,10 +31,7 @@ def varying_in_cluster(
         same = {var for var in same if pair[0][var] == pair[1][var]}
     bound = {node.attrs["var"] for node in nodes if "var" in node.attrs and node.op is not LOOP}
     apart = {program.block, *bound} - same
-    paths = (n.attrs.get(key) for n in nodes if n.op in (LOOP, BRANCH) for key in _CONTROL)
+    paths = (tuple(node.attrs.values()) for node in nodes if node.regions)
     boxes = (load.box for loads in fed.values() for load in loads)
     shares = any(sym.free_vars(box.coordinates).isdisjoint(apart) for box in boxes)
-    return apart if shares and sym.free_vars(paths).isdisjoint(apart) else None
-
-
-_CONTROL = ("start", "stop", "step", "condition")
+    return apart if shares and sym.free_vars(paths).isdisjoint(apart) else set()

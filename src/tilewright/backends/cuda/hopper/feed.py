@@ -12,14 +12,14 @@ from typing import NamedTuple
 
 from tilewright.backends.cuda.architectures import WARPGROUP
 from tilewright.backends.cuda.code import KernelCode, Line, lines_of
-from tilewright.backends.cuda.hopper.tensor_maps import Box, Unsuitable, box_of
+from tilewright.backends.cuda.hopper.tensor_maps import TmaBox, Unsuitable, box_of
 from tilewright.backends.cuda.lowering.tiles import GLOBAL, PRODUCT
 from tilewright.backends.cuda.moves import Place
 from tilewright.backends.cuda.pipeline import loads_ahead
 from tilewright.backends.cuda.shared import SWIZZLE_ALIGNMENT, SharedTile
 from tilewright.backends.cuda.values import Registers, Values
 from tilewright.ir import LOOP, READ_INDEX, REQUIRE, Node, Region, Value
-from tilewright.layout.threads import WARP, ThreadLayout
+from tilewright.layout.threads import ThreadLayout
 from tilewright.lower.buffers import Buffer, View
 from tilewright.ops.reduce import Reduction
 from tilewright.sym import Var
@@ -29,7 +29,7 @@ class TmaLoad(NamedTuple):
     value: Value
     tile: SharedTile
     view: View
-    box: Box
+    box: TmaBox
 
 
 def tma_loops(
@@ -66,9 +66,11 @@ def tma_loops(
 
 class Ring:
     def __init__(
-        self, code: KernelCode, loops: dict[Node, list[TmaLoad]], stages: int, cluster: int
+        self, code: KernelCode, loops: dict[Node, list[TmaLoad]], stages: int, apart: set[Var]
     ) -> None:
-        self.code, self.loops, self.stages, self.cluster = code, loops, stages, cluster
+        """Blocks come in clusters of two if any variables are `apart`: differ within a pair."""
+        self.code, self.loops, self.stages, self.apart = code, loops, stages, apart
+        self.cluster = 2 if apart else 1
         self.pool = SharedTile("ring", stages=stages, alignment=SWIZZLE_ALIGNMENT)
         self.barriers = SharedTile("barriers", pitch=16 * stages)
         for loads in loops.values():
@@ -78,11 +80,6 @@ class Ring:
                 offset += load.tile.stage_bytes
             self.pool.pitch = max(self.pool.pitch, offset)
         self.slot = code.indices.own("ring.slot", stages - 1)
-        self.warps = code.threads // WARP
-
-    def declaration(self) -> str:
-        barriers = f"shared + {self.code.name(self.barriers)}"
-        return f"tw_ring<{self.stages}, {self.cluster}> ring{{{barriers}}};"
 
 
 class ConsumerLoop:

@@ -10,6 +10,7 @@ from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from tilewright import sym
+from tilewright.backends.cuda.code import KernelCode
 from tilewright.backends.cuda.indices import Indices
 from tilewright.backends.cuda.program import TensorMap
 from tilewright.backends.cuda.shared import SharedTile
@@ -26,11 +27,23 @@ class Unsuitable(Exception):
     """Why TMA cannot move a tile."""
 
 
-class Box(NamedTuple):
+class TmaBox(NamedTuple):
     """One panel of a tile. The next panel is `map.box[0]` further along the first coordinate."""
 
     map: TensorMap
     coordinates: tuple[Int, ...]
+
+
+def each_panel(code: KernelCode, call: str, tile: SharedTile, start: Int, box: TmaBox) -> str:
+    """`call` takes a panel's address in shared memory, and then its map and coordinates."""
+    name, (column, *others) = code.tensor_map(box.map), box.coordinates
+
+    def statement(i: Int) -> str:
+        panel = f"shared + {code.name(tile)} + {code.text(start + i * tile.rows * tile.panel)}"
+        at = map(code.text, (column + i * box.map.box[0], *others))
+        return call.format(panel, ", ".join([name, *at]))
+
+    return code.each(tile.pitch // tile.panel, statement)
 
 
 class _Axis(NamedTuple):
@@ -49,7 +62,7 @@ def box_of(
     indices: Indices,
     *,
     stores: bool = False,
-) -> Box:
+) -> TmaBox:
     """`inside` are the variables that only the kernel knows."""
     tile, within, room = staged
     size = view.dtype.itemsize
@@ -87,7 +100,7 @@ def box_of(
     box = (tile.panel // size, *(axis.length for axis in axes[1:]))
     strides = tuple(axis.stride * size for axis in axes[1:])
     described = TensorMap(view.buffer, base * size, size, tuple(sizes), strides, box)
-    return Box(described, tuple(axis.coordinate for axis in axes))
+    return TmaBox(described, tuple(axis.coordinate for axis in axes))
 
 
 def _apart(value: Int, inside: Collection[Var]) -> tuple[Int, Int]:

@@ -9,7 +9,7 @@ from tilewright import sym
 from tilewright.backends.cuda.lowering.tile_sizes import elementwise_tile, matmul_tile, usual
 from tilewright.backends.cuda.lowering.tiles import GUARDED, TAKE, Chip, Choices, TileBuilder
 from tilewright.errors import InternalError
-from tilewright.ir import BRANCH, LOOP, READ_INDEX, REQUIRE, DType, Region, TensorType, Value
+from tilewright.ir import BRANCH, LOOP, REQUIRE, DType, TensorType, Value
 from tilewright.lower import host
 from tilewright.lower.buffers import Buffer, Guard, View
 from tilewright.lower.contraction import Contraction, find_matmul
@@ -18,6 +18,7 @@ from tilewright.ops import elementwise as ew
 from tilewright.ops import reduce, shapes
 from tilewright.ops.slicing import INSERT
 from tilewright.sym import Int, Var, VarKind
+from tilewright.sym.sums import Range
 
 _DEFAULTS = Choices()
 
@@ -82,33 +83,18 @@ class NestTiler:
                 b.span = statement.span
                 tiling = tiling_of(statement.nest, b.chip, self.choices)
                 var = Var("tile", 0, tiling.count - 1, VarKind.LOOP)
-                with b.region() as scope:
-                    self.tile(tiling, var)
-                attrs = {"var": var, "start": 0, "stop": tiling.count, "step": 1}
-                b.append(LOOP, (), attrs, (), [scope.close(())])
+                b.loop(Range(var, 0, tiling.count), b.enclosed(self.tile, tiling, var))
             elif isinstance(statement, host.For):
-                attrs = {key: getattr(statement, key) for key in ("var", "start", "stop", "step")}
-                b.append(LOOP, (), attrs, (), [self._region(statement.body)])
+                b.loop(Range(*statement[:4]), b.enclosed(self.statements, statement.body))
             elif isinstance(statement, host.If):
-                arms = [self._region(statement.then), self._region(statement.otherwise)]
+                arms = [b.enclosed(self.statements, arm) for arm in host.blocks(statement)]
                 b.append(BRANCH, (), {"condition": statement.condition}, (), arms)
             elif isinstance(statement, host.Read):
-                self.read(statement.var, statement.source)
+                b.read(statement.var, self.view(statement.source))
             else:
                 assert isinstance(statement, host.Check)
                 b.span = statement.require.span
                 b.append(REQUIRE, (), statement.require.attrs, ())
-
-    def read(self, var: Var, source: View) -> None:
-        scalar = self.b.load(
-            self.view(source)._replace(strides=()), TensorType.whole(source.dtype, ())
-        )
-        self.b.append(READ_INDEX, [scalar], {"var": var}, ())
-
-    def _region(self, body: Sequence[host.Statement]) -> Region:
-        with self.b.region() as scope:
-            self.statements(body)
-        return scope.close(())
 
 
 class _Tile:

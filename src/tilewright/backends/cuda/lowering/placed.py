@@ -9,7 +9,7 @@ from tilewright import sym
 from tilewright.backends.cuda.lowering.nest_tiles import NestTiler
 from tilewright.backends.cuda.lowering.peel import peel
 from tilewright.backends.cuda.lowering.tiles import Chip, Choices, TileBuilder, TileProgram
-from tilewright.ir import LOOP, DType, Node, Region, Value
+from tilewright.ir import DType, Node, Region, Value
 from tilewright.ir.rewrite import Rewriter
 from tilewright.layout import MeshAxis
 from tilewright.lower import host
@@ -20,6 +20,7 @@ from tilewright.ops.matmul import MATMUL
 from tilewright.ops.slicing import INSERT
 from tilewright.schedule.grid import grid_loops
 from tilewright.sym import Int, Var, VarKind
+from tilewright.sym.sums import Range
 
 _MOST_FOR_A_THREAD = 256
 """The largest tile of a grid whose units may be single threads."""
@@ -139,8 +140,7 @@ def held_in_memory(
     with b.region() as scope:
         _bind_units(b, unit, levels)
         tiler.statements(loops[-1].body)
-        body = scope.close(())
-    b.append(LOOP, (), {"var": unit, "start": block, "stop": units, "step": count}, (), [body])
+    b.loop(Range(unit, block, units, count), scope.close(()))
     note = "a value is too large for a tile, so each block keeps its values in global memory"
     program = TileProgram(block, count, b.finish(), choices, notes=(note,))
     return program, {slot: count * size * 16 for slot, size in sizes.items()}

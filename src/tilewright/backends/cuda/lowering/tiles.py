@@ -7,13 +7,24 @@ reductions, views, inserts, loops and branches keep their meaning; the ops here 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from tilewright import sym
 from tilewright.backends.cuda.architectures import Architecture, architecture_of
-from tilewright.ir import LOOP, Builder, DType, Function, Node, Op, Region, TensorType, Value
+from tilewright.ir import (
+    LOOP,
+    READ_INDEX,
+    Builder,
+    DType,
+    Function,
+    Node,
+    Op,
+    Region,
+    TensorType,
+    Value,
+)
 from tilewright.ir.control import Statement
 from tilewright.lower.buffers import Guard, View, apply_view
 from tilewright.ops import elementwise as ew
@@ -21,6 +32,7 @@ from tilewright.ops import views
 from tilewright.ops.generate import FILL
 from tilewright.schedule.prune import prune
 from tilewright.sym import Int, Var, VarKind
+from tilewright.sym.sums import Range
 
 GLOBAL = Op("global")
 """The elements at `view`. They do not change while the value is in use."""
@@ -173,6 +185,20 @@ class TileBuilder(Builder):
     def let(self, var: Var, value: Int) -> Var:
         self.append(LET, (), {"var": var, "value": value}, ())
         return var
+
+    def enclosed(self, fill: Callable[..., object], *args: Any) -> Region:
+        """What `fill(*args)` adds, as a region without carries."""
+        with self.region() as scope:
+            fill(*args)
+        return scope.close(())
+
+    def loop(self, over: Range, body: Region) -> None:
+        self.append(LOOP, (), over._asdict(), (), [body])
+
+    def read(self, var: Var, source: View) -> Value:
+        scalar = self.load(source._replace(strides=()), TensorType.whole(source.dtype, ()))
+        self.append(READ_INDEX, [scalar], {"var": var}, ())
+        return scalar
 
     def load(self, view: View, type: TensorType) -> Value:
         return self.add(GLOBAL, (), type, view=view)

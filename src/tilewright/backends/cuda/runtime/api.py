@@ -28,18 +28,16 @@ class Driver:
     def __getattr__(self, name: str) -> Any:
         value = getattr(self._bindings, name)
         if name.startswith("cu") and not name.endswith("_t"):
-            value = self._checked(name, value)
+            value = functools.partial(_checked, name, value)
         setattr(self, name, value)
         return value
 
-    def _checked(self, name: str, function: Callable[..., tuple[Any, ...]]) -> Callable[..., Any]:
-        def call(*args: Any) -> Any:
-            status, *results = function(*args)
-            if status:
-                raise _failure(name, status.name)
-            return results[0] if len(results) == 1 else results or None
 
-        return call
+def _checked(name: str, function: Callable[..., tuple[Any, ...]], *args: Any) -> Any:
+    status, *results = function(*args)
+    if status:
+        raise _failure(name, status.name)
+    return results[0] if len(results) == 1 else results or None
 
 
 @functools.cache

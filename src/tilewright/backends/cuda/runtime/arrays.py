@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import sys
 from collections.abc import Sequence
+from types import SimpleNamespace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -50,8 +51,15 @@ class DeviceView(NamedTuple):
         return self.address % ALIGNMENT == 0
 
     def outline(self) -> Any:
-        """A NumPy array at the same addresses, to ask about overlap. It must never be read."""
-        return exchange.outline(self.address, self.shape, self.strides, self.dtype.itemsize, None)
+        """A NumPy array of unsigned integers at the same addresses. It must never be read."""
+        interface = {
+            "version": 3,
+            "data": (self.address or 1, False),
+            "shape": self.shape,
+            "strides": self.strides,
+            "typestr": f"<u{self.dtype.itemsize}",
+        }
+        return np.asarray(SimpleNamespace(__array_interface__=interface, owner=self.owner))
 
 
 class DeviceArray:
@@ -89,8 +97,7 @@ class DeviceArray:
             raise BufferError("this array is only shared where it lies, and never copied")
         if stream != exchange.NO_WAIT:
             self.hand_over(stream or LEGACY_STREAM)
-        view = DeviceView.dense(self.address, self.shape, self.dtype)
-        outline = exchange.outline(*view[:3], self.dtype.itemsize, self._memory)
+        outline = DeviceView.dense(self.address, self.shape, self.dtype, self._memory).outline()
         return exchange.capsule_of(outline, self.dtype, here[1], options.get("max_version"))
 
     def __repr__(self) -> str:

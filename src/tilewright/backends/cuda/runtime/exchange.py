@@ -3,8 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
-from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -51,20 +49,6 @@ def describe(producer: Any, stream: int) -> tuple[int, Any, Any, Any, Any, bool]
 
 def can_describe(dtype: Any) -> bool:
     return dtype.name in _CODES
-
-
-def outline(
-    address: int, shape: Sequence[int], strides: Sequence[int], itemsize: int, owner: Any
-) -> Any:
-    """A NumPy array of unsigned integers over device memory. It must never be read."""
-    interface = {
-        "version": 3,
-        "data": (address or 1, False),
-        "shape": tuple(shape),
-        "strides": tuple(strides),
-        "typestr": f"<u{itemsize}",
-    }
-    return np.asarray(SimpleNamespace(__array_interface__=interface, owner=owner))
 
 
 def capsule_of(outline: Any, dtype: Any, ordinal: int, max_version: Any) -> Any:

@@ -7,8 +7,9 @@ node by node, since a capture would fail if another thread synchronized meanwhil
 
 from __future__ import annotations
 
+import functools
 import threading
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Hashable, Iterable
 from typing import Any
 
 from tilewright.backends.cuda.runtime.device import Device
@@ -27,27 +28,21 @@ class _Entry:
 class Graphs:
     def __init__(self, device: Device) -> None:
         self._device = device
-        self._entries: dict[Hashable, _Entry] = {}
+        self._entry = functools.lru_cache(_MOST_KEPT)(lambda key: _Entry())
         self._lock = threading.Lock()
 
-    def run(
-        self, key: Hashable, launches: Callable[[], Iterable[LaunchConfig]], stream: Stream
-    ) -> None:
-        """Has the effect of sending the launches. Equal keys must have the same ones."""
+    def run(self, key: Hashable, launches: Iterable[LaunchConfig], stream: Stream) -> bool:
+        """Sends the launches as a graph, if it has or makes one. Equal keys have the same ones."""
         with self._lock:  # the driver does not let two threads use one graph
-            entry = self._entries.pop(key) if key in self._entries else _Entry()
-            self._entries[key] = entry
-            if len(self._entries) > _MOST_KEPT:
-                del self._entries[next(iter(self._entries))]
+            entry = self._entry(key)
             entry.calls += 1
-            if entry.calls > _CALLS_BEFORE_A_GRAPH:
-                if entry.graph is None:
-                    entry.graph = self._build(launches())
-                    self._device.releases.after(entry, stream.cu.cuGraphExecDestroy, entry.graph)
-                stream.cu.cuGraphLaunch(entry.graph, stream.handle)
-                return
-        for launch in launches():
-            stream.send(launch)
+            if entry.calls <= _CALLS_BEFORE_A_GRAPH:
+                return False
+            if entry.graph is None:
+                entry.graph = self._build(launches)
+                self._device.releases.after(entry, stream.cu.cuGraphExecDestroy, entry.graph)
+            stream.cu.cuGraphLaunch(entry.graph, stream.handle)
+            return True
 
     def _build(self, launches: Iterable[LaunchConfig]) -> Any:
         """An executable graph, in which each kernel waits for the one before."""

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import threading
 import weakref
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from tilewright.backends.cuda.program import CudaCode
 from tilewright.backends.cuda.runtime import nvrtc
@@ -107,31 +107,24 @@ class DeviceQueue(Stream, Queue):
             addresses.insert(position, address)
         return addresses
 
-    def launch(self, dispatches: Sequence[PackedLaunch], addresses: Sequence[int]) -> None:
-        for launch in self._launches(dispatches, addresses):
-            self.send(launch)
+    def launch(self, dispatch: PackedLaunch, addresses: Sequence[int]) -> None:
+        self.send(self._config(dispatch, addresses))
 
     def replay(
         self, dispatches: Sequence[PackedLaunch], addresses: Sequence[int], dims: tuple[int, ...]
     ) -> None:
-        if len(dispatches) < 2 or self.is_capturing:
-            self.launch(dispatches, addresses)
-        else:
-            launches = functools.partial(self._launches, dispatches, addresses)
-            self.loaded.graphs.run((*dims, *addresses), launches, self)
+        launches = (self._config(dispatch, addresses) for dispatch in dispatches)
+        is_worth_a_graph = len(dispatches) > 1 and not self.is_capturing
+        if not (is_worth_a_graph and self.loaded.graphs.run((*dims, *addresses), launches, self)):
+            for launch in launches:
+                self.send(launch)
 
     def defer_check(self, status: int) -> bool:
         if self.is_capturing:
             self.launch_on_words(support(self.device).trap_if_failed, 1, 1, [status])
         return self.is_capturing
 
-    def _launches(
-        self, dispatches: Sequence[PackedLaunch], addresses: Sequence[int]
-    ) -> Iterator[LaunchConfig]:
-        for dispatch in dispatches:
-            kernel = dispatch.kernel
-            sizes = (dispatch.blocks, kernel.threads, kernel.shared_bytes)
-            packed = dispatch.pack(addresses, tensor_map)
-            yield LaunchConfig(
-                self.loaded.functions[kernel.symbol], *sizes, packed, dispatch.offsets
-            )
+    def _config(self, dispatch: PackedLaunch, addresses: Sequence[int]) -> LaunchConfig:
+        kernel, packed = dispatch.kernel, dispatch.pack(addresses, tensor_map)
+        sizes = (dispatch.blocks, kernel.threads, kernel.shared_bytes)
+        return LaunchConfig(self.loaded.functions[kernel.symbol], *sizes, packed, dispatch.offsets)

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import struct
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tilewright import sym
 from tilewright.backends.cuda.architectures import MOST_BLOCKS
@@ -18,42 +18,15 @@ _ADDRESS = struct.Struct("<Q")
 _MAP_BYTES, _MAP_ALIGNMENT = 128, 64
 _UNSIGNED_TYPES = {1: 0, 2: 1, 4: 2, 8: 4}
 _SWIZZLES = {32: 1, 64: 2, 128: 3}
-_LINES_OF_128 = 2
-
-Encoder = Callable[..., bytes]
+_NOT_INTERLEAVED, _LINES_OF_128, _ZERO_FILL = 0, 2, 0
 
 
-class Tiled(NamedTuple):
-    """The arguments of `cuTensorMapEncodeTiled`, with the numbers of its enumerations."""
-
-    data_type: int
-    rank: int
-    address: int
-    sizes: tuple[int, ...]
-    strides: tuple[int, ...]
-    box: tuple[int, ...]
-    element_strides: tuple[int, ...]
-    interleave: int
-    swizzle: int
-    l2_promotion: int
-    fill: int
-
-
-def _tiled(map: TensorMap, values: Mapping[Var, int]) -> Tiled:
+def _tiled(map: TensorMap, values: Mapping[Var, int]) -> tuple[Any, ...]:
+    """The arguments of `cuTensorMapEncodeTiled`, with the offset in place of the address."""
     sizes, strides = (tuple(sym.evaluate(n, values) for n in ns) for ns in (map.sizes, map.strides))
-    return Tiled(
-        _UNSIGNED_TYPES[map.itemsize],
-        len(sizes),
-        sym.evaluate(map.offset, values),
-        sizes,
-        strides,
-        map.box,
-        element_strides=(1,) * len(sizes),
-        interleave=0,
-        swizzle=_SWIZZLES[map.box[0] * map.itemsize],
-        l2_promotion=_LINES_OF_128,
-        fill=0,
-    )
+    start = (_UNSIGNED_TYPES[map.itemsize], len(sizes), sym.evaluate(map.offset, values))
+    modes = (_NOT_INTERLEAVED, _SWIZZLES[map.box[0] * map.itemsize], _LINES_OF_128, _ZERO_FILL)
+    return (*start, sizes, strides, map.box, (1,) * len(sizes), *modes)
 
 
 class PackedLaunch(NamedTuple):
@@ -67,17 +40,14 @@ class PackedLaunch(NamedTuple):
     """Where each parameter starts."""
     pointers: tuple[tuple[int, int], ...]
     """The offset of each address, and the slot of its buffer."""
-    maps: tuple[tuple[int, int, Tiled], ...] = ()
+    maps: tuple[tuple[int, int, tuple[Any, ...]], ...]
     """The same for each tensor map, with its description."""
 
-    def pack(self, addresses: Sequence[int], encode: Encoder | None = None) -> bytearray:
+    def pack(self, addresses: Sequence[int], encode: Callable[..., bytes]) -> bytearray:
         packed = bytearray(self.template)
-        for offset, slot, tiled in self.maps:
-            if not addresses[slot]:  # an empty tensor is never read, and the driver refuses null
-                continue
-            assert encode is not None
-            address = addresses[slot] + tiled.address
-            packed[offset : offset + _MAP_BYTES] = encode(*tiled._replace(address=address))
+        for at, slot, (type, rank, offset, *rest) in self.maps:
+            if addresses[slot]:  # an empty tensor is never read, and the driver refuses null
+                packed[at : at + _MAP_BYTES] = encode(type, rank, addresses[slot] + offset, *rest)
         for offset, slot in self.pointers:
             _ADDRESS.pack_into(packed, offset, addresses[slot])
         return packed

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, Protocol, TypeAlias, cast
 
@@ -42,13 +43,13 @@ class Queue(Protocol):
         """Another device has written into this buffer."""
         return
 
-    def launch(self, dispatches: Sequence[PackedLaunch], addresses: Sequence[int]) -> None: ...
+    def launch(self, dispatch: PackedLaunch, addresses: Sequence[int]) -> None: ...
 
     def replay(
         self, dispatches: Sequence[PackedLaunch], addresses: Sequence[int], dims: tuple[int, ...]
     ) -> None:
-        """As `launch`, for all of a call's launches, which are the same for the same `dims`."""
-        self.launch(dispatches, addresses)
+        """Unless it `stops_at_once`: a call's launches, which are the same for the same `dims`."""
+        return
 
     def defer_check(self, status: int) -> bool:
         """If the host cannot wait for the status, has the device watch it, and says so."""
@@ -63,20 +64,10 @@ class _OnHost(NamedTuple):
 _Step: TypeAlias = PackedLaunch | _OnHost
 
 
-class _Sized(NamedTuple):
-    """All that follows from the dimensions."""
-
-    workspace: list[int]
-    steps: list[_Step] | None
-    """None if they depend on data."""
-
-
 class Runner:
     """Any number of threads may run it at once."""
 
-    def __init__(
-        self, code: CudaCode, parameters: Sequence[str] = (), donated: frozenset[int] = frozenset()
-    ) -> None:
+    def __init__(self, code: CudaCode, parameters: Sequence[str], donated: frozenset[int]) -> None:
         """`parameters` are the user's names, and `donated` are positions among them."""
         self.code, self.program = code, code.program
         self.parameters = parameters
@@ -89,7 +80,7 @@ class Runner:
         self._communicates = bool(host.communication(self.program.body))
         self._uses_status = code.uses_status
         self._can_fail = self._uses_status and bool(self.program.checks)
-        self._sized: dict[tuple[int, ...], _Sized] = {}
+        self._sized = functools.lru_cache(_MOST_REMEMBERED)(self._size)
 
     def run(
         self,
@@ -99,7 +90,7 @@ class Runner:
         communicate: Communicate | None = None,
     ) -> None:
         """Takes the device's address for each argument and each result."""
-        workspace, steps = self._sized.get(dims) or self._size(dims)
+        workspace, steps = self._sized(dims)
         addresses = [*arguments, *queue.allocate(workspace, self._names)]
         if self._uses_status:
             queue.clear(addresses[-1], workspace[-1])
@@ -138,14 +129,11 @@ class Runner:
         for address, result in zip(addresses[len(self.parameters) :], results, strict=True):
             queue.download(address, result)
 
-    def _size(self, dims: tuple[int, ...]) -> _Sized:
+    def _size(self, dims: tuple[int, ...]) -> tuple[list[int], list[_Step] | None]:
+        """The bytes of each temporary, and the steps, unless those depend on data."""
         values = dict(zip(self.program.dims, dims, strict=True))
         workspace = [max(0, sym.evaluate(size, values)) for size in self._temporaries.values()]
-        steps = None if self._reads else [*self._walk(self.program.body, values)]
-        if len(self._sized) >= _MOST_REMEMBERED:
-            self._sized.clear()
-        self._sized[dims] = sized = _Sized(workspace, steps)
-        return sized
+        return workspace, None if self._reads else [*self._walk(self.program.body, values)]
 
     def _step_through(
         self,
@@ -157,7 +145,7 @@ class Runner:
     ) -> None:
         for step in steps:
             if isinstance(step, PackedLaunch):
-                queue.launch([step], addresses)
+                queue.launch(step, addresses)
                 if queue.stops_at_once:
                     self._raise_if_failed(queue, addresses[-1])
                 continue

@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-import contextlib
 import ctypes
 import dataclasses
-from collections.abc import Callable, Iterator, Mapping, Sequence
+import functools
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -68,15 +68,17 @@ class Simulation:
         self.options: dict[str, Any] = {}
         self.counts: CallCounts | None = None
         self._runner, self._weights = runner, weights
-        with _reported(runner.code.origins, None):
+        try:
             self._module = simulator().load(ptx)
+        except ptxsim.Fault as fault:
+            raise _our_fault(fault, runner.code.origins, None) from fault
 
     def run(
         self, buffers: list[Array], dims: tuple[int, ...], communicate: Communicate | None = None
     ) -> None:
         self.counts = None
         runner = self._runner
-        queue = _Queue(self._module, runner.code, self.options)
+        queue = _Queue(functools.partial(self._module.launch, **self.options), runner.code)
         weights = {
             at: queue.upload(x, runner.parameters[at], False) for at, x in self._weights.items()
         }
@@ -89,11 +91,9 @@ class _Queue(Queue):
 
     stops_at_once = True
 
-    def __init__(
-        self, module: ptxsim.PtxModule, code: CudaCode, options: Mapping[str, Any]
-    ) -> None:
+    def __init__(self, run: Callable[..., ptxsim.Counts], code: CudaCode) -> None:
         self.launches: list[LaunchCounts] = []
-        self._module, self._code, self._options = module, code, options
+        self._run, self._code = run, code
         self._memory = ptxsim.Memory()
         self._kept: list[Array] = []
         self._empties: dict[str, Span | None] = {}
@@ -131,19 +131,18 @@ class _Queue(Queue):
     def received(self, address: int) -> None:
         next(each for each in self._memory.buffers if each.start == address).initialized = None
 
-    def launch(self, dispatches: Sequence[PackedLaunch], addresses: Sequence[int]) -> None:
-        for dispatch in dispatches:
-            kernel, params = dispatch.kernel, bytes(dispatch.pack(addresses, ptxsim.tensor_map))
-            sizes = ((dispatch.blocks, 1, 1), (kernel.threads, 1, 1), kernel.shared_bytes)
-            with _reported(self._code.origins, dispatch.launch, self._mistake):
-                counts = self._module.launch(
-                    kernel.symbol, *sizes, params, self._memory, **self._options
-                )
-            self.launches.append(LaunchCounts(dispatch.launch, dispatch.blocks, counts))
-            if dispatch.launch.span in self._code.program.doubts.gaps:
-                self._forget_zeros(
-                    dispatch.launch, {addresses[slot] for _, slot in dispatch.pointers}
-                )
+    def launch(self, dispatch: PackedLaunch, addresses: Sequence[int]) -> None:
+        launch, kernel, blocks = dispatch[:3]
+        params = bytes(dispatch.pack(addresses, ptxsim.tensor_map))
+        sizes = ((blocks, 1, 1), (kernel.threads, 1, 1), kernel.shared_bytes)
+        try:
+            counts = self._run(kernel.symbol, *sizes, params, self._memory)
+        except ptxsim.Fault as fault:
+            error = self._mistake(fault, launch) or _our_fault(fault, self._code.origins, launch)
+            raise error from fault
+        self.launches.append(LaunchCounts(launch, blocks, counts))
+        if launch.span in self._code.program.doubts.gaps:
+            self._forget_zeros(launch, {addresses[slot] for _, slot in dispatch.pointers})
 
     def _forget_zeros(self, kernel: Launch, addresses: set[int]) -> None:
         """The zeros of a `tf.empty` do not count as written, so that a grid's gaps show."""
@@ -194,29 +193,16 @@ def _where(site: ptxsim.Location) -> str:
     return f"{in_source}line {site.ptx_line} of the PTX"
 
 
-@contextlib.contextmanager
-def _reported(
-    origins: Mapping[int, Span],
-    kernel: Launch | None,
-    mistake: Callable[[ptxsim.Fault, Launch], ExecutionError | None] | None = None,
-) -> Iterator[None]:
-    """Turns a fault into an error at the user's line."""
-    try:
-        yield
-    except ptxsim.Fault as fault:
-        span, other = (site and origins.get(site.line or 0) for site in (fault.site, fault.other))
-        if kernel and mistake and (error := mistake(fault, kernel)):
-            raise error from fault
-        span, other = kernel.own((span, other)) if kernel else (span, other)
-        notes = [f"in the kernel `{kernel.name}`"] if kernel else []
-        notes += [f"at {_where(fault.site)}"] if fault.site else []
-        if fault.other:
-            notes.append(
-                f"the other access is at {_where(fault.other)}" + f", from {other}" * bool(other)
-            )
-        raise ExecutionError(
-            f"the simulator stopped: {fault.kind}: {fault.message}",
-            span=span or (kernel.span if kernel else None),
-            notes=notes,
-            help=_OUR_FAULT,
-        ) from fault
+def _our_fault(
+    fault: ptxsim.Fault, origins: Mapping[int, Span], kernel: Launch | None
+) -> ExecutionError:
+    """The fault as an error at the user's line."""
+    span, other = (site and origins.get(site.line or 0) for site in (fault.site, fault.other))
+    span, other = kernel.own((span, other)) if kernel else (span, other)
+    notes = [f"in the kernel `{kernel.name}`"] if kernel else []
+    notes += [f"at {_where(fault.site)}"] if fault.site else []
+    if at := fault.other:
+        notes.append(f"the other access is at {_where(at)}" + f", from {other}" * bool(other))
+    message = f"the simulator stopped: {fault.kind}: {fault.message}"
+    span = span or (kernel.span if kernel else None)
+    return ExecutionError(message, span=span, notes=notes, help=_OUR_FAULT)

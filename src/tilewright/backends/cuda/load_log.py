@@ -11,9 +11,9 @@ from tilewright.ir import Node, Region
 from tilewright.layout.threads import ThreadLayout, count
 
 
-class Traffic:
+class LoadLog:
     def __init__(self) -> None:
-        self.loads: dict[Node | Region, list[Load]] = {}
+        self.before: dict[Node | Region, list[Load]] = {}
         """Those that come before each node, and at the end of each region."""
         self.multicast: set[Node | None] = set()
         """The nodes whose loads serve both blocks of a cluster."""
@@ -24,4 +24,4 @@ class Traffic:
         if self.at is not None:
             digits = layout.threads if layout else ()
             copies = count(digit for digit in digits if digit.dim is None)
-            self.loads.setdefault(self.at, []).append(load._replace(copies=copies))
+            self.before.setdefault(self.at, []).append(load._replace(copies=copies))
