@@ -21,10 +21,10 @@ import numpy as np
 from tilewright.checking.dataflow import typical
 from tilewright.checking.rounding import inner_roundings
 from tilewright.ir import CALL, Evaluate, Function, Node, Op, Region, Value
+from tilewright.ir.numerics import convert
 from tilewright.lazy import Array
 from tilewright.ops.blocks import ASSEMBLE
 from tilewright.ops.matmul import Matmul
-from tilewright.ops.numerics import convert
 from tilewright.ops.reduce import MEAN, Reduction
 from tilewright.ops.slicing import INSERT
 from tilewright.schedule.inline import inline
@@ -294,7 +294,7 @@ def _summed(
     combine = op.combine.function if isinstance(op, Reduction) else np.add
     total: Any = None
     for node, operands in parts:
-        part = op.unrounded(node, operands, number)
+        part = op.compute(node, operands, number)
         if op is MEAN and count:
             part = part * (math.prod(operands[0].shape[at] for at in node.attrs["dims"]) / count)
         total = part if total is None else combine(total, part)

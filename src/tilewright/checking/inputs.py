@@ -15,12 +15,12 @@ from tilewright.checking.dataflow import Dataflow, typical
 from tilewright.checking.room import MOST_COMPILED, require_room
 from tilewright.errors import ExecutionError
 from tilewright.ir import READ_INDEX, DType, Function, Node
+from tilewright.ir.numerics import convert
 from tilewright.lazy import Array
 from tilewright.ops import elementwise as ew
 from tilewright.ops.conv import CONV2D
 from tilewright.ops.gather import Indexed
 from tilewright.ops.matmul import MATMUL
-from tilewright.ops.numerics import convert
 from tilewright.ops.reduce import Reduction
 from tilewright.ops.slicing import INSERT
 from tilewright.ops.views import WINDOW

@@ -13,7 +13,7 @@ from typing import NamedTuple
 from tilewright import sym
 from tilewright.ir import READ_INDEX, Node, Region, Storage, Value
 from tilewright.layout import Layout, MeshAxis
-from tilewright.ops.collectives import COLLECTIVE, Kind, fills_new_tensor
+from tilewright.ops.collectives import COLLECTIVE, CollectiveKind, fills_new_tensor
 from tilewright.ops.matmul import MATMUL
 from tilewright.ops.slicing import INSERT
 from tilewright.sym import Int
@@ -56,12 +56,12 @@ def bands_at(node: Node, nodes: Sequence[Node], region: Region) -> Iterator[Band
 
 def _ways(node: Node) -> dict[int, _Dealt | None]:
     """The axes along which a collective can be chunked."""
-    if not fills_new_tensor(node) or node.attrs["kind"] is Kind.ALL_TO_ALL:
+    if not fills_new_tensor(node) or node.attrs["kind"] is CollectiveKind.ALL_TO_ALL:
         return {}
     attrs, source, type = node.attrs, node.operands[1].type, node.result.type
     ways: dict[int, _Dealt | None] = {}
     for dim, (held, wanted) in enumerate(zip(attrs["held"], attrs["wanted"], strict=True)):
-        shard = source if attrs["kind"] is Kind.ALL_GATHER else type
+        shard = source if attrs["kind"] is CollectiveKind.ALL_GATHER else type
         whole = type if shard is source else source
         (axis, *others), length = attrs["axes"], shard.shape[dim]
         apart = held - wanted if shard is source else wanted - held

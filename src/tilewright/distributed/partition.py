@@ -30,7 +30,7 @@ from tilewright.layout import varying_axes
 from tilewright.ops import elementwise as ew
 from tilewright.ops import reduce
 from tilewright.ops.blocks import ASSEMBLE
-from tilewright.ops.collectives import Kind
+from tilewright.ops.collectives import CollectiveKind
 from tilewright.ops.composite import Composite, expansion
 from tilewright.ops.generate import EMPTY, FILL
 from tilewright.ops.norms import Normalization
@@ -246,7 +246,7 @@ class _Partitioner(Resharder):
         if not inner_axes(shared) and not device_axes(varying_axes(read)):
             origin = [0] * type.rank
             return self.collective(
-                Kind.ALL_GATHER, axes, update, offsets, origin, type, into=target
+                CollectiveKind.ALL_GATHER, axes, update, offsets, origin, type, into=target
             )
 
         def merged(values: Value, combine: reduce.Reduction) -> Value:

@@ -22,7 +22,7 @@ from tilewright.ir import DType, Storage, TensorType, Value
 from tilewright.layout import MeshAxis
 from tilewright.ops import elementwise as ew
 from tilewright.ops import reduce
-from tilewright.ops.collectives import COLLECTIVE, Kind
+from tilewright.ops.collectives import COLLECTIVE, CollectiveKind
 from tilewright.ops.generate import FILL
 from tilewright.schedule.cuts import Cut, Cuts, along, even_cuts, part_starts, part_type
 from tilewright.sym import Int
@@ -125,10 +125,12 @@ class Resharder(Emitter):
         boxes = (part_starts(held, type.rank), starts, like)
         if dropped := axes_of(tuple(cut for cut in held if cut not in kept)):
             is_gather = not any(meets(axis, dropped) for axis in axes_of(added))
-            kind = Kind.ALL_GATHER if is_gather else Kind.ALL_TO_ALL
+            kind = CollectiveKind.ALL_GATHER if is_gather else CollectiveKind.ALL_TO_ALL
             value = self.collective(kind, dropped, value, *boxes)
         elif scattered:
-            value = self.collective(Kind.REDUCE_SCATTER, scattered, value, *boxes, reduce.SUM)
+            value = self.collective(
+                CollectiveKind.REDUCE_SCATTER, scattered, value, *boxes, reduce.SUM
+            )
         else:
             value = self.window(value, like, part_starts(added, type.rank))
         return self.as_term(
@@ -149,11 +151,11 @@ class Resharder(Emitter):
         origin = [0] * x.type.rank
         if not axes:
             return x
-        return self.collective(Kind.ALL_REDUCE, axes, x, origin, origin, x.type, combine)
+        return self.collective(CollectiveKind.ALL_REDUCE, axes, x, origin, origin, x.type, combine)
 
     def collective(
         self,
-        kind: Kind,
+        kind: CollectiveKind,
         axes: Axes,
         source: Value,
         held: Sequence[Int],

@@ -11,7 +11,7 @@ from tilewright.analysis.nest import ControlNest, number
 from tilewright.distributed.mesh import LEVEL, coordinates, device_axes
 from tilewright.ir import BRANCH, LOOP, Node, Region
 from tilewright.layout import MeshAxis
-from tilewright.ops.collectives import START, Kind
+from tilewright.ops.collectives import START, CollectiveKind
 from tilewright.sym import Int
 
 
@@ -37,16 +37,16 @@ def group_bytes(node: Node) -> Int:
     for held, extent, wanted, room in zip(
         attrs["held"], source.extents, attrs["wanted"], attrs["size"], strict=True
     ):
-        if kind is Kind.ALL_GATHER and wanted == 0 and held != 0 and sym.is_static(room):
+        if kind is CollectiveKind.ALL_GATHER and wanted == 0 and held != 0 and sym.is_static(room):
             common *= extent
-        elif kind is not Kind.REDUCE_SCATTER:
+        elif kind is not CollectiveKind.REDUCE_SCATTER:
             stop = sym.minimum(held + extent, wanted + room)
             common *= sym.maximum(0, stop - sym.maximum(held, wanted))
     elements = {
-        Kind.ALL_GATHER: common * (size - 1) * size,
-        Kind.ALL_TO_ALL: (sym.product(attrs["size"]) - common) * size,
-        Kind.REDUCE_SCATTER: sym.product(attrs["size"]) * (size - 1) * size,
-        Kind.ALL_REDUCE: common * 2 * (size - 1),
+        CollectiveKind.ALL_GATHER: common * (size - 1) * size,
+        CollectiveKind.ALL_TO_ALL: (sym.product(attrs["size"]) - common) * size,
+        CollectiveKind.REDUCE_SCATTER: sym.product(attrs["size"]) * (size - 1) * size,
+        CollectiveKind.ALL_REDUCE: common * 2 * (size - 1),
     }
     return elements[kind] * source.dtype.itemsize
 

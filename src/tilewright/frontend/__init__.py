@@ -11,7 +11,7 @@ from tilewright.frontend.ranges import tile
 from tilewright.frontend.tensor_types import ConstTensor, Tensor
 from tilewright.ir import DType
 from tilewright.layout import Topology
-from tilewright.ops.reduce import ReduceKind
+from tilewright.ops.catalog import ReduceKind
 
 pickling.register()
 

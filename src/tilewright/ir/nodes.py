@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import sys
+from collections import Counter
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
@@ -12,6 +13,7 @@ from tilewright import sym
 from tilewright.errors import InternalError, Span
 from tilewright.ir.indexing import AxisKind, IndexingMaps, OperandAxis, aligned
 from tilewright.ir.interface import Interface
+from tilewright.ir.numerics import convert
 from tilewright.ir.types import TensorType
 from tilewright.ir.work import Work
 from tilewright.layout import MeshAxis, Topology, varying_axes
@@ -47,6 +49,10 @@ class Op:
         self, node: Node, operands: Sequence[Array], number: Evaluate
     ) -> tuple[Array, ...]:
         """The results for one unit. Arrays hold exactly the valid elements."""
+        return (convert(self.compute(node, operands, number), node.result.type.dtype),)
+
+    def compute(self, node: Node, operands: Sequence[Array], number: Evaluate) -> Array:
+        """The only result of an op that has one, before it is rounded to its dtype."""
         raise InternalError(f"`{self.name}` is run by the interpreter itself")
 
     def work(self, node: Node) -> Work:
@@ -161,13 +167,9 @@ class Region:
         return uses
 
     @functools.cached_property
-    def use_counts(self) -> dict[Value, int]:
+    def use_counts(self) -> Counter[Value]:
         """How often each value is an operand, a capture or a result here."""
-        counts = dict.fromkeys(self.last_uses, 0)
-        for values in (*(node.inputs for node in self.nodes), self.results):
-            for value in values:
-                counts[value] += 1
-        return counts
+        return Counter([*(value for node in self.nodes for value in node.inputs), *self.results])
 
     @functools.cached_property
     def defined(self) -> frozenset[Value]:

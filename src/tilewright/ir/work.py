@@ -35,7 +35,7 @@ class Precision(enum.IntEnum):
     """The true count may be higher."""
 
 
-class Transfer(NamedTuple):
+class RingTraffic(NamedTuple):
     """What a device sends to those along `axes`, in `passes` round their ring."""
 
     axes: tuple[MeshAxis, ...]
@@ -50,6 +50,6 @@ class Work(NamedTuple):
     counts: tuple[Count, ...] = ()
     reads: tuple[TensorType, ...] = ()
     writes: tuple[TensorType, ...] = ()
-    transfer: Transfer | None = None
+    transfer: RingTraffic | None = None
     """For a collective that is written as one. Those of placements follow from the types."""
     precision: Precision = Precision.exact

@@ -22,7 +22,7 @@ class Arena(NamedTuple):
 
 def plan_arena(frame: Frame, body: Sequence[host.Statement], room: Callable[[int], int]) -> Arena:
     """`room` gives the bytes that a temporary takes, with its padding."""
-    lives = _Lifetimes(frame, body).lives
+    lives = _lifetimes(frame, body)
     offsets: dict[Buffer, int] = {}
     slots: list[list[Buffer]] = []
     live: list[tuple[int, int, int]] = []
@@ -57,33 +57,28 @@ def _misfit(slot: Sequence[Buffer], buffer: Buffer) -> tuple[bool, int]:
     return size not in sizes, abs(max(map(sym.upper_bound, sizes)) - sym.upper_bound(size))
 
 
-class _Lifetimes:
+def _lifetimes(frame: Frame, body: Sequence[host.Statement]) -> dict[Buffer, tuple[int, int]]:
     """Numbers the statements in order, and finds the first and the last that need each temporary.
     One that a loop inside its own block mentions is needed for all of that loop."""
+    own, clock = set(frame.slots), itertools.count()
+    lives: dict[Buffer, tuple[int, int]] = {}
 
-    def __init__(self, frame: Frame, body: Sequence[host.Statement]) -> None:
-        self.own = set(frame.slots)
-        self.clock = itertools.count()
-        self.lives: dict[Buffer, tuple[int, int]] = {}
-        self.scan(body, 0)
-
-    def scan(self, body: Sequence[host.Statement], depth: int) -> dict[Buffer, None]:
+    def scan(body: Sequence[host.Statement], depth: int) -> dict[Buffer, None]:
         """Gives the temporaries of outer blocks that these statements mention."""
         outer: dict[Buffer, None] = {}
         for statement in body:
-            first = next(self.clock)
-            inner = (self.scan(block, depth + 1) for block in host.blocks(statement))
-            mentioned = [
-                *host.buffers_of(statement),
-                *(buffer for found in inner for buffer in found),
-            ]
-            last = next(self.clock)
-            for buffer in filter(self.own.__contains__, mentioned):
+            first = next(clock)
+            inner = [x for block in host.blocks(statement) for x in scan(block, depth + 1)]
+            last = next(clock)
+            for buffer in filter(own.__contains__, [*host.buffers_of(statement), *inner]):
                 if buffer.depth < depth:
                     outer[buffer] = None
                 else:
-                    self.lives[buffer] = self.lives.get(buffer, (first,))[0], last
+                    lives[buffer] = lives.get(buffer, (first,))[0], last
         return outer
+
+    scan(body, 0)
+    return lives
 
 
 def workspace_bytes(program: host.HostProgram, threads: int) -> Int:

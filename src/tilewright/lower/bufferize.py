@@ -10,6 +10,7 @@ from __future__ import annotations
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Sequence
+from dataclasses import dataclass, replace
 
 from tilewright import sym
 from tilewright.errors import InternalError, Span
@@ -62,9 +63,7 @@ def bufferize(
 
     frame = Frame(shares_slots=shares_slots)
     owned = {*homes, *(params[at] for at in donated)}
-    block = _Block(body, {}, frame, owned, in_parallel=False)
-    block.span = function.span
-    block.preparation = [] if prepares else None
+    block = _Block(body, {}, frame, owned, function.span, [] if prepares else None)
     statements = block.run(dense(params, body.params), dense(homes, body.results))
     arguments, preparation = (*params, *results), block.preparation or ()
     program = host.HostProgram(arguments, function.dims, frame, statements, aliases, preparation)
@@ -78,7 +77,7 @@ def bufferize_grid(grid: host.Grid, lower: Callable[[Function], Function]) -> li
     attrs = {key: value for key, value in loop.attrs.items() if key != "tiles"}
     node = Node(LOOP, carries, attrs, [x.type for x in loop.results], loop.regions, loop.span)
     body = lower(Function("", (), Region((*grid.inputs, *carries), (node,), node.results))).body
-    block = _Block(body, {}, Frame(), {view.buffer for view in grid.outputs}, in_parallel=False)
+    block = _Block(body, {}, Frame(), {view.buffer for view in grid.outputs})
     return block.run([*grid.inputs.values(), *grid.outputs], grid.outputs)
 
 
@@ -127,21 +126,18 @@ def _pair_donations(body: Region, donated: Collection[int]) -> dict[int, int]:
     return pairs
 
 
+@dataclass
 class _Block:
-    def __init__(
-        self,
-        region: Region,
-        views: dict[Value, View],
-        frame: Frame,
-        owned: set[Buffer],
-        *,
-        in_parallel: bool,
-    ) -> None:
-        self.region = region
-        self.views = views
-        self.frame = frame
-        self.owned = owned
-        self.in_parallel = in_parallel
+    region: Region
+    views: dict[Value, View]
+    frame: Frame
+    owned: set[Buffer]
+    span: Span | None = None
+    preparation: list[host.Statement] | None = None
+    depth: int = 0
+    in_parallel: bool = False
+
+    def __post_init__(self) -> None:
         self.temporaries: dict[Buffer, int] = {}
         """Each has the number of its allocation."""
         self.numbers = itertools.count()
@@ -153,10 +149,7 @@ class _Block:
         self.sources: dict[Value, Buffer] = {}
         """What each collective that this block has started reads."""
         self.statements: list[host.Statement] = []
-        self.preparation: list[host.Statement] | None = None
-        self.depth = 0
         self.at = -1
-        self.span: Span | None = None
 
     def run(self, params: Sequence[View], targets: Sequence[View]) -> list[host.Statement]:
         region, span = self.region, self.span
@@ -366,14 +359,12 @@ class _Block:
         is_parallel = bool(attrs.get("parallel"))
         is_outermost = is_parallel and not self.in_parallel
         frame = Frame(shares_slots=self.frame.shares_slots) if is_outermost else None
-        bodies = []
-        for region in node.regions:
-            owned = {carry.buffer for carry in carries}
-            nested = self.in_parallel or is_parallel
-            block = _Block(region, self.views, frame or self.frame, owned, in_parallel=nested)
-            block.span, block.preparation = node.span, self.preparation
-            block.depth = 0 if frame else self.depth + 1
-            bodies.append(block.run(carries, carries))
+        depth, nested = 0 if frame else self.depth + 1, self.in_parallel or is_parallel
+        inner = replace(self, frame=frame or self.frame, depth=depth, in_parallel=nested)
+        bodies = [
+            replace(inner, region=region, owned={x.buffer for x in carries}).run(carries, carries)
+            for region in node.regions
+        ]
         if node.op is BRANCH:
             self.statements.append(host.If(attrs["condition"], *bodies))
         else:

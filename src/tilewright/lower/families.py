@@ -16,11 +16,11 @@ from typing import NamedTuple
 
 from tilewright import sym
 from tilewright.ir import DType
+from tilewright.ir.numerics import convert
 from tilewright.lazy import np
 from tilewright.lower.contraction import find_matmul
 from tilewright.lower.nest import CONSTANT, INDEX, Access, Nest, Term
 from tilewright.ops import elementwise as ew
-from tilewright.ops.numerics import convert
 from tilewright.sym import Int, Var, VarKind
 
 _MOST_KERNELS = 16

@@ -26,7 +26,7 @@ _RENAMED = Buffer, Var, Span
 _ASSIGNED = re.compile(r"\s*(\w+) [-+*/@]?= ")
 
 
-class Context(NamedTuple):
+class Nesting(NamedTuple):
     """The loops around a statement."""
 
     runs: float = 1.0
@@ -34,11 +34,11 @@ class Context(NamedTuple):
     is_threaded: bool = False
     """One thread runs it, while others run it too."""
 
-    def inside(self, statement: host.Statement) -> Context:
+    def inside(self, statement: host.Statement) -> Nesting:
         if not isinstance(statement, host.For):
             return self
         runs = self.runs * usual_trips(statement.start, statement.stop, statement.step)
-        return Context(runs, self.is_threaded or statement.is_parallel)
+        return Nesting(runs, self.is_threaded or statement.is_parallel)
 
 
 def usual_trips(start: Int, stop: Int, step: Int) -> float:
@@ -70,7 +70,7 @@ def choose(
     kind: str,
     subject: Any,
     work: host.Compute | Span | None,
-    context: Context,
+    context: Nesting,
     define: Callable[[Picker], _T],
 ) -> _T:
     """The choices of one kernel. `work` is its nest or, for a grid of blocks, its line."""
@@ -173,19 +173,19 @@ def form_kernels(program: host.HostProgram) -> host.HostProgram:
     """For a back end that makes no choices: each nest is a kernel as it stands."""
     table = KernelTable(program, offsets=True)
 
-    def launch(compute: host.Compute, context: Context) -> host.Launch:
+    def launch(compute: host.Compute, context: Nesting) -> host.Launch:
         found = table.find(compute, lambda: host.Kernel(**nest_facts(compute)))
         label = compute.result or kind_of(compute.nest, is_plain_matmul(compute.nest))
         return nest_launch(compute, table.name(compute.span, label), {}, *found)
 
-    return program._replace(body=as_launches(program.body, Context(), table, launch))
+    return program._replace(body=as_launches(program.body, Nesting(), table, launch))
 
 
 def as_launches(
     body: Sequence[host.Statement],
-    context: Context,
+    context: Nesting,
     table: KernelTable,
-    launch: Callable[[host.Compute, Context], host.Launch],
+    launch: Callable[[host.Compute, Nesting], host.Launch],
 ) -> list[host.Statement]:
     """Each nest becomes its `launch`, and each outermost parallel loop one launch of those."""
     new: list[host.Statement] = []

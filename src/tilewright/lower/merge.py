@@ -122,11 +122,7 @@ def _form(root: Term, with_places: bool) -> Hashable:
             return own
         return own._replace(buffer=None, offset=0), own.buffer and own.buffer.is_constant
 
+    # As text, 0.0 is not -0.0, and a NaN equals itself.
     return tuple(
-        (t.op, t.dtype, _exactly(t.value), access(t), *map(numbers.get, t.args)) for t in numbers
+        (t.op, t.dtype, repr(t.value), access(t), *map(numbers.get, t.args)) for t in numbers
     )
-
-
-def _exactly(value: object) -> object:
-    """Tells 0.0 from -0.0, and lets a NaN equal itself."""
-    return repr(value) if isinstance(value, float) else value

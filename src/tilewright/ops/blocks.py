@@ -112,16 +112,18 @@ def settle(b: Builder, x: Value, dims: Collection[int] | None = None) -> Value:
 
 
 def meet(
-    b: Builder, operands: Sequence[Value], labels: Sequence[Sequence[Hashable]]
+    b: Builder, operands: Sequence[Value], labels: Sequence[Sequence[Hashable]] = ()
 ) -> list[Value]:
     """The operands of one op, cut to this unit's blocks wherever a split meets a varying value.
 
-    `labels` names each operand's axes; axes with one label are indexed together.
+    `labels` names each operand's axes; axes with one label are indexed together. By default, the
+    operands broadcast against each other.
     """
     varying = b.scope.control.union(*(operand.type.varies for operand in operands))
     result = list(operands)
     if not varying:
         return result
+    labels = labels or [range(-operand.type.rank, 0) for operand in operands]
     cuts: dict[MeshAxis, Hashable] = {}
     for blocks_first in (True, False):
         for operand, names in zip(operands, labels, strict=True):
@@ -162,8 +164,3 @@ def _cut(
             help="shapes are global: give each operand the whole size, or size 1",
         )
     return result
-
-
-def trailing_labels(operands: Sequence[Value]) -> list[list[Hashable]]:
-    """Labels for operands that broadcast against each other."""
-    return [list(range(-operand.type.rank, 0)) for operand in operands]

@@ -104,6 +104,7 @@ def _kinds(name: str, ops: dict[str, Any]) -> Any:
 
 BinaryKind = _kinds("BinaryKind", _BINARY)
 UnaryKind = _kinds("UnaryKind", _UNARY)
+ReduceKind = _kinds("ReduceKind", reduce.BY_KIND)
 
 
 def shape_of(b: Builder, x: Value) -> tuple[Int, ...]:

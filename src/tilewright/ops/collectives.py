@@ -11,13 +11,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from tilewright.ir import Attrs, Node, Op, TensorType
-from tilewright.ir.work import Transfer, Work
+from tilewright.ir.work import RingTraffic, Work
 from tilewright.layout import MeshAxis
 from tilewright.ops.generate import EMPTY
 from tilewright.sym import Int, Var
 
 
-class Kind(enum.StrEnum):
+class CollectiveKind(enum.StrEnum):
     ALL_GATHER = "all_gather"
     ALL_TO_ALL = "all_to_all"
     REDUCE_SCATTER = "reduce_scatter"
@@ -26,7 +26,7 @@ class Kind(enum.StrEnum):
     @property
     def passes(self) -> int:
         """How often its data goes round the ring of its group."""
-        return 2 if self is Kind.ALL_REDUCE else 1
+        return 2 if self is CollectiveKind.ALL_REDUCE else 1
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Collective:
     """A `start` in one rank's program. Its boxes keep the device coordinates, since the rank must
     also know those of its peers. `variables` are the others that they mention."""
 
-    kind: Kind
+    kind: CollectiveKind
     axes: tuple[MeshAxis, ...]
     combine: str | None
     held: tuple[Int, ...]
@@ -58,7 +58,7 @@ class _Asynchronous(_Update):
     def work(self, node: Node) -> Work:
         if (own := node.attrs.get("collective")) is None:
             return Work()
-        return Work(transfer=Transfer(own.axes, own.kind.passes, node.attrs["sent"]))
+        return Work(transfer=RingTraffic(own.axes, own.kind.passes, node.attrs["sent"]))
 
 
 COLLECTIVE = _Update("collective")

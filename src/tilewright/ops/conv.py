@@ -12,15 +12,15 @@ from tilewright import sym
 from tilewright.errors import ProgramError
 from tilewright.ir import Attrs, Builder, Count, DType, Evaluate, Node, TensorType, Value
 from tilewright.ir.indexing import IndexingMaps, keeping
+from tilewright.ir.numerics import widen
 from tilewright.ir.types import show_shape
 from tilewright.lazy import Array, np
 from tilewright.ops import blocks, shapes, specs, views
 from tilewright.ops import elementwise as ew
 from tilewright.ops.composite import Composite
 from tilewright.ops.matmul import matmul
-from tilewright.ops.numerics import convert, widen
 from tilewright.ops.packing import pad
-from tilewright.ops.unfold import Walk, unfold
+from tilewright.ops.unfold import UNFOLD, Walk
 from tilewright.sym import Int
 
 _MOST_TAPS = 49
@@ -44,9 +44,7 @@ class _Conv2d(Composite):
         layout = type.layout.join([type.layout, channels.layout])
         return (replace(type.resized(1, *shapes.axis_of(weight, 0)), layout=layout),)
 
-    def evaluate(
-        self, node: Node, operands: Sequence[Array], number: Evaluate
-    ) -> tuple[Array, ...]:
+    def compute(self, node: Node, operands: Sequence[Array], number: Evaluate) -> Array:
         x, weight, *bias = map(widen, operands)
         attrs, type = node.attrs, node.result.type
         batch, channels, *size = map(number, type.extents)
@@ -61,7 +59,7 @@ class _Conv2d(Composite):
             filters = weight[(..., *tap)].reshape(groups, channels // groups, depth)
             total += filters @ seen.reshape(batch, groups, depth, total.shape[-1])
         total = total.reshape(batch, channels, *size)
-        return (convert(total + bias[0][:, None, None] if bias else total, type.dtype),)
+        return total + bias[0][:, None, None] if bias else total
 
     def indexing(self, node: Node) -> IndexingMaps:
         image, *others = (operand.type for operand in node.operands)
@@ -106,7 +104,7 @@ def _by_patches(b: Builder, x: Value, weight: Value, type: TensorType, attrs: At
         like = like.resized(2, taps[0], taps[0]).resized(3, taps[1], taps[1])
         walks = [Walk(2 + at, attrs[key][at]) for key in ("dilation", "stride") for at in (0, 1)]
         starts = [0, 0, *(-width for width in attrs["padding"])]
-        patches = unfold(b, x, like, [Walk(0), Walk(1), *walks], starts)
+        patches = UNFOLD(b, x, like, [Walk(0), Walk(1), *walks], starts)
     length, rank = depth * sym.product(taps), patches.type.rank
     patches = views.regroup(b, patches, rank - 2, 2, [sym.product(type.extents[2:])])
     patches = views.regroup(b, patches, 1, rank - 3, [groups, length])

@@ -19,12 +19,13 @@ from tilewright.ir import (
     TensorType,
     Value,
     Work,
+    numerics,
 )
 from tilewright.ir.indexing import AxisKind
+from tilewright.ir.numerics import widen
 from tilewright.lazy import Array, np
-from tilewright.ops import blocks, numerics, shapes
+from tilewright.ops import blocks, shapes
 from tilewright.ops.generate import constant, default_dtype
-from tilewright.ops.numerics import convert, widen
 from tilewright.ops.shapes import ANY, BOOLS, FLOATS, INTEGERS, NUMBERS
 from tilewright.ops.specs import Operand
 
@@ -60,8 +61,7 @@ class Elementwise(Op):
         self.remedy = remedy
 
     def __call__(self, b: Builder, *operands: Operand, **attrs: Any) -> Value:
-        values = self.coerce(b, operands)
-        return b.emit(self, *blocks.meet(b, values, blocks.trailing_labels(values)), **attrs)
+        return b.emit(self, *blocks.meet(b, self.coerce(b, operands)), **attrs)
 
     @property
     def function(self) -> Any:
@@ -89,13 +89,9 @@ class Elementwise(Op):
         type = shapes.broadcast(self.name, operands)
         return (type if type.dtype is dtype else replace(type, dtype=dtype),)
 
-    def evaluate(
-        self, node: Node, operands: Sequence[Array], number: Evaluate
-    ) -> tuple[Array, ...]:
-        type = node.result.type
-        shape = [*map(number, type.extents)]
-        exact = self.function(*(widen(clip_to(x, shape)) for x in operands))
-        return (convert(exact, type.dtype),)
+    def compute(self, node: Node, operands: Sequence[Array], number: Evaluate) -> Array:
+        shape = [*map(number, node.result.type.extents)]
+        return self.function(*(widen(clip_to(x, shape)) for x in operands))
 
     def work(self, node: Node) -> Work:
         space = node.result.type
@@ -115,10 +111,8 @@ class _Cast(Elementwise):
 class _Reinterpret(_Cast):
     """The same bits as another dtype: f32, i32 or u32."""
 
-    def evaluate(
-        self, node: Node, operands: Sequence[Array], number: Evaluate
-    ) -> tuple[Array, ...]:
-        return (operands[0].view(node.result.type.dtype.numpy),)
+    def compute(self, node: Node, operands: Sequence[Array], number: Evaluate) -> Array:
+        return operands[0].view(node.result.type.dtype.numpy)
 
     def work(self, node: Node) -> Work:
         return Work()

@@ -9,13 +9,13 @@ from tilewright import sym
 from tilewright.errors import ExecutionError, ProgramError
 from tilewright.ir import Attrs, Builder, DType, Evaluate, Node, Op, TensorType, Value, Work
 from tilewright.ir.indexing import AxisKind, IndexingMaps, keeping
+from tilewright.ir.numerics import convert
 from tilewright.ir.types import show_shape
 from tilewright.lazy import Array, np
 from tilewright.ops import blocks, shapes, specs, views
 from tilewright.ops import elementwise as ew
 from tilewright.ops.composite import Composite, repeat
 from tilewright.ops.generate import fill, literal, positions
-from tilewright.ops.numerics import convert
 from tilewright.ops.reduce import reduce
 from tilewright.ops.reshape import reshape
 from tilewright.sym import Int
@@ -49,13 +49,11 @@ class Gather(Indexed):
         layout = kept.join([kept, index.layout.moved(lambda _: dim)])
         return (replace(table.resized(dim, *shapes.axis_of(index, 0)), layout=layout),)
 
-    def evaluate(
-        self, node: Node, operands: Sequence[Array], number: Evaluate
-    ) -> tuple[Array, ...]:
+    def compute(self, node: Node, operands: Sequence[Array], number: Evaluate) -> Array:
         table, index = operands
         dim = node.attrs["dim"]
         check_index_array(index, table.shape[dim])
-        return (np.take(table, index.astype(np.int64), axis=dim),)
+        return np.take(table, index.astype(np.int64), axis=dim)
 
     def indexing(self, node: Node) -> IndexingMaps:
         (table, index), dim = (x.type for x in node.operands), node.attrs["dim"]
@@ -68,14 +66,12 @@ class _GatherOrFill(Gather, Composite):
 
     linear = ()
 
-    def evaluate(
-        self, node: Node, operands: Sequence[Array], number: Evaluate
-    ) -> tuple[Array, ...]:
+    def compute(self, node: Node, operands: Sequence[Array], number: Evaluate) -> Array:
         (table, index), dim, type = operands, node.attrs["dim"], node.result.type
         result = np.full([*map(number, type.extents)], convert(node.attrs["fill"], type.dtype))
         inside = (index >= 0) & (index < table.shape[dim])
         np.moveaxis(result, dim, 0)[inside] = np.moveaxis(table, dim, 0)[index[inside]]
-        return (result,)
+        return result
 
     def expand(self, b: Builder, operands: Sequence[Value], attrs: Attrs) -> Sequence[Value]:
         (table, index), dim = operands, attrs["dim"]
@@ -104,14 +100,12 @@ class _TakeAlong(Indexed, Composite):
         others = table.taking([None if at == dim else at for at in range(table.rank)])
         return (shapes.broadcast(self.name, [others, index]),)
 
-    def evaluate(
-        self, node: Node, operands: Sequence[Array], number: Evaluate
-    ) -> tuple[Array, ...]:
+    def compute(self, node: Node, operands: Sequence[Array], number: Evaluate) -> Array:
         (table, index), dim = operands, node.attrs["dim"]
         check_index_array(index, table.shape[dim])
         shape = [*map(number, node.result.type.extents)]
         table = ew.clip_to(table, [*shape[:dim], table.shape[dim], *shape[dim + 1 :]])
-        return (np.take_along_axis(table, ew.clip_to(index, shape).astype(np.int64), dim),)
+        return np.take_along_axis(table, ew.clip_to(index, shape).astype(np.int64), dim)
 
     def expand(self, b: Builder, operands: Sequence[Value], attrs: Attrs) -> Sequence[Value]:
         (table, index), dim = operands, attrs["dim"]

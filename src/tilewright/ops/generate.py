@@ -20,9 +20,9 @@ from tilewright.ir import (
     Value,
     Work,
 )
+from tilewright.ir.numerics import convert
 from tilewright.lazy import Array, np
 from tilewright.ops import specs, views
-from tilewright.ops.numerics import convert
 from tilewright.ops.specs import Placement, Predicate, TensorSpec
 from tilewright.sym import Sym
 
@@ -33,23 +33,19 @@ class Generator(Op):
     def infer(self, operands: Sequence[TensorType], attrs: Attrs) -> tuple[TensorType, ...]:
         return (attrs["type"],)
 
-    def evaluate(
-        self, node: Node, operands: Sequence[Array], number: Evaluate
-    ) -> tuple[Array, ...]:
+    def compute(self, node: Node, operands: Sequence[Array], number: Evaluate) -> Array:
         type, value = node.result.type, node.attrs.get("value", 0)
         element = convert(number(value) if isinstance(value, Sym) else value, type.dtype)
-        return (np.broadcast_to(element, [*map(number, type.extents)]),)
+        return np.broadcast_to(element, [*map(number, type.extents)])
 
 
 class Empty(Generator):
     """Storage whose elements are all written before any is read. Only the compiler makes it."""
 
-    def evaluate(
-        self, node: Node, operands: Sequence[Array], number: Evaluate
-    ) -> tuple[Array, ...]:
+    def compute(self, node: Node, operands: Sequence[Array], number: Evaluate) -> Array:
         type = node.result.type
         poison = np.nan if type.dtype.is_float else type.dtype.highest  # so that a stray read shows
-        return (np.full([*map(number, type.extents)], poison, type.dtype.numpy),)
+        return np.full([*map(number, type.extents)], poison, type.dtype.numpy)
 
 
 class Fill(Generator):
@@ -60,12 +56,9 @@ class Fill(Generator):
 class Iota(Generator):
     """Element `i` is `start + i * step`."""
 
-    def evaluate(
-        self, node: Node, operands: Sequence[Array], number: Evaluate
-    ) -> tuple[Array, ...]:
-        type = node.result.type
-        ramp = np.arange(number(type.extents[0]), dtype=np.int64) * number(node.attrs["step"])
-        return (convert(ramp + number(node.attrs["start"]), type.dtype),)
+    def compute(self, node: Node, operands: Sequence[Array], number: Evaluate) -> Array:
+        ramp = np.arange(number(node.result.type.extents[0]), dtype=np.int64)
+        return ramp * number(node.attrs["step"]) + number(node.attrs["start"])
 
 
 EMPTY = Empty("empty")

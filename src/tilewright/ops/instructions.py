@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import Any
 
 from tilewright import sym
-from tilewright.errors import ProgramError, choose_from
+from tilewright.errors import ProgramError, one_of
 from tilewright.ir import Builder, DType, Value
 from tilewright.ir.types import show_shape
 from tilewright.ops import blocks, specs, views
@@ -31,11 +31,7 @@ def matrix_instruction(name: str, m: int, n: int, k: int) -> Callable[..., Value
         b_layout: object = "N",
     ) -> Value:
         for order in (a_layout, b_layout):  # the instruction's encoding; it transposes nothing
-            if order not in _ORDERS:
-                raise ProgramError(
-                    f"`{name}` has no layout {specs.describe(order)}",
-                    help=choose_from(order, _ORDERS),
-                )
+            one_of(_ORDERS, order, f"layout of `{name}`:")
         for x, dtype, shape in ((a, dtype_a, (m, k)), (b, dtype_b, (k, n))):
             type = blocks.global_type(specs.tensor(x, name).type)
             wanted = DType.from_name(dtype or type.dtype)

@@ -32,11 +32,9 @@ class _Concat(Composite):
         capacity = sum(operand.shape[dim] for operand in operands)
         return (common.resized(dim, capacity, sum(operand.extents[dim] for operand in operands)),)
 
-    def evaluate(
-        self, node: Node, operands: Sequence[Array], number: Evaluate
-    ) -> tuple[Array, ...]:
+    def compute(self, node: Node, operands: Sequence[Array], number: Evaluate) -> Array:
         common = tuple(slice(number(extent)) for extent in node.result.type.extents)
-        return (np.concatenate([operand[common] for operand in operands], node.attrs["dim"]),)
+        return np.concatenate([operand[common] for operand in operands], node.attrs["dim"])
 
     def expand(self, b: Builder, operands: Sequence[Value], attrs: Attrs) -> Sequence[Value]:
         dim = attrs["dim"]
@@ -59,10 +57,8 @@ class _Repeat(Composite):
         capacity, extent = shapes.axis_of(operands[0], dim)
         return (operands[0].resized(dim, capacity * repeats, extent * repeats),)
 
-    def evaluate(
-        self, node: Node, operands: Sequence[Array], number: Evaluate
-    ) -> tuple[Array, ...]:
-        return (np.repeat(operands[0], node.attrs["repeats"], node.attrs["dim"]),)
+    def compute(self, node: Node, operands: Sequence[Array], number: Evaluate) -> Array:
+        return np.repeat(operands[0], node.attrs["repeats"], node.attrs["dim"])
 
     def expand(self, b: Builder, operands: Sequence[Value], attrs: Attrs) -> Sequence[Value]:
         dim, repeats = attrs["dim"], attrs["repeats"]

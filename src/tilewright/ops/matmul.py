@@ -21,12 +21,12 @@ from tilewright.ir import (
     Work,
 )
 from tilewright.ir.indexing import AxisKind, IndexingMaps, OperandAxis, aligned
+from tilewright.ir.numerics import convert, widen
 from tilewright.ir.types import show_shape
 from tilewright.layout import Block
 from tilewright.lazy import Array, np
 from tilewright.ops import blocks, shapes, specs, views
 from tilewright.ops.elementwise import clip_to
-from tilewright.ops.numerics import convert, widen
 from tilewright.ops.reduce import reduce
 
 
@@ -61,12 +61,7 @@ class Matmul(Op):
             ),
         )
 
-    def evaluate(
-        self, node: Node, operands: Sequence[Array], number: Evaluate
-    ) -> tuple[Array, ...]:
-        return (convert(self.unrounded(node, operands, number), node.result.type.dtype),)
-
-    def unrounded(self, node: Node, operands: Sequence[Array], number: Evaluate) -> Array:
+    def compute(self, node: Node, operands: Sequence[Array], number: Evaluate) -> Array:
         dtype = node.result.type.dtype
         *batch, rows, columns = map(number, node.result.type.extents)
         depth = min(operands[0].shape[-1], operands[1].shape[-2])

@@ -8,12 +8,12 @@ from dataclasses import replace
 from tilewright.errors import ProgramError
 from tilewright.ir import Attrs, Builder, Count, DType, Evaluate, Node, TensorType, Value, Work
 from tilewright.ir.indexing import AxisKind
+from tilewright.ir.numerics import widen
 from tilewright.ir.types import show_shape
 from tilewright.lazy import Array, np
 from tilewright.ops import blocks, shapes, specs, views
 from tilewright.ops import elementwise as ew
 from tilewright.ops.composite import Composite
-from tilewright.ops.numerics import convert, widen
 from tilewright.ops.reduce import reduce
 
 
@@ -27,11 +27,9 @@ class Normalization(Composite):
             shapes.check_kind(self.name, operand.dtype, shapes.FLOATS)
         return (operands[0],)
 
-    def evaluate(
-        self, node: Node, operands: Sequence[Array], number: Evaluate
-    ) -> tuple[Array, ...]:
+    def compute(self, node: Node, operands: Sequence[Array], number: Evaluate) -> Array:
         arrays = [widen(ew.clip_to(operand, operands[0].shape)) for operand in operands]
-        return (convert(self.reference(arrays, node.attrs), node.result.type.dtype),)
+        return self.reference(arrays, node.attrs)
 
     def work(self, node: Node) -> Work:
         space = node.result.type

@@ -9,12 +9,12 @@ from typing import Any, NamedTuple
 from tilewright import sym
 from tilewright.errors import ProgramError
 from tilewright.ir import Attrs, Builder, Evaluate, Node, TensorType, Value, Work
+from tilewright.ir.numerics import convert
 from tilewright.lazy import Array, np
 from tilewright.ops import blocks, shapes, specs
 from tilewright.ops.composite import Composite
 from tilewright.ops.generate import literal
-from tilewright.ops.numerics import convert
-from tilewright.ops.unfold import Walk, fold, unfold
+from tilewright.ops.unfold import FOLD, UNFOLD, Walk
 from tilewright.sym import Int
 
 
@@ -64,17 +64,15 @@ class _Pad(Composite):
             )
         return (type,)
 
-    def evaluate(
-        self, node: Node, operands: Sequence[Array], number: Evaluate
-    ) -> tuple[Array, ...]:
+    def compute(self, node: Node, operands: Sequence[Array], number: Evaluate) -> Array:
         before, shape = node.attrs["before"], node.result.type.extents
-        return (_padded(operands[0], [*map(number, before)], [*map(number, shape)], node),)
+        return _padded(operands[0], [*map(number, before)], [*map(number, shape)], node)
 
     def expand(self, b: Builder, operands: Sequence[Value], attrs: Attrs) -> Sequence[Value]:
         (x,) = operands
         (type,) = self.infer([x.type], attrs)
         starts = [-width for width in attrs["before"]]
-        return [unfold(b, x, type, [*map(Walk, range(type.rank))], starts, attrs["fill"])]
+        return [UNFOLD(b, x, type, [*map(Walk, range(type.rank))], starts, attrs["fill"])]
 
 
 class _Pack(Composite):
@@ -86,9 +84,7 @@ class _Pack(Composite):
         layout = type.layout.moved(tiling.outer.index)
         return (replace(type, shape=shape, extents=extents, layout=layout),)
 
-    def evaluate(
-        self, node: Node, operands: Sequence[Array], number: Evaluate
-    ) -> tuple[Array, ...]:
+    def compute(self, node: Node, operands: Sequence[Array], number: Evaluate) -> Array:
         (x,), tiling = operands, node.attrs["tiling"]
         whole = _padded(x, [0] * x.ndim, [*map(number, tiling.covered(x.shape))], node)
         tiles = [number(tiling.tile(dim)) for dim in range(x.ndim)]
@@ -97,12 +93,12 @@ class _Pack(Composite):
         ]
         untiled = [at for at in range(len(parts)) if at not in tiling.order]
         packed = whole.reshape(parts).transpose(tiling.order + untiled)
-        return (packed.reshape(packed.shape[: len(tiling.order)]),)
+        return packed.reshape(packed.shape[: len(tiling.order)])
 
     def expand(self, b: Builder, operands: Sequence[Value], attrs: Attrs) -> Sequence[Value]:
         (x,) = operands
         (type,) = self.infer([x.type], attrs)
-        return [unfold(b, x, type, attrs["tiling"].walks, fill=attrs["fill"])]
+        return [UNFOLD(b, x, type, attrs["tiling"].walks, fill=attrs["fill"])]
 
 
 class _Unpack(Composite):
@@ -114,13 +110,11 @@ class _Unpack(Composite):
         shape = tuple(map(sym.static_bound, extents))
         return (replace(type, shape=shape, extents=extents, layout=layout),)
 
-    def evaluate(
-        self, node: Node, operands: Sequence[Array], number: Evaluate
-    ) -> tuple[Array, ...]:
+    def compute(self, node: Node, operands: Sequence[Array], number: Evaluate) -> Array:
         tiling, extents = node.attrs["tiling"], node.attrs["extents"]
         whole = operands[0].transpose(np.argsort(tiling.order))
         whole = whole.reshape([*map(number, tiling.covered(extents))])
-        return (whole[tuple(slice(number(extent)) for extent in extents)],)
+        return whole[tuple(slice(number(extent)) for extent in extents)]
 
     def work(self, node: Node) -> Work:
         return Work(reads=(node.result.type,), writes=(node.result.type,))
@@ -128,7 +122,7 @@ class _Unpack(Composite):
     def expand(self, b: Builder, operands: Sequence[Value], attrs: Attrs) -> Sequence[Value]:
         (x,) = operands
         (type,) = self.infer([x.type], attrs)
-        return [fold(b, x, type, attrs["tiling"].walks)]
+        return [FOLD(b, x, type, attrs["tiling"].walks)]
 
 
 PAD = _Pad("pad")

@@ -8,11 +8,11 @@ from dataclasses import replace
 from tilewright import sym
 from tilewright.errors import ProgramError
 from tilewright.ir import Attrs, Builder, Count, DType, Evaluate, Node, TensorType, Value
+from tilewright.ir.numerics import LARGEST, convert
 from tilewright.lazy import Array, np
 from tilewright.ops import blocks, shapes, specs, views
 from tilewright.ops import elementwise as ew
 from tilewright.ops.composite import Composite
-from tilewright.ops.numerics import LARGEST, convert
 from tilewright.ops.reduce import reduce
 
 _SCHEME = "per_token_group"

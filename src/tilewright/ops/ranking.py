@@ -9,12 +9,12 @@ from tilewright import sym
 from tilewright.errors import ProgramError
 from tilewright.ir import Attrs, Builder, Count, DType, Evaluate, Node, TensorType, Value
 from tilewright.ir.indexing import AxisKind
+from tilewright.ir.numerics import widen
 from tilewright.lazy import Array, np
 from tilewright.ops import blocks, gather, selection, shapes, specs, views
 from tilewright.ops import elementwise as ew
 from tilewright.ops.composite import Composite
 from tilewright.ops.generate import positions
-from tilewright.ops.numerics import widen
 from tilewright.ops.reduce import reduce
 from tilewright.sym import Int
 
@@ -41,10 +41,8 @@ class _ArgExtreme(Composite):
         kept = [None if dim == attrs["dim"] else dim for dim in range(type.rank)]
         return (replace(type.taking(kept), dtype=DType.i64),)
 
-    def evaluate(
-        self, node: Node, operands: Sequence[Array], number: Evaluate
-    ) -> tuple[Array, ...]:
-        return (getattr(np, self.name)(widen(operands[0]), node.attrs["dim"], keepdims=True),)
+    def compute(self, node: Node, operands: Sequence[Array], number: Evaluate) -> Array:
+        return getattr(np, self.name)(widen(operands[0]), node.attrs["dim"], keepdims=True)
 
     def expand(self, b: Builder, operands: Sequence[Value], attrs: Attrs) -> Sequence[Value]:
         (x,), dim = operands, attrs["dim"]

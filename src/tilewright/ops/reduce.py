@@ -2,26 +2,16 @@
 
 from __future__ import annotations
 
-import enum
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from tilewright.errors import ProgramError, one_of
 from tilewright.ir import Attrs, Builder, Count, DType, Evaluate, Node, Op, TensorType, Value, Work
 from tilewright.ir.indexing import AxisKind, IndexingMaps, OperandAxis, aligned
+from tilewright.ir.numerics import widen
 from tilewright.lazy import Array, np
 from tilewright.ops import blocks, shapes, specs, views
 from tilewright.ops import elementwise as ew
-from tilewright.ops.numerics import convert, widen
-
-
-class ReduceKind(enum.StrEnum):
-    SUM = "sum"
-    MEAN = "mean"
-    MAX = "max"
-    ABS_MAX = "abs_max"
-    MIN = "min"
-    PROD = "prod"
 
 
 class Reduction(Op):
@@ -65,12 +55,7 @@ class Reduction(Op):
             replace(result, layout=replace(result.layout, single=type.layout.single | finished)),
         )
 
-    def evaluate(
-        self, node: Node, operands: Sequence[Array], number: Evaluate
-    ) -> tuple[Array, ...]:
-        return (convert(self.unrounded(node, operands, number), node.result.type.dtype),)
-
-    def unrounded(self, node: Node, operands: Sequence[Array], number: Evaluate) -> Array:
+    def compute(self, node: Node, operands: Sequence[Array], number: Evaluate) -> Array:
         dtype, dims = node.result.type.dtype, node.attrs["dims"]
         x = widen(operands[0])
         if self is ABS_MAX:
@@ -111,11 +96,11 @@ MAX = Reduction("reduce_max", ew.MAXIMUM, lambda dtype: dtype.lowest, shapes.ANY
 ABS_MAX = Reduction("reduce_abs_max", ew.MAXIMUM, lambda dtype: 0, shapes.NUMBERS)
 MIN = Reduction("reduce_min", ew.MINIMUM, lambda dtype: dtype.highest, shapes.ANY)
 PROD = Reduction("reduce_prod", ew.MUL, lambda dtype: 1, shapes.NUMBERS)
-_BY_KIND = {"sum": SUM, "mean": MEAN, "max": MAX, "abs_max": ABS_MAX, "min": MIN, "prod": PROD}
+BY_KIND = {"sum": SUM, "mean": MEAN, "max": MAX, "abs_max": ABS_MAX, "min": MIN, "prod": PROD}
 
 
 def reduce(
     b: Builder, x: Value, axes: object = None, keepdim: bool = True, kind: str = "mean"
 ) -> Value:
     """Reduces over `axes`, or over all of them."""
-    return _BY_KIND[one_of(_BY_KIND, kind, "kind of reduction")](b, x, axes, keepdim)
+    return BY_KIND[one_of(BY_KIND, kind, "kind of reduction")](b, x, axes, keepdim)

@@ -31,10 +31,8 @@ class Reshard(Op):
         )
         return (replace(type, shape=attrs["shape"], storage=attrs["storage"], layout=layout),)
 
-    def evaluate(
-        self, node: Node, operands: Sequence[Array], number: Evaluate
-    ) -> tuple[Array, ...]:
-        return (operands[0],)
+    def compute(self, node: Node, operands: Sequence[Array], number: Evaluate) -> Array:
+        return operands[0]
 
     def work(self, node: Node) -> Work:
         source, moved = node.operands[0].type, node.result.type

@@ -8,13 +8,13 @@ from dataclasses import replace
 from tilewright import sym
 from tilewright.errors import ProgramError
 from tilewright.ir import Attrs, Builder, Count, DType, Evaluate, Node, TensorType, Value, Work
+from tilewright.ir.numerics import convert, widen
 from tilewright.ir.types import show_shape
 from tilewright.lazy import Array, np
 from tilewright.ops import blocks, gather, shapes, specs, views
 from tilewright.ops import elementwise as ew
 from tilewright.ops.composite import Composite
 from tilewright.ops.generate import positions
-from tilewright.ops.numerics import convert, widen
 from tilewright.ops.slicing import flip
 from tilewright.sym import Int
 

@@ -7,12 +7,12 @@ from collections.abc import Sequence
 from tilewright import sym
 from tilewright.ir import Attrs, Builder, Count, DType, Evaluate, Node, TensorType, Value
 from tilewright.ir.indexing import AxisKind
+from tilewright.ir.numerics import widen
 from tilewright.lazy import Array, np
 from tilewright.ops import blocks, shapes, specs, views
 from tilewright.ops import elementwise as ew
 from tilewright.ops.composite import Composite
 from tilewright.ops.generate import positions
-from tilewright.ops.numerics import convert, widen
 from tilewright.ops.reduce import reduce
 from tilewright.ops.reshape import unsqueeze
 from tilewright.ops.unfold import join_runs, split_runs
@@ -26,10 +26,8 @@ class _CumulativeSum(Composite):
     def infer(self, operands: Sequence[TensorType], attrs: Attrs) -> tuple[TensorType, ...]:
         return (operands[0],)
 
-    def evaluate(
-        self, node: Node, operands: Sequence[Array], number: Evaluate
-    ) -> tuple[Array, ...]:
-        return (convert(np.cumsum(widen(operands[0]), node.attrs["dim"]), node.result.type.dtype),)
+    def compute(self, node: Node, operands: Sequence[Array], number: Evaluate) -> Array:
+        return np.cumsum(widen(operands[0]), node.attrs["dim"])
 
     def counts(self, node: Node) -> tuple[Count, ...]:
         return (Count.arithmetic(node.result.type),)

@@ -9,12 +9,12 @@ from typing import Any
 from tilewright import sym
 from tilewright.errors import ProgramError
 from tilewright.ir import Attrs, Builder, Count, DType, Evaluate, Node, TensorType, Value, Work
+from tilewright.ir.numerics import convert
 from tilewright.ir.types import show_shape
 from tilewright.lazy import Array, np
 from tilewright.ops import blocks, gather, generate, shapes, specs, views
 from tilewright.ops import elementwise as ew
 from tilewright.ops.composite import Composite, repeat
-from tilewright.ops.numerics import convert
 from tilewright.ops.slicing import INSERT, insert_clipped
 from tilewright.ops.subscripts import as_index
 from tilewright.sym import Int
@@ -35,9 +35,7 @@ class _Scatter(Composite, gather.Indexed):
         """Narrow floats are summed in f32 and rounded once: in bf16, 256 + 1 is 256."""
         return self.adds and type.dtype.is_float and type.dtype.bits < 32
 
-    def evaluate(
-        self, node: Node, operands: Sequence[Array], number: Evaluate
-    ) -> tuple[Array, ...]:
+    def compute(self, node: Node, operands: Sequence[Array], number: Evaluate) -> Array:
         dst, index, src = operands
         dim, result = node.attrs["dim"], dst.copy()
         gather.check_index_array(index, dst.shape[dim])
@@ -52,7 +50,7 @@ class _Scatter(Composite, gather.Indexed):
         else:
             places, last = np.unique(index[::-1], return_index=True)
             slices[places] = updates[::-1][last]
-        return (result,)
+        return result
 
     def work(self, node: Node) -> Work:
         dst, index, src = (operand.type for operand in node.operands)

@@ -34,16 +34,14 @@ class Insert(Op):
         shapes.same_dtype("insert_slice", [operand.dtype for operand in operands])
         return (operands[0],)
 
-    def evaluate(
-        self, node: Node, operands: Sequence[Array], number: Evaluate
-    ) -> tuple[Array, ...]:
+    def compute(self, node: Node, operands: Sequence[Array], number: Evaluate) -> Array:
         target, update = operands
         result = target if target.flags.writeable else target.copy()
         offsets = node.attrs["offsets"]
         result[views.window_index(target, offsets, update.shape, [1] * update.ndim, number)] = (
             update
         )
-        return (result,)
+        return result
 
     def indexing(self, node: Node) -> IndexingMaps:
         target, update = (operand.type for operand in node.operands)
@@ -250,7 +248,7 @@ def _insert(b: Builder, dst: Value, update: Value, offsets: Sequence[Int], **att
         shared = (varying_axes(offsets) | b.scope.control) - dst.type.varies
     result = b.emit(INSERT, dst, update, offsets=tuple(offsets), shared=shared, **attrs)
     if any(split.axis in result.type.varies for split in result.type.layout.splits):
-        (result,) = blocks.meet(b, [result], blocks.trailing_labels([result]))
+        (result,) = blocks.meet(b, [result])
     return result
 
 

@@ -116,21 +116,22 @@ def size(value: Any) -> Int:
     return value if isinstance(value, Sym) else int(value)
 
 
+def _not_constant(value: object, what: str, wanted: str) -> ProgramError:
+    return ProgramError(
+        f"{what} must be {wanted}, not {describe(value)}",
+        help="use a literal, or a Python value that is known when the function is defined",
+    )
+
+
 def integer(value: object, what: str) -> int:
     if not isinstance(value, int) or isinstance(value, bool):
-        raise ProgramError(
-            f"{what} must be a constant integer, not {describe(value)}",
-            help="use a literal, or a Python value that is known when the function is defined",
-        )
+        raise _not_constant(value, what, "a constant integer")
     return int(value)
 
 
 def real(value: object, what: str) -> float:
     if not isinstance(value, int | float):
-        raise ProgramError(
-            f"{what} must be a constant number, not {describe(value)}",
-            help="use a literal, or a Python value that is known when the function is defined",
-        )
+        raise _not_constant(value, what, "a constant number")
     try:
         return float(value)
     except OverflowError:
@@ -141,10 +142,7 @@ def real(value: object, what: str) -> float:
 
 def flag(value: object, what: str) -> bool:
     if not isinstance(value, int):
-        raise ProgramError(
-            f"{what} must be True or False, not {describe(value)}",
-            help="use a literal, or a Python value that is known when the function is defined",
-        )
+        raise _not_constant(value, what, "True or False")
     return bool(value)
 
 

@@ -14,9 +14,9 @@ from typing import NamedTuple
 from tilewright import sym
 from tilewright.ir import Attrs, Builder, Evaluate, Node, Op, TensorType, Value, Work
 from tilewright.ir.indexing import IndexingMaps, keeping
+from tilewright.ir.numerics import convert
 from tilewright.lazy import Array, np
 from tilewright.ops import views
-from tilewright.ops.numerics import convert
 from tilewright.sym import Int
 
 
@@ -30,6 +30,20 @@ class Walk(NamedTuple):
 class _Mapped(Op):
     def infer(self, operands: Sequence[TensorType], attrs: Attrs) -> tuple[TensorType, ...]:
         return (replace(operands[0].unplaced(), shape=attrs["shape"], extents=attrs["extents"]),)
+
+    def __call__(
+        self,
+        b: Builder,
+        x: Value,
+        like: TensorType,
+        walks: Sequence[Walk],
+        starts: Sequence[Int] = (),
+        fill: float = 0,
+    ) -> Value:
+        """The result has the capacities and extents of `like`."""
+        starts = tuple(starts or [0] * (x.type if self is UNFOLD else like).rank)
+        sizes = {"shape": like.shape, "extents": like.extents}
+        return b.emit(self, x, walks=tuple(walks), starts=starts, **sizes, fill=fill)
 
     def indexing(self, node: Node) -> IndexingMaps:
         source, result, walks = node.operands[0].type, node.result.type, node.attrs["walks"]
@@ -45,15 +59,13 @@ class _Mapped(Op):
 class Unfold(_Mapped):
     """Reads the operand along `walks` from `starts`. Outside it, every element is `fill`."""
 
-    def evaluate(
-        self, node: Node, operands: Sequence[Array], number: Evaluate
-    ) -> tuple[Array, ...]:
+    def compute(self, node: Node, operands: Sequence[Array], number: Evaluate) -> Array:
         type = node.result.type
         shape = [*map(number, type.extents)]
         result = np.full(shape, convert(node.attrs["fill"], type.dtype))
         inside, places = _places(node.attrs, shape, operands[0].shape, number)
         result[inside] = operands[0][places]
-        return (result,)
+        return result
 
     def work(self, node: Node) -> Work:
         return Work(reads=(node.operands[0].type,), writes=(node.result.type,))
@@ -63,13 +75,11 @@ class Fold(_Mapped):
     """Writes the operand along `walks`, which reach each element of the result once. What falls
     past the result's end is dropped. `starts` are all 0."""
 
-    def evaluate(
-        self, node: Node, operands: Sequence[Array], number: Evaluate
-    ) -> tuple[Array, ...]:
+    def compute(self, node: Node, operands: Sequence[Array], number: Evaluate) -> Array:
         result = np.empty([*map(number, node.result.type.extents)], operands[0].dtype)
         inside, places = _places(node.attrs, operands[0].shape, result.shape, number)
         result[places] = operands[0][inside]
-        return (result,)
+        return result
 
     def work(self, node: Node) -> Work:
         return Work(reads=(node.result.type,), writes=(node.result.type,))
@@ -100,31 +110,6 @@ def may_leave(attrs: Attrs, unfolded: TensorType, plain: TensorType, dim: int) -
     return not (sym.proves_le(0, start) and sym.proves_le(last + 1, plain.extents[dim]))
 
 
-def unfold(
-    b: Builder,
-    x: Value,
-    like: TensorType,
-    walks: Sequence[Walk],
-    starts: Sequence[Int] | None = None,
-    fill: float = 0,
-) -> Value:
-    """The result has the capacities and extents of `like`."""
-    return b.emit(UNFOLD, x, **_attrs(like, walks, starts or [0] * x.type.rank), fill=fill)
-
-
-def fold(b: Builder, x: Value, like: TensorType, walks: Sequence[Walk]) -> Value:
-    return b.emit(FOLD, x, **_attrs(like, walks, [0] * like.rank))
-
-
-def _attrs(like: TensorType, walks: Sequence[Walk], starts: Sequence[Int]) -> Attrs:
-    return {
-        "walks": tuple(walks),
-        "starts": tuple(starts),
-        "shape": like.shape,
-        "extents": like.extents,
-    }
-
-
 def split_runs(b: Builder, x: Value, dim: int, length: int, fill: float) -> Value:
     """`x` with axis `dim` cut into runs of `length`, the last one filled up."""
     capacity, extent = (sym.ceildiv(n[dim], length) for n in (x.type.shape, x.type.extents))
@@ -132,7 +117,7 @@ def split_runs(b: Builder, x: Value, dim: int, length: int, fill: float) -> Valu
         return views.regroup(b, x, dim, 1, [extent, length])
     like = x.type.taking([*range(dim + 1), None, *range(dim + 1, x.type.rank)])
     like = like.resized(dim, capacity, extent).resized(dim + 1, length, length)
-    return unfold(b, x, like, _run_walks(x.type.rank, dim, length), fill=fill)
+    return UNFOLD(b, x, like, _run_walks(x.type.rank, dim, length), fill=fill)
 
 
 def join_runs(b: Builder, runs: Value, dim: int, like: TensorType) -> Value:
@@ -140,7 +125,7 @@ def join_runs(b: Builder, runs: Value, dim: int, like: TensorType) -> Value:
     length = runs.type.shape[dim + 1]
     if like.extents[dim] == runs.type.extents[dim] * length:
         return views.window(b, views.regroup(b, runs, dim, 2, [like.extents[dim]]), like)
-    return fold(b, runs, like, _run_walks(like.rank, dim, length))
+    return FOLD(b, runs, like, _run_walks(like.rank, dim, length))
 
 
 def _run_walks(rank: int, dim: int, length: Int) -> list[Walk]:

@@ -18,7 +18,7 @@ class _View(Op):
     linear = ((0,),)
 
 
-class Window(_View):
+class _WindowView(_View):
     """`extents` elements along each axis, from `starts`, `steps` apart. With `block`, it is a
     unit's own block of a split tensor. With `local`, it is a tensor of the unit's own."""
 
@@ -33,12 +33,10 @@ class Window(_View):
             replace(operands[0], shape=attrs["shape"], extents=attrs["extents"], layout=layout),
         )
 
-    def evaluate(
-        self, node: Node, operands: Sequence[Array], number: Evaluate
-    ) -> tuple[Array, ...]:
+    def compute(self, node: Node, operands: Sequence[Array], number: Evaluate) -> Array:
         attrs = node.attrs
         index = window_index(operands[0], attrs["starts"], attrs["extents"], attrs["steps"], number)
-        return (operands[0][index],)
+        return operands[0][index]
 
     def indexing(self, node: Node) -> IndexingMaps:
         moves = enumerate(zip(node.attrs["starts"], node.attrs["steps"], strict=True))
@@ -71,13 +69,11 @@ class Permute(_View):
     def infer(self, operands: Sequence[TensorType], attrs: Attrs) -> tuple[TensorType, ...]:
         return (operands[0].taking(attrs["dims"]),)
 
-    def evaluate(
-        self, node: Node, operands: Sequence[Array], number: Evaluate
-    ) -> tuple[Array, ...]:
+    def compute(self, node: Node, operands: Sequence[Array], number: Evaluate) -> Array:
         kept = [dim for dim in node.attrs["dims"] if dim is not None]
         dropped = [dim for dim in range(operands[0].ndim) if dim not in kept]
         shape = [*map(number, node.result.type.extents)]
-        return (operands[0].transpose(kept + dropped).reshape(shape),)
+        return operands[0].transpose(kept + dropped).reshape(shape)
 
     def indexing(self, node: Node) -> IndexingMaps:
         kept = {dim: at for at, dim in enumerate(node.attrs["dims"]) if dim is not None}
@@ -102,10 +98,8 @@ class Reshape(_View):
         layout = operands[0].layout.moved(to.get)
         return (replace(operands[0], shape=shape, extents=attrs["extents"], layout=layout),)
 
-    def evaluate(
-        self, node: Node, operands: Sequence[Array], number: Evaluate
-    ) -> tuple[Array, ...]:
-        return (operands[0].reshape([*map(number, node.attrs["extents"])]),)
+    def compute(self, node: Node, operands: Sequence[Array], number: Evaluate) -> Array:
+        return operands[0].reshape([*map(number, node.attrs["extents"])])
 
     def indexing(self, node: Node) -> IndexingMaps:
         source, result, kept = node.operands[0].type, node.result.type, {}
@@ -126,30 +120,26 @@ class Expand(_View):
     def infer(self, operands: Sequence[TensorType], attrs: Attrs) -> tuple[TensorType, ...]:
         return (replace(operands[0], shape=attrs["shape"], extents=attrs["extents"]),)
 
-    def evaluate(
-        self, node: Node, operands: Sequence[Array], number: Evaluate
-    ) -> tuple[Array, ...]:
-        return (np.broadcast_to(operands[0], [*map(number, node.attrs["extents"])]),)
+    def compute(self, node: Node, operands: Sequence[Array], number: Evaluate) -> Array:
+        return np.broadcast_to(operands[0], [*map(number, node.attrs["extents"])])
 
 
-class Strided(_View):
+class _StridedView(_View):
     """Element `[i, j]` is element `i * strides[0] + j * strides[1]` of a vector that has it."""
 
     def infer(self, operands: Sequence[TensorType], attrs: Attrs) -> tuple[TensorType, ...]:
         return (TensorType.whole(operands[0].dtype, attrs["shape"]),)
 
-    def evaluate(
-        self, node: Node, operands: Sequence[Array], number: Evaluate
-    ) -> tuple[Array, ...]:
+    def compute(self, node: Node, operands: Sequence[Array], number: Evaluate) -> Array:
         shape, strides = ([*map(number, node.attrs[key])] for key in ("shape", "strides"))
-        return (operands[0][np.tensordot(strides, np.indices(shape), 1)],)
+        return operands[0][np.tensordot(strides, np.indices(shape), 1)]
 
 
-WINDOW = Window("window")
+WINDOW = _WindowView("window")
 PERMUTE = Permute("permute")
 RESHAPE = Reshape("reshape")
 EXPAND = Expand("expand")
-STRIDED = Strided("strided")
+STRIDED = _StridedView("strided")
 
 
 def window(

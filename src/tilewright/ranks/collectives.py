@@ -20,7 +20,7 @@ from tilewright.ir import DType
 from tilewright.lower import host
 from tilewright.lower.buffers import View
 from tilewright.ops import reduce
-from tilewright.ops.collectives import Collective, Kind
+from tilewright.ops.collectives import Collective, CollectiveKind
 from tilewright.ranks import tensors as memory
 from tilewright.ranks.group import Group, Message, Works
 from tilewright.ranks.tensors import Index
@@ -99,7 +99,7 @@ class Transfer:
         window: torch.Tensor,
     ) -> None:
         self.tags = {r: self.group.next_tag(r) for r in route.ranks if r != self.group.rank}
-        combine, is_all = collective.combine, collective.kind is Kind.ALL_REDUCE
+        combine, is_all = collective.combine, collective.kind is CollectiveKind.ALL_REDUCE
         is_native = self.is_batched and len(route.ranks) == self.group.size and is_all
         is_long = is_all and len(route.ranks) > 2
         if combine is None:

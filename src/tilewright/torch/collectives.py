@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import torch
 
 from tilewright import sym
-from tilewright.ir.work import Transfer
+from tilewright.ir.work import RingTraffic
 from tilewright.layout import MeshAxis
 from tilewright.torch.translate import arguments, example, tensors_in
 from tilewright.torch.types import SymSizes
@@ -60,16 +60,16 @@ def group_of(node: Any) -> RankGroup:
     return RankGroup(len(ranks), ranks[1] - ranks[0] if ranks[1:] else 1, group.rank())
 
 
-def transfer(node: Any, group: RankGroup, sizes: SymSizes) -> Transfer:
+def transfer(node: Any, group: RankGroup, sizes: SymSizes) -> RingTraffic:
     kind, axis = _kind(node), MeshAxis.of("rank", "gpu", group.size, group.stride)
     holders = [node] if kind == "all_gather_into_tensor" else node.all_input_nodes
     tensors = [x for holder in holders for x in tensors_in(example(holder))]
     whole = sum(sizes.size(x.numel()) * x.element_size() for x in tensors)
     if kind in _WHOLE:
-        return Transfer((axis,), 1, whole * (group.size > 1))
+        return RingTraffic((axis,), 1, whole * (group.size > 1))
     if rows := arguments(node).get("input_split_sizes"):
         rows = [sizes.size(example(n) if isinstance(n, torch.fx.Node) else n) for n in rows]
         row = sym.product(map(sizes.size, tensors[0].shape[1:])) * tensors[0].element_size()
-        return Transfer((axis,), 1, (sum(rows) - rows[group.rank]) * row)
+        return RingTraffic((axis,), 1, (sum(rows) - rows[group.rank]) * row)
     passes = _PASSES[kind]
-    return Transfer((axis,), passes, sym.ceildiv(whole * passes * (group.size - 1), group.size))
+    return RingTraffic((axis,), passes, sym.ceildiv(whole * passes * (group.size - 1), group.size))

@@ -22,7 +22,7 @@ from tilewright.backends.cpu.strips import StripKernel
 from tilewright.backends.cpu.sweep import streamable
 from tilewright.backends.cpu.transposes import transpose_kernel
 from tilewright.lower import host, kernels
-from tilewright.lower.kernels import Context, KernelTable
+from tilewright.lower.kernels import KernelTable, Nesting
 from tilewright.lower.nest import Nest
 from tilewright.schedule.decisions import Decisions
 from tilewright.sym import Int, Var
@@ -44,9 +44,9 @@ def form_kernels(
 ) -> host.HostProgram:
     """Packing a bound weight joins the work before the first call."""
     former = _Former(KernelTable(program, offsets=False), decisions, isa, threads)
-    preparation = former.statements(program.preparation, Context(0.0), None)
+    preparation = former.statements(program.preparation, Nesting(0.0), None)
     weights = Weights()
-    body = former.statements(program.body, Context(), weights)
+    body = former.statements(program.body, Nesting(), weights)
     for copy in weights.copies.values():
         compute = host.Compute(copy, None, "copy")
         preparation.append(
@@ -61,12 +61,12 @@ class _Former:
         self.table = table
 
     def statements(
-        self, body: Sequence[host.Statement], context: Context, weights: Weights | None
+        self, body: Sequence[host.Statement], context: Nesting, weights: Weights | None
     ) -> list[host.Statement]:
         launch = functools.partial(self.nest, weights=weights)
         return kernels.as_launches(body, context, self.table, launch)
 
-    def nest(self, compute: host.Compute, context: Context, weights: Weights | None) -> host.Launch:
+    def nest(self, compute: host.Compute, context: Nesting, weights: Weights | None) -> host.Launch:
         nest = compute.nest.without_kept_jumps().coalesced()
         product = find_product(nest, self.isa.lanes)
         form = subject = product or nest

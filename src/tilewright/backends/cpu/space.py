@@ -16,7 +16,7 @@ from tilewright.backends.cpu.choices import (
 from tilewright.backends.cpu.costs import NEVER_THREADED, transposed_loads
 from tilewright.backends.cpu.isa import Isa
 from tilewright.backends.cpu.matmul.product import Product, loads
-from tilewright.lower.kernels import Context
+from tilewright.lower.kernels import Nesting
 from tilewright.lower.nest import Nest
 from tilewright.schedule.decisions import Picker, ladder
 
@@ -31,7 +31,7 @@ def registers(isa: Isa) -> int:
 
 
 def pick_choices(
-    pick: Picker, kernel: Nest | Product, isa: Isa, threads: int, context: Context
+    pick: Picker, kernel: Nest | Product, isa: Isa, threads: int, context: Nesting
 ) -> Choices:
     choices: Choices
     if isinstance(kernel, Product):

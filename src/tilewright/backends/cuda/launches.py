@@ -36,7 +36,7 @@ from tilewright.errors import ArgumentError, Span
 from tilewright.ir import BRANCH, DType, Node, Region, TensorType
 from tilewright.lower import host, kernels
 from tilewright.lower.buffers import Buffer, Frame, View
-from tilewright.lower.kernels import Context, KernelTable, nest_launch
+from tilewright.lower.kernels import KernelTable, Nesting, nest_launch
 from tilewright.schedule.decisions import Decisions
 from tilewright.sym import Int, Var, VarKind
 
@@ -49,7 +49,7 @@ def form_kernels(
 ) -> host.HostProgram:
     """`choices` are the defaults of every kernel. `target` is the chip's name, for errors."""
     former = _Former(program, decisions, chip, choices, target)
-    body = former.statements(program.body, Context())
+    body = former.statements(program.body, Nesting())
     former.status.buffer.sizes.append(8 * (_VALUE_WORDS + 1 + len(former.on_device)))
     frame = Frame([*program.frame.slots, *former.slots])
     checks = tuple(former.status.checks.values())
@@ -112,7 +112,7 @@ class _Former:
             self.on_device
         )
 
-    def statements(self, body: Sequence[host.Statement], context: Context) -> list[host.Statement]:
+    def statements(self, body: Sequence[host.Statement], context: Nesting) -> list[host.Statement]:
         new: list[host.Statement] = []
         for on_device, group in itertools.groupby(body, self.stays_on_device):
             if on_device:
@@ -121,7 +121,7 @@ class _Former:
                 new += (made for statement in group for made in self.statement(statement, context))
         return new
 
-    def statement(self, statement: host.Statement, context: Context) -> list[host.Statement]:
+    def statement(self, statement: host.Statement, context: Nesting) -> list[host.Statement]:
         if isinstance(statement, host.Compute):
             return self.nest_kernel(statement, context)
         if isinstance(statement, host.Grid):
@@ -131,7 +131,7 @@ class _Former:
         inside = functools.partial(self.statements, context=context.inside(statement))
         return [host.with_blocks(statement, inside)]
 
-    def nest_kernel(self, compute: host.Compute, context: Context) -> list[host.Statement]:
+    def nest_kernel(self, compute: host.Compute, context: Nesting) -> list[host.Statement]:
         default = tiling_of(compute.nest, self.chip)
         kind = kernels.kind_of(default.nest, bool(default.product))
         pick = functools.partial(
@@ -158,7 +158,7 @@ class _Former:
         made = [nest_launch(compute, name, values, each, renaming) for each in definition.kernels]
         return self.launch(definition, made)
 
-    def grid_kernel(self, grid: host.Grid, context: Context) -> list[host.Statement]:
+    def grid_kernel(self, grid: host.Grid, context: Nesting) -> list[host.Statement]:
         span, choices = grid.loop.span, self.mesh_choices(grid, grid.loop, context)
         name = self.table.name(span, grid.loop.results[0].name or "mesh")
         definition, renaming = self.find(
@@ -168,7 +168,7 @@ class _Former:
             return self.statements(in_memory(grid, self.chip), context)
         return self.launch(definition, _mesh_launches(definition, name, span, renaming))
 
-    def loop_kernel(self, loop: host.For, context: Context) -> list[host.Statement]:
+    def loop_kernel(self, loop: host.For, context: Nesting) -> list[host.Statement]:
         choices = self.mesh_choices(loop, None, context)
         span = next((x.span for x in host.walk(loop.body) if isinstance(x, host.Compute)), None)
         name = self.table.name(span, "mesh")
@@ -184,7 +184,7 @@ class _Former:
             self.slots.append(renaming[slot])
         return self.launch(definition, _mesh_launches(definition, name, span, renaming))
 
-    def mesh_choices(self, work: host.Statement, loop: Node | None, context: Context) -> Choices:
+    def mesh_choices(self, work: host.Statement, loop: Node | None, context: Nesting) -> Choices:
         pick = functools.partial(space.pick_for_mesh, loop=loop, chip=self.chip, base=self.choices)
         return kernels.choose(
             self.decisions, "mesh", work, loop.span if loop else None, context, pick

@@ -12,7 +12,7 @@ from tilewright.ops import elementwise as ew
 from tilewright.ops import generate, join, views
 from tilewright.ops.matmul import matmul
 from tilewright.ops.reduce import reduce
-from tilewright.ops.unfold import Walk, unfold
+from tilewright.ops.unfold import UNFOLD, Walk
 from tilewright.sym import Int
 from tilewright.torch.rules.table import Context, overloads, rule
 from tilewright.torch.types import Unsupported
@@ -139,7 +139,7 @@ def _kernel_results(cx: Context, result: Value, log_total: Value) -> list[Value]
     kernels also give the state of their dropout, which nothing reads without one."""
     is_asked, padded = cx.arguments.get("compute_log_sumexp"), cx.types[1]
     if is_asked and padded.shape[:3] != log_total.type.shape:
-        log_total = unfold(cx.b, log_total, padded, [*map(Walk, range(3))], [0] * 3, math.inf)
+        log_total = UNFOLD(cx.b, log_total, padded, [*map(Walk, range(3))], [0] * 3, math.inf)
     results = [result] if is_asked is False else [result, log_total]
     return results + [generate.fill(cx.b, type, 0) for type in cx.types[len(results) :]]
 

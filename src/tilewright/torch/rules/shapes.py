@@ -11,7 +11,7 @@ from tilewright.ir import DType, TensorType, Value
 from tilewright.ops import elementwise as ew
 from tilewright.ops import generate, join, slicing, views
 from tilewright.ops.specs import is_index
-from tilewright.ops.unfold import Walk, unfold
+from tilewright.ops.unfold import UNFOLD, Walk
 from tilewright.sym import Int
 from tilewright.torch.addresses import locate
 from tilewright.torch.reinplace import put_back
@@ -115,7 +115,7 @@ def _unfold(cx: Context, x: Value, dim: int, size: Int, step: Int) -> Value:
         return cx.expand(x, cx.out.shape)
     dim = axis(x, dim)
     walks = [Walk(at, step if at == dim else 1) for at in range(x.type.rank)]
-    return unfold(cx.b, x, cx.out, [*walks, Walk(dim)])
+    return UNFOLD(cx.b, x, cx.out, [*walks, Walk(dim)])
 
 
 @rule("as_strided")
@@ -134,7 +134,7 @@ def _as_strided(
     distinct = [1 if stride == 0 else size for size, stride in zip(sizes, strides, strict=True)]
     walks = [Walk(0, sym.maximum(1, stride)) for stride in strides]
     like = TensorType.whole(x.type.dtype, distinct)
-    return cx.expand(unfold(cx.b, flat, like, walks, [start]), sizes)
+    return cx.expand(UNFOLD(cx.b, flat, like, walks, [start]), sizes)
 
 
 @rule("slice_scatter")
@@ -202,7 +202,7 @@ def _pad(cx: Context, x: Value, widths: Sequence[Int], value: float) -> Value:
     starts = [0] * (x.type.rank - len(widths) // 2) + [-width for width in widths[-2::-2]]
     dtype = x.type.dtype
     fill = float(value) if dtype.is_float else int(bool(value) if dtype is DType.bool else value)
-    return unfold(cx.b, x, cx.out, [*map(Walk, range(x.type.rank))], starts, fill)
+    return UNFOLD(cx.b, x, cx.out, [*map(Walk, range(x.type.rank))], starts, fill)
 
 
 def _filled(cx: Context, value: Any) -> Value:

@@ -10,7 +10,7 @@ from typing import Any
 from tilewright.ir import DType, TensorType, Value
 from tilewright.ops import conv, generate, views
 from tilewright.ops import elementwise as ew
-from tilewright.ops.unfold import Walk, unfold
+from tilewright.ops.unfold import UNFOLD, Walk
 from tilewright.torch.rules.table import Context, computed_in, rule
 from tilewright.torch.types import Unsupported
 
@@ -63,7 +63,7 @@ def _taps(cx: Context, x: Value, fill: float, *options: Any) -> list[Value]:
     walks = [*map(Walk, range(lead)), Walk(lead, stride[0]), Walk(lead + 1, stride[1])]
     starts = (range(-p, k * d - p, d) for k, p, d in zip(kernel, padding, dilation, strict=True))
     corners = itertools.product(*starts)
-    return [unfold(cx.b, x, like, walks, [*[0] * lead, *corner], fill) for corner in corners]
+    return [UNFOLD(cx.b, x, like, walks, [*[0] * lead, *corner], fill) for corner in corners]
 
 
 @rule("max_pool2d_with_indices")

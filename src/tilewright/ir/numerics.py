@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from tilewright.ir import DType
+from tilewright.ir.dtypes import DType
 from tilewright.lazy import Array, np
 
 LARGEST = {DType.fp8e4m3: 448.0, DType.f4e2m1: 6.0}
