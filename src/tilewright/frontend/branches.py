@@ -11,7 +11,7 @@ from tilewright.errors import ProgramError
 from tilewright.frontend import operators
 from tilewright.frontend.context import Context
 from tilewright.frontend.flow import written_into
-from tilewright.frontend.slots import Carry, Unbound, is_data, is_same
+from tilewright.frontend.slots import Carry, Key, Unbound, is_data, is_same, leaves_of, unpacked
 from tilewright.frontend.values import Condition, Known, Operators, Tracer, computed, lift, unwrap
 from tilewright.ir import BRANCH, Builder, Value, trees
 from tilewright.ir.builder import Scope
@@ -22,8 +22,6 @@ from tilewright.sym import Int
 
 Arm: TypeAlias = Callable[[dict[str, Any]], dict[str, Any]]
 """Traces one arm: from the variables that enter it to those that leave."""
-Key: TypeAlias = tuple[str, int]
-"""A variable, and a position among its leaves."""
 
 RESULT = ""
 """The variable that stands for the value of an expression or of a `return`."""
@@ -59,12 +57,7 @@ def branch(
 ) -> dict[str, Any]:
     """`entering` has the earlier values of the variables that the arms may assign."""
     b, memo, control = context.builder, context.memo.child(site), varying_axes([holds])
-    olds = {
-        (name, at): unwrap(leaf)
-        for name, tree in entering.items()
-        for at, leaf in enumerate(trees.leaves(tree))
-        if isinstance(leaf, Tracer)
-    }
+    olds = {key: unwrap(x) for key, x in leaves_of(entering).items() if isinstance(x, Tracer)}
     first = {key: Carry.of(old) for key, old in olds.items()}
     passed = {
         key: slot
@@ -110,14 +103,8 @@ def branch(
     if not slots and not any(region.nodes for region in regions):
         return leaving
     types = [type for slot in slots.values() for type in slot.types]
-    results = list(b.append(BRANCH, operands, {"condition": holds}, types, regions).results)
-    for (name, at), slot in slots.items():
-        own = [results.pop(0) for _ in slot.types]
-        own[0].name = name
-        leaves = trees.leaves(leaving[name])
-        leaves[at] = Tracer(slot.unpack(b, own))
-        leaving[name] = trees.rebuild(leaving[name], leaves)
-    return leaving
+    node = b.append(BRANCH, operands, {"condition": holds}, types, regions)
+    return unpacked(b, leaving, slots, node.results)
 
 
 def _trace(
@@ -130,17 +117,7 @@ def _trace(
     params = {key: Value(slot.types[0], key[0]) for key, slot in passed.items()}
     with b.region(control=control) as scope:
         scope.is_conditional = True
-        variables = {
-            name: trees.rebuild(
-                tree,
-                (
-                    Tracer(params[name, at]) if (name, at) in params else leaf
-                    for at, leaf in enumerate(trees.leaves(tree))
-                ),
-            )
-            for name, tree in entering.items()
-        }
-        return _Side(scope, params, arm(variables))
+        return _Side(scope, params, arm(unpacked(b, entering, passed, params.values())))
 
 
 def _merge(

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import typing
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -14,9 +13,9 @@ from tilewright.frontend.context import Context, TracingBuilder, current
 from tilewright.frontend.expressions import named
 from tilewright.frontend.inputs import Inferred
 from tilewright.frontend.instances import Instance
-from tilewright.frontend.locate import called_from, located
+from tilewright.frontend.locate import called_from, locating
 from tilewright.frontend.programs import Func, topologies_of
-from tilewright.frontend.source import ByIdentity
+from tilewright.frontend.source import ByIdentity, spelt_out
 from tilewright.frontend.statements import Executor, Returned
 from tilewright.frontend.tensor_types import fits, show, solve_dims
 from tilewright.frontend.values import Index, Known, TileIndex, Tracer, lift, unwrap
@@ -236,41 +235,25 @@ def run_body(
 ) -> tuple[Returned, list[TensorSpec | None]]:
     """What a function returns, checked against its annotation; and that annotation by leaf."""
     definition = function.definition
-    declared = _spelt_out(definition.return_type)
+    declared = spelt_out(definition.return_type)
     context.tracing.stack.append(function)
     try:
-        context.builder.span = definition.span(definition.tree)
+        span = context.builder.span = definition.span(definition.tree)
         if function.variants:
-            outcome = Returned(_dispatch(context, function, variables), definition.tree)
+            with locating(span):
+                value = variants.dispatch(
+                    context, function, lambda each: run_body(context, each, {**variables})[0].value
+                )
+            outcome = Returned(value, definition.tree)
         else:
             outcome = Executor(context, function, variables).run()
     finally:
         context.tracing.stack.pop()
     span = context.builder.span = definition.span(outcome.statement)
     specs: list[TensorSpec | None] = []
-    try:
+    with locating(span):
         value = _checked(function.name, outcome.value, declared, specs)
-    except Exception as error:
-        raise located(error, span)  # noqa: B904
     return outcome._replace(value=value), specs
-
-
-def _dispatch(context: Context, function: Func, variables: Mapping[str, Any]) -> Any:
-    span = function.definition.span(function.definition.tree)
-    try:
-        return variants.dispatch(
-            context, function, lambda variant: run_body(context, variant, dict(variables))[0].value
-        )
-    except Exception as error:
-        raise located(error, span)  # noqa: B904
-
-
-def _spelt_out(annotation: Any) -> Any:
-    """`tuple[A, B]` as `(A, B)`."""
-    items = typing.get_args(annotation) if typing.get_origin(annotation) is tuple else annotation
-    if isinstance(items, tuple | list):
-        return None if any(item is ... for item in items) else tuple(map(_spelt_out, items))
-    return annotation
 
 
 def _checked(name: str, value: Any, declared: Any, specs: list[TensorSpec | None]) -> Any:

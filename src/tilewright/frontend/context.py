@@ -11,12 +11,14 @@ from typing import Any
 
 from tilewright import sym
 from tilewright.errors import ProgramError
-from tilewright.frontend import limits, partials
+from tilewright.frontend import limits
 from tilewright.frontend.dims import DimVar, EntryDims
 from tilewright.ir import Builder, Node, Op, Param, TensorType, Value
 from tilewright.ir.builder import Scope
 from tilewright.layout import Block, MeshAxis
 from tilewright.layout.mesh import Axes
+from tilewright.ops.reshard import RESHARD
+from tilewright.ops.slicing import INSERT
 from tilewright.ops.specs import describe
 from tilewright.sym import Int, Var
 
@@ -43,8 +45,8 @@ class Tracing:
 
 
 class TracingBuilder(Builder):
-    """Finishes partial sums where an op needs that, and refuses a trace that grows too long or too
-    deep. `depth` is that of the function's call."""
+    """Finishes a partial sum before any op that is not linear in it, and refuses a trace that grows
+    too long or too deep. `depth` is that of the function's call."""
 
     def __init__(self, tracing: Tracing, depth: int = 0) -> None:
         super().__init__()
@@ -73,15 +75,20 @@ class TracingBuilder(Builder):
                 help="reshape the tensor so that the split factor is an axis of its own, or split "
                 "it into contiguous blocks with `N @ mesh.axis`",
             )
-        whole = partials.needs_whole(op, operands, attrs)
-        taken = [self.finished(x) if at in whole else x for at, x in enumerate(operands)]
+        partial = [at for at, x in enumerate(operands) if x.type.layout.partial]
+        # An insert's result has the type of its target, partial or not.
+        terms = (0,) if op is INSERT or not partial else op.linear_with(partial[0], attrs)
+        taken = [x if at in terms else self.finished(x) for at, x in enumerate(operands)]
         return super().emit_all(op, *taken, **attrs)
 
     def finished(self, x: Value) -> Value:
         """The value after the all-reduce of any partial sum, which its readers share."""
-        earlier = self._finished.get(x)
+        type, earlier = x.type, self._finished.get(x)
+        if not type.layout.partial:
+            return x
         if earlier is None or not any(scope is earlier[0] for scope in self.scopes):
-            self._finished[x] = self.scope, partials.finished(self, x)
+            kept = {"shape": type.shape, "splits": type.layout.splits, "storage": type.storage}
+            self._finished[x] = self.scope, self.emit(RESHARD, x, **kept)
         return self._finished[x][1]
 
     def resume(self, scope: Scope) -> AbstractContextManager[Scope]:  # type: ignore[override]

@@ -19,7 +19,7 @@ from tilewright.frontend.dims import EntryDims
 from tilewright.frontend.flow import after_last_trips
 from tilewright.frontend.imported import Imported
 from tilewright.frontend.inputs import Lengths
-from tilewright.frontend.locate import located, running_span
+from tilewright.frontend.locate import locating, running_span
 from tilewright.frontend.mesh import hardware_units
 from tilewright.frontend.programs import Func, Method, Program, topologies_of
 from tilewright.frontend.values import Tracer, unwrap
@@ -75,23 +75,19 @@ def _of_func(function: Func, given: Mapping[str, int], axes: Axes) -> tuple[Func
     tracing = Tracing(EntryDims(given), calls.call, axes)
     context = Context(tracing, b := TracingBuilder(tracing))
     specs = {name: _spec(function, name) for name in definition.signature.parameters}
-    with context.active():
-        b.span = span
-        try:
-            for name, spec in specs.items():
-                span = definition.span_of(name)
-                for size in spec.shape:  # so that dimensions are listed as the signature has them
+    b.span = span
+    with context.active(), locating(span):
+        for name, spec in specs.items():  # so that dimensions are listed as the signature has them
+            with locating(definition.span_of(name)):
+                for size in spec.shape:
                     context.resolve(size)
-            span = b.span
-            _declare_units(context, function)
-            values = [Value(unwrap(spec).type, name) for name, spec in specs.items()]
-            variables = {value.name: Tracer(value) for value in values}
-            outcome, declared = calls.run_body(context, function, variables)
-            span = b.span
-            params = list(zip(function.params, values, strict=True))
+        _declare_units(context, function)
+        values = [Value(unwrap(spec).type, name) for name, spec in specs.items()]
+        variables = {value.name: Tracer(value) for value in values}
+        outcome, declared = calls.run_body(context, function, variables)
+        params = list(zip(function.params, values, strict=True))
+        with locating(definition.span(outcome.statement)):
             return _finish(context, function, params, outcome.value, declared), tracing.dims
-        except Exception as error:
-            raise located(error, span)  # noqa: B904
 
 
 class _FollowingBuilder(TracingBuilder):
@@ -115,22 +111,19 @@ def _of_method(
     span = definition.span(definition.tree)
     tracing = Tracing(EntryDims(given), calls.call, axes, stack=[method])
     context = Context(tracing, b := _FollowingBuilder(tracing))
-    with context.active():
-        b.span = span
-        try:
-            _declare_units(context, method)
-            run = methods.run(method, lengths)
-            params = [
-                (Param(value.name, value in run.weights, definition.span_of(name)), value)
-                for name, tree in run.arguments.items()
-                for value in trees.leaves(tree)
-                if value is not None
-            ]
-            names = trees.map_leaves(lambda value: value and value.name, run.arguments)
-            declared = [None] * len(trees.leaves(run.returned))
-            return _finish(context, method, params, run.returned, declared, names), tracing.dims
-        except Exception as error:
-            raise located(error, span)  # noqa: B904
+    b.span = span
+    with context.active(), locating(span):
+        _declare_units(context, method)
+        run = methods.run(method, lengths)
+        params = [
+            (Param(value.name, value in run.weights, definition.span_of(name)), value)
+            for name, tree in run.arguments.items()
+            for value in trees.leaves(tree)
+            if value is not None
+        ]
+        names = trees.map_leaves(lambda value: value and value.name, run.arguments)
+        declared = [None] * len(trees.leaves(run.returned))
+        return _finish(context, method, params, run.returned, declared, names), tracing.dims
 
 
 def _declare_units(context: Context, function: Func) -> None:
@@ -191,12 +184,8 @@ def _interface(names: Mapping[str, Any], returned: Any) -> Interface | None:
     positions = itertools.count()
     results = trees.map_leaves(lambda leaf: None if leaf is None else next(positions), returned)
     items = results if type(results) in (tuple, list) else [results]
-    is_flat = all(type(item) is int for item in items)
-    return None if is_flat and all(map(_is_name, names.values())) else Interface(names, results)
-
-
-def _is_name(tree: object) -> bool:
-    return isinstance(tree, str)
+    is_flat = all(type(x) is int for x in items) and all(type(x) is str for x in names.values())
+    return None if is_flat else Interface(names, results)
 
 
 def _spec(function: Func, name: str) -> TensorSpec:
@@ -241,9 +230,6 @@ def _result(b: TracingBuilder, name: str, item: Any, spec: TensorSpec | None) ->
             size,
             help="a slice clips to its tensor: change the annotation, or the slice",
         )
-    same = wanted.extents == x.type.extents
-    return (
-        x
-        if same
-        else views.window(b, x, replace(x.type, shape=wanted.shape, extents=wanted.extents))
-    )
+    if wanted.extents == x.type.extents:
+        return x
+    return views.window(b, x, replace(x.type, shape=wanted.shape, extents=wanted.extents))

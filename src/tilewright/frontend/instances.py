@@ -5,9 +5,8 @@ from __future__ import annotations
 import functools
 from typing import Any
 
-from tilewright.errors import ProgramError, choose_from
+from tilewright.errors import ProgramError
 from tilewright.frontend.context import current
-from tilewright.frontend.locate import MissingAttribute
 from tilewright.frontend.programs import Func, Method, Module, ModuleList
 
 
@@ -32,13 +31,8 @@ class Instance:
             return module.declared[name].fget(self)
         elif name == "modules" and name not in module.declared:
             member = module.flat_children(self)
-        elif hasattr(module, name):
-            return getattr(module, name)
         else:
-            raise MissingAttribute(
-                f"module `{module.name}` has no member `{name}`",
-                help=choose_from(name, module.declared),
-            )
+            return getattr(module, name)
         vars(self)[name] = member
         return member
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import linecache
 import os
 import sys
 import sysconfig
 import traceback
+from collections.abc import Iterator
 from types import CodeType
 
 from tilewright.errors import ArgumentError, InternalError, ProgramError, Span, TilewrightError
@@ -72,6 +74,14 @@ def located(error: Exception, span: Span) -> Exception:
         result.span = inside[-1]
         result.notes += [called_from(span)] * (not span.text.lstrip().startswith("def "))
     return result
+
+
+@contextlib.contextmanager
+def locating(span: Span) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        raise located(error, span)  # noqa: B904
 
 
 def called_from(span: Span) -> str:

@@ -10,12 +10,11 @@ from typing import Any, TypeAlias
 from tilewright import sym
 from tilewright.errors import ProgramError
 from tilewright.frontend import limits
-from tilewright.frontend.branches import Key
 from tilewright.frontend.context import Context, TypeMemo
 from tilewright.frontend.flow import keeps_axis, written_into
 from tilewright.frontend.ranges import LoopRange
-from tilewright.frontend.slots import Carry, is_data, is_same
-from tilewright.frontend.values import Index, Tracer, unwrap
+from tilewright.frontend.slots import Carry, Key, is_data, is_same, leaves_of, unpacked
+from tilewright.frontend.values import Index, unwrap
 from tilewright.ir import LOOP, Builder, Value, trees, trip_count
 from tilewright.ir.builder import Scope
 from tilewright.layout import MeshAxis, varying_axes
@@ -81,12 +80,7 @@ class _Loop:
         self.b: Builder = context.builder
         self.var: Var = memo.slots.setdefault(over, _variable(name, over))
         self.control: frozenset[MeshAxis] = varying_axes([self.var])
-        self.initial = {
-            (name, at): unwrap(leaf)
-            for name, tree in carried.items()
-            for at, leaf in enumerate(trees.leaves(tree))
-            if is_data(leaf)
-        }
+        self.initial = {key: unwrap(x) for key, x in leaves_of(carried).items() if is_data(x)}
 
     def run(self, trip: Trip) -> dict[str, Any]:
         b = self.b
@@ -113,27 +107,11 @@ class _Loop:
         attrs = {"var": self.var, "start": over.start, "stop": over.stop, "step": over.step}
         types = [param.type for param in scope.params]
         node = b.append(LOOP, operands, attrs, types, [scope.close(results)])
-        outputs = iter(node.results)
-        return self._variables(
-            slots, {k: [next(outputs) for _ in s.types] for k, s in slots.items()}
-        )
+        return unpacked(b, self.carried, slots, node.results)
 
     def _recalled(self, key: Key, slot: Carry) -> Carry:
         slots: Carry = self.memo.slots.get((key, slot), slot)
         return slots if all(map(self.b.knows, slots.type.extents)) else slot
-
-    def _variables(
-        self, slots: Mapping[Key, Carry], values: Mapping[Key, list[Value]]
-    ) -> dict[str, Any]:
-        variables = {}
-        for name, tree in self.carried.items():
-            leaves = trees.leaves(tree)
-            for at in range(len(leaves)):
-                if (name, at) in slots:
-                    values[name, at][0].name = name
-                    leaves[at] = Tracer(slots[name, at].unpack(self.b, values[name, at]))
-            variables[name] = trees.rebuild(tree, leaves)
-        return variables
 
     def _pass(
         self, trip: Trip, slots: dict[Key, Carry]
@@ -147,7 +125,7 @@ class _Loop:
             index = self.over.window(self.var, len(b.scopes)) if self.over.is_tiled else None
             leaving = trip(
                 Index(self.over.index(self.var)) if index is None else index,
-                self._variables(slots, params),
+                unpacked(b, self.carried, slots, flat),
             )
             yields = self._yields(leaving)
         revised = {}

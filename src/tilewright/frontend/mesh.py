@@ -24,10 +24,6 @@ _LANES = 32
 """The threads of a warp, in a program that declares none."""
 
 
-def _listed(items: Any) -> tuple[Any, ...]:
-    return tuple(items) if isinstance(items, tuple | list) else (items,)
-
-
 def _arrangement(layout: Any) -> tuple[list[Any] | None, list[Any] | None, Any]:
     """The sizes, the strides and the first unit that a mesh's `layout` states."""
     layout, offset = layouts.as_layout(layout), 0
@@ -56,12 +52,13 @@ class Mesh(_OneAxis):
     def __init__(self, topologies: Any, layout: Any = None, names: Any = None) -> None:
         self._within = topologies._view if isinstance(topologies, OpenMesh) else None
         """A selection of units that it arranges anew."""
-        listed = self._within.stated_levels if self._within else _listed(topologies)
+        listed = self._within.stated_levels if self._within else specs.listed(topologies)
         self._levels = tuple(t.level if isinstance(t, Topology) else t for t in listed)
         self._units = {t.level: t.size for t in listed if isinstance(t, Topology)}
         self._sizes, self._strides, self._offset = _arrangement(layout)
         count = len(self._levels if self._sizes is None else self._sizes)
-        self._names = tuple(f"axis{i}" for i in range(count)) if names is None else _listed(names)
+        numbered = [f"axis{i}" for i in range(count)]
+        self._names = tuple(numbered if names is None else specs.listed(names))
         for level in self._levels:
             one_of(STATED_LEVELS, level, "level")
         in_order = tuple(level for level in STATED_LEVELS if level in self._levels)
@@ -111,8 +108,8 @@ class OpenMesh(_OneAxis):
         return Coordinate(axes[name])
 
     def __getitem__(self, index: Any) -> OpenMesh:
-        items, axes = _listed(index), self._view.axes
-        items = tuple(slice(i, i + 1) if isinstance(i, int) else i for i in items)
+        axes = self._view.axes
+        items = [slice(i, i + 1) if isinstance(i, int) else i for i in specs.listed(index)]
         if len(items) > len(axes) or not all(isinstance(item, slice) for item in items):
             raise ProgramError(
                 "a mesh takes at most one slice per axis", help="write `m[:120]` or `m[:, 2:4]`"

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import importlib
-import typing
 from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
@@ -13,6 +12,7 @@ from tilewright.frontend.dims import EntryDims
 from tilewright.frontend.inputs import SLICED, Inferred, LengthNeeded, Lengths, Path, Untyped
 from tilewright.frontend.instances import Instance
 from tilewright.frontend.programs import Method, Module, ModuleList
+from tilewright.frontend.source import spelt_out
 from tilewright.frontend.values import Tracer, unwrap
 from tilewright.ir import Function, Value, trees
 from tilewright.ops.specs import TensorSpec
@@ -134,14 +134,14 @@ def run(method: Method, lengths: Lengths) -> Run:
     weights: set[Value] = set()
 
     def made(path: Path, type: Any) -> Any:
-        type = _spelt_out(type)
+        type = spelt_out(type)
         if isinstance(type, TensorSpec):
             value = Value(unwrap(type).type, ".".join(map(str, path)))
             weights.update([value] * type.is_const)
             return Tracer(value)
         if isinstance(type, Mapping):
             return {key: made((*path, key), item) for key, item in type.items()}
-        if isinstance(type, tuple | list):
+        if isinstance(type, tuple):
             return tuple(made((*path, at), item) for at, item in enumerate(type))
         return Inferred(path, lengths) if type is ... else type
 
@@ -171,22 +171,13 @@ def _type_of(method: Method, name: str) -> Any:
         return method.inputs[name]
     definition = method.definition
     try:
-        annotation = _spelt_out(definition.annotation(name))
+        annotation = spelt_out(definition.annotation(name))
     except NameError:  # a name that only a type checker imports
         annotation = None
     if any(isinstance(leaf, TensorSpec) for leaf in trees.leaves(annotation)):
         return annotation
     param = definition.signature.parameters[name]
     return ... if param.default is param.empty else param.default
-
-
-def _spelt_out(type: Any) -> Any:
-    """`tuple[A, B]` as `(A, B)`. A sequence of no stated length is left to inference."""
-    if typing.get_origin(type) is None:
-        return type
-    items = typing.get_args(type)
-    is_fixed = typing.get_origin(type) is tuple and not any(item is ... for item in items)
-    return tuple(map(_spelt_out, items)) if is_fixed else ...
 
 
 def _parts(leaf: Any) -> Any:

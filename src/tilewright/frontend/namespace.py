@@ -82,15 +82,9 @@ def _with_windows(call: Callable[..., Any]) -> Callable[..., Any]:
     @functools.wraps(call)
     def windowed(*args: Any, **kwargs: Any) -> Any:
         current("`tf.insert_slice`")
-        return call(*unwrap_offsets(args), **unwrap_offsets(kwargs))
-
-    def unwrap_offsets(given: Any) -> Any:
-        if isinstance(given, dict):
-            return {
-                k: trees.map_leaves(unwrap_offset, v) if k == "offsets" else v
-                for k, v in given.items()
-            }
-        return (*given[:2], *trees.map_leaves(unwrap_offset, given[2:]))
+        if "offsets" in kwargs:
+            kwargs["offsets"] = trees.map_leaves(unwrap_offset, kwargs["offsets"])
+        return call(*args[:2], *trees.map_leaves(unwrap_offset, args[2:]), **kwargs)
 
     return windowed
 

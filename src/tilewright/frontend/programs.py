@@ -255,7 +255,7 @@ class Module:
                 return table[name]
         if name == "modules":
             return self.flat_children(self)
-        members = [member for t in (*tables, self.__dict__.get("children", ())) for member in t]
+        members = self.__dict__.get("declared", {}) | self.__dict__.get("children", {})
         raise MissingAttribute(
             f"module `{self.__dict__.get('name')}` has no member `{name}`",
             help=choose_from(name, members),

@@ -9,15 +9,15 @@ along, as one more scalar.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeAlias
 
 from tilewright import sym
 from tilewright.errors import ProgramError
 from tilewright.frontend.tensor_types import show
 from tilewright.frontend.values import Index, Tracer, lift
-from tilewright.ir import Builder, DType, Storage, TensorType, Value
+from tilewright.ir import Builder, DType, Storage, TensorType, Value, trees
 from tilewright.layout import Layout, MeshAxis, Split, varying_axes
 from tilewright.ops import blocks, shapes, views
 from tilewright.ops import elementwise as ew
@@ -26,6 +26,9 @@ from tilewright.ops.reshape import stretch
 from tilewright.ops.slicing import INSERT
 from tilewright.sym import Apply, Int
 
+Key: TypeAlias = tuple[str, int]
+"""A variable, and a position among its leaves."""
+
 
 @dataclass(frozen=True)
 class Unbound:
@@ -33,6 +36,22 @@ class Unbound:
 
     reason: str
     help: str
+
+
+def leaves_of(variables: Mapping[str, Any]) -> dict[Key, Any]:
+    return {(name, at): x for name, t in variables.items() for at, x in enumerate(trees.leaves(t))}
+
+
+def unpacked(
+    b: Builder, variables: Mapping[str, Any], slots: Mapping[Key, Carry], values: Iterable[Value]
+) -> dict[str, Any]:
+    """The variables, with the parameters or the results of a region in their slots."""
+    rest, leaves = iter(values), leaves_of(variables)
+    for key, slot in slots.items():
+        own = [next(rest) for _ in slot.types]
+        own[0].name = key[0]
+        leaves[key] = Tracer(slot.unpack(b, own))
+    return dict(trees.rebuild(dict(variables), leaves.values()))
 
 
 def is_data(value: object) -> bool:

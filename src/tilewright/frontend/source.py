@@ -11,9 +11,10 @@ import linecache
 import operator
 import re
 import sys
+import typing
 import warnings
 from collections import ChainMap
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from types import CodeType, FrameType, FunctionType
 from typing import Any
 
@@ -63,7 +64,7 @@ class Definition:
         for _ in range(2):  # a quoted annotation is quoted again under postponed evaluation
             if isinstance(value, str):
                 names = ChainMap(*self._enclosing, self.body_names())
-                value = _evaluate(value.strip(), {n: names[n] for n in _words(value, names)})
+                value = _evaluate(value.strip(), _only(names, re.findall(r"\w+", value)))
         return value
 
     def checked_annotation(self, name: str) -> Any:
@@ -123,6 +124,15 @@ class Definition:
 _BUILTINS = vars(builtins)
 
 
+def spelt_out(annotation: Any) -> Any:
+    """`tuple[A, B]` as `(A, B)`, and a sequence of no stated length as `...`."""
+    origin, items = typing.get_origin(annotation), typing.get_args(annotation)
+    if origin is None:
+        is_listed = isinstance(annotation, tuple | list)
+        return tuple(map(spelt_out, annotation)) if is_listed else annotation
+    return spelt_out(items) if origin is tuple and not any(x is ... for x in items) else ...
+
+
 def _evaluate(text: str, names: dict[str, Any]) -> Any:
     if "{" not in text and "|" not in text:
         return eval(text, names)
@@ -148,11 +158,7 @@ class _LayoutSugar(ast.NodeTransformer):
         return ast.Call(function, [ast.Constant(op), node.left, node.right], [])
 
 
-def _words(text: str, names: Mapping[str, Any]) -> list[str]:
-    return [word for word in re.findall(r"\w+", text) if word in names]
-
-
-def _only(names: Mapping[str, Any], wanted: set[str]) -> dict[str, Any]:
+def _only(names: Mapping[str, Any], wanted: Iterable[str]) -> dict[str, Any]:
     return {name: names[name] for name in wanted if name in names}
 
 
