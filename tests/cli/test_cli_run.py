@@ -175,3 +175,9 @@ def test_an_old_pytorch_is_never_given_a_file(torch, monkeypatch, version, is_sa
     for words in (("run", "-i", "x.pt"), ("check", "--expected", "y.pt", "--dim", "n=3")):
         status, _, err = tilewright(words[0], source, *words[1:])
         assert status == 1 and f"PyTorch {version} would" in err and "torch>=2.10" in err
+
+
+@pytest.mark.parametrize("option", ["--schedule default", "--threads 2", "--matmul-strategy pad"])
+def test_the_interpreter_refuses_options_of_generated_code(option):
+    status, _, err = run("-i", "x.npy,w.npy", "--interpret", *option.split())
+    assert status == 2 and f"takes no {option.split()[0]}" in err

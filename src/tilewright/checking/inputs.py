@@ -43,6 +43,9 @@ class Distribution(NamedTuple):
     index_share: float = 1.0
 
 
+_USUAL = Distribution()
+
+
 class _Uses(Dataflow[_Sources]):
     """Follows each parameter to the products that sum over it and the axes that it indexes."""
 
@@ -102,14 +105,14 @@ class Inputs:
         self._uses = _Uses(function)
         self.drawn = [p for p in self._parameters if p.name not in given]
 
-    def draw(self, dist: Distribution) -> Arguments:
+    def draw(self, dist: Distribution = _USUAL) -> Arguments:
         return {
             p.name: self._given[p.name] if p.name in self._given else self._array(p, dist)
             for p in self._parameters
         }
 
     def in_range(
-        self, run: Callable[[Arguments], list[Array]], dist: Distribution
+        self, run: Callable[[Arguments], list[Array]], dist: Distribution = _USUAL
     ) -> tuple[Arguments, list[Array]]:
         """Arguments and their results. Indices shrink until the program accepts them."""
         if any(p.type.dtype.is_integer for p in self.drawn):

@@ -9,7 +9,7 @@ from typing import Any
 
 from tilewright import frontend
 from tilewright.cli import options, pictures
-from tilewright.cli.common import UsageError, add_source, check_output, write_output
+from tilewright.cli.common import UsageError, add_source, write_output
 from tilewright.errors import ArgumentError, Span, render
 
 HELP = "report a program's FLOPs, memory, roofline and predicted time, without running it"
@@ -62,13 +62,6 @@ def run(args: argparse.Namespace) -> int:
     targets = [target_of(name) for name in names]
     program, sweep, inputs, arrays = options.load_with_weights(args)
     inputs += map(Path, names)
-    if args.path != "-":
-        check_output(args.path, protect=inputs)
-    if args.path.lower().endswith(".py") or ".py:" in args.path:
-        raise UsageError(
-            f"`{args.path}` names a program, where the report's path goes",
-            help="analyze one program at a time, and give the report another suffix",
-        )
     pictures.check_paths(args, inputs)
     chosen = options.as_keywords(args) | {"devices": args.devices}
     if args.weights:

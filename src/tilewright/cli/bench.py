@@ -50,8 +50,7 @@ def run(args: argparse.Namespace) -> int:
     backend = options.backend(args)
     target = backends.target_of("cuda" if backend.target.is_gpu else "cpu")
     invocation = Invocation(args)
-    if args.json not in (None, "-"):
-        common.check_output(args.json, protect=invocation.files)
+    common.check_outputs(args, "json", protect=invocation.files)
     runs = []
     for dims in invocation.combinations:
         runs.append(_measure(args, invocation, dims, backend, target))
@@ -71,7 +70,7 @@ def _measure(
     backend: Backend,
     target: Target,
 ) -> dict[str, Any]:
-    from tilewright.checking.inputs import Distribution, Inputs
+    from tilewright.checking.inputs import Inputs
     from tilewright.driver.analyze import analyze
 
     function, sizes = invocation.trace(dims)
@@ -86,9 +85,7 @@ def _measure(
         compile_seconds += time.perf_counter() - start
         return options.as_list(compiled(*inputs))
 
-    arguments, results = Inputs(function, invocation.arrays, args.seed).in_range(
-        first_call, Distribution()
-    )
+    arguments, results = Inputs(function, invocation.arrays, args.seed).in_range(first_call)
     keyword = "out_" if any(p.name == "out" and not p.is_const for p in function.params) else "out"
     fresh = [at for at, result in enumerate(results) if not any(result is x for x in inputs)]
 

@@ -84,8 +84,7 @@ def run(args: argparse.Namespace) -> int:
             )
     expected, expected_files = _read_expected(args.expected, entry)
     protect = [*invocation.files, *expected_files]
-    if args.json not in (None, "-"):
-        common.check_output(args.json, protect=protect)
+    common.check_outputs(args, "json", protect=protect)
 
     runs: list[dict[str, Any]] = []
     for dims in invocation.combinations:

@@ -89,10 +89,8 @@ def _check_separators(name: str, items: Sequence[str]) -> None:
 
 def each_dims(args: argparse.Namespace) -> list[dict[str, int]]:
     """Every combination of the sizes given."""
-    combinations: list[dict[str, int]] = [{}]
-    for name, sizes in parse_dims(args).items():
-        combinations = [{**dims, name: size} for dims in combinations for size in sizes]
-    return combinations
+    dims = parse_dims(args)
+    return [dict(zip(dims, sizes, strict=True)) for sizes in itertools.product(*dims.values())]
 
 
 def require_one_size(args: argparse.Namespace, command: str, help: str) -> None:
@@ -139,6 +137,21 @@ def check_output(path: str | Path, *, protect: Iterable[Path]) -> None:
             f"cannot write {path}: there is no directory {path.parent}",
             help="create the directory, or choose another path",
         )
+
+
+def check_outputs(args: argparse.Namespace, *options: str, protect: Sequence[Path]) -> None:
+    """Checks the paths that these options give, and that no two are one or the database."""
+    taken = {os.path.realpath(args.db): "--db"} if "db" in args else {}
+    for option in options:
+        if (path := getattr(args, option)) is None:
+            continue
+        name = "the report" if option == "path" else f"--{option}"
+        if (other := taken.setdefault(os.path.realpath(path), name)) != name:
+            raise UsageError(
+                f"{other} and {name} would both write {path}", help="give each its own path"
+            )
+        if path != "-":
+            check_output(path, protect=protect)
 
 
 @contextlib.contextmanager

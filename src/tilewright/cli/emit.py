@@ -125,15 +125,10 @@ def _format(args: argparse.Namespace, backend: Backend) -> str:
     shows_ir = args.after or args.passes
     if args.format and shows_ir:
         raise UsageError("--format is for the code, not the IR", help="leave out one or the other")
-    if args.steps and (args.format or shows_ir or args.dispatches):
-        raise UsageError("--steps is a listing of its own", help="leave out one or the other")
-    if args.dispatches:
-        if args.format or shows_ir:
-            raise UsageError(
-                "--dispatches is a listing of its own", help="leave out one or the other"
-            )
-        return "source"
-    format = "source" if shows_ir else _asked_format(args) or "source"
+    if sum(map(bool, (args.format or shows_ir, args.steps, args.dispatches))) > 1:
+        option = "--steps" if args.steps else "--dispatches"
+        raise UsageError(f"{option} is a listing of its own", help="leave out one or the other")
+    format = "source" if shows_ir or args.dispatches else _asked_format(args) or "source"
     if format not in ("source", "schedule", *backend.formats):
         raise UsageError(
             f"the format `{format}` is for a GPU", help="add one, as in --target nvidia.a100_sxm"

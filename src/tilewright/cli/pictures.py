@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 import argparse
-import os
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from tilewright.cli.common import UsageError, check_output, write_output
+from tilewright.cli.common import UsageError, check_outputs, write_output
 
 _OPTIONS = {
     "html": "also write one self-contained page: roofline, timeline, memory and source",
@@ -27,19 +26,16 @@ def wanted(args: argparse.Namespace) -> dict[str, str]:
 
 
 def check_paths(args: argparse.Namespace, protect: Sequence[Path]) -> None:
-    taken = {os.path.realpath(args.path): "the report"}
+    """Those of the pictures, and the report's."""
     for name, path in wanted(args).items():
         if path in ("", "-"):
             raise UsageError(f"--{name} needs a file", help=f"write --{name} PATH")
-        check_output(path, protect=protect)
+    check_outputs(args, "path", *_OPTIONS, protect=protect)
+    for path in (args.path, *wanted(args).values()):
         if path.lower().endswith(".py") or ".py:" in path:
             raise UsageError(
-                f"`{path}` names a program, where the path of --{name} goes",
-                help="give it another suffix",
-            )
-        if (other := taken.setdefault(os.path.realpath(path), f"--{name}")) != f"--{name}":
-            raise UsageError(
-                f"{other} and --{name} would both write {path}", help="give each its own path"
+                f"`{path}` names a program, where the path of an output goes",
+                help="analyze one program at a time, and give the output another suffix",
             )
 
 

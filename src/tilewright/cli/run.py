@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import os
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +14,8 @@ if TYPE_CHECKING:
     from tilewright.lazy import Array
 
 HELP = "run a program on .npy, .npz or safetensors files"
+
+_FOR_CODE = ("target", "simulate", "devices", "schedule", "threads", "isa", "matmul_strategy")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -33,17 +34,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     common.require_one_size(args, "run", "run it once for each size")
-    if args.output and args.json and os.path.realpath(args.output) == os.path.realpath(args.json):
-        raise UsageError("--output and --json name the same file", help="give each its own")
-    if args.interpret and args.devices:
-        raise UsageError("--interpret runs in one process", help="leave out --devices")
-    if args.interpret and (args.simulate or args.target not in (None, "cpu")):
+    given = [name for name in _FOR_CODE if getattr(args, name) not in (None, False, "cpu")]
+    if args.interpret and given:
         raise UsageError(
-            "--interpret runs no generated code, so it takes no GPU target and no --simulate",
+            f"--interpret runs no generated code, so it takes no --{given[0].replace('_', '-')}",
             help="leave out one or the other",
         )
 
-    from tilewright.checking.inputs import Distribution, Inputs
+    from tilewright.checking.inputs import Inputs
     from tilewright.cli import tensor_files
     from tilewright.cli.invocation import Invocation
     from tilewright.driver.compile import interpret
@@ -53,16 +51,11 @@ def run(args: argparse.Namespace) -> int:
     if args.output:  # its suffix, before any file is read
         tensor_files.check_format(args.output, 1)
     invocation = Invocation(args, random_by_default=False)
-    program, protect, count = (
-        invocation.program,
-        invocation.files,
-        len(invocation.entry.body.results),
-    )
+    program, protect = invocation.program, invocation.files
+    count = len(invocation.entry.body.results)
     if args.output:
         tensor_files.check_format(args.output, count)
-    for path in (args.output, args.json):
-        if path not in (None, "-"):
-            common.check_output(path, protect=protect)
+    common.check_outputs(args, "output", "json", protect=protect)
     function, sizes = invocation.trace(*invocation.combinations)
     counted: dict[str, Any] = {}
 
@@ -78,7 +71,7 @@ def run(args: argparse.Namespace) -> int:
         counted.update(options.counted(compiled))
         return results
 
-    _, results = Inputs(function, invocation.arrays, args.seed).in_range(execute, Distribution())
+    _, results = Inputs(function, invocation.arrays, args.seed).in_range(execute)
     named = {f"output_{at}" if count > 1 else "output": x for at, x in enumerate(results)}
     if args.output:
         tensor_files.write(args.output, named, protect=protect)

@@ -60,7 +60,7 @@ def run(args: argparse.Namespace) -> int:
     from tilewright.tuning.database import Database
     from tilewright.tuning.location import default_path
 
-    database = Path(args.db).expanduser() if args.db else default_path()
+    database = args.db = Path(args.db).expanduser() if args.db else default_path()
     protect = [database, *map(Path, args.merge)]
     if args.source:
         from tilewright.cli.invocation import Invocation
@@ -68,7 +68,7 @@ def run(args: argparse.Namespace) -> int:
         options.backend(args, runs=False)
         invocation = Invocation(args)
         protect += invocation.files
-    _check_outputs(args, database, protect)
+    common.check_outputs(args, "output", "plot", "json", "export", protect=protect)
     if entries := [entry for path in args.merge for entry in exchange.read(Path(path))]:
         with Database(database) as into:
             exchange.merge(into, entries)
@@ -91,26 +91,16 @@ def _check_usage(args: argparse.Namespace, sizes: int) -> None:
         )
 
 
-def _check_outputs(args: argparse.Namespace, database: Path, protect: Sequence[Path]) -> None:
-    """Before any time is spent."""
-    named = [path for path in (args.output, args.plot, args.json, args.export) if path]
-    places = [Path(path).resolve() for path in (*named, database)]
-    if len(set(places)) < len(places):
-        raise UsageError("two outputs, or one and the database, are the same", help="rename one")
-    for path in (path for path in named if path != "-"):
-        common.check_output(path, protect=protect)
-
-
 def _tune(
     args: argparse.Namespace, invocation: Invocation, dims: dict[str, int], database: Path
 ) -> tuple[dict[str, int], Tuned]:
-    from tilewright.checking.inputs import Distribution, Inputs
+    from tilewright.checking.inputs import Inputs
     from tilewright.report import tuning
     from tilewright.tuning.tune import tune
 
     function, sizes = invocation.trace(dims)
     names = [param.name for param in function.params if param.is_const]
-    drawn = Inputs(function, invocation.arrays, args.seed).draw(Distribution()) if names else {}
+    drawn = Inputs(function, invocation.arrays, args.seed).draw() if names else {}
     with tuning.Bar(sys.stderr) as bar:
         try:
             tuned = tune(
