@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from tilewright import sym
 from tilewright.analysis.nest import ControlNest, coordinates, number
-from tilewright.analysis.overlap import Box, are_disjoint
+from tilewright.analysis.overlap import SweptBox, are_disjoint
 from tilewright.analysis.sites import OpSite, SiteBody
 from tilewright.ir import BRANCH, CALL, LOOP, Storage, TensorType, Value
 from tilewright.ir.work import Precision
@@ -48,7 +48,7 @@ class _Window(NamedTuple):
     follows: frozenset[Var]
     wanders: bool
     """Data decides where it lies, so no two trips are known to read the same part."""
-    box: Box = Box()
+    box: SweptBox = SweptBox()
     """All that it reads lies in here."""
     exact: bool = True
     is_whole: bool = False
@@ -168,7 +168,7 @@ def _through_view(site: OpSite, reads: _Reads) -> _Reads:
     follows = node.variables.union(*(window.follows for window in windows))
     wanders = any(w.wanders for w in windows) or not follows.isdisjoint(nest.unknown(follows))
     key = (node.op, tuple(node.attrs.items()), frozenset(reads.windows))
-    box = Box.of(node)
+    box = SweptBox.of(node)
     is_whole = not box.starts and any(window.is_whole for window in windows)
     exact = not wanders and _add_exactly(windows)
     return reads.with_windows({key: _Window(bits, follows, wanders, box, exact, is_whole)})
@@ -196,13 +196,11 @@ def _over_loop(window: _Window, nest: ControlNest) -> _Window:
 
 def _if(windows: dict[Hashable, _Window], holds: Int) -> dict[Hashable, _Window]:
     """A condition takes away only from the windows that move with it."""
-    return {
-        (key, holds) if moves else key: window._replace(bits=window.bits * holds)
-        if moves
-        else window
-        for key, window in windows.items()
-        for moves in [sym.free_vars((holds,)) <= window.follows]
-    }
+    moving = {key for key, window in windows.items() if sym.free_vars((holds,)) <= window.follows}
+    return dict(
+        ((key, holds), w._replace(bits=w.bits * holds)) if key in moving else (key, w)
+        for key, w in windows.items()
+    )
 
 
 def _settle(value: Value, reads: _Reads, body: SiteBody) -> BufferReads:

@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from tilewright import sym
 from tilewright.ir import Node, TensorType
+from tilewright.ir.graph import reachable
 from tilewright.layout import LEVELS, MeshAxis, MeshView, varying_axes
 from tilewright.sym import Int, Var, VarKind
 from tilewright.sym.relax import bound_above, bound_below
@@ -101,13 +102,7 @@ def _relaxed(value: Int, unknown: frozenset[Var]) -> Int:
 
 
 def _with_bounds(variables: Iterable[Var]) -> frozenset[Var]:
-    found: set[Var] = set()
-    pending = list(variables)
-    while pending:
-        if (var := pending.pop()) not in found:
-            found.add(var)
-            pending.extend(sym.free_vars((var.lo, var.hi)))
-    return frozenset(found)
+    return frozenset(reachable(variables, lambda var: sym.free_vars((var.lo, var.hi))))
 
 
 def coordinates(axes: Iterable[MeshAxis]) -> tuple[Range, ...]:

@@ -17,7 +17,7 @@ from tilewright.sym.sums import Range
 _MOST_PAIRED = 32
 
 
-class Box(NamedTuple):
+class SweptBox(NamedTuple):
     """Along each axis, the first index of a window and how many it spans at most."""
 
     starts: tuple[Int, ...] = ()
@@ -26,7 +26,7 @@ class Box(NamedTuple):
     """The loops that it moves with."""
 
     @staticmethod
-    def of(view: Node) -> Box:
+    def of(view: Node) -> SweptBox:
         """What a view shows of its operand. A box with no axes is all of it."""
         if view.op is STRIDED:
             dims = [
@@ -34,9 +34,9 @@ class Box(NamedTuple):
                 for extent in view.result.type.extents
             ]
             moves = (dim.var * step for dim, step in zip(dims, view.attrs["strides"], strict=True))
-            return Box((sum(moves, view.attrs["offset"]),), (1,), tuple(dims))
+            return SweptBox((sum(moves, view.attrs["offset"]),), (1,), tuple(dims))
         if view.op is not WINDOW:
-            return Box()
+            return SweptBox()
         starts, spans = [], []
         for start, extent, step in zip(
             *(view.attrs[key] for key in ("starts", "extents", "steps")), strict=True
@@ -44,13 +44,13 @@ class Box(NamedTuple):
             reach = max(0, sym.upper_bound(extent) - 1) * step
             starts.append(start + min(0, reach))
             spans.append(abs(reach) + 1)
-        return Box(tuple(starts), tuple(spans))
+        return SweptBox(tuple(starts), tuple(spans))
 
-    def swept(self, loops: Sequence[Range]) -> Box:
+    def swept(self, loops: Sequence[Range]) -> SweptBox:
         return self._replace(sweeps=(*self.sweeps, *loops))
 
 
-def are_disjoint(boxes: Sequence[Box]) -> bool:
+def are_disjoint(boxes: Sequence[SweptBox]) -> bool:
     if not all(map(_never_returns, boxes)):
         return False
     if len(boxes) < 2:
@@ -69,14 +69,14 @@ def are_disjoint(boxes: Sequence[Box]) -> bool:
     )
 
 
-def _hull(box: Box) -> list[tuple[int, int]]:
+def _hull(box: SweptBox) -> list[tuple[int, int]]:
     return [
         (sym.lower_bound(start), sym.upper_bound(start) + span)
         for start, span in zip(box.starts, box.spans, strict=True)
     ]
 
 
-def _never_returns(box: Box) -> bool:
+def _never_returns(box: SweptBox) -> bool:
     """Whether each loop steps, along some axis, past all that the finer loops cover."""
     loops = [loop for loop in box.sweeps if sym.upper_bound(loop.trips) > 1]
     indices = {loop.var for loop in loops}

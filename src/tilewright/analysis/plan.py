@@ -44,8 +44,6 @@ class PlanStep:
     start: float = 0.0
     share: float = 0.0
     """The part of its region's time for which it is on the critical path."""
-    critical_ns: float = 0.0
-    """That time, summed over the whole program."""
 
     @property
     def end(self) -> float:

@@ -154,11 +154,10 @@ def _operands(sites: list[OpSite]) -> list[Record]:
 
 
 def _total(sites: list[OpSite]) -> Cost:
-    cost: Cost = {}
+    tally = Tally()
     for site in sites:
-        for key, amount in site.price.cost.items():
-            cost[key] = cost.get(key, 0) + amount * site.body.frame.repeats
-    return cost
+        tally.add(site.price.cost, site.body.mesh, site.body.frame.repeats)
+    return tally.total()
 
 
 def lines(figures: Figures) -> list[Record]:

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
-import gc
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from tilewright.analysis import document, records
@@ -13,19 +11,8 @@ from tilewright.analysis.figures import DeviceFigures, Figures
 from tilewright.analysis.units import QUALIFIERS, show_bytes, show_time
 from tilewright.errors import ArgumentError, choose_from, render
 from tilewright.ir import Function
+from tilewright.sym.memo import BUILDING
 from tilewright.target import Target
-
-
-@contextlib.contextmanager
-def collector_paused() -> Iterator[None]:
-    """An analysis keeps nearly all that it makes, so each collection would only walk it again."""
-    was_on = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_on:
-            gc.enable()
 
 
 class Analysis:
@@ -52,11 +39,11 @@ class Analysis:
         self.stage = stage
 
     @property
-    @collector_paused()
+    @BUILDING
     def totals(self) -> dict[str, Any]:
         return document.totals(self._figures)
 
-    @collector_paused()
+    @BUILDING
     def to_dict(
         self,
         sections: Collection[str] = document.SECTIONS,

@@ -73,11 +73,11 @@ class Timeline:
         """The time on the critical path that each site takes itself, apart from what it holds."""
         for plan in reversed(self.plans.values()):
             for step in plan.steps:
-                step.critical_ns = own = plan.critical_ns * step.share
+                critical = own = plan.critical_ns * step.share
                 for part in step.parts:
-                    part.plan.critical_ns += step.critical_ns * part.ns / step.ns
-                    own -= step.critical_ns * part.ns / step.ns
-                if own > 1e-9 * step.critical_ns:
+                    part.plan.critical_ns += critical * part.ns / step.ns
+                    own -= critical * part.ns / step.ns
+                if own > 1e-9 * critical:
                     self.own_ns[step.site] = own
 
     def _plan(self, body: SiteBody) -> Plan:
@@ -140,9 +140,8 @@ class Timeline:
             ns = max(ns, link) if site.work.transfer else ns + link  # it sends as it reads
             self.timings[kernel] = timing = Timing(max(self.launch_ns + ns, floor), blocks)
             only_sends = site.work.transfer or set(kernel.cost) == {Key("sent", "gpu")}
-            return PlanStep(
-                "kernel", site, timing.ns, {"link" if only_sends else "compute": timing.ns}
-            )
+            lane = "link" if only_sends else "compute"
+            return PlanStep("kernel", site, timing.ns, {lane: timing.ns})
         occupancy = gpu.occupancy(kernel.resources, target)
         self._gmem_rates[site] = self._gmem_rate(kernel, kernel.blocks / occupancy.waves)
         plan = self._plan(site.inner[0])

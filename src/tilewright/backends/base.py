@@ -17,7 +17,7 @@ from tilewright.lower.kernels import form_kernels
 from tilewright.schedule.decisions import Decisions, Site
 from tilewright.schedule.distribute import distribute
 from tilewright.schedule.expand import expand
-from tilewright.schedule.fuse import fuse
+from tilewright.schedule.fuse import Fusions, fuse
 from tilewright.schedule.inline import inline
 from tilewright.schedule.overwrite import drop_overwritten
 from tilewright.schedule.packing import fold_packing
@@ -148,7 +148,7 @@ class Backend(abc.ABC):
         return (
             *map(Pass.of, (inline, distribute)),
             *self.to_primitives(),
-            Pass.of(fuse),
+            Pass.of(fuse, Fusions()),
             Pass.of(bufferize, options.bound, options.donated),
             Pass.of(form_kernels),
         )

@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Any
 from tilewright import backends, frontend
 from tilewright.analysis import Analysis
 from tilewright.analysis.figures import DeviceFigures
-from tilewright.analysis.result import collector_paused
 from tilewright.errors import ArgumentError, ProgramError, Span, one_of
 from tilewright.ir import Function
+from tilewright.sym.memo import BUILDING
 from tilewright.target import Target
 
 if TYPE_CHECKING:
@@ -30,7 +30,7 @@ def _declared(name: str | None, span: Span | None) -> Target:
         raise
 
 
-@collector_paused()
+@BUILDING
 def analyze(
     program: Any,
     dims: Mapping[str, int] | None = None,

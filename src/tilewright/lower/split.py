@@ -117,7 +117,7 @@ def _as_scheduled(
 
     def define(pick: Picker) -> int:
         why = f"the parts must divide {nest.extents[axis]}, and be long"
-        return pick.number("parts", default(nest), legal, ladder(1, 32), why)
+        return pick.option("parts", default(nest), legal, ladder(1, 32), why)
 
     title = f"the reduction of {show_extents(nest)}"
     if (parts := decisions.decide("split", site_identity(nest), title, define)) == 1:

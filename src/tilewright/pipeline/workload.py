@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-import gc
-import threading
 import warnings
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -20,30 +18,7 @@ from tilewright.pipeline.cache import cached
 from tilewright.runtime import arrays, signature
 from tilewright.schedule.decisions import Answer, Decisions, Picker, Replay, Site
 from tilewright.schedule.trace import Trace
-from tilewright.sym.memo import clear_memos
-
-_OBJECTS_PER_COLLECTION = 100_000
-
-
-class _Building:
-    """A lock, since symbolic integers are interned in one table that two threads must not extend at
-    once. It also spaces out garbage collections, which would take a third of a large build."""
-
-    def __init__(self) -> None:
-        self._lock = threading.RLock()
-        self._thresholds: list[int] = []
-
-    def __enter__(self) -> None:
-        self._lock.acquire()
-        self._thresholds.append(usual := gc.get_threshold()[0])
-        gc.set_threshold(usual and max(usual, _OBJECTS_PER_COLLECTION))
-
-    def __exit__(self, *_: object) -> None:
-        gc.set_threshold(self._thresholds.pop())
-        self._lock.release()
-
-
-BUILDING = _Building()
+from tilewright.sym.memo import BUILDING, clear_memos
 
 
 class Traced(NamedTuple):
@@ -179,7 +154,7 @@ class Workload:
 
         def define(pick: Picker) -> dict[str, int]:
             why = "the program does not list it"
-            return {name: pick.number(name, own[0], own, why=why) for name, own in declared}
+            return {name: pick.option(name, own[0], own, why=why) for name, own in declared}
 
         values = decisions.decide("program", None, "what the program declares", define)
         if all(values[name] == own[0] for name, own in declared):

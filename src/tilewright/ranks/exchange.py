@@ -15,11 +15,11 @@ from tilewright.lower import host
 from tilewright.lower.buffers import Buffer
 from tilewright.ops import reduce
 from tilewright.ops.elementwise import as_dtype
-from tilewright.pipeline.workload import BUILDING
 from tilewright.ranks import tensors as memory
 from tilewright.ranks.collectives import Route, Transfer, route
 from tilewright.ranks.group import Group
 from tilewright.sym import Var, VarKind
+from tilewright.sym.memo import BUILDING
 
 _MOST_REMEMBERED = 4096
 

@@ -16,7 +16,7 @@ from tilewright.distributed.program import partitioned
 from tilewright.distributed.shards import Sharding, declared
 from tilewright.ir import Function
 from tilewright.layout import MeshAxis
-from tilewright.pipeline.workload import BUILDING, Workload
+from tilewright.pipeline.workload import Workload
 from tilewright.ranks import dtensors, tensors
 from tilewright.ranks.arguments import Argument, read
 from tilewright.ranks.exchange import Rank
@@ -24,6 +24,7 @@ from tilewright.runtime import signature
 from tilewright.schedule.inline import inline
 from tilewright.schedule.strategy import apply_strategy
 from tilewright.schedule.trace import Trace
+from tilewright.sym.memo import BUILDING
 
 
 @dataclass

@@ -94,11 +94,9 @@ def _alike(kernels: Sequence[Record]) -> tuple[list[Record], list[int]]:
 def _advice(items: Sequence[Record]) -> list[Record]:
     """What is said of several lines of a file, once."""
     groups: dict[str, Record] = {}
-    for item in items:
-        own = item | {"span": None}
-        groups.setdefault(repr(own | {"line": None}), own | {"lines": []})["lines"].append(
-            item["line"]
-        )
+    for item in (item | {"span": None} for item in items):
+        group = groups.setdefault(repr(item | {"line": None}), item | {"lines": []})
+        group["lines"].append(item["line"])
     return [*groups.values()]
 
 

@@ -10,14 +10,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Hashable, Iterable, Sequence
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, TypeAlias, TypeVar, cast
 
 from tilewright.errors import ArgumentError, Span, choose_from
 from tilewright.schedule.trace import Option, Step, Trace
 
 AUTO = "auto"
 _T = TypeVar("_T")
+_V = TypeVar("_V", bound=Option)
 
 
 class Question(NamedTuple):
@@ -66,14 +67,14 @@ class Picker:
     def option(
         self,
         name: str,
-        default: Option,
-        legal: Sequence[Option],
-        usual: Iterable[Option] | None = None,
+        default: _V,
+        legal: Sequence[_V],
+        usual: Iterable[_V] | None = None,
         why: str = "",
         extent: int | None = None,
-    ) -> Option:
-        tried = [value for value in (legal if usual is None else usual) if value in legal]
-        fitted = default
+    ) -> _V:
+        tried: list[Option] = [x for x in (legal if usual is None else usual) if x in legal]
+        fitted: Option = default
         if legal and not self.is_default and default not in legal:
             fitted = nearest(default, tried or legal)
         tried = sorted({*tried, fitted}, key=lambda value: (isinstance(value, str), value))
@@ -81,18 +82,7 @@ class Picker:
         value = self._answer(question)
         self.picks.append((question, value))
         self.is_default = self.is_default and value == default
-        return value
-
-    def number(
-        self,
-        name: str,
-        default: int,
-        legal: Sequence[int],
-        usual: Iterable[int] | None = None,
-        why: str = "",
-        extent: int | None = None,
-    ) -> int:
-        return int(self.option(name, default, legal, usual, why, extent))
+        return cast("_V", value)
 
     def flag(self, name: str, default: bool) -> bool:
         return self.option(name, "yes" if default else "no", ("no", "yes")) == "yes"
@@ -116,8 +106,7 @@ class Site:
     def answered(self, answer: Answer) -> Site:
         picker = Picker(self.name, answer)
         result = self.define(picker)
-        facts = (self.subject, self.span, self.runs, self.is_threaded)
-        return Site(self.name, self.title, self.define, *facts, picker.picks, result)
+        return replace(self, picks=picker.picks, result=result)
 
 
 class Decisions:

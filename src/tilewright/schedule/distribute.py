@@ -12,15 +12,16 @@ from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 from tilewright import sym
-from tilewright.ir import LOOP, READ_INDEX, Function, Node, Op, Region, TensorType, Value
+from tilewright.ir import LOOP, READ_INDEX, Function, Node, Region, TensorType, Value
 from tilewright.ir.rewrite import Rewriter
 from tilewright.layout import LEVELS, Layout, MeshAxis
+from tilewright.ops import views
 from tilewright.ops.blocks import ASSEMBLE
 from tilewright.ops.collectives import COMMUNICATING
 from tilewright.ops.generate import EMPTY, FILL, Generator
 from tilewright.ops.slicing import INSERT
-from tilewright.ops.views import PERMUTE, WINDOW
 from tilewright.ops.writes import writes_to
+from tilewright.schedule.cuts import Cut, part_starts
 from tilewright.schedule.inline import open_meshes
 from tilewright.schedule.overlaps import check_overlaps
 from tilewright.schedule.prune import prune
@@ -144,7 +145,7 @@ class _Distributor(Rewriter):
         spills = [*spills, *(r for node in group.nodes for r in node.results if self.varies(r))]
         shared = group.shared
         inits = [
-            self.empty(self.retype(end.type))
+            b.emit(EMPTY, type=self.retype(end.type))
             if first.op is ASSEMBLE
             else self.new[first.operands[at]]
             for end, (first, at, _) in shared.items()
@@ -166,10 +167,10 @@ class _Distributor(Rewriter):
             for value, stack in zip(spills, params[len(shared) :], strict=True):
                 own = unit.value(value)
                 if own.node and own.node.op is EMPTY:  # copies would read what nothing has written
-                    own = self.add(FILL, [], type=own.type, value=0)
-                entry = self.add(PERMUTE, [own], dims=(None, *range(value.type.rank)))
+                    own = b.emit(FILL, type=own.type, value=0)
+                entry = views.pad_rank(b, own, stack.type.rank)
                 offsets = (axis, *[0] * value.type.rank)
-                results.append(self.add(INSERT, [stack, entry], offsets=offsets))
+                results.append(b.emit(INSERT, stack, entry, offsets=offsets))
             body = scope.close(results)
         self.reads += [node for node in group.nodes if node.op is READ_INDEX]
         parallel = all(tensor.writes is not None for tensor in shared.values())
@@ -184,14 +185,7 @@ class _Distributor(Rewriter):
         """A clipped entry leaves a gap, which a copy of the stack would read."""
         type = self.stack_type(entry.type)
         is_full = entry.type.extents == entry.type.stored_shape
-        return self.empty(type) if is_full else self.add(FILL, [], type=type, value=0)
-
-    def empty(self, type: TensorType) -> Value:
-        return self.add(EMPTY, [], type=type)
-
-    def add(self, op: Op, operands: Sequence[Value], **attrs: object) -> Value:
-        types = op.infer([operand.type for operand in operands], attrs)
-        return self.b.append(op, operands, attrs, types).result
+        return self.b.emit(EMPTY, type=type) if is_full else self.b.emit(FILL, type=type, value=0)
 
     def stacked(self, values: Sequence[Value], like: Sequence[Value]) -> list[Value]:
         """The values that a lockstep loop or branch carries: stacks, where `like` varies."""
@@ -256,15 +250,9 @@ class _Unit(Rewriter):
             self.copy(old.node)
         else:
             rank = old.type.rank
-            entry = outer.add(
-                WINDOW,
-                [outer.stacks[old]],
-                starts=(outer.axis, *[0] * rank),
-                steps=(1,) * (rank + 1),
-                shape=(1, *old.type.shape),
-                extents=(1, *old.type.extents),
-            )
-            self.new[old] = outer.add(PERMUTE, [entry], dims=tuple(range(1, rank + 1)))
+            like = old.type.padded(rank + 1)
+            entry = views.window(self.b, outer.stacks[old], like, [outer.axis, *[0] * rank])
+            self.new[old] = views.permute(self.b, entry, range(1, rank + 1))
         return self.new[old]
 
     def copy(self, node: Node, targets: Mapping[int, Value] | None = None) -> None:
@@ -275,11 +263,9 @@ class _Unit(Rewriter):
             self.value(captured)
         self.b.span = node.span
         if node.op is ASSEMBLE and (block := node.attrs["block"]).axis is axis:
-            start = axis * sym.ceildiv(block.capacity, axis.size)
-            offsets = tuple(
-                start if dim == block.dim else 0 for dim in range(node.result.type.rank)
-            )
-            self.bind(node, [self.outer.add(INSERT, [targets[0], *operands], offsets=offsets)])
+            cut = Cut(axis, block.dim, sym.ceildiv(block.capacity, axis.size))
+            offsets = tuple(part_starts((cut,), node.result.type.rank))
+            self.bind(node, [self.b.emit(INSERT, targets[0], *operands, offsets=offsets)])
         else:
             operands = [targets.get(at, operand) for at, operand in enumerate(operands)]
             self.bind(node, self.rewrite(node, operands))

@@ -33,7 +33,7 @@ _CHEAP_REPEATS = 128
 """A matmul computes an operand once for each block of the other, which has at least this size."""
 
 
-class Policy(NamedTuple):
+class Fusions(NamedTuple):
     """The fusions that only some back ends can compile."""
 
     prologues: bool = False
@@ -44,10 +44,7 @@ class Policy(NamedTuple):
     """If set, a prologue is only of elementwise ops, and meets no more rows than this."""
 
 
-_PLAIN = Policy()
-
-
-def fuse(function: Function, policy: Policy = _PLAIN) -> Function:
+def fuse(function: Function, policy: Fusions) -> Function:
     return _Fuser(policy).run(function)
 
 
@@ -70,7 +67,7 @@ class _Group:
     def repeats(self, own: AxisMap) -> tuple[int, ...]:
         return tuple(axis for axis in range(len(self.extents)) if axis not in own)
 
-    def refuses(self, node: Node, own: AxisMap, policy: Policy) -> str:
+    def refuses(self, node: Node, own: AxisMap, policy: Fusions) -> str:
         makers = (node, *(operand.node for operand in node.operands))
         if next(iter(self.maps), node).op is FOLD and any(n and n.op is MATMUL for n in makers):
             return "its reader unpacks it"
@@ -85,7 +82,7 @@ class _Group:
                 return f"its reader would repeat `{node.op.name}` along a broadcast axis"
         return ""
 
-    def refuses_matmul(self, node: Node, own: AxisMap, policy: Policy) -> str:
+    def refuses_matmul(self, node: Node, own: AxisMap, policy: Fusions) -> str:
         left, right = (operand.type for operand in node.operands)
         depth = sym.minimum(left.extents[-1], right.extents[-2])
         if self.matmul:
@@ -113,7 +110,7 @@ class _Group:
         self.reduced = repeated
         return ""
 
-    def refuses_operand(self, node: Node, own: AxisMap, policy: Policy) -> str:
+    def refuses_operand(self, node: Node, own: AxisMap, policy: Fusions) -> str:
         """For a node that a matmul of this kernel reads."""
         if _only_renames(node) or widens_to_f32(node):
             return ""
@@ -172,7 +169,7 @@ def _repeats_elements(node: Node) -> bool:
 class _Planner:
     """Walks a region backwards, so that all uses of a value are known when its node is reached."""
 
-    def __init__(self, region: Region, policy: Policy) -> None:
+    def __init__(self, region: Region, policy: Fusions) -> None:
         self.policy = policy
         self.groups: dict[Node, _Group] = {}
         self.uses: dict[Value, set[_Use | str]] = defaultdict(set)
@@ -245,7 +242,7 @@ class _Planner:
 
 
 class _Fuser(Rewriter):
-    def __init__(self, policy: Policy) -> None:
+    def __init__(self, policy: Fusions) -> None:
         super().__init__()
         self.policy = policy
 

@@ -6,7 +6,6 @@ block repeats it, as it does in the program as written. So does on-chip work tha
 
 from __future__ import annotations
 
-import itertools
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -15,7 +14,7 @@ from tilewright.ir import LOOP, Function, Node, Region, Value
 from tilewright.ir.rewrite import Rewriter
 from tilewright.ops.generate import EMPTY, FILL
 from tilewright.ops.slicing import INSERT
-from tilewright.ops.views import PERMUTE
+from tilewright.ops.views import PERMUTE, pad_rank
 from tilewright.ops.writes import writes_to
 from tilewright.schedule.localize import ON_CHIP
 from tilewright.schedule.prune import prune
@@ -137,18 +136,26 @@ class _Restacker(Rewriter):
     def rewrite(self, node: Node, operands: list[Value]) -> Sequence[Value]:
         if (outer := self.outer.get(node)) is None:
             return super().rewrite(node, operands)
-        entry = self.b.emit(PERMUTE, operands[1], dims=(None, *range(operands[1].type.rank)))
+        entry = pad_rank(self.b, operands[1], operands[0].type.rank)
         first, *rest = outer.attrs["offsets"]
         offsets = (first, *(a + b for a, b in zip(rest, node.attrs["offsets"], strict=True)))
         return [self.b.emit(INSERT, operands[0], entry, offsets=offsets)]
 
 
 class _Sinker(Rewriter):
+    def __init__(self) -> None:
+        super().__init__()
+        self.captures: dict[Region, Sequence[Value]] = {}
+        """Those of a whole grid, by its innermost body."""
+
     def rewrite(self, node: Node, operands: list[Value]) -> Sequence[Value]:
-        if not is_parallel(node):
-            return super().rewrite(node, operands)
-        loops = grid_loops(node)
-        body = loops[-1].regions[0]
+        if is_parallel(node):
+            self.captures.setdefault(grid_loops(node)[-1].regions[0], node.captures)
+        return super().rewrite(node, operands)
+
+    def nodes(self, region: Region) -> None:
+        if region not in self.captures:
+            return super().nodes(region)
         repeated: dict[Node, None] = {}
 
         def repeat(value: Value, depth: int) -> None:
@@ -160,18 +167,8 @@ class _Sinker(Rewriter):
                     repeat(operand, depth - 1)
                 repeated[source] = None
 
-        for value in node.captures:
+        for value in self.captures[region]:
             repeat(value, _MOST_REPEATED_NODES)
-        body = replace(body, nodes=(*repeated, *body.nodes))
-        for outer, inner in reversed([*itertools.pairwise(loops)]):
-            copy = Node(LOOP, inner.operands, inner.attrs, [r.type for r in inner.results], [body])
-            copy.span, (old,) = inner.span, outer.regions
-            results = tuple(copy.results[inner.results.index(result)] for result in old.results)
-            body = Region(old.params, (copy,), results)
         outside = {r: self.new[r] for source in repeated for r in source.results}
-        copier = Rewriter()
-        copier.new = self.new
-        region = copier.region(body)
+        self.copier.nodes(replace(region, nodes=(*repeated, *region.nodes)))
         self.new.update(outside)
-        types = [result.type for result in node.results]
-        return self.b.append(LOOP, operands, node.attrs, types, [region]).results

@@ -69,8 +69,7 @@ class _Localizer(Rewriter):
     def region(self, region: Region) -> Region:
         self.parts, self.wholes = self.parts.new_child(), self.wholes.new_child()
         cuts = [_declared(param.type) for param in region.params]
-        pairs = zip(region.params, cuts, strict=True)
-        params = [Value(part_type(param.type, own), param.name) for param, own in pairs]
+        params = [Value(part_type(x.type, _declared(x.type)), x.name) for x in region.params]
         self.parts.update(zip(region.params, map(_Part, params, cuts), strict=True))
         with self.b.region(params) as scope:
             self.nodes(region)
@@ -87,7 +86,8 @@ class _Localizer(Rewriter):
         if node.regions:
             parts = self.control(node)
         elif isinstance(node.op, Composite) and any(_declared(r.type) for r in node.results):
-            parts = self.composite(node)
+            self.nodes(primitives := expansion(node))
+            parts = [self.parts[result] for result in primitives.results]
         elif len(node.results) == 1 and (part := self.on_parts(node)):
             parts = [part]
         else:
@@ -132,7 +132,7 @@ class _Localizer(Rewriter):
         axes = frozenset(cut.axis for cut in part.cuts)
         layout = Layout(varies=part.value.type.varies - axes)
         whole = replace(type, storage=Storage.gmem, layout=layout)
-        empty = self.b.append(EMPTY, (), {"type": whole}, [whole]).result
+        empty = self.b.emit(EMPTY, type=whole)
         attrs = {"offsets": tuple(part_starts(part.cuts, type.rank)), "shared": axes}
         result = self.b.append(INSERT, (empty, part.value), attrs, [whole]).result
         # Writing the parts as soon as they exist lets one kernel write all that it has made.
@@ -159,14 +159,8 @@ class _Localizer(Rewriter):
         cuts = [_declared(param.type) for param in params]
         types = [part_type(r.type, own) for r, own in zip(node.results, cuts, strict=True)]
         self.b.span = node.span
-        return [
-            *map(_Part, self.b.append(node.op, inits, node.attrs, types, regions).results, cuts)
-        ]
-
-    def composite(self, node: Node) -> list[_Part]:
-        primitives = expansion(node)
-        self.nodes(primitives)
-        return [self.parts[result] for result in primitives.results]
+        results = self.b.append(node.op, inits, node.attrs, types, regions).results
+        return [*map(_Part, results, cuts)]
 
     def on_parts(self, node: Node) -> _Part | None:
         """The node as each unit's work on its part, or None if it needs whole operands."""

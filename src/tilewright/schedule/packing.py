@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from tilewright import sym
 from tilewright.ir import Function, Node, TensorType, Value
+from tilewright.ir.graph import reachable
 from tilewright.ir.rewrite import Rewriter
 from tilewright.ops import views
 from tilewright.ops.elementwise import Elementwise
@@ -20,8 +21,9 @@ def fold_packing(function: Function) -> Function:
     return _Folder(function).run(function)
 
 
-def _adds_nothing(node: Node) -> bool:
-    return node.operands[0].type.elements == node.result.type.elements
+def _follows(reader: Node, value: Value) -> bool:
+    """Whether a node makes each element of its result from that element of the value."""
+    return isinstance(reader.op, Elementwise) and reader.result.type.extents == value.type.extents
 
 
 def _drops_padding(reader: Node, padder: Node) -> bool:
@@ -67,22 +69,15 @@ class _Folder(Rewriter):
 
     def is_padding_unread(self, padder: Node) -> bool:
         """Whether the padding is dropped by every reader, after any elementwise ops."""
-        if _adds_nothing(padder):
-            return True
-        pending, seen = [padder.result], {padder.result}
-        while pending:
-            value = pending.pop()
-            for reader in self.readers[value]:
-                if reader and _drops_padding(reader, padder):
-                    continue
-                if not reader or not isinstance(reader.op, Elementwise):
-                    return False
-                if reader.result.type.extents != value.type.extents:
-                    return False
-                if reader.result not in seen:
-                    seen.add(reader.result)
-                    pending.append(reader.result)
-        return True
+
+        def followers(value: Value) -> list[Value]:
+            return [x.result for x in self.readers[value] if x and _follows(x, value)]
+
+        return padder.operands[0].type.elements == padder.result.type.elements or all(
+            reader and (_drops_padding(reader, padder) or _follows(reader, value))
+            for value in reachable([padder.result], followers)
+            for reader in self.readers[value]
+        )
 
     def of_fill(self, node: Node, x: Value) -> Value | None:
         """A fill stays a fill where the padding agrees or is never read."""

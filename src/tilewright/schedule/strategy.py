@@ -21,12 +21,10 @@ from tilewright.ops.packing import PACK, UNPACK, Tiling, pad
 from tilewright.schedule.inline import inline
 
 STRATEGIES = ("mask", "pack", "pad")
-TILE = (128, 256)
+_TILE = (128, 256)
 
 
-def apply_strategy(
-    function: Function, strategy: str | None, tile: tuple[int, int] = TILE
-) -> Function:
+def apply_strategy(function: Function, strategy: str | None) -> Function:
     """Rewrites each matmul that the program has not placed. It runs before any other pass.
 
     The default is `mask`: the other two do the same products and more, and add three dispatches
@@ -34,7 +32,7 @@ def apply_strategy(
     """
     if strategy in (None, "mask"):
         return function
-    return _Tiler(strategy == "pack", tile).run(inline(function))
+    return _Tiler(strategy == "pack").run(inline(function))
 
 
 class _Whole(NamedTuple):
@@ -58,10 +56,9 @@ def has_unplaced_product(function: Function) -> bool:
 
 
 class _Tiler(Rewriter):
-    def __init__(self, packs: bool, tile: tuple[int, int]) -> None:
+    def __init__(self, packs: bool) -> None:
         super().__init__()
         self.product = self.packed if packs else self.padded
-        self.tile = tile
         self.wholes: dict[Value, _Whole] = {}
 
     def rewrite(self, node: Node, operands: list[Value]) -> Sequence[Value]:
@@ -89,7 +86,7 @@ class _Tiler(Rewriter):
             extent = x.type.extents[dim]
             return pad(self.b, x, [*widths[:dim], (0, sym.mod(-extent, tile)), *widths[dim:][1:]])
 
-        operands = rounded(left, -2, self.tile[0]), rounded(right, -1, self.tile[1])
+        operands = rounded(left, -2, _TILE[0]), rounded(right, -1, _TILE[1])
         product = self.b.emit(MATMUL, *operands, dtype=node.attrs["dtype"])
         return _Whole(product, lambda whole: views.window(self.b, whole, node.result.type))
 
@@ -106,11 +103,11 @@ class _Tiler(Rewriter):
 
         def unpack(whole: Value) -> Value:
             dims = tuple(range(result.rank))
-            tiling = Tiling(self.tile, dims[-2:], dims)
+            tiling = Tiling(_TILE, dims[-2:], dims)
             return views.window(
                 b, b.emit(UNPACK, whole, tiling=tiling, extents=result.extents), result
             )
 
-        rows = bands(left, -2, self.tile[0], (0, None, 2, 1))
-        columns = bands(right, -1, self.tile[1], (None, 0, 1, 2))
+        rows = bands(left, -2, _TILE[0], (0, None, 2, 1))
+        columns = bands(right, -1, _TILE[1], (None, 0, 1, 2))
         return _Whole(b.emit(MATMUL, rows, columns, dtype=node.attrs["dtype"]), unpack)

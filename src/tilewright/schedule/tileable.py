@@ -35,14 +35,11 @@ class _Marker(Rewriter):
     def rewrite(self, node: Node, operands: list[Value]) -> Sequence[Value]:
         if not is_parallel(node):
             return super().rewrite(node, operands)
-        copier = Rewriter()
-        copier.new = self.new
         (body,), attrs = node.regions, node.attrs
         if all(writes_to(node, at) is not None for at in range(len(node.results))):
             largest = _largest(body, set(node.captures), set(body.params))
             attrs = {**attrs, "tiles": largest} if largest <= self.most_elements else attrs
-        types = [result.type for result in node.results]
-        return self.b.append(LOOP, operands, attrs, types, [copier.region(body)]).results
+        return self.clone(node, operands, attrs, [self.copier.region(body)])
 
 
 def _largest(region: Region, in_memory: set[Value], outputs: set[Value]) -> float:

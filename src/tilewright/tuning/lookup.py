@@ -9,10 +9,11 @@ from typing import TYPE_CHECKING, TypeVar
 from tilewright import frontend, sym
 from tilewright.errors import TilewrightError, TilewrightWarning, render
 from tilewright.ir import print_function
-from tilewright.pipeline.workload import BUILDING, Workload
+from tilewright.pipeline.workload import Workload
 from tilewright.runtime import cache
 from tilewright.schedule import trace as traces
 from tilewright.schedule.trace import Trace
+from tilewright.sym.memo import BUILDING
 from tilewright.tuning.location import default_path
 from tilewright.tuning.records import Task
 

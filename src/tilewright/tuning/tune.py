@@ -13,9 +13,10 @@ from typing import Any
 from tilewright import backends
 from tilewright.errors import ArgumentError, one_of
 from tilewright.lazy import Array
-from tilewright.pipeline.workload import BUILDING, Workload, prepare, warn_about
+from tilewright.pipeline.workload import Workload, prepare, warn_about
 from tilewright.runtime import signature
 from tilewright.runtime.memory import dense_copy
+from tilewright.sym.memo import BUILDING
 from tilewright.target.host import host_cpu
 from tilewright.tuning.bench import Bench
 from tilewright.tuning.database import Database

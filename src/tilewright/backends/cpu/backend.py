@@ -74,14 +74,14 @@ class CpuBackend(Backend):
         return cls(target or estimated_target(cpu), cpu, find_isa(isa, cpu), threads or cpu.cores)
 
     def passes(self, function: Function, options: Options, decisions: Decisions) -> Sequence[Pass]:
-        streams = streaming.Policy(
+        streams = streaming.Blocking(
             lambda dtype, width: _STREAM_TILES, ladder(32, 2048), 1, self.cpu.cores, clips=True
         )
         return (
             *map(Pass.of, (inline, distribute)),
             *self.to_primitives(expose_prologues),
             Pass.of(streaming.stream, streams, decisions),
-            Pass.of(fuse.fuse, fuse.Policy(prologues=True, siblings=True)),
+            Pass.of(fuse.fuse, fuse.Fusions(prologues=True, siblings=True)),
             Pass.of(bufferize, options.bound, options.donated, prepares=True, shares_slots=False),
             Pass.of(split_reductions, decisions, among_threads=True),
             Pass.of(merge_siblings, is_plain_matmul),

@@ -53,7 +53,7 @@ def _for_sweep(pick: Picker, nest: Nest, isa: Isa) -> SweepChoices:
     sizes = [*map(sym.upper_bound, nest.extents)]
     long = [axis for axis, size in enumerate(sizes) if size > 1]
     why = f"the kernel's loops have the extents {', '.join(map(str, nest.extents))}"
-    axis = pick.number("vector_loop", choices.vector_axis, long, why=why)
+    axis = pick.option("vector_loop", choices.vector_axis, long, why=why)
     choices = replace(choices, vector_axis=axis)
     if math.prod(sizes[at] for at in nest.out.axes) >= _WORTH_STREAMING:
         least = {"auto": choices.stream_bytes, "yes": 1, "no": 0}
@@ -61,14 +61,14 @@ def _for_sweep(pick: Picker, nest: Nest, isa: Isa) -> SweepChoices:
         choices = replace(choices, stream_bytes=least[str(how)])
     if axis in nest.reduced:
         ways = [n for n in (1, 2, 4, 8) if n * isa.lanes <= sizes[axis]]
-        return replace(choices, ways=pick.number("accumulators", choices.ways, ways))
+        return replace(choices, ways=pick.option("accumulators", choices.ways, ways))
     transposes = bool(transposed_loads(nest, axis, isa)[1])
     legal = range(64, (1024 if transposes else 1 << 16) + 1, 64)
     usual = ladder(64, 2 * sizes[axis])
-    choices = replace(choices, strip=pick.number("strip", choices.strip, legal, usual))
+    choices = replace(choices, strip=pick.option("strip", choices.strip, legal, usual))
     if transposes or nest.reduced:
         bands = range(isa.lanes, 129, isa.lanes) if transposes else range(1, 65)
-        choices = replace(choices, band=pick.number("band", choices.band, bands, ladder(2, 128)))
+        choices = replace(choices, band=pick.option("band", choices.band, bands, ladder(2, 128)))
     return choices
 
 
@@ -96,11 +96,11 @@ def _for_thin(pick: Picker, product: Product, isa: Isa, choices: MatmulChoices) 
     why = f"{isa.name} has {registers(isa)} registers"
     return replace(
         choices,
-        thin_sums=pick.number(
+        thin_sums=pick.option(
             "sums", choices.thin_sums, range(1, registers(isa) + 1), ladder(2, 32), why
         ),
-        thin_band=pick.number("band", choices.thin_band, range(1, 17), ladder(2, 16)),
-        thin_lookahead=pick.number(
+        thin_band=pick.option("band", choices.thin_band, range(1, 17), ladder(2, 16)),
+        thin_lookahead=pick.option(
             "lookahead", choices.thin_lookahead, range(1 << 17), [0, 256, 1024, 4096, 16384, 65536]
         ),
     )
@@ -113,29 +113,29 @@ def _for_tiles(pick: Picker, product: Product, isa: Isa, choices: MatmulChoices)
     room = registers(isa)
     widest = max(choices.tile_vectors, min(room // 4, -(-columns // isa.lanes)))
     why = f"{isa.name} has {room} registers, and the product has {columns} columns"
-    vectors = pick.number("tile_vectors", choices.tile_vectors, range(1, widest + 1), why=why)
+    vectors = pick.option("tile_vectors", choices.tile_vectors, range(1, widest + 1), why=why)
     tallest = min(14, (room - vectors - 1) // vectors)
     why = (
         f"{isa.name}'s {room} registers hold {tallest} rows of {vectors} vectors, and the operands"
     )
     usual = range(max(2, min(rows, tallest // 2)), tallest + 1)
-    high = pick.number("tile_rows", choices.tile_rows, range(1, tallest + 1), usual, why, extent)
+    high = pick.option("tile_rows", choices.tile_rows, range(1, tallest + 1), usual, why, extent)
     choices = replace(
         choices,
         tile_vectors=vectors,
         tile_rows=high,
-        unroll=pick.number("unroll", choices.unroll, range(1, 17), (1, 2, 4, 8)),
-        depth=pick.number(
+        unroll=pick.option("unroll", choices.unroll, range(1, 17), (1, 2, 4, 8)),
+        depth=pick.option(
             "depth", choices.depth, range(16, 4097, 16), ladder(64, min(2048, 3 * depth // 2))
         ),
     )
     panels = 4 * columns * min(depth, choices.depth) * len(product.rights) // 1024
     default, sizes = choices.panel_bytes // 1024, ladder(16, min(4096, 2 * panels))
-    if (kib := pick.number("panel_kib", default, range(1, 1 << 16), sizes)) != default:
+    if (kib := pick.option("panel_kib", default, range(1, 1 << 16), sizes)) != default:
         choices = replace(choices, panel_bytes=1024 * kib)
     if depth > choices.depth:
         blocks = ladder(64, min(4096, rows))
-        most = pick.number("block_rows", choices.block_rows, range(1, 1 << 16), blocks, "", extent)
+        most = pick.option("block_rows", choices.block_rows, range(1, 1 << 16), blocks, "", extent)
         choices = replace(choices, block_rows=most)
     if any(product.step(right, product.column) == 1 for right in product.rights):
         choices = replace(choices, packs_right=pick.flag("packs_right", choices.packs_right))
@@ -143,5 +143,5 @@ def _for_tiles(pick: Picker, product: Product, isa: Isa, choices: MatmulChoices)
         choices,
         packs_left=pick.flag("packs_left", choices.packs_left),
         prefetches=pick.flag("prefetches", choices.prefetches),
-        panel_lookahead=pick.number("lookahead", choices.panel_lookahead, range(257), (0, 32, 96)),
+        panel_lookahead=pick.option("lookahead", choices.panel_lookahead, range(257), (0, 32, 96)),
     )

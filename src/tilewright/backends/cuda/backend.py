@@ -101,7 +101,7 @@ class CudaBackend(Backend):
             return function
 
         tiles = functools.partial(attention_tiles, chip)
-        streams = streaming.Policy(
+        streams = streaming.Blocking(
             tiles, (16, 32, 64, 128, 256), 16, 2 * chip.units, is_backwards=True
         )
         choices = replace(self.choices, warps=self.choices.warps or _declared_warps(function, chip))

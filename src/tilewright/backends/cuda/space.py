@@ -53,7 +53,8 @@ def pick_for_mesh(pick: Picker, loop: Node | None, chip: Chip, base: Choices) ->
     legal = [warps for warps in counts if largest <= 2 * _THREAD_REGISTERS * WARP * warps]
     usual = [warps for warps in (1, 2, 4, 8, 16) if WARP * warps <= largest or not loop]
     why = f"a block has at most {chip.threads} threads, which must hold {largest:,} elements"
-    warps = pick.option("warps", base.warps or AUTO, [AUTO, *legal], [AUTO, *usual], why)
+    options: list[Option] = [AUTO, *legal]
+    warps = pick.option("warps", base.warps or AUTO, options, [AUTO, *usual], why)
     choices = replace(base, warps=_unless_auto(warps))
     serial = (n for n in loop.regions[0].walk() if not n.attrs.get("parallel")) if loop else ()
     if any(node.op is LOOP for node in serial):
@@ -69,7 +70,7 @@ def _unless_auto(value: Option) -> int | None:
 
 
 def _for_memory(pick: Picker, choices: Choices) -> Choices:
-    widest = pick.number("vector_bytes", choices.vector_bytes, (4, 8, 16))
+    widest = pick.option("vector_bytes", choices.vector_bytes, (4, 8, 16))
     return replace(choices, vector_bytes=widest)
 
 
@@ -94,7 +95,7 @@ def _tile(
     usual.update(ladder(min(grain // 2, length) or 1, most))
     fixed = extent if isinstance(extent, int) else None
     why = f"the loop's extent is {extent}, and {why}"
-    return pick.number(name, tiling.sizes[axis], range(1, most + 1), usual, why, fixed)
+    return pick.option(name, tiling.sizes[axis], range(1, most + 1), usual, why, fixed)
 
 
 def _for_sweep(pick: Picker, tiling: NestTiling, chip: Chip, base: Choices) -> Choices:
@@ -198,7 +199,7 @@ def _for_matmul(pick: Picker, tiling: NestTiling, chip: Chip, base: Choices) -> 
     ]
     if min(tiles) > 2:
         choices = replace(
-            choices, group=pick.number("group", base.group, range(1, 65), ladder(1, 16))
+            choices, group=pick.option("group", base.group, range(1, 65), ladder(1, 16))
         )
     if on_tensor_cores and wide and m > wide.rows // 2 and (warps or 0) * WARP % wide.threads == 0:
         choices = _for_async_mma(pick, chip, choices)

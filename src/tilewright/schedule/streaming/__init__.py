@@ -5,6 +5,6 @@ Attention becomes flash attention this way, however it is spelled. `candidates` 
 running maximum grows, `masks` finds the tiles that add nothing, and `loops` writes the loops.
 """
 
-from tilewright.schedule.streaming.loops import Policy, Tiles, stream
+from tilewright.schedule.streaming.loops import Blocking, Tiles, stream
 
-__all__ = ["Policy", "Tiles", "stream"]
+__all__ = ["Blocking", "Tiles", "stream"]

@@ -12,20 +12,13 @@ from tilewright.ops import elementwise as ew
 from tilewright.ops import views
 from tilewright.ops.matmul import MATMUL
 from tilewright.schedule.streaming.online import Online
-from tilewright.schedule.streaming.windows import (
-    WIDEST,
-    Axis,
-    Label,
-    Puller,
-    Refused,
-    Window,
-)
+from tilewright.schedule.streaming.windows import WIDEST, Axis, Label, Puller, Refused, Slice
 from tilewright.sym import Var, VarKind
 
 
 class Found(NamedTuple):
     product: Node
-    order: list[Window]
+    order: list[Slice]
     online: Online
     batch: list[Var]
 
@@ -70,8 +63,8 @@ def _onward(
     return (user.result, labels) if is_plain else None
 
 
-def _check_use(order: Sequence[Window], users: Mapping[Value, set[Node | None]]) -> None:
-    inside, made = {window.node for window in order}, set[Window]()
+def _check_use(order: Sequence[Slice], users: Mapping[Value, set[Node | None]]) -> None:
+    inside, made = {window.node for window in order}, set[Slice]()
     for window in order:
         is_inner = window.has_keys and window.node and window.node.op is MATMUL
         if is_inner or not made.isdisjoint(window.operands):

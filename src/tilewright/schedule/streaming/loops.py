@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -21,12 +22,9 @@ from tilewright.schedule.simplify import simplify
 from tilewright.schedule.streaming.candidates import Found, candidates
 from tilewright.schedule.streaming.masks import Sight, sight
 from tilewright.schedule.streaming.scales import scales
-from tilewright.schedule.streaming.windows import (
-    Axis,
-    Window,
-    axes_behind,
-)
+from tilewright.schedule.streaming.windows import Axis, Slice, axes_behind
 from tilewright.sym import Int, Var, VarKind
+from tilewright.sym.sums import Range
 
 _LOWEST = -(2 - 2**-23) * 2**127
 """A running maximum starts here and not at -inf, so that a masked block gives 0 and not NaN."""
@@ -41,7 +39,7 @@ class Tiles(NamedTuple):
     keys: int
 
 
-class Policy(NamedTuple):
+class Blocking(NamedTuple):
     tiles: Callable[[DType, int], Tiles]
     """By the dtype of the outer product's operands, and the longest axis that a tile holds."""
     sides: Sequence[int]
@@ -55,29 +53,26 @@ class Policy(NamedTuple):
     is_backwards: bool = False
     """The last rows go first, since under a causal mask they take longest."""
 
-    def under(self, decisions: Decisions) -> Policy:
-        def tiles(dtype: DType, width: int) -> Tiles:
-            def define(pick: Picker) -> Tiles:
-                legal = range(self.grain, self.sides[-1] + 1, self.grain)
-                pairs = self.tiles(dtype, width)._asdict().items()
-                return Tiles(*(pick.number(name, n, legal, self.sides) for name, n in pairs))
 
-            title = f"a streamed product of {dtype}, {width} wide"
-            return decisions.decide("attention", (dtype, width), title, define)
+def stream(function: Function, blocking: Blocking, decisions: Decisions) -> Function:
+    def tiles(dtype: DType, width: int) -> Tiles:
+        def define(pick: Picker) -> Tiles:
+            legal = range(blocking.grain, blocking.sides[-1] + 1, blocking.grain)
+            pairs = blocking.tiles(dtype, width)._asdict().items()
+            return Tiles(*(pick.option(name, n, legal, blocking.sides) for name, n in pairs))
 
-        return self._replace(tiles=tiles)
+        title = f"a streamed product of {dtype}, {width} wide"
+        return decisions.decide("attention", (dtype, width), title, define)
 
-
-def stream(function: Function, policy: Policy, decisions: Decisions) -> Function:
-    streamer = _Streamer(policy.under(decisions))
+    streamer = _Streamer(blocking._replace(tiles=tiles))
     result = streamer.run(function)
     return simplify(prune(result)) if streamer.has_streamed else function
 
 
 class _Streamer(Rewriter):
-    def __init__(self, policy: Policy) -> None:
+    def __init__(self, blocking: Blocking) -> None:
         super().__init__()
-        self.policy = policy
+        self.blocking = blocking
         self.has_streamed = False
 
     def nodes(self, region: Region) -> None:
@@ -87,17 +82,17 @@ class _Streamer(Rewriter):
                 self.copier.visit(node)
             elif node in found:
                 self.has_streamed, self.b.span = True, found[node].product.span
-                self.bind(node, [_Writer(self.b, self.new, found[node], self.policy).write()])
+                self.bind(node, [_Writer(self.b, self.new, found[node], self.blocking).write()])
             else:
                 self.visit(node)
 
 
-Tile = dict[Window, Value]
+Tile = dict[Slice, Value]
 
 
 class _Writer:
     def __init__(
-        self, b: Builder, new: Mapping[Value, Value], found: Found, policy: Policy
+        self, b: Builder, new: Mapping[Value, Value], found: Found, blocking: Blocking
     ) -> None:
         self.b, self.new, self.order, self.online = b, new, found.order, found.online
         left, type = found.product.operands[0].type, found.product.result.type
@@ -108,7 +103,7 @@ class _Writer:
             for n, label in zip(window.value.type.shape, window.labels, strict=True)
             if label is Axis.WHOLE
         )
-        height, step = policy.tiles(left.dtype, max(wholes, default=1))
+        height, step = blocking.tiles(left.dtype, max(wholes, default=1))
         self.sizes = {
             Axis.ROWS: max(1, min(height, sym.upper_bound(self.rows))),
             Axis.KEYS: max(1, min(step, sym.upper_bound(self.keys))),
@@ -118,24 +113,24 @@ class _Writer:
         )
         self.grid = [var for var in (*found.batch, block) if var.hi != 0]
         is_few = len(self.grid) > 1 and sym.upper_bound(self.grid[-2]) < _MOST_SIDE_BY_SIDE
-        if policy.is_backwards and is_few and self.grid[-1] is block:
+        if blocking.is_backwards and is_few and self.grid[-1] is block:
             self.grid[-2:] = block, self.grid[-2]
-        self.fixed = {var: 0 for var in (*found.batch, block) if var.hi == 0}
-        own = block.hi - block if policy.is_backwards else block
-        self.starts = {Axis.ROWS: sym.substitute(own, self.fixed) * self.sizes[Axis.ROWS]}
-        self.clips = policy.clips
+        own = 0 if block.hi == 0 else block.hi - block if blocking.is_backwards else block
+        self.starts = {Axis.ROWS: own * self.sizes[Axis.ROWS]}
+        self.clips = blocking.clips
         self.ends: dict[Axis, Int] = {}
         self.running = [*self.online.peaks, *self.online.sums]
         self.scales = scales(self.order, self.online.peaks)
         """While the keys go by, these peaks and their scores lack their factor."""
         blocks = sym.lower_bound(sym.product(var.hi + 1 for var in self.grid))
         room = sym.upper_bound(self.keys) // (_LEAST_TRIPS * step)
-        wanted = -(-policy.units // max(1, blocks)) if self.sizes[Axis.ROWS] <= _FEW_ROWS else 1
+        wanted = -(-blocking.units // max(1, blocks)) if self.sizes[Axis.ROWS] <= _FEW_ROWS else 1
         self.splits = max(1, min(wanted, room, _MOST_SPLITS))
 
     def write(self) -> Value:
+        whole = functools.partial(self.over_grid, self.grid, [self.order[-1].value.type])
         if self.splits == 1:
-            return self.whole(lambda: self.finish(*self.sweep()))
+            return whole(lambda: self.finish(*self.sweep()))[0]
         split = Var("split", 0, self.splits - 1, VarKind.COORDINATE)
         stacks = [_stacked(window.value.type, self.splits) for window in self.running]
 
@@ -147,11 +142,7 @@ class _Writer:
             ]
 
         parts = self.over_grid([*self.grid, split], stacks, partial)
-        return self.whole(lambda: self.finish(self.early(), self.merged(parts)))
-
-    def whole(self, body: Callable[[], list[tuple[Value, Sequence[Int]]]]) -> Value:
-        """The result, from the tile that `body` gives for each block."""
-        return self.over_grid(self.grid, [self.order[-1].value.type], body)[0]
+        return whole(lambda: self.finish(self.early(), self.merged(parts)))[0]
 
     def over_grid(
         self,
@@ -169,13 +160,7 @@ class _Writer:
             params = [Value(type) for type in types]
             with b.region(params) as scope:
                 region = scope.close(nest(loops[1:], params))
-            attrs = {
-                "var": loops[0],
-                "start": 0,
-                "stop": loops[0].hi + 1,
-                "step": 1,
-                "parallel": True,
-            }
+            attrs = {**Range(loops[0], 0, loops[0].hi + 1)._asdict(), "parallel": True}
             return b.append(LOOP, targets, attrs, types, [region]).results
 
         lone = [Var("block", 0, 0, VarKind.COORDINATE)]
@@ -183,12 +168,12 @@ class _Writer:
 
     # Tiles.
 
-    def box(self, window: Window) -> tuple[list[Int], TensorType]:
+    def box(self, window: Slice) -> tuple[list[Int], TensorType]:
         starts: list[Int] = []
         type = window.value.type
         for dim, label in enumerate(window.labels):
             if not isinstance(label, Axis):
-                starts.append(sym.substitute(label, self.fixed))
+                starts.append(label)
                 type = type.resized(dim, 1, 1)
                 continue
             starts.append(self.starts.get(label, 0))
@@ -197,7 +182,7 @@ class _Writer:
                 type = type.resized(dim, size, sym.minimum(size, end - starts[-1]))
         return starts, type
 
-    def make(self, window: Window, tile: Tile) -> Value:
+    def make(self, window: Slice, tile: Tile) -> Value:
         b, node, (starts, type) = self.b, window.node, self.box(window)
         if node is None:
             return views.window(b, self.new[window.value], type, starts)
@@ -226,10 +211,13 @@ class _Writer:
     def wide(self, x: Value) -> Value:
         return ew.as_dtype(self.b, x, DType.f32)
 
-    def along_rows(self, x: Value, own: Window, like: Window) -> Value:
-        """A value of one element a row, turned to broadcast against another window."""
-        behind = own.labels.index(Axis.ROWS) if Axis.ROWS in own.labels else None
-        return views.permute(self.b, x, [behind if x is Axis.ROWS else None for x in like.labels])
+    def along_rows(self, x: Value, own: Slice, like: Slice) -> Value:
+        """A value of one element a row, turned to broadcast against another window. Any axes that
+        it has before those of `own` stay."""
+        lead = x.type.rank - len(own.labels)
+        behind = lead + own.labels.index(Axis.ROWS) if Axis.ROWS in own.labels else None
+        dims = (behind if x is Axis.ROWS else None for x in like.labels)
+        return views.permute(self.b, x, [*range(lead), *dims])
 
     # The loop over the keys.
 
@@ -245,7 +233,7 @@ class _Writer:
         if split is not None:
             stretch = sym.ceildiv(self.keys, self.splits * step) * step
             low, high = sym.maximum(low, split * stretch), sym.minimum(high, (split + 1) * stretch)
-        runs: list[tuple[Int, Int, Mapping[Window, Window]]] = [(low, high, {})]
+        runs: list[tuple[Int, Int, Mapping[Slice, Slice]]] = [(low, high, {})]
         if clear and split is None:
             start = sym.ceildiv(start, step) * step
             stop = sym.maximum(start, sym.floordiv(stop, step) * step)
@@ -260,11 +248,8 @@ class _Writer:
         peaks, first = self.online.peaks, self.starts[Axis.ROWS]
         if len(peaks) != 1 or any(form.peak is None for form in self.online.sums.values()):
             return Sight((0, self.keys), (0, self.keys), {})
-        found = sight(
-            peaks[0].operands[0], self.rows, self.keys, first, first + self.sizes[Axis.ROWS] - 1
-        )
-        some, every = ([sym.substitute(end, self.fixed) for end in ends] for ends in found[:2])
-        return Sight((some[0], some[1]), (every[0], every[1]), found.clear)
+        last = first + self.sizes[Axis.ROWS] - 1
+        return sight(peaks[0].operands[0], self.rows, self.keys, first, last)
 
     def loop(
         self,
@@ -272,7 +257,7 @@ class _Writer:
         stop: Int,
         totals: Sequence[Value],
         early: Tile,
-        taken: Mapping[Window, Window],
+        taken: Mapping[Slice, Slice],
     ) -> list[Value]:
         b, step = self.b, self.sizes[Axis.KEYS]
         last = sym.minimum(stop, self.keys) - 1
@@ -283,10 +268,10 @@ class _Writer:
         with b.region(params) as scope:
             after = self.trip(dict(zip(self.running, params, strict=True)), dict(early), taken)
             body = scope.close([after[window] for window in self.running])
-        b.span, attrs = span, {"var": var, "start": start, "stop": stop, "step": step}
+        b.span, attrs = span, Range(var, start, stop, step)._asdict()
         return list(b.append(LOOP, totals, attrs, [x.type for x in totals], [body]).results)
 
-    def trip(self, before: Tile, tile: Tile, taken: Mapping[Window, Window]) -> Tile:
+    def trip(self, before: Tile, tile: Tile, taken: Mapping[Slice, Slice]) -> Tile:
         b, online, after = self.b, self.online, Tile()
         taken = {**taken, **{scale.product: scale.unscaled for scale in self.scales.values()}}
         for window in self.order:
@@ -315,14 +300,14 @@ class _Writer:
                 tile[window] = self.make(window, tile)
         return after
 
-    def exponential(self, op: Op, gap: Value, peak: Window) -> Value:
+    def exponential(self, op: Op, gap: Value, peak: Slice) -> Value:
         """Of a difference from the peak."""
         if peak not in self.scales:
             return self.b.emit(op, gap)
         factor = self.scales[peak].factor * (math.log2(math.e) if op is ew.EXP else 1)
         return self.b.emit(ew.EXP2, ew.MUL(self.b, gap, factor))
 
-    def faded(self, window: Window, total: Value, old: Tile, new: Tile) -> Value:
+    def faded(self, window: Slice, total: Value, old: Tile, new: Tile) -> Value:
         form = self.online.sums.get(window)
         if not form or not form.peak or not form.exponential:
             return total
@@ -335,17 +320,10 @@ class _Writer:
         b, parts, totals = self.b, Tile(), Tile()
         for window, stack in zip(self.running, stacks, strict=True):
             starts, type = self.box(window)
-            parts[window] = part = views.window(b, stack, _stacked(type, self.splits), [0, *starts])
-            form = self.online.sums.get(window)
-            if form and form.peak and form.exponential:
-                gap = ew.SUB(b, parts[form.peak], totals[form.peak])
-                rescale = self.exponential(form.exponential, gap, form.peak)
-                rows = (
-                    form.peak.labels.index(Axis.ROWS) + 1 if Axis.ROWS in form.peak.labels else None
-                )
-                dims = [0, *(rows if label is Axis.ROWS else None for label in window.labels)]
-                part = ew.MUL(b, part, views.permute(b, rescale, dims))
-            totals[window] = reduce.reduce(b, part, 0, False, "max" if form is None else "sum")
+            parts[window] = views.window(b, stack, _stacked(type, self.splits), [0, *starts])
+            part = self.faded(window, parts[window], parts, totals)
+            kind = "max" if window in self.online.peaks else "sum"
+            totals[window] = reduce.reduce(b, part, 0, False, kind)
         return totals
 
     def finish(self, tile: Tile, totals: Tile) -> list[tuple[Value, Sequence[Int]]]:

@@ -10,7 +10,7 @@ from tilewright import sym
 from tilewright.ir import DType, Op
 from tilewright.ops import elementwise as ew
 from tilewright.ops.generate import FILL, IOTA
-from tilewright.schedule.streaming.windows import Axis, Window
+from tilewright.schedule.streaming.windows import Axis, Slice
 from tilewright.sym import Int, Var, VarKind
 
 _ORDERS: dict[Op, tuple[int, int]] = {
@@ -28,10 +28,10 @@ class Sight(NamedTuple):
 
     some: tuple[Int, Int]
     every: tuple[Int, Int]
-    clear: dict[Window, Window]
+    clear: dict[Slice, Slice]
 
 
-def _masks(score: Window) -> Iterator[tuple[Window, bool]]:
+def _masks(score: Slice) -> Iterator[tuple[Slice, bool]]:
     """Each selection that makes the score -inf, and the value of its condition that does not."""
     op, operands = score.op, score.operands
     if op is ew.WHERE:
@@ -53,7 +53,7 @@ class _Positions:
         self.row = Var("row", 0, rows - 1, VarKind.LOOP)
         self.key = Var("key", 0, keys - 1, VarKind.LOOP)
 
-    def number(self, window: Window) -> Int | None:
+    def number(self, window: Slice) -> Int | None:
         op, dtype = window.op, window.value.type.dtype
         if window.node is None or op is None or dtype not in (DType.i32, DType.i64):
             return None
@@ -80,7 +80,7 @@ class _Positions:
         )
         return value if fits else None
 
-    def needs(self, condition: Window, wanted: bool) -> list[Int | None]:
+    def needs(self, condition: Slice, wanted: bool) -> list[Int | None]:
         """Numbers that are all at least 0 just where the condition is `wanted`. None stands for
         a part that is not understood."""
         op, operands = condition.op, condition.operands
@@ -96,7 +96,7 @@ class _Positions:
         return [None]
 
 
-def sight(score: Window, rows: Int, keys: Int, first: Int, last: Int) -> Sight:
+def sight(score: Slice, rows: Int, keys: Int, first: Int, last: Int) -> Sight:
     """For the rows from `first` to `last`, both included."""
     at = _Positions(rows, keys)
     some: list[list[Int]] = [[0], [keys]]

@@ -14,16 +14,16 @@ from tilewright.ir import Op
 from tilewright.ops import elementwise as ew
 from tilewright.ops import reduce
 from tilewright.ops.matmul import MATMUL
-from tilewright.schedule.streaming.windows import Refused, Window
+from tilewright.schedule.streaming.windows import Refused, Slice
 
 
 class Dependence(NamedTuple):
     """How a window along the keys depends on reductions over them."""
 
-    peak: Window | None = None
+    peak: Slice | None = None
     """The maximum that was subtracted from it, or from its exponent."""
     exponential: Op | None = None
-    factors: tuple[tuple[Op, Window], ...] = ()
+    factors: tuple[tuple[Op, Slice], ...] = ()
     """What it is yet to be multiplied or divided by."""
     is_bounded: bool = False
     """It is at most 1 as it stands, so it may be narrowed before its factors are applied."""
@@ -34,12 +34,12 @@ class Dependence(NamedTuple):
 
 
 class Online:
-    def __init__(self, order: Sequence[Window]) -> None:
-        self.forms: dict[Window, Dependence] = {}
-        self.late: set[Window] = set()
+    def __init__(self, order: Sequence[Slice]) -> None:
+        self.forms: dict[Slice, Dependence] = {}
+        self.late: set[Slice] = set()
         """The windows that exist only once all keys are seen."""
-        self.peaks: list[Window] = []
-        self.sums: dict[Window, Dependence] = {}
+        self.peaks: list[Slice] = []
+        self.sums: dict[Slice, Dependence] = {}
         for window in order:
             if window.sums_keys:
                 self._reduction(window)
@@ -48,7 +48,7 @@ class Online:
             elif any(x in self.late or x in self.forms for x in window.operands):
                 self.forms[window] = self._form(window)
 
-    def _reduction(self, window: Window) -> None:
+    def _reduction(self, window: Slice) -> None:
         assert window.node is not None
         op, forms = window.node.op, [self.forms.get(x, Dependence()) for x in window.operands]
         self.late.add(window)
@@ -65,14 +65,14 @@ class Online:
         else:
             raise Refused(f"`{op.name}` cannot be kept up to date as the keys go by")
 
-    def peak_behind(self, window: Window) -> Window | None:
+    def peak_behind(self, window: Slice) -> Slice | None:
         while window.node and (window.node.op.is_view or window.node.op is ew.CAST):
             if window.value.type.dtype.bits < window.operands[0].value.type.dtype.bits:
                 return None
             window = window.operands[0]
         return window if window in self.peaks else None
 
-    def _form(self, window: Window) -> Dependence:
+    def _form(self, window: Slice) -> Dependence:
         assert window.node is not None
         op, operands = window.node.op, window.operands
         if op is ew.MUL and (operands[1] in self.forms or operands[0] in self.late):

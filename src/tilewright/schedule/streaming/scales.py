@@ -13,22 +13,22 @@ from typing import NamedTuple
 
 from tilewright.ir import DType
 from tilewright.ops import elementwise as ew
-from tilewright.schedule.streaming.windows import Window
+from tilewright.schedule.streaming.windows import Slice
 
 _LEAST = 2.0**-20
 """From this to 1, a factor makes no score overflow, nor rescues a difference that does."""
 
 
 class Scale(NamedTuple):
-    product: Window
+    product: Slice
     """It is left out: `unscaled` takes its place."""
-    unscaled: Window
+    unscaled: Slice
     factor: float
 
 
-def scales(order: Sequence[Window], peaks: Sequence[Window]) -> dict[Window, Scale]:
+def scales(order: Sequence[Slice], peaks: Sequence[Slice]) -> dict[Slice, Scale]:
     """For each peak whose scores nothing else reads, and whose differences only feed `exp`."""
-    readers: dict[Window, set[Window]] = defaultdict(set)
+    readers: dict[Slice, set[Slice]] = defaultdict(set)
     for window in order:
         for operand in window.operands:
             readers[operand].add(window)
@@ -47,13 +47,13 @@ def scales(order: Sequence[Window], peaks: Sequence[Window]) -> dict[Window, Sca
     return found
 
 
-def _shown(window: Window) -> Window:
+def _shown(window: Slice) -> Slice:
     while window.op and window.op.is_view:
         window = window.operands[0]
     return window
 
 
-def _scale(scores: Window, readers: dict[Window, set[Window]]) -> Scale | None:
+def _scale(scores: Slice, readers: dict[Slice, set[Slice]]) -> Scale | None:
     """It looks through masks of -inf, which a factor does not change."""
     if scores.value.type.dtype is not DType.f32 or not scores.has_keys:
         return None

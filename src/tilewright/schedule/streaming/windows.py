@@ -35,12 +35,12 @@ class Refused(Exception):
 
 
 @dataclass(eq=False)
-class Window:
+class Slice:
     value: Value
     labels: Labels
     node: Node | None = None
     """None if it is read from memory."""
-    operands: list[Window] = field(default_factory=list)
+    operands: list[Slice] = field(default_factory=list)
 
     @property
     def op(self) -> Op | None:
@@ -73,24 +73,24 @@ class Puller:
         self.region, self.product = region, product
         self.keys = product.operands[0].type.extents[-1]
         self.has_rows = product.result.type.shape[-2] != 1
-        self.order: list[Window] = []
-        self._known: dict[tuple[Value, Labels], Window] = {}
+        self.order: list[Slice] = []
+        self._known: dict[tuple[Value, Labels], Slice] = {}
 
-    def pull(self, value: Value, labels: Sequence[Label]) -> Window:
+    def pull(self, value: Value, labels: Sequence[Label]) -> Slice:
         key = value, _labelled(value, labels)
         if key not in self._known:
             if len(self._known) > _MOST_WINDOWS:
                 raise Refused("too many ops surround it")
             if value.type.shape != value.type.extents:
                 raise Refused("a tensor in it is clipped")
-            self._known[key] = window = Window(*key)
+            self._known[key] = window = Slice(*key)
             if value.node and (wanted := self._operands(value.node, window)) is not None:
                 window.node = value.node
                 window.operands = [*map(self.pull, value.node.operands, wanted)]
             self.order.append(window)
         return self._known[key]
 
-    def _operands(self, node: Node, window: Window) -> Sequence[Sequence[Label]] | None:
+    def _operands(self, node: Node, window: Slice) -> Sequence[Sequence[Label]] | None:
         """The labels of each operand, or None to leave the node outside."""
         if node.op is RESHAPE:
             return _before_reshape(node, window.labels)
@@ -99,7 +99,7 @@ class Puller:
             return maps.pull((*window.labels, summed), Axis.WHOLE)
         return [] if node.op in (FILL, IOTA) else None
 
-    def _recomputes(self, node: Node, window: Window) -> bool:
+    def _recomputes(self, node: Node, window: Slice) -> bool:
         op, has_rows = node.op, Axis.ROWS in window.labels or not self.has_rows
         is_square = window.has_keys and has_rows
         if isinstance(op, Elementwise):
@@ -146,12 +146,12 @@ def _before_reshape(node: Node, labels: Labels) -> list[list[Label]] | None:
     return [before]
 
 
-def axes_behind(window: Window) -> list[int | None]:
+def axes_behind(window: Slice) -> list[int | None]:
     """For a reshape, the operand's axis behind each of the window's that may be long."""
     own, behind = (_long_axes(each) for each in (window, window.operands[0]))
     return [*map(dict(zip(own, behind, strict=True)).get, range(len(window.labels)))]
 
 
-def _long_axes(window: Window) -> list[int]:
+def _long_axes(window: Slice) -> list[int]:
     shape = window.value.type.shape
     return [dim for dim, x in enumerate(window.labels) if isinstance(x, Axis) and shape[dim] != 1]

@@ -19,7 +19,7 @@ from tilewright.lower.split import legal_parts
 from tilewright.schedule import fuse
 from tilewright.sym import Int, Var, VarKind
 
-FUSIONS = fuse.Policy(prologues=True, siblings=True, most_repeats=64)
+FUSIONS = fuse.Fusions(prologues=True, siblings=True, most_repeats=64)
 _SMALL_ELEMENTS = 8192
 _LEAST_TRIPS = 4
 _LEAST_REUSE = 256
