@@ -53,8 +53,10 @@ def pick_for_mesh(pick: Picker, loop: Node | None, chip: Chip, base: Choices) ->
     legal = [warps for warps in counts if largest <= 2 * _THREAD_REGISTERS * WARP * warps]
     usual = [warps for warps in (1, 2, 4, 8, 16) if WARP * warps <= largest or not loop]
     why = f"a block has at most {chip.threads} threads, which must hold {largest:,} elements"
+    warps: Option = base.warps or AUTO
     options: list[Option] = [AUTO, *legal]
-    warps = pick.option("warps", base.warps or AUTO, options, [AUTO, *usual], why)
+    tried: list[Option] = [AUTO, *usual]
+    warps = pick.option("warps", warps, options, tried, why)
     choices = replace(base, warps=_unless_auto(warps))
     serial = (n for n in loop.regions[0].walk() if not n.attrs.get("parallel")) if loop else ()
     if any(node.op is LOOP for node in serial):
