@@ -6,7 +6,7 @@ import pytest
 
 from tilewright import sym
 from tilewright.sym import Var, VarKind
-from tilewright.sym.relax import bound_above, bound_below
+from tilewright.sym.relax import bound
 from tilewright.sym.sums import Range, total
 
 N = Var("n", 0, 1 << 40, VarKind.DIM)
@@ -123,7 +123,7 @@ def test_no_closed_form_gives_a_marked_bound():
 def test_bounds_keep_the_known_variables():
     data = Var("d", -5, 20, VarKind.DATA)
     for value in (window(8, N - data), data * N - 3 * (data // 2), sym.less(data, N) * (data % 4)):
-        low, high = bound_below(value, {data}), bound_above(value, {data})
+        low, high = (bound(value, {data}, above) for above in (False, True))
         for n in range(12):
             values = [sym.evaluate(value, {N: n, data: d}) for d in range(-5, 21)]
             assert sym.evaluate(low, {N: n}) <= min(values)

@@ -10,7 +10,7 @@ from tilewright.ir import Node, TensorType
 from tilewright.ir.graph import reachable
 from tilewright.layout import LEVELS, MeshAxis, MeshView, varying_axes
 from tilewright.sym import Int, Var, VarKind
-from tilewright.sym.relax import bound_above, bound_below
+from tilewright.sym.relax import bound
 from tilewright.sym.sums import Range, Total, total
 
 Axes = frozenset[MeshAxis]
@@ -49,8 +49,8 @@ class ControlNest(NamedTuple):
             return self._replace(ranges=(*self.ranges, loop), axes=axes)
         opaque = self.opaque
         if sym.free_vars((loop.start, loop.step)).isdisjoint(unknown):
-            farthest = bound_above if sym.lower_bound(loop.step) > 0 else bound_below
-            loop = loop._replace(stop=farthest(loop.stop, unknown))
+            rises = sym.lower_bound(loop.step) > 0
+            loop = loop._replace(stop=bound(loop.stop, unknown, above=rises))
         else:
             trips = _relaxed(loop.trips, unknown)
             opaque |= {loop.var}
@@ -98,7 +98,7 @@ class ControlNest(NamedTuple):
 
 
 def _relaxed(value: Int, unknown: frozenset[Var]) -> Int:
-    return sym.maximum(0, bound_above(value, unknown))
+    return sym.maximum(0, bound(value, unknown, above=True))
 
 
 def _with_bounds(variables: Iterable[Var]) -> frozenset[Var]:

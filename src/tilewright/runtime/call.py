@@ -4,37 +4,25 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, NamedTuple, Self, TypeAlias
+from typing import Any, Self, TypeAlias
 
-from numpy import ndarray
+from numpy import may_share_memory, ndarray
 
 from tilewright.errors import ArgumentError
 from tilewright.ir import Function
 from tilewright.lazy import Array
 from tilewright.runtime import arrays, conversion, destinations, direct, gradients
 from tilewright.runtime.destinations import Destination, check_writable
-from tilewright.runtime.memory import (
-    address,
-    dense_copy,
-    is_dense,
-    may_repeat_elements,
-    overlap,
-)
+from tilewright.runtime.memory import dense_copy, is_dense, may_repeat_elements, overlap
 from tilewright.runtime.signature import MOST_CACHED_SHAPES, Signature, Sizes
 
 Engine: TypeAlias = Callable[[list[Array], tuple[int, ...]], None]
 """Takes a dense buffer for each unbound parameter and each result, and the open dimensions."""
 
 _MAX_RECENT_PLANS = 8
-
-
-class _CachedCall(NamedTuple):
-    """A call on dense tensors whose shapes and dtypes were accepted before."""
-
-    plan: bytes
-    makers: list[int | Callable[[], Any]]
-    """For each result, the donated argument that it is, or what allocates it."""
-    kind: arrays.ArrayKind
+_CachedCall: TypeAlias = tuple[bytes, list[int | Callable[[], Any]], arrays.ArrayKind]
+"""A call on dense tensors whose shapes and dtypes were accepted before: its plan; for each result,
+the donated argument that it is, or what allocates it; and their kind."""
 
 
 class Runnable:
@@ -62,18 +50,18 @@ class Runnable:
         self._returns_tuple = function.returns_tuple or len(function.body.results) != 1
         self._out_is_parameter = "out" in signature.names
         self._donated, self._aliases = signature.donated, signature.aliases
-        self._executable: direct.EntryPoint | None = None
+        self._entry: direct.EntryPoint | None = None
         self._direct: Callable[..., Any] = lambda plans, args, out: None
         self._plans: dict[tuple[int, ...], bytes | None] = {}
         self._recent_plans: tuple[bytes, ...] = ()
         self._cached_calls: dict[Hashable, _CachedCall] = {}
         self._dense = arrays.ArrayKind.dense
 
-    def _call_directly(self, executable: direct.EntryPoint) -> None:
-        """Lets plain calls go around the engine, which must do no more than run `executable`."""
-        if executable.direct and not self._out_is_parameter:
-            self._executable = executable
-            self._direct, self._at_addresses = executable.direct
+    def _call_directly(self, entry: direct.EntryPoint, builtins: direct.Direct) -> None:
+        """Lets plain calls go around the engine, which must do no more than run `entry`."""
+        if not self._out_is_parameter:
+            self._entry = entry
+            self._direct, self._at_addresses = builtins
 
     def __call__(self, /, *args: Any, out: Any = None, **keywords: Any) -> Any:
         """The result, or a tuple of them, as the kind of array that the first argument is.
@@ -165,22 +153,21 @@ class Runnable:
                 self._aliases[at] if at in self._aliases else kind.allocator(*result)
                 for at, result in enumerate(sizes.results)
             ]
-            self._dense, self._cached_calls[found[0]] = kind.dense, _CachedCall(plan, makers, kind)
+            self._dense, self._cached_calls[found[0]] = kind.dense, (plan, makers, kind)
 
     def _plan(self, sizes: Sizes, views: Sequence[Array]) -> bytes | None:
         shapes = ((views[slot].shape, sizes.results[at][0]) for at, slot in self._aliases.items())
-        if self._executable is None or any(own != other for own, other in shapes):
+        if self._entry is None or any(own != other for own, other in shapes):
             return None
-        words = iter(self._executable.open_words)
         arguments = [
-            direct.ArraySpec(next(words), view.shape, p.type.dtype.numpy, slot in self._donated)
+            direct.ArraySpec(view.shape, p.type.dtype.numpy, slot in self._donated)
             for slot, (p, view) in enumerate(zip(self._parameters, views, strict=True))
         ]
         results = [
-            direct.ArraySpec(next(words), shape, dtype, True, self._aliases.get(at, -1))
+            direct.ArraySpec(shape, dtype, True, self._aliases.get(at, -1))
             for at, (shape, dtype) in enumerate(sizes.results)
         ]
-        return self._executable.plan(sizes.dims, arguments, results, self._returns_tuple)
+        return self._entry.plan(sizes.dims, arguments, results, self._returns_tuple)
 
     def _run_directly(
         self,
@@ -258,13 +245,7 @@ class Runnable:
 
 def _is_free(array: Array, buffers: Sequence[Array]) -> bool:
     """Whether the array is dense, and clear of these dense buffers."""
-    if not is_dense(array):
-        return False
-    start, size = address(array), array.nbytes
-    for buffer in buffers:  # noqa: SIM110 (a generator would cost more than the test)
-        if -size < start - address(buffer) < buffer.nbytes:
-            return False
-    return True
+    return is_dense(array) and not any(may_share_memory(array, buffer) for buffer in buffers)
 
 
 def _written(value: Any, view: Array | None = None) -> Array:

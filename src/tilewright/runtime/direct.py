@@ -11,7 +11,7 @@ import threading
 from array import array
 from collections.abc import Callable, Sequence
 from importlib.resources import files
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -40,63 +40,55 @@ _BYTE = np.dtype(np.uint8)
 class ArraySpec(NamedTuple):
     """An argument or a result. `alias` is the argument whose memory a result is left in."""
 
-    word: int
     shape: tuple[int, ...]
     dtype: Any
     is_written: bool
     alias: int = -1
 
 
-class EntryPoint(Protocol):
-    """A loaded C function that takes one array of words."""
+class EntryPoint(NamedTuple):
+    """A loaded C function that takes one array of words, the last of which are the dimensions."""
 
-    direct: Direct | None
-    open_words: list[int]
+    address: int
+    fail: Callable[[int], None]
+    """Raises the error that the function left in the words at this address."""
+    words: Sequence[int]
+    open_words: Sequence[int] = ()
     """Where it takes each unbound argument, then each result."""
 
     def plan(
         self,
         dims: Sequence[int],
-        arguments: Sequence[ArraySpec],
-        results: Sequence[ArraySpec],
-        returns_tuple: bool,
-    ) -> bytes | None: ...
+        arguments: Sequence[ArraySpec] = (),
+        results: Sequence[ArraySpec] = (),
+        returns_tuple: bool = False,
+    ) -> bytes | None:
+        """A `plan_t`, unless a size is too large for one. It borrows `fail` and the dtypes."""
+        numbers = [self.address, id(self.fail), returns_tuple, len(arguments), len(results)]
+        numbers += [len(self.words) + len(dims), *self.words, *dims]
+        for word, spec in zip(self.open_words, (*arguments, *results), strict=True):
+            shape, dtype, is_written, alias = spec
+            size = math.prod(shape) * dtype.itemsize
+            if size > sys.maxsize // 2:
+                return None
+            numbers += [word, is_written, alias, size, dtype.itemsize, id(dtype), len(shape)]
+            numbers += shape
+        return array("q", numbers).tobytes()
 
 
 def source() -> str:
     return (files(__package__) / "direct.c").read_text("utf-8")
 
 
-def plan(
-    entry: int,
-    fail: Callable[[int], None],
-    words: Sequence[int],
-    arguments: Sequence[ArraySpec],
-    results: Sequence[ArraySpec],
-    returns_tuple: bool,
-) -> bytes | None:
-    """A `plan_t`, unless a size is too large for one. It borrows `fail` and the dtypes."""
-    numbers = [entry, id(fail), returns_tuple, len(arguments), len(results), len(words), *words]
-    for word, shape, dtype, is_written, alias in (*arguments, *results):
-        size = math.prod(shape) * dtype.itemsize
-        if size > sys.maxsize // 2:
-            return None
-        numbers += [word, is_written, alias, size, dtype.itemsize, id(dtype), len(shape), *shape]
-    return array("q", numbers).tobytes()
-
-
 @functools.cache
-def connect(library: ctypes.CDLL) -> Direct | None:
-    """The built-ins, or None on a Python or a NumPy whose objects may be laid out otherwise."""
-    if sys.implementation.name != "cpython" or sys.maxsize < 1 << 62:
-        return None
+def connect(library: ctypes.CDLL) -> Direct:
+    """On a NumPy whose objects may be laid out otherwise, no arrays fit."""
     pointer, thing = ctypes.c_void_p, ctypes.py_object
     open_capsule = ctypes.PYFUNCTYPE(ctypes.POINTER(pointer), thing, pointer)(
         ("PyCapsule_GetPointer", ctypes.pythonapi)
     )
     table = open_capsule(importlib.import_module("numpy._core._multiarray_umath")._ARRAY_API, None)
-    if ctypes.PYFUNCTYPE(ctypes.c_uint)(table[_ABI_VERSION])() >> 24 != _NUMPY_ABI:
-        return None
+    is_known = ctypes.PYFUNCTYPE(ctypes.c_uint)(table[_ABI_VERSION])() >> 24 == _NUMPY_ABI
     fields = [
         object.__basicsize__,
         *map(id, (None, tuple, np.ndarray, _BYTE)),
@@ -110,4 +102,5 @@ def connect(library: ctypes.CDLL) -> Direct | None:
         ("PyCFunction_NewEx", ctypes.pythonapi)
     )
     methods = (pointer.in_dll(library, name) for name in ("tw_direct", "tw_at_addresses"))
-    return Direct(*(new_function(ctypes.addressof(method), None, None) for method in methods))
+    on_arrays, at_addresses = (new_function(ctypes.addressof(x), None, None) for x in methods)
+    return Direct(on_arrays if is_known else lambda *_: None, at_addresses)

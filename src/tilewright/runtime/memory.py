@@ -53,9 +53,9 @@ def dense_copy(array: Array) -> Array:
     return copy
 
 
-def shape_only(array: Array) -> Array:
-    """A stand-in of the same shape and dtype, which holds no memory."""
-    return np.broadcast_to(np.zeros((), array.dtype), array.shape)
+def shape_only(shape: tuple[int, ...], dtype: Any) -> Array:
+    """A stand-in for an array, which holds no memory."""
+    return np.broadcast_to(np.zeros((), dtype), shape)
 
 
 def native_dtype(dtype: Any) -> Any:

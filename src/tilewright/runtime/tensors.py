@@ -21,7 +21,6 @@ from tilewright.ir import DType
 from tilewright.lazy import Array
 from tilewright.runtime import arrays, memory
 
-_NARROW = [d for d in DType if d.is_float and hasattr(torch, d.numpy_name)]
 _ORDINARY: set[type] = {torch.Tensor, torch.nn.Parameter}
 """Types whose elements are in their own storage."""
 _empty_on_cpu = torch._C._dynamo.guards._empty_strided_cpu
@@ -31,7 +30,7 @@ _empty_on_cpu = torch._C._dynamo.guards._empty_strided_cpu
 @functools.cache
 def numpy_dtype(dtype: Any) -> Any:
     name = str(dtype).removeprefix("torch.")
-    return next((d.numpy for d in _NARROW if d.numpy_name == name), None) or np.dtype(name)
+    return next((d.numpy for d in DType if d.numpy_name == name), None) or np.dtype(name)
 
 
 @functools.cache

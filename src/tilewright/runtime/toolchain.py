@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import _ctypes
 import contextlib
 import ctypes
 import os
@@ -88,11 +87,6 @@ def load_library(source: str, flags: Sequence[str], parts: Sequence[str] = ()) -
             help="name a compiler for this machine in TILEWRIGHT_CC, and keep "
             "TILEWRIGHT_CACHE_DIR on a file system that is not mounted noexec",
         ) from None
-
-
-def unload(library: ctypes.CDLL) -> None:
-    """Nothing may call it afterwards."""
-    _ctypes.dlclose(library._handle)
 
 
 def _identity(compiler: Sequence[str]) -> list[object]:

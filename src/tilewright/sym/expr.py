@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import enum
 import itertools
+import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 from weakref import WeakValueDictionary
@@ -199,10 +200,7 @@ def free_vars(values: Iterable[object]) -> frozenset[Var]:
 
 
 def product(values: Iterable[Int]) -> Int:
-    result: Int = 1
-    for value in values:
-        result = result * value
-    return result
+    return math.prod(values)
 
 
 def by_factor(value: Int, var: Var) -> dict[Int, Int]:

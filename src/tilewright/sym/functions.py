@@ -136,10 +136,8 @@ def substitute(value: Int, bindings: Mapping[Var, Int]) -> Int:
         return bindings[value]
     if isinstance(value, Apply):
         return BY_NAME[value.function](*(substitute(arg, bindings) for arg in value.args))
-    total: Int = 0
-    for monomial, factor in terms_of(value).items():
-        total = total + product(substitute(atom, bindings) for atom in monomial) * factor
-    return total
+    terms = terms_of(value).items()
+    return sum(product(substitute(a, bindings) for a in monomial) * f for monomial, f in terms)
 
 
 def evaluate(value: Int, bindings: Mapping[Var, int], functions: _Table = _ON_NUMBERS) -> int:

@@ -59,20 +59,15 @@ class Ratio(NamedTuple):
         return floordiv(self.numerator, self.denominator)
 
 
-def interval_sum(value: Int, var: Var, start: Int, stop: Int) -> Ratio:
-    """The sum for `var` from `start` up to `stop`, which must be no less than `start`."""
-    return _Summer().over(value, var, start, stop)
-
-
 def counter(start: Int, stop: Int) -> Var:
     return Var("k", start, stop - 1, VarKind.LOOP)
 
 
-class _Summer:
-    def __init__(self) -> None:
-        self.pieces = 0
+class IntervalSum:
+    pieces = 0
 
     def over(self, value: Int, var: Var, start: Int, stop: Int) -> Ratio:
+        """The sum for `var` from `start` up to `stop`, which must be no less than `start`."""
         if value == 0 or start == stop:
             return Ratio(0)
         if isinstance(value, int) or var not in value.vars:

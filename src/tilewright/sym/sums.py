@@ -20,8 +20,8 @@ from tilewright.sym.functions import (
     trip_count,
 )
 from tilewright.sym.memo import memoized
-from tilewright.sym.piecewise import NoClosedForm, Ratio, counter, interval_sum
-from tilewright.sym.relax import bound_above
+from tilewright.sym.piecewise import IntervalSum, NoClosedForm, Ratio, counter
+from tilewright.sym.relax import bound
 
 _FEW_POINTS = 64
 _MOST_POINTS = 20_000
@@ -68,7 +68,7 @@ def total(value: Int, ranges: tuple[Range, ...]) -> Total:
         except NoClosedForm:
             if (added := _add_up(summand, [*left, loop], _MOST_POINTS)) is not None:
                 return Total(Ratio(added, result.denominator).value, exact)
-            most = maximum(0, bound_above(summand, {loop.var}))
+            most = maximum(0, bound(summand, {loop.var}, above=True))
             result, exact = Ratio(most * loop.trips, result.denominator), False
     return Total(result.value, exact)
 
@@ -116,7 +116,7 @@ def _with_remainder(value: Int, rest: Var, length: Int, step: int) -> Int:
 def _at(value: Int, loops: Sequence[Range], var: Var, index: Int) -> tuple[Int, tuple[Range, ...]]:
     """A summand and its loops, with `index` for an outer variable."""
     given = {var: index}
-    loops = [Range(loop.var, *(substitute(bound, given) for bound in loop[1:])) for loop in loops]
+    loops = [Range(loop.var, *(substitute(end, given) for end in loop[1:])) for loop in loops]
     return substitute(value, given), tuple(loops)
 
 
@@ -186,9 +186,8 @@ def _term_sum(term: Int, loop: Range) -> Ratio:
     if (covered := _windows(term, loop)) is not None:
         return Ratio(covered)
     trip = counter(0, loop.trips)
-    return interval_sum(
-        substitute(term, {loop.var: loop.start + trip * loop.step}), trip, 0, loop.trips
-    )
+    term = substitute(term, {loop.var: loop.start + trip * loop.step})
+    return IntervalSum().over(term, trip, 0, loop.trips)
 
 
 def _windows(term: Int, loop: Range) -> Int | None:

@@ -39,11 +39,9 @@ class CTensor(NamedTuple):
         """Its `abi_declared`."""
         name, size = self.dtype.name, self.dtype.itemsize
         fields = [literal(self.label), f"TILEWRIGHT_{name.upper()}", literal(name), size]
-        fields += [max(size, alignment), len(self.shape), int(self.role in _WRITTEN)]
+        is_written = self.role in (Role.DONATED, Role.RESULT)
+        fields += [max(size, alignment), len(self.shape), int(is_written)]
         return f"{{{', '.join(map(str, fields))}}},"
-
-
-_WRITTEN = (Role.DONATED, Role.RESULT)
 
 
 def slots_of(

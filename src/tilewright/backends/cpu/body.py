@@ -198,20 +198,17 @@ class Body:
         is_product = term.dtype is DType.f32 and term.op in (ew.MUL, ew.SQUARE)
         return f"tw_keep({expression})" if is_product and self._uses[term] > 1 else expression
 
-    def _step(self, access: Access) -> Int:
-        return access.step(self.vector_axis)
-
     def _ramp(self, term: Term) -> str:
         assert term.access is not None
         type, cast = spelling.vector_type(term.dtype), f"(int{term.dtype.bits}_t)"
         first = f"tw_splat({type}, {cast}({self.position(term.access)}))"
-        if (step := self._step(term.access)) == 0:
+        if (step := term.access.step(self.vector_axis)) == 0:
             return first
         return f"{first} + tw_convert(tw_lanes, {type}) * {cast}{self.number(step)}"
 
     def _load(self, term: Term) -> str:
         assert term.access is not None and not isinstance(term.value, float)
-        address, step = self.position(term.access), self._step(term.access)
+        address, step = self.position(term.access), term.access.step(self.vector_axis)
         bits = spelling.stored_bits(term.dtype)
         axis, lanes = self.vector_axis, self.isa.lanes
         if any(axis in jump.counter.axes and jump.size % lanes for jump in term.access.jumps):
@@ -219,7 +216,7 @@ class Body:
             return f"tw_gather(tw_v{bits}, {address}, {self.lanes})"
         for index in term.args:
             assert index.access is not None
-            moves = self._step(index.access)
+            moves = index.access.step(self.vector_axis)
             place = self.position(index.access) + f" + lane * {self.number(moves)}" * (moves != 0)
             address += (
                 f" + (int64_t){spelling.scalar(index.dtype, place)} * {self.number(term.value)}"
@@ -294,7 +291,7 @@ class Body:
         lanes = self._lane_range(out)[1]
         if out.strides[self.vector_axis] is None:
             self.add(f"if ({lanes}) " * bool(out.guards) + f"*({address}) = ({raw})[0];")
-        elif (step := self._step(out)) == 1 and lanes == FULL and out in self.streamed:
+        elif (step := out.step(self.vector_axis)) == 1 and lanes == FULL and out in self.streamed:
             self.add(f"tw_stream({address}, {raw}, streams);")
         elif step == 1:
             self.add(f"tw_store{bits}({address}, {raw}, {lanes});")

@@ -11,7 +11,7 @@ from tilewright.backends.cpu.program import CpuCode
 from tilewright.errors import ArgumentError
 from tilewright.frontend.pickling import Packed
 from tilewright.ir import Function
-from tilewright.lazy import Array, np
+from tilewright.lazy import Array
 from tilewright.runtime.arrays import ArrayKind
 from tilewright.runtime.call import Runnable
 from tilewright.runtime.memory import address, dense_copy, shape_only
@@ -43,11 +43,11 @@ class Compiled(Runnable):
                 addresses.insert(at, fixed[at])
             executable.run(addresses, dims)
 
-        kept = {at: shape_only(x) if at in code.unread else x for at, x in weights.items()}
-        super().__init__(function, run, kept, kind, donated, code.program.aliases)
+        unread = {n: shape_only(x.shape, x.dtype) for n, x in weights.items() if n in code.unread}
+        super().__init__(function, run, {**weights, **unread}, kind, donated, code.program.aliases)
         executable = Executable(code, isa, threads, fixed, packed)
         self._packed = executable.packed
-        self._call_directly(executable)
+        self._call_directly(executable.entry, executable.direct)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A weight that was packed has no other copy, so it travels packed, with its code."""
@@ -67,8 +67,5 @@ def _reload(program: Any, kept: Mapping[int, Any], kind: ArrayKind, packed: Arra
             "which this processor lacks",
             help="compile the program here, from its weights",
         )
-    weights = {
-        at: np.broadcast_to(np.zeros((), x[1]), x[0]) if isinstance(x, tuple) else dense_copy(x)
-        for at, x in kept.items()
-    }
+    weights = {at: shape_only(*x) if at in code.unread else dense_copy(x) for at, x in kept.items()}
     return Compiled(code, function, weights, kind, donated, isa, threads, packed)

@@ -12,6 +12,7 @@ class Isa(NamedTuple):
     name: str
     lanes: int
     """f32 elements in a register."""
+    registers: int
     tile_rows: int
     tile_vectors: int
     """A matmul keeps `tile_rows` by `tile_vectors` registers of sums."""
@@ -54,10 +55,10 @@ _AVX512 = (
 ISAS = {
     isa.name: isa
     for isa in (
-        Isa("avx512", 16, 6, 4, _AVX512, ("avx512",), ("vpmaddwd",)),
-        Isa("avx2", 8, 6, 2, _AVX2, ("avx512", "avx2"), ("vpmaddwd",)),
-        Isa("neon", 4, 6, 4, (), ("neon",)),
-        Isa("generic", 4, 6, 2, (), ("avx512", "avx2", "neon", "generic")),
+        Isa("avx512", 16, 32, 6, 4, _AVX512, ("avx512",), ("vpmaddwd",)),
+        Isa("avx2", 8, 16, 6, 2, _AVX2, ("avx512", "avx2"), ("vpmaddwd",)),
+        Isa("neon", 4, 32, 6, 4, (), ("neon",)),
+        Isa("generic", 4, 16, 6, 2, (), ("avx512", "avx2", "neon", "generic")),
     )
 }
 

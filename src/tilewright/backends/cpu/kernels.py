@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -43,51 +43,29 @@ def form_kernels(
     program: host.HostProgram, decisions: Decisions, isa: Isa, threads: int
 ) -> host.HostProgram:
     """Packing a bound weight joins the work before the first call."""
-    former = _Former(KernelTable(program, offsets=False), decisions, isa, threads)
-    preparation = former.statements(program.preparation, Nesting(0.0), None)
-    weights = Weights()
-    body = former.statements(program.body, Nesting(), weights)
-    for copy in weights.copies.values():
-        compute = host.Compute(copy, None, "copy")
-        preparation.append(
-            former.launch(compute, copy, copy, for_sweep(copy, isa), "pack_weight", {})
-        )
-    return program._replace(body=body, preparation=preparation)
+    table, weights = KernelTable(program, offsets=False), Weights()
 
-
-class _Former:
-    def __init__(self, table: KernelTable, decisions: Decisions, isa: Isa, threads: int) -> None:
-        self.decisions, self.isa, self.threads = decisions, isa, threads
-        self.table = table
-
-    def statements(
-        self, body: Sequence[host.Statement], context: Nesting, weights: Weights | None
-    ) -> list[host.Statement]:
-        launch = functools.partial(self.nest, weights=weights)
-        return kernels.as_launches(body, context, self.table, launch)
-
-    def nest(self, compute: host.Compute, context: Nesting, weights: Weights | None) -> host.Launch:
+    def form_nest(compute: host.Compute, context: Nesting, packs: bool = True) -> host.Launch:
         nest = compute.nest.without_kept_jumps().coalesced()
-        product = find_product(nest, self.isa.lanes)
+        product = find_product(nest, isa.lanes)
         form = subject = product or nest
         kind = kernels.kind_of(nest, product is not None)
         define = functools.partial(
-            pick_choices, kernel=form, isa=self.isa, threads=self.threads, context=context
+            pick_choices, kernel=form, isa=isa, threads=threads, context=context
         )
         shown = compute._replace(nest=product.nest if product else nest)
-        choices = kernels.choose(self.decisions, kind, form, shown, context, define)
-        compute, values = self.table.general(compute)
+        choices = kernels.choose(decisions, kind, form, shown, context, define)
+        compute, values = table.general(compute)
         if values:
-            product = find_product(compute.nest, self.isa.lanes) if product else None
+            product = find_product(compute.nest, isa.lanes) if product else None
             form = product or compute.nest
         if product and isinstance(choices, MatmulChoices):
             form = product.transposed() if choices.transposes else product
-            if weights and choices.packs_weights:
-                form = weights.bind(form, choices.tile_vectors * self.isa.lanes)
-        return self.launch(compute, subject, form, choices, kind, values)
+            if packs and choices.packs_weights:
+                form = weights.bind(form, choices.tile_vectors * isa.lanes)
+        return launch(compute, subject, form, choices, kind, values)
 
     def launch(
-        self,
         compute: host.Compute,
         subject: Nest | Product,
         form: Nest | Product,
@@ -97,9 +75,17 @@ class _Former:
     ) -> host.Launch:
         facts = kernels.nest_facts(compute)
         define = functools.partial(NestKernel, subject=subject, form=form, choices=choices, **facts)
-        kernel, renaming = self.table.find((compute, form, choices), define)
-        name = self.table.name(compute.span, compute.result or kind)
+        kernel, renaming = table.find((compute, form, choices), define)
+        name = table.name(compute.span, compute.result or kind)
         return kernels.nest_launch(compute, name, values, kernel, renaming)
+
+    unpacked = functools.partial(form_nest, packs=False)
+    preparation = kernels.as_launches(program.preparation, Nesting(0.0), table, unpacked)
+    body = kernels.as_launches(program.body, Nesting(), table, form_nest)
+    for copy in weights.copies.values():
+        compute = host.Compute(copy, None, "copy")
+        preparation.append(launch(compute, copy, copy, for_sweep(copy, isa), "pack_weight", {}))
+    return program._replace(body=body, preparation=preparation)
 
 
 class KernelVariant(NamedTuple):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import _ctypes
 import contextlib
 import ctypes
 import functools
@@ -9,7 +10,7 @@ import itertools
 import threading
 import weakref
 from array import array
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
 from tilewright.backends.base import Communicate
@@ -74,7 +75,7 @@ def _load(program: CpuCode, flags: Sequence[str]) -> ctypes.CDLL:
 
 def _release(library: ctypes.CDLL, runtime: ctypes.CDLL) -> None:
     """Programs share their scratch, so all of it goes. The others map what they need again."""
-    toolchain.unload(library)
+    _ctypes.dlclose(library._handle)
     runtime.tw_trim()
     _SPARE.clear()
 
@@ -95,16 +96,14 @@ class Executable:
         packed: Array | None = None,
     ) -> None:
         """`packed` is that of an earlier load, and stands for the weights that it packed."""
-        counts = len(program.program.arguments), len(program.program.dims)
         require_isa(isa, host_cpu())
         self._library = _load(program, (*FLAGS, *isa.flags))
         weakref.finalize(self, _release, self._library, _runtime()).atexit = False
         self.direct = direct.connect(_runtime())
         self._head = [_address(_runtime().tw_launch), threads, *[0] * program.status_words]
-        self._entry = self._function("tw_entry")
+        self._entry = _address(self._library.tw_entry)
         self._stops, self._dims = program.stops, program.program.dims
         if self._stops:
-            self._measure = self._function("tw_measure")
             self._state_words = 4 + max(len(saved) for _, saved in self._stops)
         self._fail = functools.partial(_fail, program.checks)
         rooms = (-(-size // ALIGNMENT) * ALIGNMENT for size in program.packed_bytes)
@@ -112,16 +111,13 @@ class Executable:
         self.packed = allocate((total,), np.dtype(np.uint8))  # as one, they get huge pages
         self.packed[...] = 0 if packed is None else packed  # a last panel may be partly unused
         self._packed_addresses = [self.packed.ctypes.data + start for start in starts]
-        self._weights = [weights.get(at, 0) for at in range(counts[0])]
-        self.open_words = [len(self._head) + at for at in range(counts[0]) if at not in weights]
-        """Where the entry function takes each unbound argument, then each result."""
+        positions = range(len(program.program.arguments))
+        bound = [weights.get(at, 0) for at in positions]
+        open_words = [len(self._head) + at for at in positions if at not in weights]
+        self.entry = direct.EntryPoint(self._entry, self._fail, self._words(bound), open_words)
+        """For direct calls. It is valid while this object lives."""
         if starts and packed is None:
-            self._call(self._function("tw_prepare"), self._weights, [0] * counts[1])
-
-    def _function(self, name: str) -> Callable[[int], int]:
-        function = self._library[name]
-        function.argtypes, function.restype = [ctypes.c_void_p], ctypes.c_int
-        return function
+            self._call(_address(self._library.tw_prepare), bound, [0] * len(self._dims))
 
     def run(self, addresses: Sequence[int], dims: Sequence[int]) -> None:
         """Takes the address of each argument, then of each result. All are dense."""
@@ -136,7 +132,7 @@ class Executable:
             return self.run(addresses, dims)
         state, sizes = array("q", [0] * self._state_words), dict(zip(self._dims, dims, strict=True))
         words = (*dims, state.buffer_info()[0])
-        self._call(self._measure, addresses, words)
+        self._call(_address(self._library.tw_measure), addresses, words)
         memory = _workspace(state[1])
         state[1] = address(memory)
         while True:
@@ -148,29 +144,13 @@ class Executable:
             communicate(statement, values, state[2:4], memory)
         _SPARE[:] = [memory]
 
-    def plan(
-        self,
-        dims: Sequence[int],
-        arguments: Sequence[direct.ArraySpec],
-        results: Sequence[direct.ArraySpec],
-        returns_tuple: bool,
-    ) -> bytes | None:
-        """What `direct` needs for calls with these sizes. It is valid while this object lives."""
-        entry, words = _address(self._entry), self._words(self._weights, dims)
-        return direct.plan(entry, self._fail, words, arguments, results, returns_tuple)
+    def _words(self, addresses: Sequence[int]) -> list[int]:
+        return [*self._head, *addresses, *self._packed_addresses]
 
-    def _words(self, addresses: Sequence[int], dims: Sequence[int]) -> list[int]:
-        return [*self._head, *addresses, *self._packed_addresses, *dims]
-
-    def _call(
-        self, function: Callable[[int], int], addresses: Sequence[int], dims: Sequence[int]
-    ) -> None:
-        words = self._words(addresses, dims)
-        if self.direct:  # only it can raise what a signal handler raised
-            plan = direct.plan(_address(function), self._fail, words, (), (), False)
-            self.direct.at_addresses(plan)
-        elif function((raw := array("q", words)).buffer_info()[0]):
-            self._fail(raw.buffer_info()[0])
+    def _call(self, function: int, addresses: Sequence[int], dims: Sequence[int]) -> None:
+        """Unlike ctypes, the built-in can raise what a signal handler raised."""
+        entry = direct.EntryPoint(function, self._fail, self._words(addresses))
+        self.direct.at_addresses(entry.plan(dims))
 
 
 def _workspace(size: int) -> Array:

@@ -65,6 +65,10 @@ def _is_wide(var: Var) -> bool:
     return var.kind is not sym.VarKind.DIM and max(map(abs, bounds)) > _WIDE
 
 
+def _c_type(thing: Var | Buffer) -> str:
+    return "char *" if isinstance(thing, Buffer) else "tw_wide " if _is_wide(thing) else "int64_t "
+
+
 class _Task(NamedTuple):
     """A loop as a function that the pool runs."""
 
@@ -78,10 +82,9 @@ class ProgramWriter:
         self.isa = isa
         self.variants: dict[host.Kernel, list[KernelVariant]] = {}
         self.tasks: dict[host.Kernel, _Task] = {}
-        self.things: dict[str, Var | Buffer] = {}
         self.namer = Namer()
-        self.declarations: dict[str, str] = {}
-        """The C type of each variable that is in scope."""
+        self.declarations: dict[str, Var | Buffer] = {}
+        """What each C variable that is in scope holds."""
         self.addresses: dict[str, str] = {}
         """The value of each buffer that the present C function declares."""
         self.functions: dict[str, str] = {}
@@ -95,15 +98,12 @@ class ProgramWriter:
         return self.namer(thing, c_text.identifier(thing.name)) + "_"
 
     def declare(self, thing: Var | Buffer, value: str) -> str:
-        type = (
-            "char *" if isinstance(thing, Buffer) else "tw_wide " if _is_wide(thing) else "int64_t "
-        )
         name = self.name(thing)
-        again = name in self.declarations
-        self.declarations[name], self.things[name] = type, thing
+        type = "" if name in self.declarations else _c_type(thing)
+        self.declarations[name] = thing
         if isinstance(thing, Buffer):
             self.addresses[name] = f"({value})"
-        return f"{'' if again else type}{name} = {value};"
+        return f"{type}{name} = {value};"
 
     def number(self, value: Int) -> str:
         if isinstance(value, int):
@@ -213,7 +213,7 @@ class ProgramWriter:
         return [f"if (!({self.number(attrs['condition'])})) return {failure};"]
 
     def stop(self, statement: host.Start | host.Wait) -> list[str]:
-        things = map(self.things.__getitem__, self.declarations)
+        things = self.declarations.values()
         saved = tuple(x for x in things if isinstance(x, Var) and x.kind is not sym.VarKind.DIM)
         self.stops.append((statement, saved))
         self.touched.update(buffers := host.buffers_of(statement))
@@ -294,14 +294,14 @@ class ProgramWriter:
         self.declarations, self.addresses = outer, addresses
 
         code = (line for line in lines if not line.lstrip().startswith("/*"))
-        used = dict.fromkeys(word for word in re.findall(r"\w+", " ".join(code)) if word in outer)
+        used = {x: _c_type(outer[x]) for x in re.findall(r"\w+", " ".join(code)) if x in outer}
         name = c_text.symbol(stem, len(self.functions))
-        members = " ".join(f"{outer[word]}{word};" for word in used)
-        unpack = [f"{outer[word]}{word} = ((const {name}_args *)raw)->{word};" for word in used]
+        members = " ".join(f"{used[word]}{word};" for word in used)
+        unpack = [f"{used[word]}{word} = ((const {name}_args *)raw)->{word};" for word in used]
         task = c_text.block(c_text.task_header(name), [*unpack, *lines])
         self.functions[name] = "\n".join([f"typedef struct {{ {members} }} {name}_args;", *task])
         self.hosts.add(name)
-        return _Task(name, [self.things[word] for word in used], size)
+        return _Task(name, [outer[word] for word in used], size)
 
     def run(
         self, task: _Task, loop: host.For, own: Callable[[Any], Any] = lambda x: x

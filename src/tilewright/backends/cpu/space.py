@@ -26,10 +26,6 @@ _SURELY_THREADED = 1 << 23
 """With this many points, a kernel takes every thread as it is."""
 
 
-def registers(isa: Isa) -> int:
-    return 32 if isa.name in ("avx512", "neon") else 16
-
-
 def pick_choices(
     pick: Picker, kernel: Nest | Product, isa: Isa, threads: int, context: Nesting
 ) -> Choices:
@@ -93,11 +89,11 @@ def _for_matmul(pick: Picker, product: Product, isa: Isa) -> MatmulChoices:
 def _for_thin(pick: Picker, product: Product, isa: Isa, choices: MatmulChoices) -> MatmulChoices:
     if any(map(product.is_one_run, product.rights)):
         choices = replace(choices, thin_fans_out=pick.flag("fans_out", choices.thin_fans_out))
-    why = f"{isa.name} has {registers(isa)} registers"
+    why = f"{isa.name} has {isa.registers} registers"
     return replace(
         choices,
         thin_sums=pick.option(
-            "sums", choices.thin_sums, range(1, registers(isa) + 1), ladder(2, 32), why
+            "sums", choices.thin_sums, range(1, isa.registers + 1), ladder(2, 32), why
         ),
         thin_band=pick.option("band", choices.thin_band, range(1, 17), ladder(2, 16)),
         thin_lookahead=pick.option(
@@ -110,7 +106,7 @@ def _for_tiles(pick: Picker, product: Product, isa: Isa, choices: MatmulChoices)
     rows, columns, depth = product.sizes
     fixed = product.nest.extents[product.row]
     extent = fixed if isinstance(fixed, int) else None
-    room = registers(isa)
+    room = isa.registers
     widest = max(choices.tile_vectors, min(room // 4, -(-columns // isa.lanes)))
     why = f"{isa.name} has {room} registers, and the product has {columns} columns"
     vectors = pick.option("tile_vectors", choices.tile_vectors, range(1, widest + 1), why=why)

@@ -25,16 +25,11 @@ class StripKernel:
     def __init__(self, body: Body, choices: SweepChoices) -> None:
         self.body, self.nest, self.choices = body, body.nest, choices
         self.axis = body.vector_axis
-        self.inner = [*self.nest.reduced] or self.transposed_axes()
+        across = (a for a in self.nest.accesses if a.buffer and a.step(self.axis) not in (0, 1))
+        transposed = [a.strides.index(1) for a in across if 1 in a.strides]
+        self.inner = [*self.nest.reduced] or transposed[:1]
         self.widest = min(sym.upper_bound(self.nest.extents[self.axis]), choices.strip)
         self.scratch = 0
-
-    def transposed_axes(self) -> list[int]:
-        for access in self.nest.accesses:
-            is_strided = access.strides[self.axis] not in (None, 0, 1)
-            if access.buffer and is_strided and 1 in access.strides:
-                return [access.strides.index(1)]
-        return []
 
     def write(self) -> KernelText:
         body, nest = self.body, self.nest
