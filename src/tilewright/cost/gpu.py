@@ -91,6 +91,8 @@ def kernel_ns(usage: Usage, target: Target) -> float:
     if usage.is_chain:
         fill = target.get("model.chain_fill_ns", fill)
         busy += filled.rounds * target.get("model.chain_block_ns")
+        filling = memory * min(1, usage.stages / max(1, usage.steps))  # with nothing to compute yet
+        fill, memory = fill + filling, memory - filling
     return latency + fill + math.hypot(busy, memory)
 
 
