@@ -44,7 +44,7 @@ def in_group(count, native, case, *args):
 def interpreted():
     """Each collective ends where it starts."""
     from tilewright.ranks.exchange import Rank, merging
-    from tilewright.ranks.variants import Variant
+    from tilewright.ranks.variants import RankVariant
 
     def run(variant):
         written, devices = variant.workload.function, variant.devices
@@ -58,7 +58,7 @@ def interpreted():
 
     code = types.SimpleNamespace(program=types.SimpleNamespace(aliases={}))
     with (
-        mock.patch.multiple(Variant, run=property(run), code=code),
+        mock.patch.multiple(RankVariant, run=property(run), code=code),
         mock.patch.object(Rank, "merge", merge),
     ):
         yield

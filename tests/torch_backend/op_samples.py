@@ -158,7 +158,7 @@ def check(calls):
     with warnings.catch_warnings(action="ignore"):
         module = make_fx(run_all, tracing_mode="fake")(*tensors)
         expected = run_all(*tensors)
-    parts = partition(module.graph, {"cpu"})
+    parts = partition(module.graph)
     results = module.graph.process_outputs(with_segments(module, parts, set(), {})(*tensors))
     failures = [
         f"{call}: {problem}"

@@ -8,15 +8,16 @@ import math
 import re
 import warnings
 from collections.abc import Callable, Mapping
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tilewright._version import __version__
-from tilewright.calibration import probes as probes
+from tilewright.calibration import probes
 from tilewright.calibration.timing import settle
 from tilewright.cost.cpu import cached_share
 from tilewright.cost.rates import NS
 from tilewright.driver.compile import compile
 from tilewright.errors import TilewrightWarning, render
+from tilewright.ir import DType
 from tilewright.lazy import np
 from tilewright.runtime.memory import allocate
 from tilewright.target import Figure, Target
@@ -95,8 +96,6 @@ def calibrate() -> Target:
 
 def _calls(chosen: list[Probe]) -> list[Callable[[], object]]:
     """All work in one block of memory, each with its result after its operand."""
-    import ml_dtypes
-
     memory = allocate((max(probe.elements for probe in chosen) + _MIB,), np.dtype(np.float32))
     memory[...] = 1
     compiled = functools.cache(lambda name: compile(getattr(probes, name)))
@@ -108,16 +107,15 @@ def _calls(chosen: list[Probe]) -> list[Callable[[], object]]:
             is_copy = probe.program == "copy"
             out = memory[probe.elements : 2 * probe.elements].reshape(shape) if is_copy else run(x)
         else:
-            x = np.ones(shape, ml_dtypes.bfloat16 if "bf16" in probe.program else np.float32)
-            run = _with_weight(probe) if probe.weight_columns else compiled(probe.program)
+            x = np.ones(shape, DType.bf16.numpy if "bf16" in probe.program else np.float32)
+            if probe.weight_columns:
+                weight = np.ones((probe.columns, probe.weight_columns), np.float32)
+                run = compile(probes.matmul, dims={"rows": probe.rows}, weights={"b": weight})
+            else:
+                run = compiled(probe.program)
             out = run(x)
         calls.append(functools.partial(run, x, out=out))
     return calls
-
-
-def _with_weight(probe: Probe) -> Any:
-    weight = np.ones((probe.columns, probe.weight_columns), np.float32)
-    return compile(probes.matmul, dims={"rows": probe.rows}, weights={"b": weight})
 
 
 def fit(cpu: HostCpu, times: Mapping[Probe, float]) -> Target:

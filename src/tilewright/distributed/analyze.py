@@ -11,6 +11,7 @@ from dataclasses import replace
 from tilewright import sym
 from tilewright.analysis.advice import peak_tiles
 from tilewright.analysis.figures import DeviceFigures, Figures
+from tilewright.analysis.nest import ControlNest
 from tilewright.analysis.spans import Record, place, tidy
 from tilewright.cost.links import way_between
 from tilewright.distributed import options
@@ -62,7 +63,7 @@ def _report(shared: Function, figures: Figures, count: int) -> Record:
     lanes, scope, target = figures.lanes, figures.liveness.entry, figures.target
     rows: dict[tuple[object, ...], Record] = {}
     is_exact, received = True, {"name": "(received)", "type": "", **place(None), "bytes": 0}
-    for node, runs, sent_bytes, exact in traffic(shared.body, count):
+    for node, runs, sent_bytes, exact in traffic(shared.body, count, ControlNest()):
         kind, axes = node.attrs["kind"], node.attrs["axes"]
         row = rows.setdefault(
             (node.span, kind, axes),

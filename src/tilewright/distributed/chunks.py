@@ -19,7 +19,7 @@ from tilewright.ops.collectives import COLLECTIVE
 from tilewright.ops.composite import repeat
 from tilewright.ops.generate import FILL
 from tilewright.ops.slicing import INSERT
-from tilewright.ops.views import PERMUTE
+from tilewright.ops.views import pad_rank, permute, window
 from tilewright.schedule.prune import prune
 from tilewright.sym import Int
 
@@ -92,9 +92,7 @@ class _Chunker(Emitter):
         results = repeat(self.b, sym.ceildiv(length, rows), inits, chunk.trip, "chunk")
         for old, new in zip(outputs, results, strict=True):
             new.name = old.name
-            if new.type.rank > old.type.rank:
-                new = self.emit(PERMUTE, new, dims=tuple(range(1, new.type.rank)))
-            self.new[old] = new
+            self.new[old] = permute(self.b, new, range(new.type.rank)[-old.type.rank :])
 
 
 @dataclass
@@ -140,7 +138,7 @@ class _Chunk:
 
     def rows_of(self, x: Value, dim: int, start: Int, valid: Int) -> Value:
         like = x.type.resized(dim, self.rows, valid)
-        return self.e.window(x, like, _at(x.type.rank, dim, start))
+        return window(self.e.b, x, like, _at(x.type.rank, dim, start))
 
     def trip(self, trip: Int, *carries: Value) -> list[Value]:
         e, dealt = self.e, self.band.dealt
@@ -169,10 +167,7 @@ class _Chunk:
         dealt, (source,) = self.band.dealt, self.e.lookup(node.operands[1:])
         valid = self.valid(trip, dealt.axis if dealt else 0)
         part = self.rows_of(source, self.band.nodes[node], trip * self.rows, valid)
-        return self.move(node, self.entry(part) if dealt else part, trip)
-
-    def entry(self, x: Value) -> Value:
-        return self.e.emit(PERMUTE, x, dims=(None, *range(x.type.rank)))
+        return self.move(node, pad_rank(self.e.b, part, part.type.rank + bool(dealt)), trip)
 
     def move(self, node: Node, source: Value, trip: Int) -> Value:
         """The collective, on a chunk."""
@@ -203,8 +198,8 @@ class _Chunk:
         parts = dict(fetched)
         for old, stack in fetched.items() if dealt else ():
             like = stack.type.resized(0, 1, 1).resized(self.cut(old) + 1, self.rows, valid)
-            own = e.window(stack, like, _at(like.rank, 0, device))
-            parts[old] = e.emit(PERMUTE, own, dims=tuple(range(1, like.rank)))
+            own = window(e.b, stack, like, _at(like.rank, 0, device))
+            parts[old] = permute(e.b, own, range(1, like.rank))
 
         def part(old: Value, dim: int | None) -> Value:
             if old in parts:
@@ -225,8 +220,8 @@ class _Chunk:
         ]
         terms = [parts[node.operands[1]] for node in reductions]
         for at, stack in enumerate(carries[len(written) :]):
-            offsets = _at(stack.type.rank, 0, device)
-            terms[at] = e.emit(INSERT, stack, self.entry(terms[at]), offsets=offsets)
+            entry = pad_rank(e.b, terms[at], stack.type.rank)
+            terms[at] = e.emit(INSERT, stack, entry, offsets=_at(stack.type.rank, 0, device))
         return results + terms
 
 

@@ -11,7 +11,6 @@ from tilewright.distributed.chunks import Chunking
 from tilewright.distributed.mesh import declared_count
 from tilewright.distributed.shards import Sharding
 from tilewright.errors import ArgumentError, ToolchainError
-from tilewright.ir import Function
 from tilewright.schedule.cuts import Cuts
 
 _ON_CPU, _ON_GPU = Chunking(None, 128, 10**8), Chunking(None, 1024, 2 * 10**10)
@@ -57,12 +56,6 @@ def sized_for(program: Any, dims: Mapping[str, int] | None, count: int) -> dict[
     units, sizes = declared_count(function), dict(dims or {})
     if isinstance(units, sym.Var):
         return sizes | {units.name: count}
-    _check_count(function, count)
-    return sizes
-
-
-def _check_count(function: Function, count: int) -> None:
-    units = declared_count(function)
     if units == 0:
         raise ArgumentError(
             f"`{function.name}` has no `gpu` level, so it runs on one device",
@@ -75,3 +68,4 @@ def _check_count(function: Function, count: int) -> None:
             span=function.span,
             help=f"run it on {units} ranks, or make the size of its `gpu` level a DimVar",
         )
+    return sizes

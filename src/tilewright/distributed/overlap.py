@@ -28,7 +28,7 @@ from tilewright.ops.collectives import COLLECTIVE, START, WAIT, communicates, fi
 from tilewright.ops.elementwise import Elementwise
 from tilewright.ops.generate import EMPTY, Generator
 from tilewright.ops.slicing import INSERT
-from tilewright.ops.views import PERMUTE
+from tilewright.ops.views import PERMUTE, pad_rank, permute, window
 from tilewright.ops.writes import writes_to
 from tilewright.schedule.prune import prune
 from tilewright.sym import Int
@@ -77,9 +77,7 @@ class _InPlace(Emitter):
             attrs[key] = tuple(unit if dim is None else attrs[key][dim] for dim in dims)
         self.b.span = source.span
         (sent,) = self.lookup(source.operands[1:])
-        if dims != [*range(update.type.rank)]:
-            sent = self.emit(PERMUTE, sent, dims=tuple(dims))
-        return [self.emit(COLLECTIVE, operands[0], sent, **attrs)]
+        return [self.emit(COLLECTIVE, operands[0], permute(self.b, sent, dims), **attrs)]
 
 
 def _drained(body: Region) -> dict[Node, int]:
@@ -183,7 +181,7 @@ class _Pipeliner(Emitter):
         return blank
 
     def put(self, slots: Value, at: Int, x: Value, offsets: Sequence[Int] = ()) -> Value:
-        entry = self.emit(PERMUTE, x, dims=(None, *range(x.type.rank)))
+        entry = pad_rank(self.b, x, slots.type.rank)
         return self.emit(INSERT, slots, entry, offsets=(at, *(offsets or [0] * x.type.rank)))
 
     def stack_in_slot(self, stack: Value, slots: Value, turn: Int) -> None:
@@ -206,10 +204,10 @@ class _Pipeliner(Emitter):
         self.bind(loop, self.b.append(LOOP, inits, loop.attrs, types, [region]).results)
 
     def slot(self, slots: Value, at: Int, like: TensorType) -> Value:
-        return self.window(slots, like.taking((None, *range(like.rank))), (at, *[0] * like.rank))
+        return window(self.b, slots, like.padded(like.rank + 1), (at, *[0] * like.rank))
 
     def taken(self, slots: Value, at: Int, like: TensorType) -> Value:
-        return self.emit(PERMUTE, self.slot(slots, at, like), dims=tuple(range(1, like.rank + 1)))
+        return permute(self.b, self.slot(slots, at, like), range(1, like.rank + 1))
 
     def fetch(
         self, loop: Node, node: Node, needs: Sequence[Node], index: Int, turn: Int, *boxes: Value

@@ -36,7 +36,7 @@ from tilewright.ops.generate import EMPTY, FILL
 from tilewright.ops.norms import Normalization
 from tilewright.ops.reshard import RESHARD
 from tilewright.ops.slicing import INSERT
-from tilewright.ops.views import RESHAPE, WINDOW
+from tilewright.ops.views import RESHAPE, WINDOW, window
 from tilewright.schedule.cuts import (
     Cut,
     Cuts,
@@ -170,7 +170,7 @@ class _Partitioner(Resharder):
         wanted = wanted._replace(partial=wanted.partial & self.shards[source].sharding.partial)
         value, like = self.fit(source, wanted), shard_type(type, wanted.cuts)
         if (value.type.storage, value.type.layout) == (like.storage, like.layout):
-            return Shard(self.window(value, like), wanted)
+            return Shard(window(self.b, value, like), wanted)
         inner = {"splits": like.layout.splits, "partial": like.layout.partial}
         return self.apply(node, [value], wanted, **inner)[0]
 
@@ -179,7 +179,7 @@ class _Partitioner(Resharder):
         own = Cut(block.axis, block.dim, sym.ceildiv(block.capacity, block.axis.size))
         cuts = (own, *held.cuts) if block.axis.size != 1 else held.cuts
         like = shard_type(node.result.type, cuts)
-        return Shard(self.window(value, like), held._replace(cuts=cuts))
+        return Shard(window(self.b, value, like), held._replace(cuts=cuts))
 
     def own_window(self, node: Node) -> Shard | None:
         """A window that lies in the shard of each device that takes it, as `x[m.rank]` may."""
@@ -234,7 +234,7 @@ class _Partitioner(Resharder):
                 offsets[dim], skips[dim] = sym.maximum(0, at), sym.maximum(0, -at)
                 stop = sym.minimum(at + like.extents[dim], value.type.extents[dim])
                 like = like.resized(dim, like.shape[dim], sym.maximum(0, stop - offsets[dim]))
-        operands = [value, self.window(part, like, skips)]
+        operands = [value, window(self.b, part, like, skips)]
         inner = inner_axes(shared)
         return self.apply(node, operands, sharding, offsets=tuple(offsets), shared=inner)[0]
 

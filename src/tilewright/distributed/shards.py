@@ -24,6 +24,7 @@ from tilewright.ops import elementwise as ew
 from tilewright.ops import reduce
 from tilewright.ops.collectives import COLLECTIVE, CollectiveKind
 from tilewright.ops.generate import FILL
+from tilewright.ops.views import window
 from tilewright.schedule.cuts import Cut, Cuts, along, even_cuts, part_starts, part_type
 from tilewright.sym import Int
 
@@ -33,11 +34,6 @@ class Sharding(NamedTuple):
 
     cuts: Cuts = ()
     partial: Axes = frozenset()
-
-    def __str__(self) -> str:
-        words = [f"axis {cut.dim} split along {cut.axis}" for cut in self.cuts]
-        words += [f"partial along {axis}" for axis in in_order(self.partial)]
-        return ", ".join(words) or "replicated"
 
     def without(self, axes: Iterable[MeshAxis]) -> Sharding:
         """With nothing divided along these axes. A cut inside one that goes, goes too."""
@@ -132,7 +128,7 @@ class Resharder(Emitter):
                 CollectiveKind.REDUCE_SCATTER, scattered, value, *boxes, reduce.SUM
             )
         else:
-            value = self.window(value, like, part_starts(added, type.rank))
+            value = window(self.b, value, like, part_starts(added, type.rank))
         return self.as_term(
             self.all_reduce(value, unfinished - scattered), wanted.partial - partial
         )

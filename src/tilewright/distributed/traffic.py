@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Iterator
-from typing import NamedTuple
 
 from tilewright import sym
 from tilewright.analysis.nest import ControlNest, number
@@ -13,15 +12,6 @@ from tilewright.ir import BRANCH, LOOP, Node, Region
 from tilewright.layout import MeshAxis
 from tilewright.ops.collectives import START, CollectiveKind
 from tilewright.sym import Int
-
-
-class Traffic(NamedTuple):
-    node: Node
-    runs: float
-    """On the mean device."""
-    sent_bytes: int
-    """By all devices, in all runs."""
-    exact: bool
 
 
 def group_size(node: Node) -> int:
@@ -51,7 +41,10 @@ def group_bytes(node: Node) -> Int:
     return elements[kind] * source.dtype.itemsize
 
 
-def traffic(region: Region, count: int, nest: ControlNest = ControlNest()) -> Iterator[Traffic]:  # noqa: B008
+def traffic(
+    region: Region, count: int, nest: ControlNest
+) -> Iterator[tuple[Node, float, int, bool]]:
+    """Each start, its runs on the mean device, the bytes of all, and whether those are exact."""
     for node in region.nodes:
         if node.op is LOOP:
             yield from traffic(node.regions[0], count, nest.loop(node))
@@ -68,4 +61,4 @@ def traffic(region: Region, count: int, nest: ControlNest = ControlNest()) -> It
             total, exact = nest.total(each, axes)
             summed = number(sym.product(axis.size for axis in axes | nest.axes))
             sent = number(total) * count // (summed * group_size(node))
-            yield Traffic(node, nest.runs(), sent, exact)
+            yield node, nest.runs(), sent, exact

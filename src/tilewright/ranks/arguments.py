@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 
 from tilewright import sym
@@ -14,7 +13,6 @@ from tilewright.distributed.shards import WHOLE, Sharding, shard_type
 from tilewright.errors import ArgumentError
 from tilewright.ir import DType, TensorType
 from tilewright.layout import MeshAxis
-from tilewright.lazy import Array
 from tilewright.ranks import dtensors
 from tilewright.ranks import tensors as memory
 from tilewright.runtime import arrays, tensors
@@ -50,11 +48,6 @@ class Argument(NamedTuple):
     @property
     def key(self) -> tuple[Any, ...]:
         return self.shape, self.dtype, self.kind, self.mesh, self.placements, self.array.shape
-
-    @property
-    def outline(self) -> Array:
-        """An array of its shape and dtype that takes no memory."""
-        return np.broadcast_to(np.zeros((), self.dtype), self.shape)
 
     @property
     def is_whole(self) -> bool:

@@ -36,8 +36,8 @@ class Route(NamedTuple):
     """One collective as one rank sees it."""
 
     ranks: list[int]
-    source: memory.Strided
-    window: memory.Strided
+    source: memory.Elements
+    window: memory.Elements
     """The wanted box."""
     sends: dict[int, Index]
     receives: dict[int, Index]
@@ -54,9 +54,9 @@ def route(start: host.Start, values: Mapping[Var, int], rank: int) -> Route:
         known = {**sizes, **coordinates(sym.free_vars(given), on)}
         return [sym.evaluate(value, known) for value in given]  # type: ignore[arg-type]
 
-    def strided(view: View, shape: Sequence[Int]) -> memory.Strided:
+    def strided(view: View, shape: Sequence[Int]) -> memory.Elements:
         offset, *strides = (sym.evaluate(n, values) for n in (view.offset, *view.strides))
-        return memory.Strided(numbers(shape, rank), strides, offset)
+        return memory.Elements(numbers(shape, rank), strides, offset)
 
     def common(sender: int, receiver: int) -> tuple[Index, Index] | None:
         held, wanted = numbers(own.held, sender), numbers(own.wanted, receiver)
@@ -81,7 +81,7 @@ def route(start: host.Start, values: Mapping[Var, int], rank: int) -> Route:
     )
 
 
-class Transfer:
+class InFlight:
     """A collective under way. It keeps its buffers alive until it has ended."""
 
     def __init__(self, group: Group, merge: Merge, is_batched: bool, owner: object) -> None:
@@ -166,8 +166,7 @@ class Transfer:
             window[route.receives[rank]].copy_(sends[rank])
         yield works
         for peer, place in places.items():
-            if landings[peer] is not place:
-                place.copy_(landings[peer])
+            place.copy_(landings[peer])  # a tensor's copy to itself is nothing
 
     def _merge_into(
         self,
@@ -185,8 +184,7 @@ class Transfer:
         if place.numel():
             total = place if memory.is_ready(place) else place.new_empty(place.shape)
             self.merge(op, dtype, [*terms.values()], total)
-            if total is not place:
-                place.copy_(total)
+            place.copy_(total)
 
     def _reduce_then_gather(
         self,
@@ -205,8 +203,7 @@ class Transfer:
         own = sums[self.group.rank]
         yield from self._merge_into(own, terms, ranks, op, dtype)
         yield self._post(dict.fromkeys(ranks, own), sums, step=1)
-        if total is not window:
-            window.copy_(total)
+        window.copy_(total)
 
     def _native_sum(
         self, dtype: DType, source: torch.Tensor, window: torch.Tensor
@@ -218,5 +215,4 @@ class Transfer:
         self.sent_bytes += everyone * (rank + 1) // size - everyone * rank // size
         work = dist.all_reduce(memory.as_torch(total, dtype), group=self.group.users, async_op=True)
         yield [(work, None)]
-        if total is not window:
-            window.copy_(total)
+        window.copy_(total)

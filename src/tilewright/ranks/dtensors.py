@@ -27,10 +27,6 @@ def is_dtensor(value: Any) -> bool:
     return module is not None and isinstance(value, module.DTensor)
 
 
-def is_mesh(value: Any) -> bool:
-    return isinstance(value, dist.DeviceMesh)
-
-
 def process_group(devices: Any, on_gpu: bool) -> Any:
     """The group that the `devices` option names. Under `torchrun`, the default one is started."""
     if devices is True and not dist.is_initialized():
@@ -45,9 +41,9 @@ def process_group(devices: Any, on_gpu: bool) -> Any:
             torch.cuda.set_device(int(os.environ.get("LOCAL_RANK", "0")))
         dist.init_process_group("nccl" if on_gpu else "gloo")
         atexit.register(lambda: dist.is_initialized() and dist.destroy_process_group())
-    if is_mesh(devices) and devices.ndim == 1:
-        return devices.get_group()
-    if devices is True or is_mesh(devices):
+    if isinstance(devices, dist.DeviceMesh):
+        return devices.get_group() if devices.ndim == 1 else dist.group.WORLD
+    if devices is True:
         return dist.group.WORLD
     if not isinstance(devices, dist.ProcessGroup):
         raise ArgumentError(

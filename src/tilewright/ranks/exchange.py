@@ -14,9 +14,9 @@ from tilewright.ir import Builder, DType, Function, Param, TensorType, Value
 from tilewright.lower import host
 from tilewright.lower.buffers import Buffer
 from tilewright.ops import reduce
-from tilewright.ops.elementwise import as_dtype
+from tilewright.ops.elementwise import as_dtype, widened
 from tilewright.ranks import tensors as memory
-from tilewright.ranks.collectives import Route, Transfer, route
+from tilewright.ranks.collectives import InFlight, Route, route
 from tilewright.ranks.group import Group
 from tilewright.sym import Var, VarKind
 from tilewright.sym.memo import BUILDING
@@ -65,7 +65,7 @@ class Exchange:
 
     def __init__(self, rank: Rank, before_talking: Callable[[], None], tensors: object) -> None:
         self._rank, self._before_talking, self._tensors = rank, before_talking, tensors
-        self._under_way: dict[Buffer, Transfer] = {}
+        self._under_way: dict[Buffer, InFlight] = {}
         self.sent_bytes = 0
 
     def __call__(
@@ -81,7 +81,7 @@ class Exchange:
             way, dtype = rank.route(statement, values), statement.source.dtype
             source = memory.at_address(addresses[0], way.source, dtype, rank.device)
             window = memory.at_address(addresses[1], way.window, dtype, rank.device)
-            transfer = Transfer(rank.group, rank.merge, rank.is_batched, (owner, self._tensors))
+            transfer = InFlight(rank.group, rank.merge, rank.is_batched, (owner, self._tensors))
             self._under_way[statement.target.buffer] = transfer
             transfer.start(statement.collective, dtype, way, source, window)
         elif ending := self._under_way.pop(statement.target, None):
@@ -98,7 +98,7 @@ def merging(name: str, dtype: DType, count: int) -> Function:
     terms = [Value(TensorType.whole(dtype, (length,)), f"term_{at}") for at in range(count)]
     b = Builder()
     with b.region(terms) as scope:
-        wide = (as_dtype(b, term, DType.f32 if dtype.is_float else dtype) for term in terms)
+        wide = (widened(b, term) for term in terms)
         total = functools.reduce(functools.partial(op.combine, b), wide)
         body = scope.close([as_dtype(b, total, dtype)])
     return Function("merge", tuple(Param(term.name) for term in terms), body, dims=(length,))

@@ -22,8 +22,9 @@ from tilewright.ranks.agreement import Claim, preparing
 from tilewright.ranks.arguments import Argument, index_of, read
 from tilewright.ranks.exchange import Exchange, Rank
 from tilewright.ranks.group import connect
-from tilewright.ranks.variants import Variant, Variants, read_weights
+from tilewright.ranks.variants import RankVariant, Variants, read_weights
 from tilewright.runtime import arrays, gradients, signature
+from tilewright.runtime.memory import shape_only
 from tilewright.runtime.nested import nested
 from tilewright.runtime.tensors import TENSORS
 from tilewright.tuning.lookup import under_schedule
@@ -33,7 +34,7 @@ _CALLING = threading.Lock()
 """Ranks must make their calls in one order, so a process makes one at a time."""
 
 
-class Part(NamedTuple):
+class LocalResult(NamedTuple):
     """This rank's shard of a result: `array` is `whole[index]`, and `whole` has `shape`."""
 
     array: Any
@@ -51,7 +52,7 @@ class _Result(NamedTuple):
 class _Call(NamedTuple):
     """All that follows from the kinds, shapes and placements of one call's arguments."""
 
-    variant: Variant
+    variant: RankVariant
     claim: Claim
     dims: tuple[int, ...]
     indices: list[memory.Index]
@@ -81,14 +82,16 @@ def compile_sharded(
             check_named(dims, weights)
             options["devices"] = group.size
             unbound = prepare(program, backend, dims, **options).function
-            outlines = {x.parameter.name: x.outline for x in read_weights(unbound, weights or {})}
+            outlines = {
+                x.parameter.name: shape_only(x) for x in read_weights(unbound, weights or {})
+            }
             workload = prepare(program, backend, dims, outlines, **options)
             bound = read_weights(workload.function, weights or {})
             rank = Rank(group, backend, is_batched=on_gpu)
             variants = Variants(
                 workload, under_schedule(workload, schedule, lambda x: x), bound, rank
             )
-            mesh = devices if dtensors.is_mesh(devices) else None
+            mesh = devices if isinstance(devices, torch.distributed.DeviceMesh) else None
             flat = Sharded(workload, variants, bound, mesh, rank)
             claim = Claim(variants.plain.facts)
         with group.together():
@@ -153,11 +156,13 @@ class Sharded:
         results = [part.array for part in self._run(args, keywords, in_parts=False)]
         return tuple(results) if self._function.returns_tuple else results[0]
 
-    def parts(self, /, *args: Any, **keywords: Any) -> list[Part]:
+    def parts(self, /, *args: Any, **keywords: Any) -> list[LocalResult]:
         """This rank's shard of each result, where the program leaves it."""
         return self._run(args, keywords, in_parts=True)
 
-    def _run(self, args: Sequence[Any], keywords: Mapping[str, Any], in_parts: bool) -> list[Part]:
+    def _run(
+        self, args: Sequence[Any], keywords: Mapping[str, Any], in_parts: bool
+    ) -> list[LocalResult]:
         group, parameters = self._group, self._signature.parameters
         with _CALLING:
             with preparing(group) as facts:
@@ -183,7 +188,7 @@ class Sharded:
 
     def _plan(self, arguments: Sequence[Argument], in_parts: bool, facts: dict[str, str]) -> _Call:
         facts.update((argument.parameter.label, str(argument)) for argument in arguments)
-        found = self._signature.sizes([argument.outline for argument in arguments])
+        found = self._signature.sizes([*map(shape_only, arguments)])
         sizes, rank = dict(zip(self._function.dims, found.dims, strict=True)), self._group.rank
         mesh = None if in_parts else next((x.mesh for x in arguments if x.mesh), self._mesh)
         variant = self._variants.variant(arguments, mesh, is_whole=not in_parts)
@@ -220,7 +225,7 @@ class Sharded:
         return tensors
 
 
-def _handed_over(call: _Call, tensor: torch.Tensor, result: _Result) -> Part:
+def _handed_over(call: _Call, tensor: torch.Tensor, result: _Result) -> LocalResult:
     dtype, place, shape, placements = result
     if call.mesh:
         array = dtensors.wrap(memory.as_torch(tensor, dtype), call.mesh, placements, shape)
@@ -228,4 +233,4 @@ def _handed_over(call: _Call, tensor: torch.Tensor, result: _Result) -> Part:
         array = memory.as_torch(tensor, dtype)
     else:
         array = call.kind.wrap(tensor.cpu().numpy().view(dtype.numpy))
-    return Part(array, place, shape)
+    return LocalResult(array, place, shape)

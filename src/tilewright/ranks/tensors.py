@@ -20,7 +20,7 @@ _GPU_ALIGNMENT = 256
 CPU = torch.device("cpu")
 
 
-class Strided(NamedTuple):
+class Elements(NamedTuple):
     """Elements of a buffer. No stride is negative."""
 
     shape: Sequence[int]
@@ -28,7 +28,7 @@ class Strided(NamedTuple):
     offset: int
 
 
-def at_address(address: int, view: Strided, dtype: DType, device: torch.device) -> torch.Tensor:
+def at_address(address: int, view: Elements, dtype: DType, device: torch.device) -> torch.Tensor:
     """A tensor over memory that it does not keep alive."""
     shape, strides, offset = view
     if 0 in shape:
@@ -50,7 +50,7 @@ def empty(shape: Sequence[int], dtype: DType, device: torch.device) -> torch.Ten
 
 
 def from_caller(value: Array | torch.Tensor, index: Index, device: torch.device) -> torch.Tensor:
-    """Part of an array, dense and on this device. It is copied only if it must be."""
+    """LocalResult of an array, dense and on this device. It is copied only if it must be."""
     if isinstance(value, torch.Tensor):
         part = value.detach()[index]
         tensor = part.view(_RAW[part.element_size()]).to(device).contiguous()

@@ -28,7 +28,7 @@ from tilewright.sym.memo import BUILDING
 
 
 @dataclass
-class Variant:
+class RankVariant:
     workload: Workload
     devices: Devices
     schedule: Trace
@@ -74,14 +74,14 @@ class Variants:
             at = weight.parameter.position
             index = weight.shard_index(self._params[at], {}, rank.group.rank)
             self.weights[at] = tensors.from_caller(weight.array, index, rank.device).clone()
-        self._made: dict[Devices, Variant] = {}
+        self._made: dict[Devices, RankVariant] = {}
         self.plain = self.variant((), None, is_whole=False)
         """For whole arguments, with results left where they are."""
 
     def axes_of(self, mesh: Any) -> list[MeshAxis]:
         return dtensors.axes_of(mesh, self._group.users, self._axes, "the mesh")
 
-    def variant(self, arguments: Iterable[Argument], mesh: Any, is_whole: bool) -> Variant:
+    def variant(self, arguments: Iterable[Argument], mesh: Any, is_whole: bool) -> RankVariant:
         """Its results suit DTensors on `mesh`; with none, they are whole or left as they are."""
         options, results = self._workload.options, []
         for value in self._workload.function.body.results:
@@ -95,7 +95,7 @@ class Variants:
         )
         if devices not in self._made:
             workload = replace(self._workload, options=replace(options, devices=devices))
-            self._made[devices] = Variant(workload, devices, self._schedule, self.weights)
+            self._made[devices] = RankVariant(workload, devices, self._schedule, self.weights)
         return self._made[devices]
 
     def _shardings(self, arguments: Iterable[Argument]) -> list[Sharding]:

@@ -96,7 +96,7 @@ def compile_graph(
     its inputs at the end."""
     drop_whole_slices(module.graph)
     module.graph.eliminate_dead_code()
-    parts = partition(module.graph, {"cpu", "cuda"}, stage)
+    parts = partition(module.graph, stage)
     for node in [node for node in parts.left if node.target in KERNELS]:
         del parts.left[node]
     if options.get("strict") and parts.left:

@@ -13,13 +13,13 @@ from tilewright import frontend, sym
 from tilewright.driver.compile import compile
 from tilewright.errors import ArgumentError
 from tilewright.ir import Function, Value
-from tilewright.ir.rewrite import Rewriter
+from tilewright.ir.rewrite import Substituter
 from tilewright.runtime import dims
 from tilewright.runtime.nested import flattened
 from tilewright.runtime.signature import parameters, require_dims, sized_axes
 from tilewright.sym import Var
-from tilewright.torch.rules import RULES, Context, Rule
-from tilewright.torch.types import Unsupported
+from tilewright.torch.rules import RULES, OpCall, Rule
+from tilewright.torch.types import Declined
 
 KERNELS: set[Any] = set()
 """The ops that `custom_op` has made."""
@@ -101,18 +101,16 @@ class _Kernel:
     def __init__(self, program: Any, options: Mapping[str, Any]) -> None:
         self.program, self.options = program, options
         self.function = frontend.trace(program, options.get("dims"))
-        self._compiled: dict[str, Any] = {}
+        self._compiled = functools.cache(
+            lambda target: flattened(compile(program, **{"target": target, **options}))
+        )
 
     def schema(self) -> str:
         takes = ", ".join(f"Tensor arg{at}" for at in range(len(self.function.params)))
         return f"({takes}) -> ({', '.join(['Tensor'] * len(self.function.body.results))})"
 
     def run(self, *tensors: Any) -> Any:
-        kind = "cuda" if tensors and tensors[0].is_cuda else "cpu"
-        if kind not in self._compiled:
-            options = {"target": "cuda" if kind == "cuda" else None, **self.options}
-            self._compiled[kind] = flattened(compile(self.program, **options))
-        results = self._compiled[kind](*tensors)
+        results = self._compiled("cuda" if tensors and tensors[0].is_cuda else None)(*tensors)
         return _one_or_many(results if isinstance(results, tuple) else [results])
 
     def shapes(self, *tensors: Any) -> Any:
@@ -133,21 +131,19 @@ class _Kernel:
         ]
         return _one_or_many(results)
 
-    def inline(self, cx: Context, *operands: Value) -> Any:
+    def inline(self, cx: OpCall, *operands: Value) -> Any:
         """Its IR, to fuse with its neighbours."""
         shapes = [operand.type.shape for operand in operands]
         dtypes = [
             [x.type.dtype for x in values] for values in (operands, self.function.body.params)
         ]
         if sym.free_vars(shapes) or dtypes[0] != dtypes[1] or self.options.keys() - {"dims"}:
-            raise Unsupported("it is compiled by itself")
+            raise Declined("it is compiled by itself")
         sizes = {var.name: size for var, size in dims.solve(self._axes(shapes)).items()}
         function = frontend.trace(self.program, {**(self.options.get("dims") or {}), **sizes})
         if function.topologies:
-            raise Unsupported("it is compiled by itself")
-        copier = Rewriter()
-        copier.b = cx.b
-        return _one_or_many(copier.splice(function.body, operands))
+            raise Declined("it is compiled by itself")
+        return _one_or_many(Substituter(cx.b, {}).splice(function.body, operands))
 
     def _axes(self, shapes: Sequence[Any]) -> list[dims.SizedAxis]:
         pairs = zip(parameters(self.function), shapes, strict=True)

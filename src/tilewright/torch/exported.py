@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import operator
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -17,13 +18,13 @@ from tilewright.ir.work import Precision
 from tilewright.sym import Int
 from tilewright.torch import collectives
 from tilewright.torch.flops import is_ragged, product_flops
-from tilewright.torch.functional import Functional, functional
+from tilewright.torch.functional import functional
 from tilewright.torch.opaque import Opaque
 from tilewright.torch.rules.table import overloads
 from tilewright.torch.small_sizes import first_failure
 from tilewright.torch.strides import is_view
 from tilewright.torch.translate import Translator, example, tensors_in, tensors_of
-from tilewright.torch.types import DTYPES, SymSizes, Unsupported, dtype_of, span_of
+from tilewright.torch.types import DTYPES, Declined, SymSizes, dtype_of, span_of
 
 _BYTE_FLOATS = {
     torch.float8_e4m3fn: DType.fp8e4m3,
@@ -53,35 +54,22 @@ def export(module: Any, example_inputs: Any, dynamic_shapes: Any) -> TorchProgra
         example_inputs = (example_inputs,)
     is_named = isinstance(example_inputs, Mapping)
     args, keywords = ((), example_inputs) if is_named else (tuple(example_inputs), {})
+    name, remedy = type(module).__name__, "make `torch.export.export` accept it with these inputs"
+    with torch.no_grad(), _explained(f"PyTorch cannot export `{name}`", remedy):
+        exported = torch.export.export(module, args, keywords, dynamic_shapes=dynamic_shapes)
+    return TorchProgram(name, exported)
+
+
+@contextlib.contextmanager
+def _explained(problem: str, remedy: str) -> Iterator[None]:
+    """Turns PyTorch's errors into the user's."""
     try:
-        with torch.no_grad():
-            exported = torch.export.export(module, args, keywords, dynamic_shapes=dynamic_shapes)
-    except Exception as error:
-        raise ProgramError(
-            f"PyTorch cannot export `{type(module).__name__}`",
-            notes=_first_lines(error),
-            help=_UNKNOWN_CLASS
-            if "pytree" in str(error)
-            else "make `torch.export.export` accept the module with these inputs",
-        ) from error
-    return TorchProgram(type(module).__name__, exported)
-
-
-def _first_lines(error: Exception) -> list[str]:
-    return str(error).strip().splitlines()[:6]
-
-
-def _functional(name: str, exported: Any) -> Functional:
-    try:
-        return functional(exported)
+        yield
     except ProgramError:
         raise
     except Exception as error:
-        raise ProgramError(
-            f"PyTorch cannot rewrite `{name}` as a function with no writes in place",
-            notes=_first_lines(error),
-            help="write only registered buffers, and pass no tensor twice",
-        ) from error
+        help = _UNKNOWN_CLASS if "pytree" in str(error) else remedy
+        raise ProgramError(problem, notes=str(error).strip().splitlines()[:6], help=help) from error
 
 
 class TorchProgram(Imported):
@@ -90,7 +78,9 @@ class TorchProgram(Imported):
     buffer that the model writes."""
 
     def __init__(self, name: str, exported: Any) -> None:
-        self.name, self._model = name, _functional(name, exported)
+        problem = f"PyTorch cannot rewrite `{name}` as a function with no writes in place"
+        with _explained(problem, "write only registered buffers, and pass no tensor twice"):
+            self.name, self._model = name, functional(exported)
         nodes = filter(collectives.is_collective, self._model.graph.nodes)
         self._groups = {node: collectives.group_of(node) for node in nodes}
         self._names = self._dimension_names()
@@ -179,7 +169,7 @@ class _Whole(Translator):
         self.lacking: set[str] = set()
 
     def take(self, node: Any) -> Any:
-        raise Unsupported("one of its arguments is a number that depends on the data")
+        raise Declined("one of its arguments is a number that depends on the data")
 
     def translate(self, node: Any) -> None:
         if collectives.is_wait(node):
@@ -191,7 +181,7 @@ class _Whole(Translator):
                 for tensor in tensors_of(node):
                     dtype_of(tensor.dtype)
             super().translate(node)
-        except Unsupported as reason:
+        except Declined as reason:
             self._opaque(node, str(reason))
 
     def _opaque(self, node: Any, reason: str) -> None:
@@ -199,7 +189,7 @@ class _Whole(Translator):
         try:
             types = tuple(map(self.sizes.type, tensors_in(results)))
             cost, pricing = self._cost(node, types[0])
-        except Unsupported as error:
+        except Declined as error:
             raise ProgramError(
                 f"`{name}` cannot be analyzed: {error}",
                 span=self.b.span,

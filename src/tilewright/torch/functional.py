@@ -79,13 +79,9 @@ def _overlap(first: Any, second: Any) -> bool:
     return bool(torch._C._dynamo.guards.compute_overlapping_tensors([first, second], False))
 
 
-def _geometry(x: Any) -> tuple[Any, ...]:
-    return x.dtype, x.shape, x.stride(), x.storage_offset()
-
-
 def _view_steps(whole: Any, part: Any) -> list[tuple[Any, ...]] | None:
     """Cuts each axis of `part`, from the outermost, out of a row of the one before."""
-    if _geometry(whole) == _geometry(part):
+    if len({(x.dtype, x.shape, x.stride(), x.storage_offset()) for x in (whole, part)}) == 1:
         return []
     dims = sorted((d for d in range(part.ndim) if part.size(d) > 1), key=part.stride, reverse=True)
     start, row = part.storage_offset() - whole.storage_offset(), whole.numel()
@@ -116,10 +112,11 @@ def _decomposed(exported: Any, aliases: Mapping[str, _Alias]) -> Functional:
     outputs = zip(done.graph.output_node().args[0], done.graph_signature.output_specs, strict=True)
     ordered = sorted(outputs, key=lambda pair: pair[1].kind is not OutputKind.USER_OUTPUT)
     targets = {spec.target for _, spec in ordered}
-    pairs = zip(_specs(exported), _specs(flat), strict=True)
+    given, lifted, final = (x.graph_signature.input_specs for x in (exported, flat, done))
+    pairs = zip(given, lifted, strict=True)
     originals = (old for old, new in pairs if new.kind is InputKind.USER_INPUT)
     model = Functional(done.graph, {}, {}, [node for node, _ in ordered], {})
-    for node, new in zip(done.graph.find_nodes(op="placeholder"), _specs(done), strict=True):
+    for node, new in zip(done.graph.find_nodes(op="placeholder"), final, strict=True):
         spec = next(originals) if new.kind is InputKind.USER_INPUT else new
         if spec.kind in _STATE and node.name in targets:
             model.written[spec.target] = stored[spec.target]
@@ -130,13 +127,9 @@ def _decomposed(exported: Any, aliases: Mapping[str, _Alias]) -> Functional:
     return model
 
 
-def _specs(exported: Any) -> list[Any]:
-    return [*exported.graph_signature.input_specs]
-
-
 def _flattened(exported: Any, aliases: Mapping[str, _Alias]) -> Any:
     """Its weights become inputs that share no memory, but for those that PyTorch unwraps."""
-    graph, inputs = copy.deepcopy(exported.graph), _specs(exported)
+    graph, inputs = copy.deepcopy(exported.graph), [*exported.graph_signature.input_specs]
     for node, original in zip(graph.nodes, exported.graph.nodes, strict=True):
         node.name = original.name  # a copy renames `input`, which the signature mentions
     nodes = graph.find_nodes(op="placeholder")

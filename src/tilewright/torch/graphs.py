@@ -37,20 +37,30 @@ def with_segments(
     for inside in insides.values():
         wanted |= {x for node in inside for x in node.all_input_nodes} - inside
 
-    writer = _Writer(symbol_sources(module.graph))
+    graph, symbols = torch.fx.Graph(), symbol_sources(module.graph)
+    new: dict[Any, Any] = {}
     for at in range(max(parts.ready.values()) + 1):
         for node in stages[at]:
             if node.target is COPY and parts.writes.get(node.args[1]) is node.args[0]:
-                writer.new[node] = writer.new[node.args[0]]
-            else:
-                writer.copy(node)
+                new[node] = new[node.args[0]]
+                continue
+            new[node] = graph.node_copy(node, new.__getitem__)
+            if node.target in _VIEWS:  # we close the gaps that a few of eager's results have
+                new[node].target = _aten.reshape.default
         if outputs := [node for node in members[at] if node in wanted]:
             ordered = [node for node in nodes if node in insides[at]]
             segment = Segment(f"segment{at}", ordered, outputs, parts.writes, parts.spans)
-            writer.call(segment, SegmentRunner(segment, frozen, options))
-    writer.copy(nodes[-1])
-    write_in_place(writer.graph)
-    return torch.fx.GraphModule(module, writer.graph)
+            args = [new[node] for node in segment.inputs]
+            for x, dim in map(symbols.__getitem__, segment.symbols):
+                args.append(new[x] if dim is None else graph.call_method("size", (new[x], dim)))
+            runner = SegmentRunner(segment, frozen, options)
+            results = graph.call_function(runner, tuple(args), name=segment.name)
+            for position, node in enumerate(segment.outputs):
+                new[node] = graph.call_function(operator.getitem, (results, position))
+                new[node].meta["val"] = example(node)
+    graph.node_copy(nodes[-1], new.__getitem__)
+    write_in_place(graph)
+    return torch.fx.GraphModule(module, graph)
 
 
 def _with_inputs(nodes: Iterable[Any], among: set[Any]) -> set[Any]:
@@ -62,24 +72,3 @@ def _with_inputs(nodes: Iterable[Any], among: set[Any]) -> set[Any]:
         found |= more
         pending += more
     return found
-
-
-class _Writer:
-    def __init__(self, symbols: Mapping[Any, tuple[Any, int | None]]) -> None:
-        self.graph, self.symbols = torch.fx.Graph(), symbols
-        self.new: dict[Any, Any] = {}
-
-    def copy(self, node: Any) -> None:
-        self.new[node] = copy = self.graph.node_copy(node, self.new.__getitem__)
-        if node.target in _VIEWS:  # we close the gaps that a few of eager's results have
-            copy.target = _aten.reshape.default
-
-    def call(self, segment: Segment, runner: SegmentRunner) -> None:
-        args = [self.new[node] for node in segment.inputs]
-        for source, dim in map(self.symbols.__getitem__, segment.symbols):
-            known = self.new[source]
-            args.append(known if dim is None else self.graph.call_method("size", (known, dim)))
-        results = self.graph.call_function(runner, tuple(args), name=segment.name)
-        for at, node in enumerate(segment.outputs):
-            self.new[node] = self.graph.call_function(operator.getitem, (results, at))
-            self.new[node].meta["val"] = example(node)

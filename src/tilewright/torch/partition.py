@@ -18,7 +18,7 @@ from tilewright.torch.rules.shapes import CONSTANTS
 from tilewright.torch.rules.table import overloads
 from tilewright.torch.strides import dense_order, is_view, readers
 from tilewright.torch.translate import Translator, example, tensors_in, tensors_of
-from tilewright.torch.types import SymSizes, Unsupported
+from tilewright.torch.types import Declined, SymSizes
 
 _CONSTANTS = frozenset(overloads(CONSTANTS))
 COPY = torch.ops.aten.copy_.default
@@ -43,10 +43,9 @@ class Partition:
     """The inputs with gaps or repeats that segments read where they lie."""
 
 
-def partition(graph: Any, devices: set[str], stage: str = "inference") -> Partition:
-    """`devices` are the kinds whose tensors we can compile for. `stage` is "inference", "forward"
-    or "backward"."""
-    parts, probe = Partition(), _Probe(graph, devices)
+def partition(graph: Any, stage: str = "inference") -> Partition:
+    """`stage` is "inference", "forward" or "backward"."""
+    parts, probe = Partition(), _Probe(graph)
     if stage != "backward":  # whose inputs' strides no guard checks
         parts.spans = {*filter(probe.has_known_gaps, graph.find_nodes(op="placeholder"))}
     copies = graph.find_nodes(op="call_function", target=COPY)
@@ -143,8 +142,7 @@ def symbol_sources(graph: Any) -> dict[Any, tuple[Any, int | None]]:
 class _Probe:
     """Tries each node by itself."""
 
-    def __init__(self, graph: Any, devices: set[str]) -> None:
-        self.devices = devices
+    def __init__(self, graph: Any) -> None:
         self.inputs = {
             symbol
             for symbol, (node, _) in symbol_sources(graph).items()
@@ -159,7 +157,7 @@ class _Probe:
         sizes = SymSizes(EntryDims({}).lookup)
         try:
             sizes.size(value)
-        except Unsupported:
+        except Declined:
             return False
         return sizes.symbols.keys() <= self.inputs
 
@@ -175,13 +173,13 @@ class _Probe:
         translator = Translator(SymSizes(EntryDims({}).lookup))
         try:
             translator.translate(node)
-        except Unsupported as reason:
+        except Declined as reason:
             return str(reason)
         if not translator.sizes.symbols.keys() <= self.inputs:
             return "one of its sizes depends on the data"
         results = tensors_in(example(node))
         places = {x.device for x in tensors_of(node)}
-        if len(places) > 1 or results[0].device.type not in self.devices:
+        if len(places) > 1 or results[0].device.type not in ("cpu", "cuda"):
             return f"its tensors are on {' and '.join(sorted(map(str, places)))}"
         if self.reads_strides and not is_view(node) and None in map(dense_order, results):
             return "its result has gaps that `as_strided` may read"

@@ -14,6 +14,8 @@ from tilewright.frontend.dims import EntryDims
 from tilewright.frontend.imported import Imported
 from tilewright.ir import DType, Function, TensorType, Value
 from tilewright.ops import views
+from tilewright.ranks.tensors import overlap
+from tilewright.runtime.tensors import TENSORS
 from tilewright.torch.frozen import Snapshot
 from tilewright.torch.narrow import narrow
 from tilewright.torch.reinplace import put_back
@@ -174,14 +176,14 @@ class SegmentRunner:
             stored[at] = cross(stored[at])
         for at in self._donated_spans:
             for other in self._donated:
-                if other != at and _overlap(stored[at], stored[other]):
+                if other != at and overlap(stored[at], stored[other]):  # interleaved views
                     stored[at] = stored[at].clone()
         arrays = [stored[at] for at in self._open] if self._frozen else stored[: len(self._open)]
         for size in args[len(self._segment.inputs) :]:
             arrays.append(torch.empty((size, 0), dtype=torch.uint8, device=self._segment.device))
         results = [*self._function(args, stored)(*arrays)]
-        if not isinstance(results[0], torch.Tensor):
-            results = [_as_tensor(x, self._segment.device) for x in results]
+        if not isinstance(results[0], torch.Tensor):  # the program was given no tensor
+            results = [TENSORS.wrap(x).to(self._segment.device) for x in results]
         late = []
         for write in self._segment.writes:
             new, donor = results[write.result], stored[write.input]
@@ -234,14 +236,3 @@ class SegmentRunner:
         watchers = [weakref.ref(weight, lambda _: bindings.pop(key, None)) for weight in weights]
         function = compile(segment, **options)  # first, since it refuses a weight with no memory
         return _Binding(function, Snapshot(weights), watchers)
-
-
-def _overlap(first: Any, second: Any) -> bool:
-    """Whether the spans of two tensors do, as those of interleaved views."""
-    return bool(-first.nbytes < first.data_ptr() - second.data_ptr() < second.nbytes)
-
-
-def _as_tensor(array: Any, device: Any) -> Any:
-    """A result of a program that was given no tensor."""
-    dtype = getattr(torch, array.dtype.name)
-    return torch.from_numpy(array.view(f"i{array.itemsize}")).view(dtype).to(device, copy=True)

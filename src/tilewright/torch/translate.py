@@ -14,8 +14,8 @@ from tilewright.ops import elementwise as ew
 from tilewright.ops import views
 from tilewright.ops.reshape import reshape
 from tilewright.torch.reshapes import move_reshapes
-from tilewright.torch.rules import RULES, Context
-from tilewright.torch.types import SymSizes, Unsupported, span_of
+from tilewright.torch.rules import RULES, OpCall
+from tilewright.torch.types import Declined, SymSizes, span_of
 
 _DESCRIPTIONS = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking"}
 _SCALARS = {torch.SymInt: DType.i64, torch.SymFloat: DType.f32, torch.SymBool: DType.bool}
@@ -58,13 +58,13 @@ class Translator:
         return value
 
     def translate(self, node: Any) -> None:
-        """Raises `Unsupported` if it cannot."""
+        """Raises `Declined` if it cannot."""
         self.b.span = span_of(node)
         if node.target is operator.getitem:
             self.values[node] = self.values[node.args[0]][node.args[1]]
             return
         if node.target not in RULES:
-            raise Unsupported("Tilewright has no such op")
+            raise Declined("Tilewright has no such op")
         rule, results = RULES[node.target], example(node)
         types = tuple(map(self.sizes.type, tensors_in(results)))
         given = torch.fx.node.map_arg(
@@ -74,9 +74,9 @@ class Translator:
         args = [value for name, value in given.items() if name not in keywords]
         options = {name: given[name] for name in keywords - _DESCRIPTIONS}
         try:
-            built = rule.build(Context(self.b, node, types, given), *args, **options)
+            built = rule.build(OpCall(self.b, node, types, given), *args, **options)
         except ProgramError as error:
-            raise Unsupported(error.message) from None
+            raise Declined(error.message) from None
         if isinstance(results, torch.Tensor):
             self.values[node] = self._fit(node, built, types[0])
         else:
@@ -90,7 +90,7 @@ class Translator:
         if not isinstance(value, torch.Tensor):
             try:
                 return self.sizes.size(value)
-            except Unsupported:
+            except Declined:
                 if not may_be_tensor or type(value) not in _SCALARS:
                     raise
         if node not in self.values:

@@ -38,13 +38,13 @@ _FUNCTIONS: dict[str, Callable[..., Int]] = {
 }
 
 
-class Unsupported(Exception):
+class Declined(Exception):
     """Why an op has no translation."""
 
 
 def dtype_of(dtype: Any) -> DType:
     if dtype not in DTYPES:
-        raise Unsupported(f"it works on {str(dtype).removeprefix('torch.')}")
+        raise Declined(f"it works on {str(dtype).removeprefix('torch.')}")
     return DTYPES[dtype]
 
 
@@ -60,12 +60,12 @@ class SymSizes:
         if isinstance(size, int):
             return size
         if not isinstance(size, torch.SymInt):
-            raise Unsupported("one of its arguments is a number that changes from call to call")
+            raise Declined("one of its arguments is a number that changes from call to call")
         return self._expression(size.node.expr, size.node.shape_env)
 
     def type(self, tensor: Any) -> TensorType:
         if tensor.layout is not torch.strided or tensor.is_nested:
-            raise Unsupported("it works on a sparse or nested tensor")
+            raise Declined("it works on a sparse or nested tensor")
         return TensorType.whole(dtype_of(tensor.dtype), [*map(self.size, tensor.shape)])
 
     def _expression(self, expr: Any, env: Any) -> Int:
@@ -81,13 +81,13 @@ class SymSizes:
         if kind == "CeilToInt" and type(expr.args[0]).__name__ == "IntTrueDiv":
             kind, expr = "CeilDiv", expr.args[0]
         if kind not in _FUNCTIONS:
-            raise Unsupported(f"the size {expr} is no integer expression")
+            raise Declined(f"the size {expr} is no integer expression")
         return _FUNCTIONS[kind](*(self._expression(arg, env) for arg in expr.args))
 
     def _dim(self, symbol: Any, env: Any) -> DimVar:
         known = env.var_to_range[symbol]
         if known.lower < 0:
-            raise Unsupported("one of its arguments is an integer that changes from call to call")
+            raise Declined("one of its arguments is an integer that changes from call to call")
         name = self._names.get(symbol.name, symbol.name)
         return DimVar(name, int(known.lower), int(min(known.upper, _LARGEST)))
 

@@ -9,6 +9,6 @@ from tilewright.torch.rules import (  # noqa: F401
     shapes,
     windows,
 )
-from tilewright.torch.rules.table import RULES, Context, Rule
+from tilewright.torch.rules.table import RULES, OpCall, Rule
 
-__all__ = ["RULES", "Context", "Rule"]
+__all__ = ["RULES", "OpCall", "Rule"]

@@ -14,8 +14,8 @@ from tilewright.ops.matmul import matmul
 from tilewright.ops.reduce import reduce
 from tilewright.ops.unfold import UNFOLD, Walk
 from tilewright.sym import Int
-from tilewright.torch.rules.table import Context, overloads, rule
-from tilewright.torch.types import Unsupported
+from tilewright.torch.rules.table import OpCall, overloads, rule
+from tilewright.torch.types import Declined
 
 ATTENTION_KERNELS = """
     _scaled_dot_product_flash_attention_for_cpu _scaled_dot_product_flash_attention
@@ -27,7 +27,7 @@ _FLASH = frozenset(
 )
 
 
-def _scale(cx: Context, query: Value) -> Value:
+def _scale(cx: OpCall, query: Value) -> Value:
     depth, scale = query.type.shape[-1], cx.arguments["scale"]
     if scale is None and not isinstance(depth, int):
         return ew.RSQRT(cx.b, cx.wide(depth))
@@ -40,16 +40,16 @@ def _repeats(x: Value, query: Value) -> int:
         return 1
     repeats = sym.floordiv(query.type.shape[-3], x.type.shape[-3])
     if not isinstance(repeats, int):
-        raise Unsupported("its number of heads changes from call to call")
+        raise Declined("its number of heads changes from call to call")
     return repeats
 
 
-def _per_head(cx: Context, x: Value, query: Value) -> Value:
+def _per_head(cx: OpCall, x: Value, query: Value) -> Value:
     repeats = _repeats(x, query)
     return join.repeat_interleave(cx.b, x, repeats, -3) if repeats > 1 else x
 
 
-def _matched(cx: Context, x: Value, dims: Iterable[int], other: Value) -> Value:
+def _matched(cx: OpCall, x: Value, dims: Iterable[int], other: Value) -> Value:
     """`x` with the sizes of `other` along `dims`, unless it broadcasts there.
 
     PyTorch traces attention without relating the sizes of its operands, so the lengths of keys
@@ -71,27 +71,27 @@ def _matched(cx: Context, x: Value, dims: Iterable[int], other: Value) -> Value:
     return x
 
 
-def _keys_and_values(cx: Context, query: Value, key: Value, value: Value) -> tuple[Value, Value]:
+def _keys_and_values(cx: OpCall, query: Value, key: Value, value: Value) -> tuple[Value, Value]:
     batch = range(-key.type.rank, -3)
     key = _matched(cx, key, (*batch, -1), query)
     return key, _matched(cx, value, (*batch, -3, -2), key)
 
 
-def _bias(cx: Context) -> Value | None:
+def _bias(cx: OpCall) -> Value | None:
     """Booleans that keep a score, or numbers to add to it."""
     return cx.arguments.get("attn_mask") or cx.arguments.get("attn_bias")
 
 
-def _diagonal(cx: Context, query: Value, key: Value) -> Int:
+def _diagonal(cx: OpCall, query: Value, key: Value) -> Int:
     """If causal, row `i` sees the keys up to `i + diagonal`. FlashAttention's diagonal ends at the
     last key. The other kernels' starts at the first."""
     is_shifted = cx.arguments["is_causal"] and cx.node.target in _FLASH
     return key.type.shape[-2] - query.type.shape[-2] if is_shifted else 0
 
 
-def _scores(cx: Context, query: Value, key: Value) -> Value:
+def _scores(cx: OpCall, query: Value, key: Value) -> Value:
     if cx.arguments["dropout_p"]:
-        raise Unsupported("it draws random numbers")
+        raise Declined("it draws random numbers")
     b = cx.b
     products = matmul(b, query, _per_head(cx, key, query), b_layout="NK", out_dtype=DType.f32)
     scores = ew.MUL(b, products, _scale(cx, query))
@@ -110,11 +110,11 @@ def _scores(cx: Context, query: Value, key: Value) -> Value:
 
 
 @rule(f"scaled_dot_product_attention {ATTENTION_KERNELS}")
-def _forward(cx: Context, query: Value, key: Value, value: Value, *_: Any, **__: Any) -> Any:
+def _forward(cx: OpCall, query: Value, key: Value, value: Value, *_: Any, **__: Any) -> Any:
     """The result, and each row's log-sum-exp. A row that sees no key has 0 for both, but
     FlashAttention gives it a log-sum-exp of infinity."""
     if cx.arguments.get("return_debug_mask"):
-        raise Unsupported("it returns the kernel's debug mask")
+        raise Declined("it returns the kernel's debug mask")
     b, diagonal = cx.b, _diagonal(cx, query, key)
     key, value = _keys_and_values(cx, query, key, value)
     scores = _scores(cx, query, key)
@@ -134,7 +134,7 @@ def _forward(cx: Context, query: Value, key: Value, value: Value, *_: Any, **__:
     return _kernel_results(cx, result, log_total) if cx.types[1:] else result
 
 
-def _kernel_results(cx: Context, result: Value, log_total: Value) -> list[Value]:
+def _kernel_results(cx: OpCall, result: Value, log_total: Value) -> list[Value]:
     """The efficient kernel pads its log-sum-exp with infinities, to a multiple of 32 rows. CUDA's
     kernels also give the state of their dropout, which nothing reads without one."""
     is_asked, padded = cx.arguments.get("compute_log_sumexp"), cx.types[1]
@@ -146,7 +146,7 @@ def _kernel_results(cx: Context, result: Value, log_total: Value) -> list[Value]
 
 @rule(ATTENTION_BACKWARDS)
 def _backward(
-    cx: Context, grad: Value, query: Value, key: Value, value: Value, *_: Any, **__: Any
+    cx: OpCall, grad: Value, query: Value, key: Value, value: Value, *_: Any, **__: Any
 ) -> list[Value]:
     """The gradients of the query, the key, the value and, if it is asked for, the bias."""
     b, result, log_total = cx.b, cx.arguments["out"], cx.arguments["logsumexp"]

@@ -14,21 +14,21 @@ from tilewright.ops import elementwise as ew
 from tilewright.ops import gather, generate, scatter, shapes, views
 from tilewright.sym import Int
 from tilewright.torch.addresses import Addresses, locate, own_view, read, write
-from tilewright.torch.rules.table import Context, axis, rule
-from tilewright.torch.types import Unsupported
+from tilewright.torch.rules.table import OpCall, axis, rule
+from tilewright.torch.types import Declined
 
 
-def _flat(cx: Context, x: Value) -> Value:
+def _flat(cx: OpCall, x: Value) -> Value:
     return cx.reshape(x, [x.type.elements])
 
 
 @rule("embedding")
-def _embedding(cx: Context, table: Value, index: Value, *_: Any) -> Value:
+def _embedding(cx: OpCall, table: Value, index: Value, *_: Any) -> Value:
     return _index_select(cx, table, 0, index)
 
 
 @rule("index_select")
-def _index_select(cx: Context, x: Value, dim: int, index: Value) -> Value:
+def _index_select(cx: OpCall, x: Value, dim: int, index: Value) -> Value:
     return cx.reshape(gather.index_select(cx.b, cx.lifted(x), _flat(cx, index), dim), cx.out.shape)
 
 
@@ -57,7 +57,7 @@ class _Places(NamedTuple):
         before, after = ([self.x.type.shape[dim] for dim in dims] for dims in self.around)
         return (*before, *self.spread, *after)
 
-    def merged(self, cx: Context) -> tuple[Value, Value, int] | None:
+    def merged(self, cx: OpCall) -> tuple[Value, Value, int] | None:
         """A table, a vector of indices and their axis. None if the table would be a copy."""
         sizes, strides, dims = self.x.type.shape, locate(self.x)[1].strides, [*self.indices]
         pairs = itertools.pairwise(dim for dim in dims if sizes[dim] != 1)
@@ -70,7 +70,7 @@ class _Places(NamedTuple):
         table = cx.reshape(self.x, [*sizes[: dims[0]], count, *sizes[dims[-1] + 1 :]])
         return table, _flat(cx, flat), dims[0]
 
-    def addresses(self, cx: Context, view: View) -> Addresses:
+    def addresses(self, cx: OpCall, view: View) -> Addresses:
         before, after = ([view.strides[dim] for dim in dims] for dims in self.around)
         indices = [
             (cx.reshape(index, (*index.type.shape, *[1] * len(after))), view.strides[dim])
@@ -80,11 +80,11 @@ class _Places(NamedTuple):
         return Addresses(self.shape, view.offset, strides, indices)
 
 
-def _places(cx: Context, x: Value, indices: Sequence[Value | None]) -> _Places:
+def _places(cx: OpCall, x: Value, indices: Sequence[Value | None]) -> _Places:
     b = cx.b
     given = {dim: index for dim, index in enumerate(indices) if index is not None}
     if any(index.type.dtype in (DType.bool, DType.u8) for index in given.values()):
-        raise Unsupported("it selects by a mask, so its sizes depend on the data")
+        raise Declined("it selects by a mask, so its sizes depend on the data")
     spread = shapes.broadcast("index", [index.type for index in given.values()]).shape
     for dim in given:
         extent, index = x.type.shape[dim], cx.cast(given[dim], DType.i64)
@@ -96,7 +96,7 @@ def _places(cx: Context, x: Value, indices: Sequence[Value | None]) -> _Places:
 
 
 @rule("index.Tensor _unsafe_index.Tensor")
-def _index(cx: Context, x: Value, indices: Sequence[Value | None]) -> Value:
+def _index(cx: OpCall, x: Value, indices: Sequence[Value | None]) -> Value:
     places = _places(cx, x, indices)
     if merged := places.merged(cx):
         return cx.reshape(gather.lookup(cx.b, *merged), cx.out.shape)
@@ -106,7 +106,7 @@ def _index(cx: Context, x: Value, indices: Sequence[Value | None]) -> Value:
 
 @rule("index_put _unsafe_index_put")
 def _index_put(
-    cx: Context, x: Value, indices: Sequence[Value | None], values: Value, accumulate: bool
+    cx: OpCall, x: Value, indices: Sequence[Value | None], values: Value, accumulate: bool
 ) -> Value:
     mask = indices[0]
     if len(indices) == 1 and mask and mask.type.dtype is DType.bool and values.type.elements == 1:
@@ -124,7 +124,7 @@ def _index_put(
     return cx.reshape(update(cx.b, table, flat, values, dim), x.type.shape)
 
 
-def _elements(cx: Context, x: Value, view: View, dim: int, index: Value) -> Addresses:
+def _elements(cx: OpCall, x: Value, view: View, dim: int, index: Value) -> Addresses:
     """What `gather` reads of `x`, which lies at `view`. An index that was expanded along the last
     axes names whole rows."""
     dim, shape = axis(x, dim), cx.lifted(index).type.shape
@@ -137,7 +137,7 @@ def _elements(cx: Context, x: Value, view: View, dim: int, index: Value) -> Addr
 
 
 @rule("gather")
-def _gather(cx: Context, x: Value, dim: int, index: Value, sparse_grad: bool) -> Value:
+def _gather(cx: OpCall, x: Value, dim: int, index: Value, sparse_grad: bool) -> Value:
     if index.type.elements == 0:
         return generate.fill(cx.b, cx.out, 0)
     base, view = locate(x := cx.lifted(x))
@@ -145,7 +145,7 @@ def _gather(cx: Context, x: Value, dim: int, index: Value, sparse_grad: bool) ->
 
 
 @rule("scatter.src scatter.value", takes_scalars=True)
-def _scatter(cx: Context, x: Value, dim: int, index: Value, src: Any, adds: bool = False) -> Value:
+def _scatter(cx: OpCall, x: Value, dim: int, index: Value, src: Any, adds: bool = False) -> Value:
     if index.type.elements == 0:
         return x
     x, source, like = cx.lifted(x), cx.cast(src, x.type.dtype), cx.lifted(index).type

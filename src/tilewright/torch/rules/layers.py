@@ -11,17 +11,17 @@ from tilewright.ops import norms
 from tilewright.ops.matmul import matmul
 from tilewright.ops.reduce import reduce
 from tilewright.torch.rules.pointwise import scaled
-from tilewright.torch.rules.table import Context, computed_in, rule
+from tilewright.torch.rules.table import OpCall, computed_in, rule
 
 
 @rule("mm bmm mv dot")
-def _product(cx: Context, left: Value, right: Value) -> Value:
+def _product(cx: OpCall, left: Value, right: Value) -> Value:
     return matmul(cx.b, left, right)
 
 
 @rule("addmm baddbmm addmv")
 def _product_plus(
-    cx: Context, term: Value, left: Value, right: Value, beta: Any, alpha: Any
+    cx: OpCall, term: Value, left: Value, right: Value, beta: Any, alpha: Any
 ) -> Value:
     dtype = computed_in(cx.out.dtype)
     product = scaled(cx, matmul(cx.b, left, right, out_dtype=dtype), alpha)
@@ -32,7 +32,7 @@ def _product_plus(
 
 @rule("native_layer_norm")
 def _layer_norm(
-    cx: Context, x: Value, shape: Sequence[Any], weight: Any, bias: Any, eps: float
+    cx: OpCall, x: Value, shape: Sequence[Any], weight: Any, bias: Any, eps: float
 ) -> list[Value | None]:
     b, first = cx.b, x.type.rank - len(shape)
     if weight and bias and not (cx.is_used(1) or cx.is_used(2)):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -14,13 +15,13 @@ from tilewright.ir import Builder, DType, Value
 from tilewright.ops import elementwise as ew
 from tilewright.ops.generate import FILL
 from tilewright.ops.reduce import reduce
-from tilewright.torch.rules.table import Context, computed_in, rule
-from tilewright.torch.types import Unsupported, dtype_of
+from tilewright.torch.rules.table import OpCall, computed_in, rule
+from tilewright.torch.types import Declined, dtype_of
 
 _Build = Callable[..., Value]
 
 
-def _promoted(cx: Context, x: Any) -> Value:
+def _promoted(cx: OpCall, x: Any) -> Value:
     dtype = cx.out.dtype
     is_tensor = isinstance(x, Value) and x.type.rank
     return cx.cast(cx.cast(x, dtype) if is_tensor else x, computed_in(dtype))
@@ -28,7 +29,7 @@ def _promoted(cx: Context, x: Any) -> Value:
 
 def _arithmetic(names: str, op: _Build, on_bools: _Build | None = None) -> None:
     @rule(names, takes_scalars=True)
-    def build(cx: Context, *operands: Any) -> Value:
+    def build(cx: OpCall, *operands: Any) -> Value:
         chosen = on_bools if on_bools and cx.out.dtype is DType.bool else op
         return chosen(cx.b, *(_promoted(cx, x) for x in operands))
 
@@ -84,7 +85,7 @@ _arithmetic("atanh", _atanh)
 _arithmetic("prims.fma", lambda b, x, y, z: ew.ADD(b, ew.MUL(b, x, y), z))
 
 
-def scaled(cx: Context, x: Value, factor: Any) -> Value:
+def scaled(cx: OpCall, x: Value, factor: Any) -> Value:
     if isinstance(factor, int | float) and factor == 1:
         return x
     times = ew.AND if x.type.dtype is DType.bool else ew.MUL
@@ -92,26 +93,26 @@ def scaled(cx: Context, x: Value, factor: Any) -> Value:
 
 
 @rule(_both("add"), takes_scalars=True)
-def _add(cx: Context, x: Any, other: Any, alpha: Any) -> Value:
+def _add(cx: OpCall, x: Any, other: Any, alpha: Any) -> Value:
     plus = ew.OR if cx.out.dtype is DType.bool else ew.ADD
     return plus(cx.b, _promoted(cx, x), scaled(cx, _promoted(cx, other), alpha))
 
 
 @rule(_both("sub"), takes_scalars=True)
-def _sub(cx: Context, x: Any, other: Any, alpha: Any) -> Value:
+def _sub(cx: OpCall, x: Any, other: Any, alpha: Any) -> Value:
     return ew.SUB(cx.b, _promoted(cx, x), scaled(cx, _promoted(cx, other), alpha))
 
 
 @rule("pow.Tensor_Scalar", takes_scalars=True)
-def _power(cx: Context, x: Value, exponent: Any) -> Value:
+def _power(cx: OpCall, x: Value, exponent: Any) -> Value:
     is_constant = isinstance(exponent, int | float)
     return ew.power(cx.b, _promoted(cx, x), exponent if is_constant else _promoted(cx, exponent))
 
 
-def _integer_division(cx: Context, x: Any, other: Any, *, truncates: bool) -> tuple[Value, Value]:
-    """The quotient and the remainder."""
+def _integer_division(cx: OpCall, x: Any, other: Any, *, truncates: bool, rest: bool) -> Value:
+    """The quotient, or with `rest` the remainder."""
     if cx.out.dtype.is_float:
-        raise Unsupported("the exact remainder of floats is not implemented")
+        raise Declined("the exact remainder of floats is not implemented")
     b, x, divisor = cx.b, _promoted(cx, x), _promoted(cx, other)
     if divisor.node and divisor.node.op is FILL:
         value = divisor.node.attrs["value"]
@@ -120,39 +121,30 @@ def _integer_division(cx: Context, x: Any, other: Any, *, truncates: bool) -> tu
         is_nonzero = b.read_index(reduce(b, ew.CMP_NE(b, divisor, 0), None, False, "min"))
     is_safe = sym.maximum(is_nonzero, sym.equal(cx.out.elements, 0))
     b.require(is_safe, "an integer is divided by zero", help="keep zeros out of the divisor")
-    quotient, rest = ew.FLOOR_DIV(b, x, divisor), ew.MOD(b, x, divisor)
+    result = (ew.MOD if rest else ew.FLOOR_DIV)(b, x, divisor)
     if not truncates:
-        return quotient, rest
+        return result
     signs_differ = ew.CMP_NE(b, ew.CMP_LT(b, x, 0), ew.CMP_LT(b, divisor, 0))
-    was_lowered = ew.AND(b, signs_differ, ew.CMP_NE(b, rest, 0))
-    return (
-        ew.where(b, was_lowered, ew.ADD(b, quotient, 1), quotient),
-        ew.where(b, was_lowered, ew.SUB(b, rest, divisor), rest),
-    )
+    was_lowered = ew.AND(b, signs_differ, ew.CMP_NE(b, ew.MOD(b, x, divisor), 0))
+    raised = ew.SUB(b, result, divisor) if rest else ew.ADD(b, result, 1)
+    return ew.where(b, was_lowered, raised, result)
+
+
+for _names, _truncates, _rest in (
+    ("floor_divide", False, False),
+    (_both("remainder"), False, True),
+    (_both("fmod"), True, True),
+):
+    rule(_names, takes_scalars=True)(partial(_integer_division, truncates=_truncates, rest=_rest))
 
 
 @rule(f"{_both('div')} div.Tensor_mode div.Scalar_mode", takes_scalars=True)
-def _divide(cx: Context, x: Any, other: Any, rounding_mode: str | None = None) -> Value:
+def _divide(cx: OpCall, x: Any, other: Any, rounding_mode: str | None = None) -> Value:
     truncates = rounding_mode == "trunc"
     if rounding_mode and not (truncates and cx.out.dtype is DType.f32):
-        return _integer_division(cx, x, other, truncates=truncates)[0]
+        return _integer_division(cx, x, other, truncates=truncates, rest=False)
     quotient = ew.DIV(cx.b, _promoted(cx, x), _promoted(cx, other))
     return ew.TRUNC(cx.b, quotient) if truncates else quotient
-
-
-@rule("floor_divide", takes_scalars=True)
-def _floor_divide(cx: Context, x: Any, other: Any) -> Value:
-    return _integer_division(cx, x, other, truncates=False)[0]
-
-
-@rule(_both("remainder"), takes_scalars=True)
-def _remainder(cx: Context, x: Any, other: Any) -> Value:
-    return _integer_division(cx, x, other, truncates=False)[1]
-
-
-@rule(_both("fmod"), takes_scalars=True)
-def _fmod(cx: Context, x: Any, other: Any) -> Value:
-    return _integer_division(cx, x, other, truncates=True)[1]
 
 
 def _example(argument: Any) -> Any:
@@ -163,7 +155,7 @@ def _example(argument: Any) -> Any:
 
 def _comparison(op: ew.Elementwise) -> None:
     @rule(_both(op.name.removeprefix("cmp_")), takes_scalars=True)
-    def build(cx: Context, *operands: Any) -> Value:
+    def build(cx: OpCall, *operands: Any) -> Value:
         dtype = dtype_of(torch.result_type(*map(_example, cx.node.args)))
         if dtype is DType.bool and DType.bool.kind not in op.accepts:
             dtype = DType.u8
@@ -184,23 +176,23 @@ rule("isinf")(lambda cx, x: ew.isinf(cx.b, x))
 
 
 @rule("where.self")
-def _where(cx: Context, condition: Value, x: Any, other: Any) -> Value:
+def _where(cx: OpCall, condition: Value, x: Any, other: Any) -> Value:
     arms = (cx.cast(arm, cx.out.dtype) for arm in (x, other))
     return ew.where(cx.b, cx.cast(condition, DType.bool), *arms)
 
 
 @rule(_both("masked_fill"), takes_scalars=True)
-def _masked_fill(cx: Context, x: Value, mask: Value, value: Any) -> Value:
+def _masked_fill(cx: OpCall, x: Value, mask: Value, value: Any) -> Value:
     return _where(cx, mask, value, x)
 
 
 @rule("hardtanh")
 @rule("clamp clamp.Tensor", takes_scalars=True)
-def _clamp(cx: Context, x: Value, min: Any, max: Any) -> Value:
+def _clamp(cx: OpCall, x: Value, min: Any, max: Any) -> Value:
     bounds = (None if bound is None else _promoted(cx, bound) for bound in (min, max))
     return ew.clamp(cx.b, _promoted(cx, x), *bounds)
 
 
 @rule("gelu")
-def _gelu(cx: Context, x: Value, approximate: str) -> Value:
+def _gelu(cx: OpCall, x: Value, approximate: str) -> Value:
     return ew.gelu(cx.b, cx.wide(x), approximate)

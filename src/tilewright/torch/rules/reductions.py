@@ -10,17 +10,17 @@ from tilewright.ops import elementwise as ew
 from tilewright.ops import norms, ranking, scan
 from tilewright.ops.reduce import reduce
 from tilewright.sym import Int
-from tilewright.torch.rules.table import Context, axes, axis, computed_in, rule
+from tilewright.torch.rules.table import OpCall, axes, axis, computed_in, rule
 
 
-def _reduced(cx: Context, x: Value, dims: Any, kind: str) -> Value:
+def _reduced(cx: OpCall, x: Value, dims: Any, kind: str) -> Value:
     """Whether PyTorch keeps the axes shows in the result's shape."""
     return cx.reshape(reduce(cx.b, x, axes(x, dims), True, kind), cx.out.shape)
 
 
 def _reduction(names: str, kind: str) -> None:
     @rule(names)
-    def build(cx: Context, x: Value, dims: Any = None, keepdim: bool = False) -> Value:
+    def build(cx: OpCall, x: Value, dims: Any = None, keepdim: bool = False) -> Value:
         dtype = cx.out.dtype
         x = cx.cast(cx.cast(x, dtype), computed_in(dtype))
         on_bools = {"sum": "max", "prod": "min"}.get(kind, kind)
@@ -29,20 +29,20 @@ def _reduction(names: str, kind: str) -> None:
 
 def _quantifier(name: str, kind: str) -> None:
     @rule(f"{name} {name}.dim {name}.dims")
-    def build(cx: Context, x: Value, dims: Any = None, keepdim: bool = False) -> Value:
+    def build(cx: OpCall, x: Value, dims: Any = None, keepdim: bool = False) -> Value:
         truth = cx.cast(x, DType.bool)
         return truth if dims == [] else _reduced(cx, truth, dims, kind)
 
 
 def _extreme(kind: str, find: Any) -> None:
     @rule(f"arg{kind}")
-    def position(cx: Context, x: Value, dim: int | None, keepdim: bool = False) -> Value:
+    def position(cx: OpCall, x: Value, dim: int | None, keepdim: bool = False) -> Value:
         x = cx.reshape(x, [x.type.elements]) if dim is None else cx.lifted(x)
         x = cx.cast(x, DType.u8) if x.type.dtype is DType.bool else x
         return cx.reshape(find(cx.b, x, dim or 0), cx.out.shape)
 
     @rule(f"{kind}.dim")
-    def both(cx: Context, x: Value, dim: int, keepdim: bool) -> list[Value]:
+    def both(cx: OpCall, x: Value, dim: int, keepdim: bool) -> list[Value]:
         return [_reduced(cx, x, dim, kind), position(cx, x, dim)]
 
 
@@ -57,41 +57,29 @@ _extreme("max", ranking.ARGMAX)
 _extreme("min", ranking.ARGMIN)
 
 
-@rule("var_mean.correction")
-def _variance_and_mean(
-    cx: Context, x: Value, dims: Any, correction: float | None, keepdim: bool
-) -> list[Value]:
+@rule("var.correction var_mean.correction")
+def _variance(cx: OpCall, x: Value, dims: Any, correction: float | None, keepdim: bool) -> Any:
     b, x, dims = cx.b, cx.wide(x), axes(x, dims)
     mean = reduce(b, x, dims)
     squares = _reduced(cx, ew.SQUARE(b, ew.SUB(b, x, mean)), dims, "sum")
     count = cx.wide(sym.product(x.type.shape[dim] for dim in dims))
     freedom = ew.MAXIMUM(b, ew.SUB(b, count, cx.wide(1 if correction is None else correction)), 0)
-    return [ew.DIV(b, squares, freedom), cx.reshape(mean, cx.out.shape)]
-
-
-@rule("var.correction")
-def _variance(cx: Context, *args: Any, **options: Any) -> Value:
-    return _variance_and_mean(cx, *args, **options)[0]
+    variance = ew.DIV(b, squares, freedom)
+    return [variance, cx.reshape(mean, cx.out.shape)] if cx.types[1:] else variance
 
 
 @rule("cumsum")
-def _cumsum(cx: Context, x: Value, dim: int) -> Value:
+def _cumsum(cx: OpCall, x: Value, dim: int) -> Value:
     x = cx.cast(cx.cast(cx.lifted(x), cx.out.dtype), computed_in(cx.out.dtype))
     return scan.cumsum(cx.b, x, dim)
 
 
 @rule("topk")
-def _topk(
-    cx: Context, x: Value, k: Int, dim: int, largest: bool, sorted: bool
-) -> tuple[Value, ...]:
+def _topk(cx: OpCall, x: Value, k: Int, dim: int, largest: bool, sorted: bool) -> tuple[Value, ...]:
     return ranking.topk(cx.b, cx.lifted(x), k, dim, largest)
 
 
-@rule("_softmax")
-def _softmax(cx: Context, x: Value, dim: int, half_to_float: bool) -> Value:
-    return norms.SOFTMAX(cx.b, cx.cast(cx.lifted(x), cx.out.dtype), axis(x, dim))
-
-
-@rule("_log_softmax")
-def _log_softmax(cx: Context, x: Value, dim: int, half_to_float: bool) -> Value:
-    return norms.LOG_SOFTMAX(cx.b, cx.cast(cx.lifted(x), cx.out.dtype), axis(x, dim))
+@rule("_softmax _log_softmax")
+def _softmax(cx: OpCall, x: Value, dim: int, half_to_float: bool) -> Value:
+    op = norms.LOG_SOFTMAX if "log" in cx.node.target.name() else norms.SOFTMAX
+    return op(cx.b, cx.cast(cx.lifted(x), cx.out.dtype), axis(x, dim))

@@ -15,9 +15,9 @@ from tilewright.ops.unfold import UNFOLD, Walk
 from tilewright.sym import Int
 from tilewright.torch.addresses import locate
 from tilewright.torch.reinplace import put_back
-from tilewright.torch.rules.table import Context, axes, axis, rule
+from tilewright.torch.rules.table import OpCall, axes, axis, rule
 from tilewright.torch.strides import dense_order, is_view
-from tilewright.torch.types import Unsupported
+from tilewright.torch.types import Declined
 
 CONSTANTS = (
     "full full_like scalar_tensor zeros zeros_like ones ones_like empty.memory_format empty_like "
@@ -26,46 +26,41 @@ CONSTANTS = (
 """Ops that read no elements."""
 
 
-@rule("clone alias detach lift_fresh_copy")
-def _same(cx: Context, x: Value) -> Value:
-    return x
-
-
-@rule("_to_copy prims.convert_element_type")
-def _convert(cx: Context, x: Value, *_: Any) -> Value:
+@rule("clone alias detach lift_fresh_copy _to_copy prims.convert_element_type")
+def _convert(cx: OpCall, x: Value, *_: Any) -> Value:
     if x.type.dtype.is_float and cx.out.dtype.is_integer and cx.out.dtype.bits < 32:
         return cx.cast(x, DType.i32)  # PyTorch wraps where a cast would saturate
     return x
 
 
 @rule("copy")
-def _copy(cx: Context, target: Value, source: Value, *_: Any) -> Value:
+def _copy(cx: OpCall, target: Value, source: Value, *_: Any) -> Value:
     return cx.expand(_convert(cx, source), cx.out.shape)
 
 
 @rule("view _unsafe_view unsqueeze squeeze squeeze.dim squeeze.dims")
-def _view(cx: Context, x: Value, *_: Any) -> Value:
+def _view(cx: OpCall, x: Value, *_: Any) -> Value:
     return cx.reshape(x, cx.out.shape)
 
 
 @rule("expand")
-def _expand(cx: Context, x: Value, *_: Any, implicit: bool) -> Value:
+def _expand(cx: OpCall, x: Value, *_: Any, implicit: bool) -> Value:
     return cx.expand(x, cx.out.shape)
 
 
 @rule("permute")
-def _permute(cx: Context, x: Value, dims: Sequence[int]) -> Value:
+def _permute(cx: OpCall, x: Value, dims: Sequence[int]) -> Value:
     return views.permute(cx.b, x, [axis(x, dim) for dim in dims])
 
 
 @rule("t transpose.int")
-def _transpose(cx: Context, x: Value, first: int = 0, second: int = -1) -> Value:
+def _transpose(cx: OpCall, x: Value, first: int = 0, second: int = -1) -> Value:
     swapped = {axis(x, first): axis(x, second), axis(x, second): axis(x, first)}
     return views.permute(cx.b, x, [swapped.get(dim, dim) for dim in range(x.type.rank)])
 
 
 @rule("flip")
-def _flip(cx: Context, x: Value, dims: Sequence[int]) -> Value:
+def _flip(cx: OpCall, x: Value, dims: Sequence[int]) -> Value:
     for dim in axes(x, dims) if dims else ():
         x = cx.part(x, dim, x.type.shape[dim] - 1, x.type.shape[dim], -1)
     return x
@@ -83,26 +78,26 @@ def _start(start: Int | None, extent: Int) -> Int:
 
 def _constant_step(step: Int) -> int:
     if not isinstance(step, int):
-        raise Unsupported("its step changes from call to call")
+        raise Declined("its step changes from call to call")
     return step
 
 
 @rule("slice.Tensor")
-def _slice(cx: Context, x: Value, dim: int, start: Int | None, end: Any, step: Int) -> Value:
+def _slice(cx: OpCall, x: Value, dim: int, start: Int | None, end: Any, step: Int) -> Value:
     dim = axis(x, dim)
     first = _start(start, x.type.shape[dim])
     return cx.part(x, dim, first, cx.out.shape[dim], _constant_step(step))
 
 
 @rule("select.int")
-def _select(cx: Context, x: Value, dim: int, index: Int) -> Value:
+def _select(cx: OpCall, x: Value, dim: int, index: Int) -> Value:
     dim = axis(x, dim)
     row = cx.part(x, dim, _from_either_end(index, x.type.shape[dim]), 1)
     return views.permute(cx.b, row, [at for at in range(x.type.rank) if at != dim])
 
 
 @rule("split.Tensor split_with_sizes")
-def _split(cx: Context, x: Value, _: Any, dim: int) -> list[Value]:
+def _split(cx: OpCall, x: Value, _: Any, dim: int) -> list[Value]:
     dim = axis(x, dim)
     sizes = [type.shape[dim] for type in cx.types]
     starts = itertools.accumulate([0, *sizes])
@@ -110,7 +105,7 @@ def _split(cx: Context, x: Value, _: Any, dim: int) -> list[Value]:
 
 
 @rule("unfold")
-def _unfold(cx: Context, x: Value, dim: int, size: Int, step: Int) -> Value:
+def _unfold(cx: OpCall, x: Value, dim: int, size: Int, step: Int) -> Value:
     if not x.type.rank:
         return cx.expand(x, cx.out.shape)
     dim = axis(x, dim)
@@ -120,7 +115,7 @@ def _unfold(cx: Context, x: Value, dim: int, size: Int, step: Int) -> Value:
 
 @rule("as_strided")
 def _as_strided(
-    cx: Context, x: Value, sizes: Sequence[Int], strides: Sequence[Int], offset: Int | None
+    cx: OpCall, x: Value, sizes: Sequence[Int], strides: Sequence[Int], offset: Int | None
 ) -> Value:
     source = cx.node.args[0]
     order = dense_order(source.meta["val"])
@@ -129,7 +124,7 @@ def _as_strided(
     owns_memory = source.op == "call_function" and not is_view(source)
     is_inside = order is not None and sym.proves_le(last + 1, x.type.elements)
     if not is_inside or not (offset is None or owns_memory):
-        raise Unsupported("it may read memory outside its operand")
+        raise Declined("it may read memory outside its operand")
     flat = cx.reshape(views.permute(cx.b, x, order or ()), [x.type.elements])
     distinct = [1 if stride == 0 else size for size, stride in zip(sizes, strides, strict=True)]
     walks = [Walk(0, sym.maximum(1, stride)) for stride in strides]
@@ -139,13 +134,13 @@ def _as_strided(
 
 @rule("slice_scatter")
 def _slice_scatter(
-    cx: Context, x: Value, source: Value, dim: int, start: Int | None, end: Any, step: Int
+    cx: OpCall, x: Value, source: Value, dim: int, start: Int | None, end: Any, step: Int
 ) -> Value:
     dim = axis(x, dim)
     return _insert(cx, x, source, dim, _start(start, x.type.shape[dim]), _constant_step(step))
 
 
-def _insert(cx: Context, x: Value, source: Value, dim: int, first: Int, step: int = 1) -> Value:
+def _insert(cx: OpCall, x: Value, source: Value, dim: int, first: Int, step: int = 1) -> Value:
     source, count = cx.cast(source, x.type.dtype), source.type.shape[dim]
     if count == 0:
         return x
@@ -160,7 +155,7 @@ def _insert(cx: Context, x: Value, source: Value, dim: int, first: Int, step: in
     return cx.b.emit(slicing.INSERT, x, source, offsets=offsets)
 
 
-def _spread(cx: Context, x: Value, source: Value, dim: int, first: Int, step: int) -> Value:
+def _spread(cx: OpCall, x: Value, source: Value, dim: int, first: Int, step: int) -> Value:
     """The run of `x` from `first` on, with `source` at each `step`."""
     length = sym.maximum(0, (source.type.shape[dim] - 1) * step + 1)
     repeated = cx.part(join.repeat_interleave(cx.b, source, step, dim), dim, 0, length)
@@ -170,14 +165,14 @@ def _spread(cx: Context, x: Value, source: Value, dim: int, first: Int, step: in
 
 
 @rule("select_scatter")
-def _select_scatter(cx: Context, x: Value, source: Value, dim: int, index: Int) -> Value:
+def _select_scatter(cx: OpCall, x: Value, source: Value, dim: int, index: Int) -> Value:
     dim = axis(x, dim)
     source = cx.reshape(source, x.type.resized(dim, 1, 1).shape)
     return _insert(cx, x, source, dim, _from_either_end(index, x.type.shape[dim]))
 
 
 @rule("cat")
-def _cat(cx: Context, tensors: Sequence[Value], dim: int) -> Value:
+def _cat(cx: OpCall, tensors: Sequence[Value], dim: int) -> Value:
     parts = [cx.cast(x, cx.out.dtype) for x in tensors if x.type.elements != 0]
     if len(parts) > 1:
         return join.concat(cx.b, parts, dim)
@@ -185,19 +180,15 @@ def _cat(cx: Context, tensors: Sequence[Value], dim: int) -> Value:
 
 
 @rule("repeat")
-def _repeat(cx: Context, x: Value, repeats: Sequence[Int]) -> Value:
-    sizes = x.type.padded(len(repeats)).shape
-    spaced = views.permute(
-        cx.b,
-        views.pad_rank(cx.b, x, len(repeats)),
-        [dim for at in range(len(repeats)) for dim in (None, at)],
-    )
-    pairs = zip(repeats, sizes, strict=True)
+def _repeat(cx: OpCall, x: Value, repeats: Sequence[Int]) -> Value:
+    x = views.pad_rank(cx.b, x, len(repeats))
+    spaced = views.permute(cx.b, x, [dim for at in range(x.type.rank) for dim in (None, at)])
+    pairs = zip(repeats, x.type.shape, strict=True)
     return cx.reshape(cx.expand(spaced, [size for pair in pairs for size in pair]), cx.out.shape)
 
 
 @rule("constant_pad_nd")
-def _pad(cx: Context, x: Value, widths: Sequence[Int], value: float) -> Value:
+def _pad(cx: OpCall, x: Value, widths: Sequence[Int], value: float) -> Value:
     """A width below 0 crops."""
     starts = [0] * (x.type.rank - len(widths) // 2) + [-width for width in widths[-2::-2]]
     dtype = x.type.dtype
@@ -205,7 +196,7 @@ def _pad(cx: Context, x: Value, widths: Sequence[Int], value: float) -> Value:
     return UNFOLD(cx.b, x, cx.out, [*map(Walk, range(x.type.rank))], starts, fill)
 
 
-def _filled(cx: Context, value: Any) -> Value:
+def _filled(cx: OpCall, value: Any) -> Value:
     scalar = cx.cast(value, cx.out.dtype)
     if scalar.node and scalar.node.op is generate.FILL:
         return generate.fill(cx.b, cx.out, scalar.node.attrs["value"])
@@ -219,16 +210,16 @@ rule("ones ones_like")(lambda cx, _: _filled(cx, 1))
 
 
 @rule("zeros zeros_like empty.memory_format empty_like")
-def _zeros(cx: Context, *_: Any) -> Value:
+def _zeros(cx: OpCall, *_: Any) -> Value:
     return _filled(cx, 0)
 
 
 @rule("prims.iota")
-def _ramp(cx: Context, _: Any, start: Any, step: Any, requires_grad: bool = False) -> Value:
+def _ramp(cx: OpCall, _: Any, start: Any, step: Any, requires_grad: bool = False) -> Value:
     if is_index(start) and is_index(step):
         return cx.b.emit(generate.IOTA, type=cx.out, start=start, step=step)
     if not cx.out.dtype.is_float:
-        raise Unsupported("it counts integers in steps that are floats")
+        raise Declined("it counts integers in steps that are floats")
     counts = cx.wide(generate.arange(cx.b, cx.out.shape))
     return ew.ADD(cx.b, ew.MUL(cx.b, counts, cx.wide(step)), cx.wide(start))
 

@@ -1,6 +1,6 @@
 """The table of rules, and what rules share.
 
-A rule takes a `Context` and the op's arguments, defaults included, with tensors as values and sizes
+A rule takes a `OpCall` and the op's arguments, defaults included, with tensors as values and sizes
 as index expressions. Options that only describe the result, such as `dtype`, are left out: the
 context has its type, and the translator casts what the rule returns.
 """
@@ -25,7 +25,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 @dataclass(frozen=True)
-class Context:
+class OpCall:
     b: Builder
     node: Any
     types: tuple[TensorType, ...]

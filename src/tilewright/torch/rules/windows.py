@@ -11,8 +11,8 @@ from tilewright.ir import DType, TensorType, Value
 from tilewright.ops import conv, generate, views
 from tilewright.ops import elementwise as ew
 from tilewright.ops.unfold import UNFOLD, Walk
-from tilewright.torch.rules.table import Context, computed_in, rule
-from tilewright.torch.types import Unsupported
+from tilewright.torch.rules.table import OpCall, computed_in, rule
+from tilewright.torch.types import Declined
 
 _MOST_TAPS = 64
 """A pool is written out tap by tap."""
@@ -20,7 +20,7 @@ _MOST_TAPS = 64
 
 @rule("convolution")
 def _convolution(
-    cx: Context,
+    cx: OpCall,
     x: Value,
     weight: Value,
     bias: Value | None,
@@ -32,7 +32,7 @@ def _convolution(
     groups: int,
 ) -> Value:
     if transposed or x.type.rank > 4:
-        raise Unsupported("it is transposed" if transposed else "it has three spatial axes")
+        raise Declined("it is transposed" if transposed else "it has three spatial axes")
     _require_floats(x)
     if x.type.rank == 3:
         x, weight = (views.permute(cx.b, each, [0, 1, None, 2]) for each in (x, weight))
@@ -43,21 +43,21 @@ def _convolution(
 
 def _require_floats(x: Value) -> None:
     if not x.type.dtype.is_float:
-        raise Unsupported("it works on integers")
+        raise Declined("it works on integers")
 
 
 def _pair(given: Sequence[int] | int) -> Sequence[int]:
     pair = [given] * 2 if isinstance(given, int) else [given[0], given[-1]]
     if not all(isinstance(size, int) for size in pair):
-        raise Unsupported("its window changes from call to call")
+        raise Declined("its window changes from call to call")
     return pair
 
 
-def _taps(cx: Context, x: Value, fill: float, *options: Any) -> list[Value]:
+def _taps(cx: OpCall, x: Value, fill: float, *options: Any) -> list[Value]:
     """For each place in the window, what all the windows hold there."""
     kernel, stride, padding, dilation = map(_pair, options)
     if kernel[0] * kernel[1] > _MOST_TAPS:
-        raise Unsupported(f"its window has more than {_MOST_TAPS} elements")
+        raise Declined(f"its window has more than {_MOST_TAPS} elements")
     lead = x.type.rank - 2
     like = TensorType.whole(x.type.dtype, (*x.type.shape[:lead], *cx.out.shape[-2:]))
     walks = [*map(Walk, range(lead)), Walk(lead, stride[0]), Walk(lead + 1, stride[1])]
@@ -68,7 +68,7 @@ def _taps(cx: Context, x: Value, fill: float, *options: Any) -> list[Value]:
 
 @rule("max_pool2d_with_indices")
 def _max_pool(
-    cx: Context, x: Value, kernel: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool
+    cx: OpCall, x: Value, kernel: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool
 ) -> list[Value | None]:
     b, options = cx.b, (kernel, stride or kernel, padding, dilation)
     taps = _taps(cx, x, x.type.dtype.lowest, *options)
@@ -86,7 +86,7 @@ def _max_pool(
 
 
 @rule("avg_pool2d")
-def _average_pool(cx: Context, x: Value, kernel: Any, stride: Any, padding: Any, *_: Any) -> Value:
+def _average_pool(cx: OpCall, x: Value, kernel: Any, stride: Any, padding: Any, *_: Any) -> Value:
     def total(x: Value, padding: Any) -> Value:
         taps = _taps(cx, x, 0, kernel, stride or kernel, padding, 1)
         wide = (cx.cast(tap, computed_in(x.type.dtype)) for tap in taps)
