@@ -82,9 +82,8 @@ def compile_sharded(
             check_named(dims, weights)
             options["devices"] = group.size
             unbound = prepare(program, backend, dims, **options).function
-            outlines = {
-                x.parameter.name: shape_only(x) for x in read_weights(unbound, weights or {})
-            }
+            given = read_weights(unbound, weights or {})
+            outlines = {x.parameter.name: shape_only(x) for x in given}
             workload = prepare(program, backend, dims, outlines, **options)
             bound = read_weights(workload.function, weights or {})
             rank = Rank(group, backend, is_batched=on_gpu)

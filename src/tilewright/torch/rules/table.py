@@ -1,8 +1,8 @@
 """The table of rules, and what rules share.
 
-A rule takes a `OpCall` and the op's arguments, defaults included, with tensors as values and sizes
+A rule takes an `OpCall` and the op's arguments, defaults included, with tensors as values and sizes
 as index expressions. Options that only describe the result, such as `dtype`, are left out: the
-context has its type, and the translator casts what the rule returns.
+call has its type, and the translator casts what the rule returns.
 """
 
 from __future__ import annotations
