@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from tilewright.ir.graph import reachable
 from tilewright.torch.eager_writes import write_in_place
 from tilewright.torch.partition import COPY, Partition, symbol_sources
 from tilewright.torch.segment import Segment, SegmentRunner
@@ -65,10 +66,4 @@ def with_segments(
 
 def _with_inputs(nodes: Iterable[Any], among: set[Any]) -> set[Any]:
     """These nodes, and those of `among` that they need."""
-    found = set(nodes)
-    pending = [*found]
-    while pending:
-        more = {x for x in pending.pop().all_input_nodes if x in among} - found
-        found |= more
-        pending += more
-    return found
+    return reachable(nodes, lambda node: among.intersection(node.all_input_nodes))
