@@ -80,3 +80,12 @@ class _Both:
             slack = 0 if real.dtype.kind in "iub" else 0.02 * size
             np.testing.assert_allclose(real.astype(float), simulated.astype(float), 0, slack)
         return actual
+
+
+BUILDS = {
+    "interpreter": tw.interpret,
+    "cpu": tw.compile,
+    "sm_80": simulate,
+    "sm_90a": lambda program, **options: simulate(program, "nvidia.h200_sxm", **options),
+}
+on_every_build = pytest.mark.parametrize("build", BUILDS.values(), ids=BUILDS)

@@ -78,6 +78,7 @@ class _OpsWriter(GraphWriter):
         steps += [self.reduce, self.reduce, self.scan, self.rank, self.ramp, self.matmul]
         steps += [self.transpose, self.slice, self.reshape, self.join, self.pad, self.pack]
         steps += [self.gather, self.scatter, self.insert, self.restack, self.convolve]
+        steps += [self.noise, self.einsum]
         steps += [self.loop, self.loop, self.tiled, self.branch] * (self.depth < 2)
         for _ in range(count):
             source = x if self.chance(0.8) else self.draw.choice(self.values)
@@ -250,6 +251,26 @@ class _OpsWriter(GraphWriter):
         text = f'tf.arange(Tensor[({shape[0]},), "{dtype}"], {start}, {step})'
         ramp = self.let(f"{text}[:{', None' * (len(shape) - 1)}]", shape, dtype)
         return self.combine(x, self.converted(ramp, x.dtype))
+
+    def noise(self, x):
+        given = f"{x}.shape, {self.offset()}, {self.offset()}"
+        if self.chance(0.5):
+            drawn = self.let(f"tf.floor(tf.uniform({given}) * 4)", x.shape, "f32", _FOLDED)
+        else:
+            drawn = self.let(f'tf.cast(tf.random_bits({given}) >> 30, "i32")', x.shape, "i32")
+        return self.combine(x, self.small_as(drawn, x))
+
+    def einsum(self, x):
+        x = self.small(self.converted(x, x.dtype if x.dtype in _INTEGERS else "f32"))
+        sizes = dict(zip("abcde", x.shape, strict=False)) | {"z": self.size(5)}
+        labels = "".join(sizes)
+        other = self.draw.sample(labels, self.draw.randint(1, min(3, len(labels))))
+        w = self.small(self.operand([sizes[label] for label in other], x.dtype))
+        known = [*dict.fromkeys([*labels[:-1], *other])]
+        kept = self.draw.sample(known, self.draw.randint(1, len(known)))
+        text = f'tf.einsum("{labels[:-1]},{"".join(other)}->{"".join(kept)}", {x}, {w})'
+        bound = elements([sizes[label] for label in known if label not in kept]) * _FOLDED**2
+        return self.let(text, [sizes[label] for label in kept], x.dtype, bound)
 
     def rank(self, x):
         axis, x = self.axis(x), self.number(x)

@@ -14,6 +14,7 @@ from tilewright.ir import Builder, DType, Value
 from tilewright.ops import (
     blocks,
     conv,
+    einsum,
     gather,
     generate,
     instructions,
@@ -22,6 +23,7 @@ from tilewright.ops import (
     norms,
     packing,
     quant,
+    random,
     ranking,
     reduce,
     reshape,
@@ -150,7 +152,8 @@ CATALOG: dict[str, Callable[..., Any]] = {
         for function in (
             *(ew.cast, ew.where, ew.gelu, ew.clamp, reduce.reduce, matmul.matmul),
             *(ew.isnan, ew.isinf, ew.isfinite, ew.reciprocal, ew.logical_xor),
-            *(norms.rms_norm, norms.layer_norm),
+            *(norms.rms_norm, norms.layer_norm, einsum.einsum),
+            *(random.random_bits, random.uniform, random.normal),
             *(reshape.transpose, reshape.squeeze, slicing.slice, slicing.insert_slice),
             *(slicing.split, join.repeat_interleave, gather.index_select),
             *(generate.zeros, generate.ones, generate.full),

@@ -118,7 +118,7 @@ def constant(b: Builder, value: object, dtype: DType | None = None) -> Value:
     return fill(b, TensorType.whole(dtype or default_dtype(value), (), Storage.umat), value)
 
 
-def _type_of(type: Any, dtype: object, default: DType) -> TensorType:
+def type_of(type: Any, dtype: object, default: DType) -> TensorType:
     if not isinstance(type, TensorSpec):
         placement = Placement.parse(specs.listed(type))
         type = TensorSpec(
@@ -130,12 +130,12 @@ def _type_of(type: Any, dtype: object, default: DType) -> TensorType:
 
 def full(b: Builder, type: object, value: object, dtype: object = None) -> Value:
     """A tensor of one value. `type` is `Tensor[...]`, or a shape."""
-    return fill(b, _type_of(type, dtype, DType.f32), value)
+    return fill(b, type_of(type, dtype, DType.f32), value)
 
 
 def empty(b: Builder, type: object, buffers: int = 1, dtype: object = None) -> Value:
     """A tensor to write into. What is never written is 0. `buffers` has no effect."""
-    return b.emit(UNWRITTEN, type=_type_of(type, dtype, DType.f32))
+    return b.emit(UNWRITTEN, type=type_of(type, dtype, DType.f32))
 
 
 def zeros(b: Builder, type: object, dtype: object = None) -> Value:
@@ -158,7 +158,7 @@ def zeros_like(b: Builder, x: Value) -> Value:
 
 def arange(b: Builder, type: object, start: Any = 0, step: Any = 1, dtype: object = None) -> Value:
     """`start, start + step, ...`. `type` is `Tensor[(n,), dtype]`, or a length."""
-    result = _type_of(type, dtype, DType.i64)
+    result = type_of(type, dtype, DType.i64)
     start, step = (b.read_index(v) if _is_index_tensor(v) else v for v in (start, step))
     if (
         result.rank != 1
@@ -172,10 +172,10 @@ def arange(b: Builder, type: object, start: Any = 0, step: Any = 1, dtype: objec
     return b.emit(IOTA, type=replace(result, storage=Storage.umat), start=start, step=step)
 
 
-def positions(b: Builder, like: TensorType, dim: int, dtype: DType) -> Value:
-    """Each element's index along `dim`, to broadcast against a tensor of type `like`."""
+def positions(b: Builder, like: TensorType, dim: int, dtype: DType, step: sym.Int = 1) -> Value:
+    """Each element's index along `dim`, times `step`, to broadcast against a tensor like this."""
     type = TensorType(dtype, (like.shape[dim],), (like.extents[dim],), Storage.umat)
-    ramp = b.emit(IOTA, type=type, start=0, step=1)
+    ramp = b.emit(IOTA, type=type, start=0, step=step)
     return views.permute(b, ramp, [0 if at == dim else None for at in range(like.rank)])
 
 

@@ -307,3 +307,32 @@ TW_INLINE tw_vf tw_gelu_erf(tw_vf x) {
 TW_INLINE uint64_t tw_floordiv_unsigned(uint64_t a, uint64_t b) { return b ? a / b : 0; }
 
 TW_INLINE uint64_t tw_mod_unsigned(uint64_t a, uint64_t b) { return b ? a % b : 0; }
+
+/* A word of the generator is the low half of a 64-bit lane, and the high half may hold anything. */
+
+typedef uint64_t tw_words __attribute__((vector_size(4 * TW_LANES)));
+
+TW_INLINE tw_words tw_wide_product(tw_words x, uint32_t factor) {
+#if TW_AVX512 || TW_AVX2
+  tw_words product;
+  __asm__("vpmuludq %2, %1, %0" : "=v"(product) : "v"(x), "v"(factor + (tw_words){0}));
+  return product;
+#else
+  return (x & 0xffffffff) * factor;
+#endif
+}
+
+/* The first two words of Philox4x32-10. */
+TW_INLINE tw_v64 tw_philox(tw_v64 seed, tw_v64 counter) {
+  union { tw_v64 whole; tw_words half[2]; } key = {seed}, x = {counter};
+  TW_UNROLL for (int at = 0; at < 2; at++) {
+    tw_words a = x.half[at], b = a >> 32, c = {0}, d = {0};
+    TW_UNROLL for (uint32_t round = 0; round < 10; round++) {
+      const tw_words p = tw_wide_product(a, 0xD2511F53), q = tw_wide_product(c, 0xCD9E8D57);
+      a = q >> 32 ^ b ^ (key.half[at] + round * 0x9E3779B9u), b = q;
+      c = p >> 32 ^ d ^ ((key.half[at] >> 32) + round * 0xBB67AE85u), d = p;
+    }
+    x.half[at] = b << 32 | (a & 0xffffffff);
+  }
+  return x.whole;
+}

@@ -83,3 +83,15 @@ TW_INLINE float tw_quick_sigmoid(float x) { return tw_reciprocal(1 + tw_quick_ex
 TW_INLINE float tw_quick_silu(float x) { return x * tw_quick_sigmoid(x); }
 
 TW_INLINE float tw_quick_gelu_tanh(float x) { return x * tw_quick_sigmoid(tw_gelu_argument(x)); }
+
+// The first two words of Philox4x32-10.
+TW_INLINE unsigned long long tw_philox(unsigned long long seed, unsigned long long offset,
+                                       unsigned long long position) {
+  unsigned a = offset + position, b = (offset + position) >> 32, c = 0, d = 0;
+  TW_EACH(round, 10) {
+    const unsigned long long p = a * 0xD2511F53ULL, q = c * 0xCD9E8D57ULL;
+    a = (unsigned)(q >> 32) ^ b ^ ((unsigned)seed + round * 0x9E3779B9u), b = q;
+    c = (unsigned)(p >> 32) ^ d ^ ((unsigned)(seed >> 32) + round * 0xBB67AE85u), d = p;
+  }
+  return (unsigned long long)b << 32 | a;
+}
