@@ -47,6 +47,10 @@ def failure(check: Node, values: Sequence[int]) -> ExecutionError:
     return ExecutionError(message, span=check.span, help=check.attrs["help"])
 
 
+def is_parallel(node: Node) -> bool:
+    return node.op is LOOP and bool(node.attrs.get("parallel"))
+
+
 def control_axes(node: Node) -> frozenset[MeshAxis]:
     """The mesh axes whose units take different paths through a loop or a branch."""
     return varying_axes(node.attrs.get(key) for key in ("start", "stop", "step", "condition"))

@@ -107,5 +107,10 @@ class Substituter(Rewriter):
         return replace(type, extents=self.changed(type.extents), layout=layout)
 
     def rewrite(self, node: Node, operands: list[Value]) -> Sequence[Value]:
+        if (var := node.attrs.get("var")) is not None and var not in self.bindings:
+            lo, hi = self.changed((var.lo, var.hi))
+            if (lo, hi) != (var.lo, var.hi):
+                more = {"multiple_of": var.multiple_of, "follows": var.follows}
+                self.bindings[var] = Var(var.name, lo, hi, var.kind, **more)
         attrs = {key: self.changed(item) for key, item in node.attrs.items()}
         return self.clone(node, operands, attrs, [*map(self.region, node.regions)])

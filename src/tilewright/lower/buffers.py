@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 from tilewright import sym
 from tilewright.ir import DType, Node, TensorType
+from tilewright.ops.unfold import FOLD, may_leave
 from tilewright.ops.views import EXPAND, PERMUTE, RESHAPE, STRIDED, WINDOW
 from tilewright.sym import Int
 
@@ -125,6 +126,20 @@ def apply_view(node: Node, source: View) -> View | None:
             for dim in reversed(targets):
                 strides[dim], step = step, step * attrs["extents"][dim]
     return source._replace(strides=tuple(strides))
+
+
+def walked(node: Node, plain: View) -> tuple[View, list[Guard]]:
+    """What an unfold reads or a fold writes, along its unfolded axes, and which of that exists."""
+    source, result = node.operands[0].type, node.result.type
+    whole, unfolded = (result, source) if node.op is FOLD else (source, result)
+    walks, starts = node.attrs["walks"], node.attrs["starts"]
+    strides = tuple(walk.step * plain.strides[walk.dim] for walk in walks)
+    guards = [
+        Guard(start, tuple(walk.step * (walk.dim == dim) for walk in walks), whole.extents[dim])
+        for dim, start in enumerate(starts)
+        if may_leave(node.attrs, unfolded, whole, dim)
+    ]
+    return plain.shifted(starts)._replace(strides=strides), guards
 
 
 def _merged_stride(view: View, type: TensorType, dims: Sequence[int]) -> Int | None:

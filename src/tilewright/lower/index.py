@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from tilewright import sym
 from tilewright.ir import DType, Node, TensorType, Value
-from tilewright.lower.buffers import View
+from tilewright.lower.buffers import View, walked
 from tilewright.lower.nest import CONSTANT, INDEX, LOAD, Access, Jump, Nest, Term
 from tilewright.ops.elementwise import MUL
 from tilewright.ops.gather import GATHER
@@ -14,7 +14,7 @@ from tilewright.ops.generate import FILL, IOTA
 from tilewright.ops.matmul import MATMUL
 from tilewright.ops.reduce import SUM
 from tilewright.ops.slicing import INSERT
-from tilewright.ops.unfold import FOLD, UNFOLD, may_leave
+from tilewright.ops.unfold import FOLD, UNFOLD
 from tilewright.ops.views import RESHAPE
 from tilewright.schedule.kernel import AxisMap, Domain, operand_maps
 from tilewright.sym import Int
@@ -108,19 +108,15 @@ def _merged(node: Node, view: View, axes: AxisMap, loops: int) -> Access:
 
 def _walked(node: Node, view: View, axes: AxisMap, loops: int) -> Access:
     """What an unfold reads, or a fold writes. `axes` are the loops of its unfolded side."""
-    plain, unfolded = node.operands[0].type, node.result.type
-    if node.op is FOLD:
-        plain, unfolded = unfolded, plain
-    walks, starts = node.attrs["walks"], node.attrs["starts"]
-    strides = tuple(walk.step * view.strides[walk.dim] for walk in walks)
-    access = _access(view.shifted(starts)._replace(strides=strides), unfolded, axes, loops)
-    guards = []
-    for dim, start in enumerate(starts):
-        if may_leave(node.attrs, unfolded, plain, dim):
-            steps = tuple(walk.step * (walk.dim == dim) for walk in walks)
-            index = _access(view._replace(strides=steps), unfolded, axes, loops)
-            guards.append((Access(None, DType.i64, start, index.strides), plain.extents[dim]))
-    return access._replace(guards=tuple(guards))
+    unfolded = (node.operands[0] if node.op is FOLD else node.result).type
+    view, guards = walked(node, view)
+
+    def counter(start: Int, steps: tuple[Int, ...]) -> Access:
+        strides = _access(view._replace(strides=steps), unfolded, axes, loops).strides
+        return Access(None, DType.i64, start, strides)
+
+    tests = tuple((counter(start, steps), limit) for start, steps, limit in guards)
+    return _access(view, unfolded, axes, loops)._replace(guards=tests)
 
 
 def _index(start: Int, steps: Sequence[Int | None], dtype: DType) -> Term:

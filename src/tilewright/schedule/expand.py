@@ -34,7 +34,8 @@ class _Expander(Rewriter):
                 parts: Region = scope.close(op.expand(b, operands, node.attrs))
             return self.splice(parts, ())
         if op is RESHARD:
-            return [views.window(b, operands[0], node.result.type)]
+            marks = {"resident": True} if "resident" in node.attrs else {}
+            return [views.window(b, operands[0], node.result.type, None, None, **marks)]
         if op is ew.CAST and operands[0].type.dtype is node.result.type.dtype:
             return operands
         if isinstance(op, Reduction) and all(map(operands[0].type.is_unit, node.attrs["dims"])):

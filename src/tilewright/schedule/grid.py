@@ -1,33 +1,26 @@
 """Shapes the parallel loops that `distribute` made into grids of thread blocks.
 
 The loops of one grid must hold only each other, so what lies between them moves inward, where each
-block repeats it, as it does in the program as written. So does on-chip work that precedes the grid.
+block repeats it, as it does in the program as written.
 """
 
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 from tilewright.ir import LOOP, Function, Node, Region, Value
+from tilewright.ir.control import is_parallel
 from tilewright.ir.rewrite import Rewriter
 from tilewright.ops.generate import EMPTY, FILL
 from tilewright.ops.slicing import INSERT
 from tilewright.ops.views import PERMUTE, pad_rank
 from tilewright.ops.writes import writes_to
-from tilewright.schedule.localize import ON_CHIP
-from tilewright.schedule.prune import prune
-
-_MOST_REPEATED_NODES = 64
+from tilewright.schedule.fission import split_grids
 
 
 def form_grids(function: Function) -> Function:
-    return prune(_Sinker().run(_Nester().run(function)))
-
-
-def is_parallel(node: Node) -> bool:
-    return node.op is LOOP and bool(node.attrs.get("parallel"))
+    return _Nester().run(split_grids(function))
 
 
 def grid_loops(node: Node) -> list[Node]:
@@ -140,35 +133,3 @@ class _Restacker(Rewriter):
         first, *rest = outer.attrs["offsets"]
         offsets = (first, *(a + b for a, b in zip(rest, node.attrs["offsets"], strict=True)))
         return [self.b.emit(INSERT, operands[0], entry, offsets=offsets)]
-
-
-class _Sinker(Rewriter):
-    def __init__(self) -> None:
-        super().__init__()
-        self.captures: dict[Region, Sequence[Value]] = {}
-        """Those of a whole grid, by its innermost body."""
-
-    def rewrite(self, node: Node, operands: list[Value]) -> Sequence[Value]:
-        if is_parallel(node):
-            self.captures.setdefault(grid_loops(node)[-1].regions[0], node.captures)
-        return super().rewrite(node, operands)
-
-    def nodes(self, region: Region) -> None:
-        if region not in self.captures:
-            return super().nodes(region)
-        repeated: dict[Node, None] = {}
-
-        def repeat(value: Value, depth: int) -> None:
-            source = value.node
-            if source is None or source.regions or source in repeated or not depth:
-                return
-            if value.type.storage in ON_CHIP and source.op is not EMPTY:
-                for operand in source.operands:
-                    repeat(operand, depth - 1)
-                repeated[source] = None
-
-        for value in self.captures[region]:
-            repeat(value, _MOST_REPEATED_NODES)
-        outside = {r: self.new[r] for source in repeated for r in source.results}
-        self.copier.nodes(replace(region, nodes=(*repeated, *region.nodes)))
-        self.new.update(outside)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from tilewright import sym
 from tilewright.ir import BRANCH, LOOP, READ_INDEX, REQUIRE, Function, Node, Region, Value
+from tilewright.ir.control import is_parallel
 from tilewright.ir.rewrite import Rewriter
 from tilewright.ops.elementwise import Elementwise
 from tilewright.ops.gather import GATHER
@@ -14,12 +15,13 @@ from tilewright.ops.generate import EMPTY, FILL, IOTA
 from tilewright.ops.matmul import MATMUL
 from tilewright.ops.reduce import Reduction
 from tilewright.ops.slicing import INSERT
+from tilewright.ops.unfold import FOLD, UNFOLD
 from tilewright.ops.views import EXPAND, PERMUTE, RESHAPE, WINDOW
 from tilewright.ops.writes import writes_to
-from tilewright.schedule.grid import is_parallel
 
 _VIEWS = (EXPAND, PERMUTE, RESHAPE, WINDOW)
-_OTHERS = (*_VIEWS, MATMUL, GATHER, INSERT, EMPTY, FILL, IOTA, READ_INDEX, REQUIRE, LOOP, BRANCH)
+_MOVES = (GATHER, INSERT, UNFOLD, FOLD)
+_OTHERS = (*_VIEWS, *_MOVES, MATMUL, EMPTY, FILL, IOTA, READ_INDEX, REQUIRE, LOOP, BRANCH)
 
 
 def mark_tiles(function: Function, most_elements: int) -> Function:
@@ -52,7 +54,7 @@ def _largest(region: Region, in_memory: set[Value], outputs: set[Value]) -> floa
         if node.op in _VIEWS and _is_free(node, in_memory):
             in_memory.add(node.result)
             continue
-        if node.op is GATHER and node.operands[0] in in_memory:
+        if node.op in (GATHER, UNFOLD) and node.operands[0] in in_memory:
             tiles = tiles[1:]
         for at, operand in enumerate(node.operands[: len(node.results)]):
             if operand in outputs:

@@ -42,6 +42,8 @@ from tilewright.schedule.inline import inline
 from tilewright.schedule.localize import localize
 from tilewright.schedule.overlaps import unproved_grids
 from tilewright.schedule.overwrite import zeroed_for_grids
+from tilewright.schedule.residence import keep_tiles
+from tilewright.schedule.sinking import sink_into_grids
 from tilewright.schedule.tileable import mark_tiles
 from tilewright.target import Target, load_target
 
@@ -97,8 +99,9 @@ class CudaBackend(Backend):
             return distribute(localize(function))
 
         def grids(function: Function) -> Function:
-            check_shared_memory(function := form_grids(function), chip.shared_bytes, name)
-            return function
+            function = sink_into_grids(form_grids(function))
+            check_shared_memory(function, chip.shared_bytes, name)
+            return keep_tiles(function)
 
         tiles = functools.partial(attention_tiles, chip)
         streams = streaming.Blocking(

@@ -32,11 +32,13 @@ from tilewright.cost.work import Load
 from tilewright.errors import InternalError
 from tilewright.ir import LOOP, READ_INDEX, REQUIRE, DType, Node, Region, Value
 from tilewright.layout.threads import ThreadLayout
+from tilewright.lower.buffers import Guard, walked
 from tilewright.ops import elementwise as ew
 from tilewright.ops.gather import GATHER
 from tilewright.ops.generate import FILL
 from tilewright.ops.reduce import Reduction
 from tilewright.ops.slicing import INSERT
+from tilewright.ops.unfold import FOLD, UNFOLD
 from tilewright.sym import Int, Var
 
 _EMITTERS = {"mma": emit_mma, "wgmma": emit_wgmma}
@@ -123,7 +125,14 @@ class BodyWriter:
         if node.op is INSERT:
             return self.insert(node, layout)
         if node.op is GUARDED:
-            return self.guarded(node, layout)
+            place = moves.Place(node.attrs["view"])
+            return self.guarded(node, layout, place, node.attrs["guards"])
+        if node.op is UNFOLD:
+            place = self.values.place(node.operands[0])
+            view, guards = walked(node, place.view)
+            return self.guarded(node, layout, place._replace(view=view), guards)
+        if node.op is FOLD:
+            return self.fold(node, layout)
         if node.op in (GATHER, TAKE):
             return self.gather(node, layout)
         raise InternalError(f"{node!r} has no form in CUDA")
@@ -167,15 +176,25 @@ class BodyWriter:
         array = values.compute(values.name(node.result), type.dtype, layout.size, element)
         return Registers(array, layout)
 
-    def guarded(self, node: Node, layout: ThreadLayout) -> Registers:
+    def fold(self, node: Node, layout: ThreadLayout) -> Registers:
+        values, (source,), type = self.values, node.operands, node.result.type
+        (_, plain, _), own = values.tile_for(node.result), self.layouts.of(source)
+        view, guards = walked(node, plain)
+        scattered = TileAccess(self.code, moves.Place(view), source.type, own, guards)
+        scattered.store(values.array(source, own))
+        array = values.declare(values.name(node.result), type.dtype, layout.size)
+        TileAccess(self.code, moves.Place(plain), type, layout).load(array)
+        return Registers(array, layout)
+
+    def guarded(
+        self, node: Node, layout: ThreadLayout, place: moves.Place, guards: Sequence[Guard]
+    ) -> Registers:
         values, attrs, type = self.values, node.attrs, node.result.type
         array = values.declare(values.name(node.result), type.dtype, layout.size)
-        TileAccess(self.code, moves.Place(attrs["view"]), type, layout, attrs["guards"]).load(array)
+        TileAccess(self.code, place, type, layout, guards).load(array)
         fill = spelling.constant(type.dtype, attrs["fill"])
         if fill != spelling.constant(type.dtype, 0) or type.dtype is DType.f8e8m0:
-            element = values.selected(
-                attrs["guards"], layout, values.elements(array), lambda _: fill
-            )
+            element = values.selected(guards, layout, values.elements(array), lambda _: fill)
             values.assign(array, layout.size, element)
         return Registers(array, layout)
 

@@ -161,9 +161,14 @@ class _Former:
     def grid_kernel(self, grid: host.Grid, context: Nesting) -> list[host.Statement]:
         span, choices = grid.loop.span, self.mesh_choices(grid, grid.loop, context)
         name = self.table.name(span, grid.loop.results[0].name or "mesh")
-        definition, renaming = self.find(
-            grid, choices, lambda: self.define(held_in_tiles(grid, self.chip, choices), name)
-        )
+
+        def define(reloads: bool = False) -> _Definition:
+            program = held_in_tiles(grid, self.chip, choices, reloads=reloads)
+            found = self.define(program, name)
+            has_residents = any("resident" in node.attrs for node in program.body.walk())
+            return define(reloads=True) if found.overflow and has_residents else found
+
+        definition, renaming = self.find(grid, choices, define)
         if definition.overflow:
             return self.statements(in_memory(grid, self.chip), context)
         return self.launch(definition, _mesh_launches(definition, name, span, renaming))

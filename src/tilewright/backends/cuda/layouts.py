@@ -10,6 +10,7 @@ import math
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Sequence
 
+from tilewright import sym
 from tilewright.backends.cuda import moves
 from tilewright.backends.cuda.code import KernelCode
 from tilewright.backends.cuda.fragments import Fragments, fragments, warpgroup_fragments
@@ -22,6 +23,8 @@ from tilewright.backends.cuda.lowering.tiles import (
     Chip,
     capacity,
     elements,
+    global_view,
+    is_resident,
     renaming,
 )
 from tilewright.ir import Node, Region, TensorType, Value
@@ -33,11 +36,13 @@ from tilewright.ops.gather import GATHER
 from tilewright.ops.generate import FILL
 from tilewright.ops.reduce import Reduction
 from tilewright.ops.slicing import INSERT
-from tilewright.ops.views import PERMUTE
+from tilewright.ops.unfold import UNFOLD
+from tilewright.ops.views import PERMUTE, WINDOW
 
 Mapping = Callable[[int], "int | None"]
 _ACCUMULATORS = 128
 """The results of tensor cores that a thread holds; half as many outside them."""
+_MOST_FOR_SUMS = 256
 
 
 def _regions(region: Region) -> Iterator[Region]:
@@ -62,13 +67,20 @@ def choose_threads(body: Region, chip: Chip) -> int:
     def at_least(count: float) -> int:
         return 1 << max(0, math.ceil(count) - 1).bit_length()
 
-    tables = {node.operands[0] for node in body.walk() if node.op is GATHER}
-    values = (x for node in body.walk() for x in node.operands + node.results if x not in tables)
+    tables = {node.operands[0] for node in body.walk() if node.op in (GATHER, UNFOLD)}
+    values = (
+        x
+        for node in body.walk()
+        for x in node.operands + node.results
+        if x not in tables and not (is_resident(x) and (node.op is GLOBAL or node.op.is_view))
+    )
     largest = max((elements(x.type) for x in values), default=1)
     threads = max(min(at_least(largest / 16), 256), at_least(largest / 32))
     if any(node.op is PRODUCT for node in body.walk()):
         held = max(sum(_sums(node, chip) for node in region.nodes) for region in _regions(body))
-        threads = max(min(at_least(largest / 8), 128), at_least(max(held, largest) / _ACCUMULATORS))
+        # Past `_MOST_FOR_SUMS`, threads only share the same registers out, and each needs its own.
+        for_sums = min(at_least(held / _ACCUMULATORS), _MOST_FOR_SUMS)
+        threads = max(min(at_least(largest / 8), 128), at_least(largest / _ACCUMULATORS), for_sums)
     if wide := chip.architecture.async_mma:
         for node in (n for n in body.walk() if n.op is PRODUCT and _takes_tensor_cores(n, chip)):
             groups = (capacity(node.result.type)[-2] + wide.rows // 2 - 1) // wide.rows
@@ -158,6 +170,8 @@ class Layouts:
             self._memory[capacity(node.operands[0].type)].insert(0, node.attrs["view"])
         elif op in (GLOBAL, GUARDED):
             self._memory[capacity(node.result.type)].append(node.attrs["view"])
+            if is_resident(node.result):
+                self.staged[node.result] = list(capacity(node.result.type))
         elif node.regions:
             for region in node.regions:
                 for values in zip(
@@ -217,6 +231,29 @@ class Layouts:
             rank = operand.type.rank
             dims = [d for d in range(rank) if d >= rank - 2 or layout.cover(d) > 1]
             source, behind = transposed_from(operand, dims)
+            reach = {at: layout.cover(dim) for dim, at in zip(dims, behind, strict=True)}
+            if source.node and _is_read_in_place(source.node, reach, behind[-1 - side], own):
+                starts, source = source.node.attrs["starts"], source.node.operands[0]
+                reach = {at: sym.upper_bound(starts[at]) + size for at, size in reach.items()}
             room = self.staged.setdefault(source, list(capacity(source.type)))
-            for dim, at in zip(dims, behind, strict=True):
-                room[at] = max(room[at], layout.cover(dim))
+            for at, size in reach.items():
+                room[at] = max(room[at], size)
+
+
+def _is_read_in_place(window: Node, reach: dict[int, int], depth: int, own: Fragments) -> bool:
+    """Whether a product can take a slice of a resident tile where it lies. It reads `reach` along
+    two axes, and needs zeros past the slice's end along `depth`."""
+    tile = window.operands[0] if window.op is WINDOW else None
+    if not (tile and tile.node and tile.node.op is GLOBAL and is_resident(tile)):
+        return False
+    shape, starts, view = capacity(tile.type), window.attrs["starts"], global_view(tile)
+    assert view is not None
+    inner, size = moves.order_of(view, shape)[0], tile.type.dtype.itemsize
+    if set(window.attrs["steps"]) != {1} or len(reach) != 2 or inner not in reach:
+        return False
+    # `wgmma` follows the swizzle only from the start of a panel, or along the depth.
+    grain = (128 if own.is_async and inner != depth else 32) // size
+    left = sym.minimum(reach[depth], tile.type.extents[depth] - starts[depth])
+    steps = {dim: grain if dim == inner else 8 for dim in reach}
+    is_aligned = all(sym.is_multiple(x[d], steps[d]) for x in (starts, shape) for d in reach)
+    return is_aligned and sym.proves_le(left, window.result.type.extents[depth])

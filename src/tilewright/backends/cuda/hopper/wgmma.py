@@ -67,16 +67,16 @@ class _Shared:
         # Counting the warpgroup once for the warp lets the descriptors live in uniform registers.
         self.own_start = self.bytes(coordinate(groups, code.warpgroup, operand.own), 0)
 
-    def bytes(self, own: Int, depth: Int) -> Int:
+    def bytes(self, own: Int, depth: Int, start: Int = 0) -> Int:
         view, operand = self.place.view, self.operand
-        plain = own * view.strides[operand.own] + depth * view.strides[operand.depth]
+        plain = start + own * view.strides[operand.own] + depth * view.strides[operand.depth]
         return self.tile.in_panels(plain * view.dtype.itemsize)
 
     def descriptor(self, own: Int, depth: Int) -> str:
         code, tile = self.code, self.tile
         moves = code.text(self.place.stage * tile.stage_stride + self.own_start)
         across = tile.rows * tile.panel if self.is_transposed else 16
-        fixed = f"{code.name(tile)} + {code.text(self.bytes(own, depth))}"
+        fixed = f"{code.name(tile)} + {code.text(self.bytes(own, depth, self.place.view.offset))}"
         return f"tw_describe<{tile.panel}, {across}>(shared, {moves}, {fixed})"
 
 

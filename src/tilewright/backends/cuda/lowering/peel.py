@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tilewright import sym
-from tilewright.backends.cuda.lowering.tiles import PRODUCT
+from tilewright.backends.cuda.lowering.tiles import PRODUCT, global_view
 from tilewright.ir import LOOP, Node, Region, Value
 from tilewright.ir.rewrite import Rewriter, Substituter
 from tilewright.ops.reduce import Reduction
@@ -50,5 +50,13 @@ def _gains(loop: Node) -> bool:
         and step > 1
         and any(node.op is PRODUCT for node in nodes)
         and not any(node.regions or "var" in node.attrs for node in nodes)
-        and any(isinstance(node.op, Reduction) and var in node.variables for node in nodes)
+        and any(_is_masked(node, var) for node in nodes)
     )
+
+
+def _is_masked(node: Node, var: Var) -> bool:
+    """Whether it sums over a computed tile whose end `var` decides. A load pads with zeros."""
+    if node.op is not PRODUCT:
+        return isinstance(node.op, Reduction) and var in node.variables
+    is_loaded = all(map(global_view, node.operands[:2]))
+    return not is_loaded and var in sym.free_vars(node.operands[0].type.extents[-1:])

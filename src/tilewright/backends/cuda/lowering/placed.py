@@ -8,13 +8,20 @@ from dataclasses import replace
 from tilewright import sym
 from tilewright.backends.cuda.lowering.nest_tiles import NestTiler
 from tilewright.backends.cuda.lowering.peel import peel
-from tilewright.backends.cuda.lowering.tiles import Chip, Choices, TileBuilder, TileProgram
+from tilewright.backends.cuda.lowering.tiles import (
+    Chip,
+    Choices,
+    TileBuilder,
+    TileProgram,
+    global_view,
+)
 from tilewright.ir import DType, Node, Region, Value
 from tilewright.ir.rewrite import Rewriter
 from tilewright.layout import MeshAxis
 from tilewright.lower import host
 from tilewright.lower.buffers import Buffer, View
 from tilewright.ops import elementwise as ew
+from tilewright.ops import views
 from tilewright.ops.generate import EMPTY, FILL, IOTA
 from tilewright.ops.matmul import MATMUL
 from tilewright.ops.slicing import INSERT
@@ -36,11 +43,17 @@ def _unit_count(levels: Sequence[tuple[Var, Int]]) -> Int:
     return sym.product(sym.maximum(0, size) for _, size in levels)
 
 
-def held_in_tiles(grid: host.Grid, chip: Chip, choices: Choices) -> TileProgram:
+def held_in_tiles(
+    grid: host.Grid, chip: Chip, choices: Choices, *, reloads: bool = False
+) -> TileProgram:
+    """If it `reloads`, no tile is resident: each slice of one is loaded anew."""
     loops = grid_loops(grid.loop)
     levels = [(loop.attrs["var"], loop.attrs["stop"]) for loop in loops]
     block = Var("block", 0, _unit_count(levels) - 1, VarKind.COORDINATE)
-    converter = _Converter(chip)
+    per_thread = grid.loop.attrs["tiles"] <= _MOST_FOR_A_THREAD and any(
+        isinstance(var, MeshAxis) and var.level == "thread" for var, _ in levels
+    )
+    converter = _Converter(chip, reloads or per_thread)
     b = converter.b
     b.span = grid.loop.span
     _bind_units(b, block, levels)
@@ -52,18 +65,15 @@ def held_in_tiles(grid: host.Grid, chip: Chip, choices: Choices) -> TileProgram:
     for loop in loops[1:]:
         converter.pass_outputs(loop)
     converter.nodes(loops[-1].regions[0])
-    per_thread = grid.loop.attrs["tiles"] <= _MOST_FOR_A_THREAD and any(
-        isinstance(var, MeshAxis) and var.level == "thread" for var, _ in levels
-    )
     return TileProgram(block, _unit_count(levels), peel(b.finish()), choices, per_thread)
 
 
 class _Converter(Rewriter):
     b: TileBuilder
 
-    def __init__(self, chip: Chip) -> None:
+    def __init__(self, chip: Chip, reloads: bool) -> None:
         super().__init__()
-        self.b = TileBuilder(chip)
+        self.b, self.reloads = TileBuilder(chip), reloads
         self.outputs: dict[Value, View] = {}
         self.sums: dict[Node, Node] = {}
         """The matmul that each addition takes in as an accumulation."""
@@ -119,6 +129,8 @@ class _Converter(Rewriter):
         if op is IOTA:
             wide = replace(type, dtype=DType.i64)
             return [b.cast(b.ramp(attrs["start"], [attrs["step"]], wide), type.dtype)]
+        if "resident" in attrs and (self.reloads or not global_view(operands[0])):
+            return [views.window(b, operands[0], type)]
         return [b.emit(op, *operands, **attrs)]
 
 

@@ -35,7 +35,8 @@ from tilewright.sym import Int, Var, VarKind
 from tilewright.sym.sums import Range
 
 GLOBAL = Op("global")
-"""The elements at `view`. They do not change while the value is in use."""
+"""The elements at `view`. They do not change while the value is in use. If it is `resident`, it is
+loaded into shared memory, and its views read it there."""
 STORE = Statement("store")
 """Writes its operand to `view`. With `once`, nothing that follows touches the same elements."""
 GUARDED = Op("guarded")
@@ -248,8 +249,10 @@ class TileBuilder(Builder):
         kept = [dim for dim in node.attrs.get("dims", ()) if dim is not None]
         if kept != sorted(kept):  # a transpose shares its operand's copy in shared memory
             return None
-        view = global_view(source)
+        view = None if is_resident(source) else global_view(source)
         view = view and apply_view(node, view)
+        if view and node.attrs.get("resident"):
+            return self.add(GLOBAL, (), type, view=view, resident=True)
         return view and self.load(view, type)
 
     def _arithmetic(self, node: Node) -> Value | None:
@@ -301,6 +304,12 @@ def global_view(x: Value) -> View | None:
     if x.node and x.node.op is views.PERMUTE and (view := global_view(x.node.operands[0])):
         return apply_view(x.node, view)
     return x.node.attrs["view"] if x.node and x.node.op is GLOBAL else None
+
+
+def is_resident(x: Value) -> bool:
+    if x.node and x.node.op is views.PERMUTE:
+        return is_resident(x.node.operands[0])
+    return x.node is not None and x.node.op is GLOBAL and "resident" in x.node.attrs
 
 
 def _unwidened(x: Value) -> Value:
