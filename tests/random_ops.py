@@ -78,7 +78,7 @@ class _OpsWriter(GraphWriter):
         steps += [self.reduce, self.reduce, self.scan, self.rank, self.ramp, self.matmul]
         steps += [self.transpose, self.slice, self.reshape, self.join, self.pad, self.pack]
         steps += [self.gather, self.scatter, self.insert, self.restack, self.convolve]
-        steps += [self.noise, self.einsum]
+        steps += [self.noise, self.einsum, self.bitcast, self.bitcast]
         steps += [self.loop, self.loop, self.tiled, self.branch] * (self.depth < 2)
         for _ in range(count):
             source = x if self.chance(0.8) else self.draw.choice(self.values)
@@ -189,6 +189,33 @@ class _OpsWriter(GraphWriter):
             other = "u32" if x.dtype == "i32" else "i32"
             return self.let(f'tf.bitcast({x}, "{other}")', x.shape, other)
         return self.converted(x, self.draw.choice(self.dtypes if self.chance(0.7) else _DTYPES))
+
+    def bitcast(self, x):
+        """Between integers of any widths, or through nibbles and their scales."""
+        if x.dtype not in _INTEGERS:
+            return None
+        *outer, last = x.shape
+        dtype = self.draw.choice((*_INTEGERS, *["i4", "u4", "f4e2m1"] * 3))
+        old, new = DType[x.dtype].bits, DType[dtype].bits
+        if new <= old:
+            last = last.combined("*", Size.fixed(old // new))
+        elif last.is_fixed and last.value % (new // old) == 0:
+            last = Size.fixed(last.value * old // new)
+        else:
+            return None
+        text = f'tf.bitcast({x}, "{dtype}")'
+        if new > 4:
+            return self.let(text, (*outer, last), dtype)
+        if not last.is_fixed or self.chance(0.2):
+            return self.let(
+                f'tf.bitcast({text}, "i8")',
+                (*outer, x.shape[-1].combined("*", Size.fixed(old // 8))),
+                "i8",
+            )
+        group, wide = self.draw.choice((2, 3, 8, 16, 32)), self.draw.choice([*_EXACT_UP_TO])
+        scales = self.input((*outer, Size.fixed(-(-last.value // group))), wide)
+        text = f'tf.dequant({text}, {scales}, group={group}, dtype="{wide}") * 2'
+        return self.let(text, (*outer, last), wide, 30 * _FOLDED)
 
     def scan(self, x):
         axis = self.axis(x)

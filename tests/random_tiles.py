@@ -217,7 +217,7 @@ class _Writer:
             return self.fit(self.loaded(axes, dtype), dtype, most)
         kinds = [self.combined, self.reduced, self.looped] * 2 + [self.branched, self.turned]
         kinds += [self.cut, self.reshaped, self.inserted, self.gathered, self.masked, self.joined]
-        kinds += [self.product] * (len(axes) > 1) * (8 if self.is_tidy else 4)
+        kinds += [self.unpacked] + [self.product] * (len(axes) > 1) * (8 if self.is_tidy else 4)
         kinds += [self.looped] * self.is_tidy * (2 if self.indent > 2 else 24)
         return self.fit(self.random.choice(kinds)(axes, dtype, depth - 1), dtype, most)
 
@@ -309,6 +309,20 @@ class _Writer:
         text = f"tf.{op}({x.name}, {tuple(dims)}, {keeps})"
         text = text if op == "sum" else f"tf.clamp({text}, -{bound}, {bound})"
         return self.define(f"{x.name} - {text}" if keeps else text, axes, dtype, bound + x.bound)
+
+    def unpacked(self, axes, dtype, depth):
+        *outer, last = axes
+        if last.window or last.size % 2:
+            return self.loaded(axes, dtype)
+        group, wide = (
+            self.random.choice([2, 6, 16, 32]),
+            dtype if "16" in dtype[:4] and dtype[0] != "i" else "f32",
+        )
+        packed = self.tile([*outer, _Axis(last.size // 2)], "i8", depth - 1)
+        scales = self.tile([*outer, _Axis(-(-last.size // group))], wide, 0, _FOLDED)
+        nibbles = f'tf.bitcast({packed.name}, "{self.random.choice(["i4", "u4"])}")'
+        text = f'tf.dequant({nibbles}, {scales.name}, group={group}, dtype="{wide}")'
+        return self.define(text, axes, wide, 15 * _FOLDED)
 
     def turned(self, axes, dtype, depth):
         x = self.tile(self.random.sample(axes, len(axes)), dtype, depth)

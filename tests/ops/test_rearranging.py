@@ -82,7 +82,6 @@ def test_local_is_one_units_block(backend):
         ("cannot split", lambda x: tf.split(x, 0, 2)),
         ("not a tuple with an item 3", lambda x: tf.tuple_get_item(tf.split(x, 0, 3), 3)),
         ("cannot squeeze", lambda x: tf.squeeze(x, 0)),
-        ("cannot read f32 as f16", lambda x: tf.bitcast(x, "f16")),
         ("cannot view", lambda x: tf.bitcast(x, SimpleNamespace(shape=(3, 4), strides=(0, 1)))),
         ("cannot view", lambda x: tf.bitcast(x, (4, 3))),
     ],

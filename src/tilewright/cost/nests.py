@@ -50,7 +50,10 @@ def distinct_bytes(nest: Nest) -> Distinct:
     """At most, in closed form."""
     sizes = [*map(sym.upper_bound, nest.extents)]
     stored = (access for access in nest.accesses if access.buffer)
-    every = sum(a.dtype.itemsize * math.prod(sizes[axis] for axis in a.axes) for a in stored)
+    every = sum(
+        a.dtype.itemsize * math.prod(-(-sizes[axis] // a.repeats(axis)) for axis in a.axes)
+        for a in stored
+    )
     written = nest.out.dtype.itemsize * math.prod(sizes[axis] for axis in nest.out.axes)
     return Distinct(every - written, written, own_set=every)
 
@@ -80,7 +83,9 @@ class _Nest:
     def term(self, term: Term, waits: list[Value]) -> list[Value]:
         w, access, axes = self.w, term.access, sorted(self.nest.axes[term])
         if term.op is LOAD and access:
-            is_gather = bool(term.args or access.jumps)
+            is_gather = bool(term.args) or any(
+                access.step(min(j.counter.axes)) != 0 for j in access.jumps
+            )
             return [w.load(Load(*self.place(access, axes), is_gather=is_gather))]
         if term.op is STORE and access:
             w.store(waits, *self.place(access, axes))
@@ -95,9 +100,10 @@ class _Nest:
 
     def place(self, access: Access, axes: Sequence[int]) -> tuple[View, TensorType, list[Guard]]:
         assert access.buffer is not None
-        view = View(access.buffer, access.dtype, access.offset, tuple(map(access.step, axes)))
+        view = View(access.buffer, access.dtype, access.offset, tuple(map(access.pitch, axes)))
         guards = [Guard(x.offset, tuple(map(x.step, axes)), limit) for x, limit in access.guards]
-        return view, self.space(access.dtype, axes), guards
+        sizes = map(sym.ceildiv, _extents(self.nest, axes), map(access.repeats, axes))
+        return view, TensorType.whole(access.dtype, [*sizes]), guards
 
     def product(self, left: Term, right: Term) -> Count:
         nest = self.nest

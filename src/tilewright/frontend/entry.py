@@ -43,6 +43,12 @@ def trace(
     given = {getattr(name, "name", name): size for name, size in (dims or {}).items()}
     result, met = _trace(function, given, {} if axes is None else axes)
     result = check_alignment(drop_counter_checks(result))
+    for value in (x for x in (*result.body.params, *result.body.results) if x.type.dtype.is_packed):
+        raise ProgramError(
+            f"`{function.name}` cannot take or return {value.type.dtype}, which no array holds",
+            span=value.node.span if value.node else result.span,
+            help='pass it two to a byte: `tf.bitcast` goes to and from "u8"',
+        )
     if unknown := [name for name in given if name not in met.values]:
         try:  # a size may have folded away the only use of another dimension
             _, every = _trace(function, {}, {})

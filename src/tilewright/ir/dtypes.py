@@ -14,7 +14,8 @@ from tilewright.lazy import np
 class DType(enum.Enum):
     """An element type: its NumPy name, its kind, and its width in a device's memory.
 
-    Arrays, and the CPU back end, give each `f4e2m1` a byte of its own.
+    An array gives each element of 4 bits a byte of its own. A `packed` integer has no arithmetic,
+    and is never an argument or a result.
     """
 
     f32 = ("float32", "float", 32)
@@ -33,6 +34,8 @@ class DType(enum.Enum):
     u32 = ("uint32", "unsigned", 32)
     u64 = ("uint64", "unsigned", 64)
     bool = ("bool", "bool", 8)
+    i4 = ("int8", "packed", 4)
+    u4 = ("uint8", "packed", 4)
 
     def __init__(self, numpy_name: str, kind: str, bits: int) -> None:
         self.numpy_name = numpy_name
@@ -41,6 +44,7 @@ class DType(enum.Enum):
         self.itemsize = -(-bits // 8)
         self.is_float = kind == "float"
         self.is_integer = kind in ("signed", "unsigned")
+        self.is_packed = kind == "packed"
 
     @classmethod
     def from_name(cls, name: object) -> DType:
@@ -60,16 +64,21 @@ class DType(enum.Enum):
         return np.dtype(self.numpy_name)
 
     @property
+    def held(self) -> DType:
+        """The dtype that compiled code holds it in."""
+        return DType.from_name(self.numpy_name) if self.is_packed else self
+
+    @property
     def lowest(self) -> float:
         if self.is_float:
             return -math.inf
-        return -(1 << (self.bits - 1)) if self.kind == "signed" else 0
+        return -(1 << (self.bits - 1)) if self.held.kind == "signed" else 0
 
     @property
     def highest(self) -> float:
         if self.is_float:
             return math.inf
-        return (1 << (self.bits - (self.kind == "signed"))) - 1 if self.is_integer else 1
+        return 1 if self.kind == "bool" else self.lowest + (1 << self.bits) - 1
 
     def __str__(self) -> str:
         return self.name

@@ -20,6 +20,8 @@ def convert(values: Array, dtype: DType) -> Array:
     """Rounds to nearest even, narrow floats by way of f32. A float becomes an integer by
     truncating and saturating, and NaN becomes 0. Integers wrap."""
     array = np.asarray(values)
+    if dtype.is_packed and array.dtype.kind in "iub":
+        return np.asarray(array.astype(dtype.numpy) << 4 >> 4)
     if array.dtype == dtype.numpy:
         return array
     if dtype.is_float:

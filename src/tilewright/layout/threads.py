@@ -117,6 +117,27 @@ class ThreadLayout(NamedTuple):
 
         return ThreadLayout(tuple(map(move, self.threads)), tuple(map(move, self.registers)))
 
+    def divided(self, dim: int, count: int) -> ThreadLayout | None:
+        """The layout of what each `count` neighbours along `dim` share, if no digit straddles."""
+        own = [digit for digit in self.threads + self.registers if digit.dim == dim]
+        if any(digit.stride % count and count % (digit.stride * digit.size) for digit in own):
+            return None
+
+        def divide(digit: Digit) -> Digit:
+            if digit.dim != dim:
+                return digit
+            return Digit(digit.size, *(dim, digit.stride // count) * (digit.stride >= count))
+
+        return ThreadLayout(tuple(map(divide, self.threads)), tuple(map(divide, self.registers)))
+
+    def multiplied(self, dim: int, count: int) -> ThreadLayout:
+        """The layout after each element becomes `count` along `dim`, in the first registers."""
+        threads, registers = (
+            [d._replace(stride=d.stride * count) if d.dim == dim else d for d in digits]
+            for digits in self
+        )
+        return ThreadLayout.of(threads, [Digit(count, dim, 1), *registers])
+
     def compact(self) -> ThreadLayout:
         """Without the registers that would hold copies."""
         return self._replace(registers=tuple(d for d in self.registers if d.dim is not None))

@@ -12,6 +12,7 @@ from tilewright.ir import DType, Node, TensorType
 from tilewright.ops.unfold import FOLD, may_leave
 from tilewright.ops.views import EXPAND, PERMUTE, RESHAPE, STRIDED, WINDOW
 from tilewright.sym import Int
+from tilewright.sym.bounds import alignment
 
 
 @dataclass(eq=False)
@@ -85,6 +86,14 @@ class View(NamedTuple):
     def shifted(self, starts: Sequence[Int]) -> View:
         moves = (start * stride for start, stride in zip(starts, self.strides, strict=True))
         return self._replace(offset=sum(moves, self.offset))
+
+    def widened(self, dtype: DType) -> View | None:
+        """The same memory as wider elements along the last axis, if those are whole and aligned."""
+        count, outer = dtype.itemsize // self.dtype.itemsize, (self.offset, *self.strides[:-1])
+        if self.strides[-1] != 1 or any(alignment(step) % count for step in outer):
+            return None
+        offset, *strides = (sym.floordiv(step, count) for step in outer)
+        return View(self.buffer, dtype, offset, (*strides, 1))
 
     def steps(self, type: TensorType) -> list[Int]:
         """The strides that matter: those of the axes that can hold several elements."""

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from tilewright import sym
 from tilewright.ir import DType, Node, TensorType, Value
 from tilewright.lower.buffers import View, walked
 from tilewright.lower.nest import CONSTANT, INDEX, LOAD, Access, Jump, Nest, Term
-from tilewright.ops.elementwise import MUL
+from tilewright.ops import elementwise as ew
+from tilewright.ops.bits import JOIN, SPREAD, unsigned
 from tilewright.ops.gather import GATHER
 from tilewright.ops.generate import FILL, IOTA
 from tilewright.ops.matmul import MATMUL
@@ -55,6 +57,12 @@ def kernel_nest(kernel: Node, inputs: Sequence[View], out: View) -> Nest:
             made = Term(
                 LOAD, dtype, access=access, value=node.attrs["fill"] if access.guards else 0
             )
+        elif node.op is SPREAD:
+            made = _spread(node, args[0], views[node.operands[0]], own[node.attrs["dim"]])
+        elif node.op is JOIN:
+            made = _joined(node, views[node.operands[0]], own, loops)
+        elif node.op is ew.REINTERPRET and _is_read_as(args[0], dtype):
+            made = replace(args[0], dtype=dtype, access=args[0].access._replace(dtype=dtype))  # type: ignore[union-attr]
         elif node.op is GATHER:
             stride = views[node.operands[0]].strides[node.attrs["dim"]]
             made = Term(LOAD, dtype, (args[1],), args[0].access, stride)
@@ -106,6 +114,37 @@ def _merged(node: Node, view: View, axes: AxisMap, loops: int) -> Access:
     return access._replace(jumps=tuple(jumps))
 
 
+def _spread(node: Node, load: Term, view: View, axis: int | None) -> Term:
+    if axis is None or (access := load.access) is None:
+        return load
+    jump = Jump.along(
+        axis, len(access.strides), node.attrs["count"], view.strides[node.attrs["dim"]]
+    )
+    strides = tuple(0 if at == axis else stride for at, stride in enumerate(access.strides))
+    return replace(load, access=access._replace(strides=strides, jumps=(jump,)))
+
+
+def _joined(node: Node, view: View, axes: AxisMap, loops: int) -> Term:
+    """One load if the parts are adjacent and aligned, and else one for each."""
+    type, count, bits = node.result.type, node.attrs["count"], 8 * view.dtype.itemsize
+    if wide := view.widened(type.dtype):
+        return Term(LOAD, type.dtype, access=_access(wide, type, axes, loops))
+    step, whole = view.strides[-1], Term(CONSTANT, type.dtype)
+    view = view._replace(dtype=unsigned(bits), strides=(*view.strides[:-1], step * count))
+    for at in range(count):
+        access = _access(view._replace(offset=view.offset + at * step), type, axes, loops)
+        part = Term(LOAD, view.dtype, access=access).cast(type.dtype)
+        part = Term(ew.SHIFT_LEFT, type.dtype, (part, Term(CONSTANT, type.dtype, value=at * bits)))
+        whole = Term(ew.BIT_OR, type.dtype, (whole, part))
+    return whole
+
+
+def _is_read_as(term: Term, dtype: DType) -> bool:
+    """A register would hold a narrow float as an f32, which loses the payload of a NaN."""
+    is_plain = term.op is LOAD and term.access is not None and not term.access.guards
+    return is_plain and dtype.bits < 32
+
+
 def _walked(node: Node, view: View, axes: AxisMap, loops: int) -> Access:
     """What an unfold reads, or a fold writes. `axes` are the loops of its unfolded side."""
     unfolded = (node.operands[0] if node.op is FOLD else node.result).type
@@ -126,5 +165,5 @@ def _index(start: Int, steps: Sequence[Int | None], dtype: DType) -> Term:
 
 def _product(operands: Sequence[Term], dtype: DType) -> Term:
     wide = DType.f32 if dtype.is_float else dtype
-    products = Term(MUL, wide, tuple(term.cast(wide) for term in operands))
+    products = Term(ew.MUL, wide, tuple(term.cast(wide) for term in operands))
     return Term(SUM, wide, (products,)).cast(dtype)

@@ -42,11 +42,21 @@ class Access(NamedTuple):
     """The element exists only where each of these numbers is at least 0 and below its limit.
     Elsewhere a load gives its term's `value`, and a store does nothing."""
     jumps: tuple[Jump, ...] = ()
-    """Further moves. Only a fusion policy that takes `prologues` gives rise to them."""
+    """Further moves, such as those of an operand whose elements repeat."""
 
     def step(self, axis: int) -> Int:
         stride = self.strides[axis]
         return 0 if stride is None else stride
+
+    def repeats(self, axis: int) -> int:
+        """How many trips of a loop in a row read one element."""
+        sizes = (jump.size for jump in self.jumps if jump.counter.step(axis) == 1)
+        return next(sizes, 1) if self.step(axis) == 0 else 1
+
+    def pitch(self, axis: int) -> Int:
+        """From one element to the next that differs, along a loop that may repeat each."""
+        strides = (jump.stride for jump in self.jumps if jump.counter.step(axis) == 1)
+        return next(strides, 0) if self.step(axis) == 0 else self.step(axis)
 
     @property
     def axes(self) -> frozenset[int]:

@@ -158,7 +158,7 @@ CATALOG: dict[str, Callable[..., Any]] = {
             *(slicing.split, join.repeat_interleave, gather.index_select),
             *(generate.zeros, generate.ones, generate.full),
             *(generate.arange, generate.empty, shape_of, tuple_get_item),
-            *(rope.rope, quant.quant, conv.conv2d, scan.cumsum),
+            *(rope.rope, quant.quant, quant.dequant, conv.conv2d, scan.cumsum),
             *(ranking.topk, gather.take_along_axis, slicing.flip),
             *(scatter.index_add, scatter.index_copy, scatter.cache_update),
             *(packing.pad, packing.pack, packing.unpack),

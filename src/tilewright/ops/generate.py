@@ -162,7 +162,7 @@ def arange(b: Builder, type: object, start: Any = 0, step: Any = 1, dtype: objec
     start, step = (b.read_index(v) if _is_index_tensor(v) else v for v in (start, step))
     if (
         result.rank != 1
-        or result.dtype is DType.bool
+        or not (result.dtype.is_float or result.dtype.is_integer)
         or not all(map(specs.is_index, (start, step)))
     ):
         raise ProgramError(

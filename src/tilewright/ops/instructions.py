@@ -10,7 +10,7 @@ from tilewright.errors import ProgramError, one_of
 from tilewright.ir import Builder, DType, Value
 from tilewright.ir.types import show_shape
 from tilewright.ops import blocks, specs, views
-from tilewright.ops import elementwise as ew
+from tilewright.ops.bits import retyped
 from tilewright.ops.matmul import matmul
 from tilewright.ops.reshape import reshape
 
@@ -47,17 +47,11 @@ def matrix_instruction(name: str, m: int, n: int, k: int) -> Callable[..., Value
 
 
 def bitcast(b: Builder, x: Value, layout: Any) -> Value:
-    """The bytes of a row-major `x` as another dtype of 32 bits, or as a `Layout(shape, strides)`
-    that reaches each element once."""
+    """The bytes of a row-major `x` as another dtype, or as a `Layout(shape, strides)` that reaches
+    each element once."""
     x = specs.tensor(x, "bitcast")
     if isinstance(layout, str | DType):
-        dtype = DType.from_name(layout)
-        if {dtype.bits, x.type.dtype.bits} != {32}:
-            raise ProgramError(
-                f"`bitcast` cannot read {x.type.dtype} as {dtype}",
-                help="it goes between f32, i32 and u32; `tf.cast` converts values",
-            )
-        return ew.REINTERPRET(b, x, dtype=dtype)
+        return retyped(b, x, DType.from_name(layout))
     shape, strides = (specs.listed(getattr(layout, key, None)) for key in ("shape", "strides"))
     if len(shape) == len(strides) and all(type(n) is int for n in (*shape, *strides)):
         order = sorted(range(len(shape)), key=lambda dim: -strides[dim])

@@ -108,7 +108,7 @@ def matmul(
     dtype = shapes.same_dtype("matmul", [specs.tensor(x, "matmul").type.dtype for x in (lhs, rhs)])
     shapes.check_kind("matmul", dtype, shapes.NUMBERS)
     result_dtype = dtype if out_dtype is None else DType.from_name(out_dtype)
-    if result_dtype.is_float != dtype.is_float or result_dtype is DType.bool:
+    if result_dtype.is_float != dtype.is_float or result_dtype.kind not in shapes.NUMBERS:
         raise ProgramError(
             f"a product of {dtype} operands cannot have `out_dtype` {result_dtype}",
             help="cast the operands or the result",

@@ -98,7 +98,7 @@ FLOATS = ("float",)
 INTEGERS = ("signed", "unsigned")
 NUMBERS = FLOATS + INTEGERS
 BOOLS = ("bool",)
-ANY = NUMBERS + BOOLS
+ANY = (*NUMBERS, *BOOLS, "packed")
 
 
 def check_kind(op: str, dtype: DType, accepts: Sequence[str], remedy: str = "") -> None:

@@ -29,7 +29,8 @@ _empty_on_cpu = torch._C._dynamo.guards._empty_strided_cpu
 
 @functools.cache
 def numpy_dtype(dtype: Any) -> Any:
-    name = str(dtype).removeprefix("torch.")
+    """A pair of 4-bit floats is the byte that holds it."""
+    name = str(dtype).removeprefix("torch.").replace("float4_e2m1fn_x2", "uint8")
     return next((d.numpy for d in DType if d.numpy_name == name), None) or np.dtype(name)
 
 

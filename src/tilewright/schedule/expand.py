@@ -1,4 +1,4 @@
-"""Leaves only primitives: no placement, no composite op, and a check before each gather."""
+"""Leaves only primitives: no placement, composite op or 4-bit integer, and checks on gathers."""
 
 from __future__ import annotations
 
@@ -8,6 +8,7 @@ from tilewright.ir import Function, Node, Region, TensorType, Value
 from tilewright.ir.rewrite import Rewriter
 from tilewright.ops import elementwise as ew
 from tilewright.ops import views
+from tilewright.ops.bits import NIBBLE, cast_in_byte
 from tilewright.ops.composite import Composite
 from tilewright.ops.gather import GATHER, require_in_range
 from tilewright.ops.generate import Generator
@@ -23,7 +24,7 @@ def expand(function: Function) -> Function:
 
 class _Expander(Rewriter):
     def retype(self, type: TensorType) -> TensorType:
-        return type.unplaced()
+        return TensorType(type.dtype.held, type.shape, type.extents)
 
     def rewrite(self, node: Node, operands: list[Value]) -> Sequence[Value]:
         b, op = self.b, node.op
@@ -36,6 +37,10 @@ class _Expander(Rewriter):
         if op is RESHARD:
             marks = {"resident": True} if "resident" in node.attrs else {}
             return [views.window(b, operands[0], node.result.type, None, None, **marks)]
+        if op is ew.CAST and node.result.type.dtype.is_packed:
+            with b.region() as scope:
+                parts = scope.close([cast_in_byte(b, operands[0], node.result.type.dtype)])
+            return self.splice(parts, ())
         if op is ew.CAST and operands[0].type.dtype is node.result.type.dtype:
             return operands
         if isinstance(op, Reduction) and all(map(operands[0].type.is_unit, node.attrs["dims"])):
@@ -48,4 +53,6 @@ class _Expander(Rewriter):
         types = [self.retype(result.type) for result in node.results]
         if isinstance(op, Generator):
             attrs["type"] = types[0]
+        if op is NIBBLE:
+            attrs["dtype"] = types[0].dtype
         return b.append(op, operands, attrs, types).results

@@ -15,6 +15,7 @@ from typing import NamedTuple
 from tilewright import sym
 from tilewright.ir import BRANCH, LOOP, Function, Node, Region, Value
 from tilewright.ir.rewrite import Rewriter
+from tilewright.ops.bits import JOIN, SPREAD
 from tilewright.ops.collectives import WAIT
 from tilewright.ops.elementwise import Elementwise, widens_to_f32
 from tilewright.ops.gather import GATHER
@@ -114,7 +115,13 @@ class _Group:
         """For a node that a matmul of this kernel reads."""
         if _only_renames(node) or widens_to_f32(node):
             return ""
-        is_pointwise = isinstance(node.op, Elementwise) or node.op in (FILL, IOTA, RESHAPE)
+        is_pointwise = isinstance(node.op, Elementwise) or node.op in (
+            FILL,
+            IOTA,
+            RESHAPE,
+            SPREAD,
+            JOIN,
+        )
         if not (policy.prologues and is_pointwise):
             return "a matmul reads it"
         if any(operand.node and operand.node.op is MATMUL for operand in node.operands):
@@ -136,7 +143,7 @@ class _Use(NamedTuple):
 
 def _computes(node: Node) -> bool:
     families = isinstance(node.op, Elementwise | Reduction)
-    return families or node.op in (MATMUL, GATHER, FILL, IOTA, INSERT, UNFOLD, FOLD)
+    return families or node.op in (MATMUL, GATHER, FILL, IOTA, INSERT, UNFOLD, FOLD, SPREAD, JOIN)
 
 
 def _only_renames(node: Node) -> bool:
@@ -207,7 +214,8 @@ class _Planner:
         use.group.maps[node] = use.map
         maps = operand_maps(node, use.map, use.group.reduced)
         for position, (operand, axes) in enumerate(zip(node.operands, maps, strict=True)):
-            if node.op in (GATHER, UNFOLD, RESHAPE) or (node.op is INSERT and position == 0):
+            is_target = node.op is INSERT and position == 0
+            if is_target or node.op in (GATHER, UNFOLD, RESHAPE, SPREAD, JOIN):
                 self.uses[operand].add(f"`{node.op.name}` needs it in memory")
             else:
                 self.uses[operand].add(_Use(use.group, axes, use.is_operand or node.op is MATMUL))

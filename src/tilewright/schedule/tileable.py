@@ -9,6 +9,7 @@ from tilewright import sym
 from tilewright.ir import BRANCH, LOOP, READ_INDEX, REQUIRE, Function, Node, Region, Value
 from tilewright.ir.control import is_parallel
 from tilewright.ir.rewrite import Rewriter
+from tilewright.ops.bits import JOIN, SPREAD
 from tilewright.ops.elementwise import Elementwise
 from tilewright.ops.gather import GATHER
 from tilewright.ops.generate import EMPTY, FILL, IOTA
@@ -20,7 +21,7 @@ from tilewright.ops.views import EXPAND, PERMUTE, RESHAPE, WINDOW
 from tilewright.ops.writes import writes_to
 
 _VIEWS = (EXPAND, PERMUTE, RESHAPE, WINDOW)
-_MOVES = (GATHER, INSERT, UNFOLD, FOLD)
+_MOVES = (GATHER, INSERT, UNFOLD, FOLD, SPREAD, JOIN)
 _OTHERS = (*_VIEWS, *_MOVES, MATMUL, EMPTY, FILL, IOTA, READ_INDEX, REQUIRE, LOOP, BRANCH)
 
 

@@ -41,6 +41,22 @@ def is_multiple(value: Int, of: int) -> bool:
     return known_divisor(value) % of == 0
 
 
+def alignment(value: Int) -> int:
+    """`known_divisor`, which also sees through exact quotients. A trace is simplified without
+    that, since its text is the key of its tuning records."""
+
+    def of_atom(atom: Sym) -> int:
+        if not isinstance(atom, Apply) or atom.function == "positive":
+            return _atom_divisor(atom)
+        if atom.function != "floordiv":
+            return math.gcd(*map(alignment, atom.args))
+        whole, by = alignment(atom.args[0]), atom.args[1]
+        return whole // by if isinstance(by, int) and whole % by == 0 else 1
+
+    terms = terms_of(value).items()
+    return math.gcd(*(factor * math.prod(map(of_atom, atoms)) for atoms, factor in terms))
+
+
 def _atom_divisor(atom: Sym) -> int:
     if isinstance(atom, Var):
         return atom.multiple_of

@@ -211,7 +211,13 @@ class Body:
         address, step = self.position(term.access), term.access.step(self.vector_axis)
         bits = spelling.stored_bits(term.dtype)
         axis, lanes = self.vector_axis, self.isa.lanes
-        if any(axis in jump.counter.axes and jump.size % lanes for jump in term.access.jumps):
+        for counter, size, stride in (j for j in term.access.jumps if axis in j.counter.axes):
+            starts = (counter.offset, *(counter.step(at) for at in counter.axes - {axis}))
+            is_aligned = all(sym.is_multiple(start, min(size, lanes)) for start in starts)
+            if is_aligned and size % lanes == 0:
+                continue
+            if is_aligned and lanes % size == 0 and (step, stride) == (0, 1):
+                return f"tw_load_repeated(tw_v{bits}, {address}, {size}, {self.lanes})"
             address = self.position(term.access, {axis: f"({self.index(axis)} + lane)"})
             return f"tw_gather(tw_v{bits}, {address}, {self.lanes})"
         for index in term.args:

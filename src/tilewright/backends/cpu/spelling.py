@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from tilewright.ir import DType, Op
 from tilewright.ops import elementwise as ew
+from tilewright.ops.bits import NIBBLE
 
 
 def vector_type(dtype: DType) -> str:
@@ -152,7 +153,10 @@ def apply(op: Op, dtype: DType, operand_dtype: DType, args: Sequence[str]) -> st
     if op is ew.CAST:
         return cast(operand_dtype, dtype, args[0])
     if op is ew.REINTERPRET:
-        return f"({vector_type(dtype)}){args[0]}"
+        return decode(dtype, args[0] if dtype.bits >= 32 else encode(operand_dtype, args[0]))
+    if op is NIBBLE:
+        shifted = f"(tw_v32){args[1]} >> (tw_v32)(({args[0]} & {operand_dtype.bits // 4 - 1}) << 2)"
+        return f"tw_nibble_{dtype}({shifted})"
     value = compute(op, operand_dtype, args)
     return value if op in ew.EXACT else narrowed(dtype, value)
 

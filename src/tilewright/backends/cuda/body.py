@@ -24,6 +24,7 @@ from tilewright.backends.cuda.lowering.tiles import (
     capacity,
 )
 from tilewright.backends.cuda.moves import TileAccess
+from tilewright.backends.cuda.packed import emit_in_pairs, emit_join, emit_spread
 from tilewright.backends.cuda.pipeline import Pipeline, prefetched
 from tilewright.backends.cuda.products import emit_fmas, emit_mma, hoist_left_operand
 from tilewright.backends.cuda.reductions import emit_reduction
@@ -34,6 +35,7 @@ from tilewright.ir import LOOP, READ_INDEX, REQUIRE, DType, Node, Region, Value
 from tilewright.layout.threads import ThreadLayout
 from tilewright.lower.buffers import Guard, walked
 from tilewright.ops import elementwise as ew
+from tilewright.ops.bits import JOIN, SPREAD
 from tilewright.ops.gather import GATHER
 from tilewright.ops.generate import FILL
 from tilewright.ops.reduce import Reduction
@@ -121,7 +123,10 @@ class BodyWriter:
             return emit_reduction(self.values, node)
         layout = self.layouts.of(node.result)
         if isinstance(node.op, ew.Elementwise):
-            return self.elementwise(node, layout, region)
+            paired = emit_in_pairs(self.values, node, layout)
+            return paired or self.elementwise(node, layout, region)
+        if node.op in (SPREAD, JOIN):
+            return (emit_spread if node.op is SPREAD else emit_join)(self.values, node, layout)
         if node.op is INSERT:
             return self.insert(node, layout)
         if node.op is GUARDED:

@@ -10,7 +10,7 @@ from tilewright.backends.prelude import NAME, Helpers, read_header
 from tilewright.ir import DType
 
 header = functools.partial(read_header, __package__)
-_OPENINGS = r"#define |struct (?:\S+\) )?|using |^TW_MMA\(|TW_INLINE .*?(?=\w+\()"
+_OPENINGS = r"#define |struct (?:\S+\) )?|using |constexpr bool |^TW_MMA\(|TW_INLINE .*?(?=\w+\()"
 _DEFINED = re.compile(rf"(?:{_OPENINGS})({NAME.pattern})", re.M)
 
 
@@ -22,7 +22,8 @@ def _mma(dtype: DType, into: DType) -> str:
 
 @functools.cache
 def _helpers() -> Helpers:
-    common = (header(f"{name}.cuh") for name in ("base", "convert", "memory", "math", "matrix"))
+    names = ("base", "convert", "memory", "math", "packed", "matrix")
+    common = (header(f"{name}.cuh") for name in names)
     instructions = (_mma(*dtypes) for dtypes in MMA.accumulators.items())
     return Helpers([*common, *instructions, header("hopper.cuh")], _DEFINED.findall)
 

@@ -8,7 +8,7 @@ from tilewright import sym
 from tilewright.backends import c_text
 from tilewright.ir.printer import Namer
 from tilewright.sym import Apply, Int, Poly, Sym, Var, VarKind
-from tilewright.sym.bounds import known_divisor
+from tilewright.sym.bounds import alignment
 
 TYPES = {32: "int", 64: "long long", 128: "tw_wide"}
 ASSUMED_MULTIPLE = 8
@@ -54,7 +54,7 @@ class Indices:
 
     def divisor(self, value: Int, wanted: int) -> int:
         """The largest divisor of `wanted` that always divides `value`."""
-        known = math.gcd(known_divisor(value), wanted)
+        known = math.gcd(alignment(value), wanted)
         if known == wanted or isinstance(value, int) or not self.assumes:
             return known
         rounds = {
@@ -62,7 +62,7 @@ class Indices:
             for var in value.vars
             if var.kind is VarKind.DIM and sym.upper_bound(var) >= 4 * ASSUMED_MULTIPLE
         }
-        better = math.gcd(known_divisor(sym.substitute(value, rounds)), wanted)
+        better = math.gcd(alignment(sym.substitute(value, rounds)), wanted)
         if better > known:
             self.assumed.update(rounds)
         return better

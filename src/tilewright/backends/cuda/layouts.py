@@ -28,9 +28,11 @@ from tilewright.backends.cuda.lowering.tiles import (
     renaming,
 )
 from tilewright.ir import Node, Region, TensorType, Value
+from tilewright.ir.graph import reachable
 from tilewright.ir.indexing import AxisKind, aligned
 from tilewright.layout.threads import WARP, ThreadLayout, blocked
 from tilewright.lower.buffers import View
+from tilewright.ops.bits import NIBBLE, SPREAD
 from tilewright.ops.elementwise import Elementwise
 from tilewright.ops.gather import GATHER
 from tilewright.ops.generate import FILL
@@ -102,6 +104,24 @@ def origin(value: Value, layout: ThreadLayout) -> tuple[Value, ThreadLayout]:
     return value, layout
 
 
+def spread_from(spread: Node, layout: ThreadLayout) -> ThreadLayout | None:
+    """How threads hold the operand of a `spread`, with neighbours first so that loads are wide."""
+    if (own := layout.divided(spread.attrs["dim"], spread.attrs["count"])) is None:
+        return None
+    registers = sorted(own.compact().registers, key=lambda digit: (-(digit.dim or 0), digit.stride))
+    return own._replace(registers=tuple(registers))
+
+
+def _is_unpacked(value: Value) -> bool:
+    """Whether elementwise ops make it of nibbles, and so can in any layout."""
+
+    def sources(node: Node | None) -> list[Node | None]:
+        passes = node and (isinstance(node.op, Elementwise) or renaming(node) is not None)
+        return [operand.node for operand in node.operands] if node and passes else []
+
+    return any(node and node.op is NIBBLE for node in reachable([value.node], sources))
+
+
 def transposed_from(value: Value, dims: Sequence[int]) -> tuple[Value, list[int]]:
     """The value that `value` reorders, and its axes behind `dims`."""
     while (node := value.node) and node.op is PERMUTE:
@@ -141,6 +161,10 @@ class Layouts:
         for node in nodes:
             self._link(node)
         self._spread([(node.result, own.result) for node, own in self.products.items()])
+        for node, own in self.products.items():
+            held = own.instruction.from_registers if own.instruction else ()
+            sides = zip(node.operands, (own.left, own.right), held, strict=False)
+            self._spread([(x, layout) for x, layout, may in sides if may and _is_unpacked(x)])
         ends = [node.operands[0] for node in nodes if node.op is STORE]
         for value in sorted([*ends, *self._same, *self._smaller], key=lambda x: -elements(x.type)):
             self.of(value)
@@ -214,6 +238,8 @@ class Layouts:
             self.chosen[value] = layout = layout.compact()
             for queue, links in ((near, self._same), (far, self._smaller)):
                 queue.extend((other, layout.moved(to)) for other, to in links.get(value, ()))
+            if (node := value.node) and node.op is SPREAD and (own := spread_from(node, layout)):
+                far.append((node.operands[0], own))
 
     def _holds(self, value: Value, layout: ThreadLayout) -> bool:
         """Whether a value is computed in registers, as `layout` wants them."""

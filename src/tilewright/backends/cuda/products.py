@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from tilewright import sym
 from tilewright.backends.cuda import spelling
 from tilewright.backends.cuda.fragments import SCALAR_DEPTH, matrix_rows, per_word
 from tilewright.backends.cuda.layouts import seen_by
@@ -51,6 +52,9 @@ class Operand:
 
     def elements(self, first: Int, count: int) -> str:
         name, dtype = self.values.name(self.value), self.value.type.dtype
+        is_full = sym.proves_le(self.padded.shape[self.depth], self.value.type.extents[self.depth])
+        if self.place is None and is_full and (own := self.values.stored(self.value, self.layout)):
+            return at(self.code, own, first)
         if self.place is None:
             return self.values.compute(name, dtype, count, lambda i: self.element(first + i))
         array = self.values.declare(name, dtype, count)

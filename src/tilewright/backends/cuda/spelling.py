@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 from tilewright.ir import DType, Op
 from tilewright.ops import elementwise as ew
+from tilewright.ops.bits import NIBBLE
 
 _INTEGERS = {8: "char", 16: "short", 32: "int", 64: "long long"}
 _INFIX: dict[Op, str] = {
@@ -55,7 +56,7 @@ def is_narrow(dtype: DType) -> bool:
 
 
 def needs_rounding(op: Op, dtype: DType) -> bool:
-    return is_narrow(dtype) and op not in ew.EXACT
+    return is_narrow(dtype) and op not in (*ew.EXACT, ew.REINTERPRET, NIBBLE)
 
 
 def rounded(dtype: DType, value: str) -> str:
@@ -100,6 +101,10 @@ def apply(
     """`source` is the dtype of the last operand."""
     if op is ew.CAST:
         return cast(source, dtype, args[0])
+    if op is NIBBLE:
+        return f"tw_nibble<{stored_type(dtype)}>({args[0]}, {args[1]})"
+    if op is ew.REINTERPRET and dtype.bits != 32:
+        return f"tw_bit_cast<{stored_type(dtype)}>(({stored_type(source)})({args[0]}))"
     if op is ew.REINTERPRET:
         return f"tw_bit_cast<{register_type(dtype)}>({args[0]})"
     if infix := _INFIX.get(op) or (source.is_float and _FLOAT_INFIX.get(op)):

@@ -112,6 +112,8 @@ class Values:
 
     def array(self, value: Value, layout: ThreadLayout) -> str:
         """An array in exactly this layout, for a store to take."""
+        if array := self.stored(value, layout):
+            return array
         source, seen = origin(value, layout)
         held = self.in_registers(source, seen)
         if held and held.layout == seen:
@@ -123,6 +125,10 @@ class Values:
         self.code.line(f"{spelling.stored_type(value.type.dtype)} {array}[{layout.size}];")
         TileAccess(self.code, place, source.type, seen).load(array)
         return array
+
+    def stored(self, value: Value, layout: ThreadLayout) -> str | None:
+        """An array in exactly this layout whose elements are as in memory, if there is one."""
+        return self.code.known.get((*origin(value, layout), "stored"))
 
     def elements(self, array: str) -> Reader:
         return lambda register: f"{array}[{self.code.text(register)}]"

@@ -106,6 +106,22 @@ TW_INLINE tw_vf tw_round_f4e2m1(tw_vf x) {
   return tw_with_sign(tw_round_digits(tw_at_most(tw_float(6), tw_abs(x)), 1, 1.0f), x);
 }
 
+/* The low four bits of each lane. */
+TW_INLINE tw_vi tw_nibble_u8(tw_v32 x) { return (tw_vi)(x & 15); }
+
+TW_INLINE tw_vi tw_nibble_i8(tw_v32 x) { return (tw_vi)(x << 28) >> 28; }
+
+TW_INLINE tw_vf tw_nibble_f4e2m1(tw_v32 x) {
+#if TW_AVX512
+  tw_vf values = {0, .5f, 1, 1.5f, 2, 3, 4, 6, -0.f, -.5f, -1, -1.5f, -2, -3, -4, -6};
+  __asm__("vpermps %0, %1, %0" : "+v"(values) : "v"(x));
+  return values;
+#else
+  tw_vf normal = (tw_vf)(((x & 7) << 22) + (126 << 23)); /* it has 0.5 and 0.75 for 0 and 0.5 */
+  return (tw_vf)((tw_v32)tw_at_most(normal, normal * 2 - 1) | x >> 3 << 31);
+#endif
+}
+
 /* An exponent alone: 0 is 2^-127 and 255 is NaN. */
 TW_INLINE tw_vf tw_power_of_two(tw_v32 exponent) {
   return (tw_vf)(exponent << 23 | ((tw_v32)((exponent == 0) | (exponent == 255)) & 0x400000));

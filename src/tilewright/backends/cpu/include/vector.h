@@ -109,6 +109,14 @@ TW_INLINE tw_v32 tw_load_even(const uint32_t *p) {
   return tw_shuffle(tw_load32(p, TW_LANES), tw_load32(p + TW_LANES - 1, TW_LANES), tw_even, 0);
 }
 
+#define tw_repeated(lane, times) ((lane) / (times))
+
+/* Each element `times` times. */
+#define tw_load_repeated(type, p, times, n) ({                           \
+  type v_ = {0};                                                         \
+  __builtin_memcpy(&v_, p, ((n) + (times) - 1) / (times) * sizeof v_[0]); \
+  tw_shuffle(v_, v_, tw_repeated, times); })
+
 TW_INLINE tw_v64 tw_load64(const void *p, int64_t n) {
   tw_v64 v = {0};
   if (n >= TW_LANES) __builtin_memcpy(&v, p, sizeof v);

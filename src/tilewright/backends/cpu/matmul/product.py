@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
@@ -67,11 +68,16 @@ class Product:
     def source(self, operand: Term) -> Access | None:
         """The load that most of an operand's bytes come from."""
         accesses = [term.access for term in loads(operand) if term.access]
-        return max(accesses, key=lambda a: sum(s not in (None, 0) for s in a.strides), default=None)
+
+        def rank(access: Access) -> tuple[int, int]:
+            moves = sum(access.pitch(axis) != 0 for axis in access.axes)
+            return moves, -math.prod(map(access.repeats, access.axes))
+
+        return max(accesses, key=rank, default=None)
 
     def step(self, operand: Term, axis: int) -> Int:
         source = self.source(operand)
-        return source.step(axis) if source else 0
+        return source.pitch(axis) if source else 0
 
     def is_along_depth(self, right: Term) -> bool:
         return self.step(right, self.depth) == 1 and self.step(right, self.column) != 1

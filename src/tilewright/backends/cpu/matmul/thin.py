@@ -133,7 +133,7 @@ class ThinKernel:
     def lookahead(self, right: Term, axis: int, least: int) -> int:
         """How many steps along `axis` a fetch runs ahead."""
         source = self.product.source(right)
-        stride = sym.upper_bound(source.step(axis)) * source.dtype.itemsize if source else 0
+        stride = sym.upper_bound(source.pitch(axis)) * source.dtype.itemsize if source else 0
         return max(least, self.choices.thin_lookahead // max(1, abs(stride)))
 
     def across_columns(self, left: Matrix, right: Term, sums: str) -> None:

@@ -49,6 +49,13 @@ template <int SIGN, int FRACTION, int BIAS, unsigned LAST, bool INFINITE> struct
     bits = x != x ? (1 << SIGN) - 1 : code | word >> 31 << SIGN;
   }
   __device__ operator float() const {
+#if __CUDA_ARCH__ >= 890
+    if constexpr (FRACTION == 3) {
+      unsigned pair;
+      asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(pair) : "h"((unsigned short)bits));
+      return tw_bit_cast<tw_f16>((unsigned short)pair);
+    }
+#endif
     const unsigned code = bits & ((1 << SIGN) - 1);
     float size = __uint_as_float(code << (23 - FRACTION)) * __uint_as_float((254 - BIAS) << 23);
     if (code > LAST) size = TW_NAN;

@@ -16,6 +16,7 @@ from tilewright.lower.contraction import Contraction, find_matmul
 from tilewright.lower.nest import AFTER, CONSTANT, INDEX, LOAD, STORE, Access, Nest, Term
 from tilewright.ops import elementwise as ew
 from tilewright.ops import reduce, shapes
+from tilewright.ops.bits import spread
 from tilewright.ops.slicing import INSERT
 from tilewright.sym import Int, Var, VarKind
 from tilewright.sym.sums import Range
@@ -280,6 +281,29 @@ class _Tile:
         value.name = term.access.buffer.name + "_tile"
         return value
 
+    def repeated(self, access: Access) -> Value:
+        """A load whose elements repeat along a loop. A tile that starts amid repeats gathers."""
+        b, ((counter, count, stride),) = self.b, access.jumps
+        view, type = self.view(access, self.dims), self.type(access.dtype, access.axes, self.dims)
+        first, steps = self.place(counter, self.dims)
+        along = [dim for dim, step in enumerate(steps) if step != 0 and type.shape[dim] != 1]
+        table = self.type(access.dtype, access.axes - counter.axes, self.dims)
+        moved = view._replace(offset=view.offset + sym.floordiv(first, count) * stride)
+        if not along:
+            return b.load(moved, table)
+        (dim, *others), length = along, sym.upper_bound(type.shape[along[0]])
+        is_aligned = sym.is_multiple(first, length if count % length == 0 else count)
+        if others or steps[dim] != 1 or not is_aligned:
+            numbers = self.type(DType.i64, counter.axes, self.dims)
+            index = b.emit(ew.FLOOR_DIV, b.ramp(first, steps, numbers), b.fill(count, numbers))
+            return b.add(TAKE, [b.load(view, table), index], type, stride=stride)
+        if length <= count:
+            return b.load(moved, table)
+        strides = (*view.strides[:dim], stride, *view.strides[dim + 1 :])
+        sizes = (sym.ceildiv(size, count) for size in shapes.axis_of(type, dim))
+        once = b.load(moved._replace(strides=strides), type.resized(dim, *sizes))
+        return spread(b, once, dim, count, type)
+
     def value(self, term: Term) -> Value:
         if term not in self.values:
             self.values[term] = self.compute(term)
@@ -300,6 +324,8 @@ class _Tile:
             self.store(operands[0], access)
         if op in (STORE, AFTER):
             return operands[-1]
+        if op is LOAD and access and access.jumps:
+            return self.repeated(access)
         if op is LOAD and access:
             table = self.load(term, self.dims, access.axes)
             if not operands:

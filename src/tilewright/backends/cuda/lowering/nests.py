@@ -73,6 +73,8 @@ def _need(nest: Nest, term: Term) -> Int:
     access, size = term.access, term.dtype.itemsize
     if term.op is not LOAD or access is None or term.args or access.guards or size > 2:
         return 0
+    if access.jumps:
+        return 0
     axes = _innermost_first(access)
     steps = [access.offset, *map(access.step, axes[1:])]
     steps = [x for x in steps if _is_known(x) and not sym.is_multiple(x * size, 16)]

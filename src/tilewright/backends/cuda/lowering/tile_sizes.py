@@ -26,8 +26,7 @@ def usual(size: Int) -> int:
 
 def _innermost_first(access: Access) -> list[int]:
     def stride(axis: int) -> float:
-        step = access.strides[axis]
-        return usual(step) if step is not None and step != 0 else math.inf
+        return usual(step) if (step := access.pitch(axis)) != 0 else math.inf
 
     return sorted(range(len(access.strides) - 1, -1, -1), key=stride)
 

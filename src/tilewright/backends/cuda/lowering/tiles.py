@@ -29,9 +29,12 @@ from tilewright.ir.control import Statement
 from tilewright.lower.buffers import Guard, View, apply_view
 from tilewright.ops import elementwise as ew
 from tilewright.ops import views
+from tilewright.ops.bits import JOIN, NIBBLE, SPREAD
 from tilewright.ops.generate import FILL
+from tilewright.ops.shapes import axis_of
 from tilewright.schedule.prune import prune
 from tilewright.sym import Int, Var, VarKind
+from tilewright.sym.bounds import alignment
 from tilewright.sym.sums import Range
 
 GLOBAL = Op("global")
@@ -234,7 +237,7 @@ class TileBuilder(Builder):
         (type,) = op.infer([operand.type for operand in operands], attrs)
         node = Node(op, operands, attrs, [type], (), self.span)
         fold = self._view if op.is_view else self._arithmetic
-        if folded := fold(node):
+        if operands and (folded := fold(node) or self._bits(node)):
             return folded
         self.scope.nodes.append(node)
         return node.result
@@ -254,6 +257,33 @@ class TileBuilder(Builder):
         if view and node.attrs.get("resident"):
             return self.add(GLOBAL, (), type, view=view, resident=True)
         return view and self.load(view, type)
+
+    def _bits(self, node: Node) -> Value | None:
+        """Reads memory as the dtype that its bits are wanted in, and converts before it repeats."""
+        op, type, x = node.op, node.result.type, node.operands[-1]
+        spread = x.node if x.node and x.node.op is SPREAD else None
+        if op in (ew.CAST, ew.REINTERPRET) and spread:
+            return self.emit(SPREAD, self.emit(op, *spread.operands, **node.attrs), **spread.attrs)
+        if op is NIBBLE and spread and (words := self._in_words(spread, node.operands[0])):
+            return self.add(op, [node.operands[0], words], type, **node.attrs)
+        if (view := global_view(x)) and op is ew.REINTERPRET and type.dtype.bits < 32:
+            return self.load(view._replace(dtype=type.dtype), type)
+        wide = view.widened(type.dtype) if view and op is JOIN else None
+        return wide and self.load(wide, type)
+
+    def _in_words(self, spread: Node, position: Value) -> Value | None:
+        """Bytes that are repeated for their nibbles, as words that are, which take fewer loads."""
+        (x,), dim = spread.operands, spread.attrs["dim"]
+        view, ramp = global_view(x), _as_ramp(position, x.type.rank)
+        if not (view and ramp and view.dtype is DType.u8 and view.widened(DType.u32)):
+            return None
+        counts_on = ramp.steps == (*[0] * dim, 1) and sym.is_multiple(ramp.start, 8)
+        is_whole = all(alignment(size) % 4 == 0 for size in axis_of(x.type, dim))
+        if not (counts_on and is_whole and spread.attrs["count"] == 2):
+            return None
+        return self.emit(
+            SPREAD, self.emit(JOIN, x, dim=dim, count=4), **{**spread.attrs, "count": 8}
+        )
 
     def _arithmetic(self, node: Node) -> Value | None:
         op, type = node.op, node.result.type

@@ -32,6 +32,8 @@ def describe(producer: Any, stream: int) -> tuple[int, Any, Any, Any, Any, bool]
     except TypeError:
         capsule = producer.__dlpack__(stream=stream)
     tensor, flags = contents(capsule)
+    if (tensor.bits, tensor.lanes) == (4, 2):  # a pair of 4-bit numbers is the byte that holds it
+        tensor.code, tensor.bits, tensor.lanes = _CODES["uint8"], 8, 1
     if tensor.lanes != 1 or tensor.code not in _CODES.values():
         raise ValueError(f"its DLPack type is code {tensor.code}, with a width of {tensor.lanes}")
     if tensor.code in _SPECIAL:
