@@ -83,7 +83,7 @@ def compile_sharded(
             options["devices"] = group.size
             unbound = prepare(program, backend, dims, **options).function
             given = read_weights(unbound, weights or {})
-            outlines = {x.parameter.name: shape_only(x) for x in given}
+            outlines = {x.parameter.name: shape_only(x.shape, x.dtype) for x in given}
             workload = prepare(program, backend, dims, outlines, **options)
             bound = read_weights(workload.function, weights or {})
             rank = Rank(group, backend, is_batched=on_gpu)
@@ -187,7 +187,7 @@ class Sharded:
 
     def _plan(self, arguments: Sequence[Argument], in_parts: bool, facts: dict[str, str]) -> _Call:
         facts.update((argument.parameter.label, str(argument)) for argument in arguments)
-        found = self._signature.sizes([*map(shape_only, arguments)])
+        found = self._signature.sizes([shape_only(x.shape, x.dtype) for x in arguments])
         sizes, rank = dict(zip(self._function.dims, found.dims, strict=True)), self._group.rank
         mesh = None if in_parts else next((x.mesh for x in arguments if x.mesh), self._mesh)
         variant = self._variants.variant(arguments, mesh, is_whole=not in_parts)
