@@ -13,7 +13,7 @@ from tilewright.errors import ProgramError
 from tilewright.ir import Attrs, Builder, DType, Evaluate, Node, Op, TensorType, Value, Work
 from tilewright.ir.indexing import AxisKind
 from tilewright.lazy import Array, np
-from tilewright.ops import blocks, shapes, views
+from tilewright.ops import blocks, shapes
 from tilewright.ops import elementwise as ew
 from tilewright.ops.composite import Composite
 from tilewright.ops.generate import positions
@@ -122,10 +122,10 @@ BITCAST = _Bitcast("bitcast")
 
 
 def spread(b: Builder, x: Value, dim: int, count: int, like: TensorType) -> Value:
-    """`x` with each element `count` times along `dim`, where it has the sizes of `like`."""
+    """`x` with each element `count` times along `dim`, to broadcast against a tensor `like`."""
+    if count == 1 or x.type.is_unit(dim):
+        return x
     type = x.type.resized(dim, *shapes.axis_of(like, dim))
-    if x.type.shape[dim] == 1:
-        return views.expand(b, x, type)
     return b.emit(SPREAD, x, dim=dim, count=count, shape=type.shape, extents=type.extents)
 
 

@@ -125,10 +125,10 @@ class _Dequant(Composite):
     def expand(self, b: Builder, operands: Sequence[Value], attrs: Attrs) -> Sequence[Value]:
         (x, *others), (type,) = operands, self.infer([x.type for x in operands], attrs)
         for dim, count in enumerate(attrs["block"]):
-            others = [bits.spread(b, y, dim, count, type) if count > 1 else y for y in others]
+            others = [bits.spread(b, y, dim, count, type) for y in others]
         x, scale, *zeros = (ew.as_dtype(b, value, attrs["wide"]) for value in (x, *others))
         centred = ew.SUB(b, x, *zeros) if zeros else x
-        return [ew.as_dtype(b, ew.MUL(b, centred, scale), type.dtype)]
+        return [views.window(b, ew.as_dtype(b, ew.MUL(b, centred, scale), type.dtype), type)]
 
 
 QUANT = _Quant("quant")

@@ -13,6 +13,7 @@ from tilewright.backends.cuda.hopper.stores import store_box
 from tilewright.backends.cuda.hopper.wgmma import emit_wgmma
 from tilewright.backends.cuda.indices import TYPES, bits_of
 from tilewright.backends.cuda.layouts import origin, seen_by
+from tilewright.backends.cuda.lookahead import Lookahead
 from tilewright.backends.cuda.lowering.tiles import (
     GLOBAL,
     GUARDED,
@@ -297,10 +298,17 @@ class BodyWriter:
         if pipeline := self.pipeline(node, carries):
             self.deepest = max(self.deepest, pipeline.stages)
             pipeline.start()
+            taken = (
+                pipeline.rings
+                if isinstance(pipeline, Pipeline)
+                else [x.value for x in pipeline.loads]
+            )
+            lookahead = Lookahead(self.values, node, taken, self.written)
         repeats = "over_blocks" not in node.attrs
         self.depth += repeats
         with code.block(code.loop_header(node), repeats=True):
             if pipeline:
+                lookahead.begin_trip()
                 pipeline.begin_trip()
             self.arm(node.regions[0], carries)
             code.span = span

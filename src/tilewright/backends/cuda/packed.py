@@ -27,13 +27,16 @@ def emit_spread(values: Values, node: Node, layout: ThreadLayout) -> Registers:
         layout = values.layouts.of(source).multiplied(dim, count)
     seen, held = layout.divided(dim, count), spread_from(node, layout)
     assert seen and held
-    read = values.reader(source, held)
+    read, computed = (
+        values.reader(source, held, exact=False),
+        values.in_registers(*origin(source, held)),
+    )
 
     def element(i: sym.Int) -> str:
         return read(held.register(seen.registers, i))
 
     array = values.compute(values.name(source), source.type.dtype, layout.size, element)
-    return Registers(array, layout)
+    return Registers(array, layout, computed and computed.unrounded)
 
 
 def emit_join(values: Values, node: Node, layout: ThreadLayout) -> Registers:

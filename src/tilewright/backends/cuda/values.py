@@ -186,10 +186,13 @@ class Values:
         self.code.known[node.result, "place"] = Place(view)
         return Place(view)
 
-    def tile_for(self, value: Value) -> tuple[SharedTile, View, Sequence[int]]:
-        """New shared memory for a value, in the order in which it arrives, and its room."""
+    def tile_for(
+        self, value: Value, target: View | None = None
+    ) -> tuple[SharedTile, View, Sequence[int]]:
+        """New shared memory for a value, and its room. It is in the order of the `target` that it
+        is bound for, or else in that in which it arrives."""
         room = self.layouts.staged.get(value) or capacity(value.type)
-        if source := global_view(value):
+        if source := target or global_view(value):
             order = moves.order_of(source, capacity(value.type))
         else:
             first = [digit.dim for digit in self.layouts.of(value).registers if digit.stride == 1]

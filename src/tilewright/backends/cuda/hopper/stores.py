@@ -14,7 +14,7 @@ from tilewright.sym import Var
 def store_box(values: Values, store: Node, inside: Collection[Var]) -> bool:
     """False if TMA cannot. Nothing else in the kernel may touch the same buffer."""
     code, (value,), target = values.code, store.operands, store.attrs["view"]
-    tile, view, room = staged = values.tile_for(value)
+    tile, view, room = staged = values.tile_for(value, target)
     try:
         box = box_of(target, value.type, staged, inside, code.indices, stores=True)
     except Unsuitable:

@@ -78,7 +78,8 @@ struct tw_f8e8m0 {
     bits = min((size + 0x3fffff + (size >= 0x800000)) >> 23, 255u);
   }
   __device__ operator float() const {
-    return bits == 255 ? TW_NAN : __uint_as_float(bits ? (unsigned)bits << 23 : 0x400000);
+    const float power = __uint_as_float(max((unsigned)bits << 23, 0x400000u));
+    return fmaf(power, 0.0f, power);  // an infinity becomes NaN
   }
 };
 

@@ -1,0 +1,74 @@
+"""Loads a pipelined loop's small operands, such as scales, into registers one trip early.
+
+Their rows are too short for a copy to shared memory, and a load where they are used would stall.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Collection
+
+from tilewright import sym
+from tilewright.backends.cuda import spelling
+from tilewright.backends.cuda.indices import TYPES, bits_of
+from tilewright.backends.cuda.lowering.tiles import GLOBAL
+from tilewright.backends.cuda.moves import Place, TileAccess
+from tilewright.backends.cuda.values import Registers, Values
+from tilewright.cost.work import Load
+from tilewright.ir import REQUIRE, Builder, Node, Value
+from tilewright.ir.rewrite import Substituter
+from tilewright.lower.buffers import Buffer
+from tilewright.sym import Int, Var
+
+_MOST_REGISTERS = 32
+
+
+class Lookahead:
+    def __init__(
+        self, values: Values, loop: Node, taken: Collection[Value], written: Collection[Buffer]
+    ) -> None:
+        """It loads for the first trip. `taken` are the loads that the pipeline makes."""
+        self.values, self.code, self.attrs = values, values.code, loop.attrs
+        self.arrays: dict[Node, str] = {}
+        layouts, unknown, room = values.layouts, set(), _MOST_REGISTERS
+        for node in loop.regions[0].nodes:
+            if node.op is REQUIRE:  # it may be all that keeps a later load in bounds
+                break
+            unknown.add(node.attrs.get("var"))
+            if node.op is not GLOBAL or node.attrs["view"].buffer in written:
+                continue
+            value, layout = node.result, layouts.chosen.get(node.result)
+            moves = loop.attrs["var"] in node.variables and not unknown & node.variables
+            is_loose = value not in taken and value not in layouts.staged
+            is_broadcast = layout and any(digit.dim is None for digit in layout.threads)
+            if layout and moves and is_loose and is_broadcast and layout.size <= room:
+                room -= layout.size
+                array = self.arrays[node] = self.code.indices.fresh(f"next_{values.name(value)}")
+                self.code.line(f"{spelling.stored_type(value.type.dtype)} {array}[{layout.size}];")
+        self._load(loop.attrs["start"])
+
+    def begin_trip(self) -> None:
+        values, log = self.values, self.code.loads
+        for node, array in self.arrays.items():
+            value, layout = node.result, values.layouts.of(node.result)
+            name, dtype = values.name(value), value.type.dtype
+            own = values.compute(name, dtype, layout.size, values.elements(array))
+            values.hold(value, Registers(own, layout))
+            log.at = node
+            log.note(Load(node.attrs["view"], value.type))
+        self._load(self.attrs["var"] + self.attrs["step"])
+
+    def _load(self, at: Int) -> None:
+        if not self.arrays:
+            return
+        code, var = self.code, self.attrs["var"]
+        toward = ">" if sym.upper_bound(self.attrs["step"]) < 0 else "<"
+        ahead = Var("ahead", var.lo, var.hi, var.kind, multiple_of=var.multiple_of)
+        later, code.loads.at = Substituter(Builder(), {var: ahead}).changed, None
+        with code.block(f"if ({code.text(at)} {toward} {code.text(self.attrs['stop'])})"):
+            code.line(f"const {TYPES[bits_of(var)]} {code.indices.local(ahead)} = {code.text(at)};")
+            for node, array in self.arrays.items():
+                place, layout = (
+                    Place(later(node.attrs["view"])),
+                    self.values.layouts.of(node.result),
+                )
+                TileAccess(code, place, later(node.result.type), layout).load(array)
