@@ -430,6 +430,9 @@ class _OpsWriter(GraphWriter):
                 self.line("{}, {} = {}, {}".format(first, second, *values))
             else:
                 self.line(f"{first} = {new}")
+            if self.chance(0.25):
+                self.has_open_trips = True
+                self.line(f"if tf.any({self.number(first)} == {counter}): break")
         self.values += [second] if second else []
         return first
 

@@ -127,6 +127,7 @@ class _Writer:
     def block(self, place: _Place, count: int | None = None) -> None:
         simple = [self.elementwise, self.product, self.reduction, self.rearrangement]
         nests = [self.counted, self.tiled, self.tiled, self.branch, self.call, self.accumulation]
+        nests.append(self.jumping)
         if "coordinates" not in place.meshes:
             nests.append(self.placed)
         if not place.meshes:
@@ -211,6 +212,22 @@ class _Writer:
         bounds = ["2", "3", "1, 6, 2", "2, 0, -1", "0", f"{outer} % 3", f"{a}.shape[0] % 3"]
         with self.under(f"for {counter} in range({self.random.choice(bounds)}):"):
             self.block(replace(place, counters=(*place.counters, counter)))
+
+    def jumping(self, place: _Place, target: str, a: str, b: str) -> None:
+        """A `while`, or a `for` that may leave a trip early."""
+        counter, form = self.fresh("i"), self.random.randrange(4)
+        sign = f"signs[({counter} + {self.random.randrange(4)}) % 4] > 0"
+        headers = [f"while {counter} < 3:", f"while {counter} < 3 and {sign}:"]
+        headers += [f"while {counter} * {counter} < 5:", f"for {counter} in range(3):"]
+        if form < 3:
+            self.line(f"{counter} = {a}.shape[1] % 2")
+        with self.under(headers[form]):
+            if form < 3:
+                self.line(f"{counter} += 1")
+            self.block(place, 1)
+            with self.under(f"if {self.random.choice([sign, f'{counter} == 1'])}:"):
+                self.line(self.random.choice(["break", "continue"]))
+            self.elementwise(replace(place, counters=(counter,)), target, a, b)
 
     def part(self, place: _Place, a: str, b: str, index: str) -> str:
         """Works on some rows of `a` and `b`, and names the result."""

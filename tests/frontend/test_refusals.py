@@ -33,8 +33,14 @@ BODIES = [
     ("y = y + x  # here\nreturn y", "read before it is assigned", "assign"),
     ('return tf.reduce(x, (0,), kind="total")  # here', "total", "sum"),
     # Python that has no meaning here
-    ("while x:  # here\n    x = x\nreturn x", "`while` is not supported", "range"),
-    ("for i in range(4):\n    break  # here\nreturn x", "`break`", "`if`"),
+    ("while x:  # here\n    x = x\nreturn x", "must be one value", "tf.where"),
+    ("while True:  # here\n    x = x\nreturn x", "never ends", "`break`"),
+    ("while x[0, 0]:  # here\n    x = x\nelse:\n    x = x\nreturn x", "`else`", "after the loop"),
+    (
+        "for w in (1, 2):\n    if x[0, 0] > w:\n        break\nreturn x * w  # here",
+        "where the loop on line",
+        "another variable",
+    ),
     ("for i in range(4):\n    return x  # here", "`return` inside a loop", "after the loop"),
     ("g = lambda y: y  # here\nreturn x", "`lambda`", "outside"),
     ("import math  # here\nreturn x", "`import`", "top of the file"),

@@ -114,7 +114,8 @@ def _bounds(figures: Figures) -> Iterator[Advice]:
         trips = inner.runs / site.body.runs
         message = f"data decides how long this loop runs; it is counted at {plural(trips, 'trip')}"
         if trips >= _ENDLESS:
-            yield Advice("warning", "bound", message, span, "bound it, as in `min(count, LIMIT)`")
+            limit = "`i < LIMIT and ...`" if "until" in site.node.attrs else "`min(count, LIMIT)`"
+            yield Advice("warning", "bound", message, span, f"bound it, as in {limit}")
         else:
             yield Advice("note", "bound", message + ", its most", span)
 

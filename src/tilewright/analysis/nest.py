@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from tilewright import sym
 from tilewright.ir import Node, TensorType
+from tilewright.ir.control import control_axes
 from tilewright.ir.graph import reachable
 from tilewright.layout import LEVELS, MeshAxis, MeshView, varying_axes
 from tilewright.sym import Int, Var, VarKind
@@ -43,10 +44,10 @@ class ControlNest(NamedTuple):
 
     def loop(self, node: Node) -> ControlNest:
         loop = Range(*(node.attrs[key] for key in Range._fields))
-        axes = self.axes | varying_axes(loop[1:])
+        axes, exact = self.axes | control_axes(node), self.exact and "until" not in node.attrs
         unknown = self.unknown(loop.uses)
         if loop.uses.isdisjoint(unknown):
-            return self._replace(ranges=(*self.ranges, loop), axes=axes)
+            return self._replace(ranges=(*self.ranges, loop), axes=axes, exact=exact)
         opaque = self.opaque
         if sym.free_vars((loop.start, loop.step)).isdisjoint(unknown):
             rises = sym.lower_bound(loop.step) > 0

@@ -18,6 +18,10 @@ def block(header: str, lines: Iterable[str]) -> list[str]:
     return [f"{header} {{".lstrip(), *(f"  {line}" for line in lines), "}"]
 
 
+def break_if(condition: Int, spell: Callable[[Int], str]) -> list[str]:
+    return [] if condition == 0 else [f"if ({spell(condition)}) break;"]
+
+
 def task_header(name: str) -> str:
     return (
         f"static int {name}(tw_context *cx, const void *raw, int64_t begin, int64_t end, "

@@ -153,7 +153,7 @@ class WorkWriter:
                 self._launch(statement, describe)
             elif isinstance(statement, host.For):
                 writes = (x for launch in host.launches(statement.body) for x in launch.written)
-                with self.loop(Range(*statement[:4]), writes):
+                with self.loop(Range(*statement[:4]), writes, breaks=statement.until != 0):
                     self.statements(statement.body, describe)
             elif isinstance(statement, host.If):
                 condition, then, otherwise = statement
@@ -197,7 +197,9 @@ class WorkWriter:
         return self._region(MESH, {"mesh": MeshView((MeshAxis.of("rank", "gpu", devices, 1),))})
 
     @contextmanager
-    def loop(self, over: Range, writes: Iterable[Buffer] = ()) -> Iterator[None]:
+    def loop(
+        self, over: Range, writes: Iterable[Buffer] = (), *, breaks: bool = False
+    ) -> Iterator[None]:
         var = over.var
         start, stop, step, lo, hi = map(self.own, (*over[1:], var.lo, var.hi))
         self.bindings[var] = index = Var(
@@ -209,7 +211,8 @@ class WorkWriter:
             follows=frozenset(varying_axes((start, stop, step))),
         )
         self.forget(writes)
-        with self._region(LOOP, Range(index, start, stop, step)._asdict()):
+        until = {"until": Var("stop", 0, 1, VarKind.DATA)} if breaks else {}
+        with self._region(LOOP, Range(index, start, stop, step)._asdict() | until):
             yield
 
     @contextmanager

@@ -124,7 +124,7 @@ def _prefetched(body: Region) -> dict[Node, list[Node]]:
 
 class _Pipeliner(Emitter):
     def rewrite(self, node: Node, operands: list[Value]) -> Sequence[Value]:
-        if node.op is not LOOP or not communicates(node):
+        if node.op is not LOOP or not communicates(node) or "until" in node.attrs:
             return super().rewrite(node, operands)
         (body,), var, step = node.regions, node.attrs["var"], node.attrs["step"]
         drained, early = _drained(body), _prefetched(body)

@@ -24,9 +24,10 @@ class RankSubstituter(Substituter):
                 multiple_of=var.multiple_of,
                 follows=frozenset(inner_axes(varying_axes([var]))),
             )
+        regions = [*map(self.region, node.regions)]
         attrs = {key: self.changed(item) for key, item in node.attrs.items()}
         if node.op is REQUIRE and attrs["condition"] == 1:
             return ()
         if node.op is FILL and node.result.type.dtype.is_float and type(attrs["value"]) is int:
             attrs["value"] = float(attrs["value"])
-        return self.clone(node, operands, attrs, [*map(self.region, node.regions)])
+        return self.clone(node, operands, attrs, regions)

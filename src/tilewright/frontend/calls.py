@@ -13,10 +13,11 @@ from tilewright.frontend.context import Context, TracingBuilder, current
 from tilewright.frontend.expressions import named
 from tilewright.frontend.inputs import Inferred
 from tilewright.frontend.instances import Instance
+from tilewright.frontend.iteration import Executor
 from tilewright.frontend.locate import called_from, locating
 from tilewright.frontend.programs import Func, topologies_of
 from tilewright.frontend.source import ByIdentity, spelt_out
-from tilewright.frontend.statements import Executor, Returned
+from tilewright.frontend.statements import Returned
 from tilewright.frontend.tensor_types import fits, show, solve_dims
 from tilewright.frontend.values import Index, Known, TileIndex, Tracer, lift, unwrap
 from tilewright.ir import CALL, DType, Function, Param, TensorType, Value, trees

@@ -54,7 +54,7 @@ def after_last_trips(nodes: Sequence[Node], extent: Int) -> Int:
 
 def _last_yield(carry: Value) -> Int | None:
     loop = carry.node
-    if loop is None or loop.op is not LOOP:
+    if loop is None or loop.op is not LOOP or "until" in loop.attrs:
         return None
     (body,) = loop.regions
     source = body.results[loop.results.index(carry)].node

@@ -19,11 +19,12 @@ from tilewright.ir import LOOP, Builder, Value, trees, trip_count
 from tilewright.ir.builder import Scope
 from tilewright.layout import MeshAxis, varying_axes
 from tilewright.ops.specs import describe
-from tilewright.sym import Var, VarKind
+from tilewright.sym import Int, Var, VarKind
 from tilewright.sym.bounds import known_divisor
 
-Trip: TypeAlias = Callable[[Index, dict[str, Any]], dict[str, Any]]
-"""Traces the body: from the loop's variable and its carries to their next values."""
+Trip: TypeAlias = Callable[[Index, dict[str, Any]], tuple[dict[str, Any], Int]]
+"""Traces the body: from the loop's variable and its carries to their next values, and to whether
+the trip is the last."""
 
 _SAME_TYPE = "a variable that a loop carries keeps its dtype and shape"
 
@@ -80,6 +81,7 @@ class _Loop:
         self.b: Builder = context.builder
         self.var: Var = memo.slots.setdefault(over, _variable(name, over))
         self.control: frozenset[MeshAxis] = varying_axes([self.var])
+        self.until: Int = 0
         self.initial = {key: unwrap(x) for key, x in leaves_of(carried).items() if is_data(x)}
 
     def run(self, trip: Trip) -> dict[str, Any]:
@@ -94,7 +96,8 @@ class _Loop:
                 slots[key] = slot.varying(packed[0].type.varies)
                 operands += packed
             scope, results, revised = self._pass(trip, slots)
-            if revised == slots:
+            control, self.control = self.control, self.control | varying_axes([self.until])
+            if revised == slots and control == self.control:
                 break
             del b.scope.nodes[mark:]
             if any(revised[key].dynamic != slot.dynamic for key, slot in slots.items()):
@@ -105,6 +108,7 @@ class _Loop:
         self.memo.slots.update({(key, first[key]): slot for key, slot in slots.items()})
         over = self.over
         attrs = {"var": self.var, "start": over.start, "stop": over.stop, "step": over.step}
+        attrs |= {"until": self.until} if self.until != 0 else {}
         types = [param.type for param in scope.params]
         node = b.append(LOOP, operands, attrs, types, [scope.close(results)])
         return unpacked(b, self.carried, slots, node.results)
@@ -123,7 +127,7 @@ class _Loop:
         with b.region(flat, control=self.control) as scope, self.context.remembering(self.memo):
             scope.bound.add(self.var)
             index = self.over.window(self.var, len(b.scopes)) if self.over.is_tiled else None
-            leaving = trip(
+            leaving, self.until = trip(
                 Index(self.over.index(self.var)) if index is None else index,
                 unpacked(b, self.carried, slots, flat),
             )

@@ -21,6 +21,7 @@ from typing import Any
 from tilewright.errors import ProgramError, Span
 from tilewright.frontend import layouts
 from tilewright.frontend.context import suspended
+from tilewright.frontend.jumps import without_jumps
 from tilewright.frontend.liveness import VariableLiveness
 from tilewright.frontend.locate import located
 
@@ -100,8 +101,12 @@ class Definition:
         return tree
 
     @functools.cached_property
+    def body(self) -> list[ast.stmt]:
+        return without_jumps(self.tree.body)
+
+    @functools.cached_property
     def liveness(self) -> VariableLiveness:
-        return VariableLiveness(self.tree.body)
+        return VariableLiveness(self.body)
 
     def span_of(self, name: str) -> Span:
         """The place of a parameter, or of the annotation of `return`."""

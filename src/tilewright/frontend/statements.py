@@ -8,18 +8,17 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from tilewright.errors import ProgramError
-from tilewright.frontend import branches, chains, limits, liveness, loops, picks
+from tilewright.frontend import branches, chains, liveness
 from tilewright.frontend.expressions import Evaluator
 from tilewright.frontend.locate import located
 from tilewright.frontend.mesh import Mesh, OpenMesh, view_of
-from tilewright.frontend.ranges import LoopRange
 from tilewright.frontend.slots import Unbound
 from tilewright.frontend.unsupported import refuse
-from tilewright.frontend.values import Index, Operators, Tracer, position
-from tilewright.ir import MESH, Value, trees, trip_count
+from tilewright.frontend.values import Operators, Tracer
+from tilewright.ir import MESH, Value, trees
 from tilewright.ops import blocks
 from tilewright.ops.specs import describe
-from tilewright.sym import Int, Var
+from tilewright.sym import Int
 
 
 class Returned(NamedTuple):
@@ -36,13 +35,15 @@ class _Picked(NamedTuple):
 _Statement: TypeAlias = "ast.stmt | _Picked | chains.Cases"
 
 
-class Executor(Evaluator):
+class Statements(Evaluator):
+    """All but the loops, which `iteration.Executor` adds."""
+
     def run(self) -> Returned:
-        tree = self.definition.tree
+        tree, body = self.definition.tree, self.definition.body
         if self.function.mesh is None:
-            outcome = self.block(tree.body)
+            outcome = self.block(body)
         else:
-            outcome = self._in_mesh(self.function.mesh, lambda _: self.block(tree.body), ())
+            outcome = self._in_mesh(self.function.mesh, lambda _: self.block(body), ())
         if outcome is None or outcome.value is None:
             raise ProgramError(
                 f"`{self.function.name}` returns nothing",
@@ -211,77 +212,6 @@ class Executor(Evaluator):
         self.variables = self.variables | results
         for end in ends:
             self.aliases.carry_over(end, self.variables)
-
-    def _For_(self, node: ast.For) -> None:
-        if node.orelse:
-            raise ProgramError("a loop cannot have an `else`", help="put that code after the loop")
-        if early := liveness.returns(node):
-            raise ProgramError(
-                "`return` inside a loop is not supported",
-                span=self.definition.span(early),
-                help="assign the result to a variable, and return it after the loop",
-            )
-        over = self.evaluate(node.iter)
-        if isinstance(over, range):
-            over = LoopRange(over.start, over.stop, over.step)
-        if isinstance(over, LoopRange):
-            if self._stays_a_loop(node, over):
-                return
-            over = over if over.is_tiled else map(position, over)
-        for item in list(limits.unrolled(over)):
-            self.assign(node.target, item)
-            self.block(node.body)
-
-    def _stays_a_loop(self, node: ast.For, over: LoopRange) -> bool:
-        """Emits the loop, unless its body needs the variable as a constant."""
-        mark, own = len(self.b.scope.nodes), set[Var]()
-        try:
-            self._loop(node, over, own)
-        except picks.Unroll as request:
-            if own.isdisjoint(request.variables):
-                raise
-            del self.b.scope.nodes[mark:]
-            return False
-        finally:
-            for var in own:
-                self.context.constant_loops.pop(var, None)
-        return True
-
-    def _loop(self, node: ast.For, over: LoopRange, own: set[Var]) -> None:
-        """`own` gains the loop's variable, if its bounds are constants."""
-        if not isinstance(target := node.target, ast.Name):
-            raise ProgramError(
-                "a loop over `range` or `tile` has one variable", help="write `for i in ...`"
-            )
-        live = self.definition.liveness
-        carried = self._bound(name for name in live.leaving(node) if name != target.id)
-        local = Unbound(
-            f"has a value only once the loop on line {node.lineno} has assigned it, "
-            "and only for that trip",
-            "to carry a value from trip to trip and out of the loop, assign it before the loop, "
-            "under another name than the loop's variable",
-        )
-        inside = dict.fromkeys(live.assigned(node), local)
-
-        def body() -> dict[str, Any]:
-            self.block(node.body)
-            return {name: self.read(name) for name in carried}
-
-        trips = trip_count(over.start, over.stop, over.step)
-
-        def trip(index: Index, carries: dict[str, Any]) -> Any:
-            if over.is_constant and isinstance(index.value, Var) and isinstance(trips, int):
-                own.add(index.value)
-                self.context.constant_loops[index.value] = trips
-            since = len(self.aliases.changes)
-            leaving, end = self._apart(inside | carries | {target.id: index}, body)
-            self.aliases.check_next_trip(end | inside | leaving, since)
-            ends.append(end)
-            return leaving
-
-        self.at(node)
-        ends = [self.variables]
-        self._leave(ends, inside | loops.loop(self.context, node, target.id, over, trip, carried))
 
     def _With_(self, node: ast.With, first: int = 0) -> Returned | None:
         if first == len(node.items):

@@ -8,9 +8,6 @@ from typing import NoReturn
 from tilewright.errors import ProgramError
 
 _UNSUPPORTED: dict[type, tuple[str, str]] = {
-    ast.While: ("`while`", "loop over `range` with a bound, and put the condition in an `if`"),
-    ast.Break: ("`break`", "put the rest of the loop's body under an `if`"),
-    ast.Continue: ("`continue`", "put the rest of the loop's body under an `if`"),
     ast.Lambda: ("`lambda`", "define the function outside the @func"),
     ast.FunctionDef: ("a nested `def`", "define the function outside the @func"),
     ast.ClassDef: ("a nested `class`", "define the class outside the @func"),

@@ -147,6 +147,8 @@ class Machine:
             for index in range(*(self.number(attrs[key]) for key in ("start", "stop", "step"))):
                 self.indices[attrs["var"]] = index
                 operands = self.region(node.regions[0], operands)
+                if self.number(attrs.get("until", 0)):
+                    break
             return operands
         if op is BRANCH:
             return self.region(node.regions[0 if self.number(attrs["condition"]) else 1], operands)

@@ -21,7 +21,8 @@ class Statement(Op):
 
 LOOP = Op("for")
 """Runs its region for `var` in `range(start, stop, step)`. Operands are the initial carries.
-With `parallel`, the trips are the units of a mesh axis, and may run in any order."""
+With `parallel`, the trips are the units of a mesh axis, and may run in any order. With `until`,
+which may use the region's own variables, a trip after which that is 1 is the last."""
 
 BRANCH = Op("if")
 """Runs its first region if `condition` is 1, else its second. Each result has an operand, as a
@@ -53,4 +54,4 @@ def is_parallel(node: Node) -> bool:
 
 def control_axes(node: Node) -> frozenset[MeshAxis]:
     """The mesh axes whose units take different paths through a loop or a branch."""
-    return varying_axes(node.attrs.get(key) for key in ("start", "stop", "step", "condition"))
+    return varying_axes(map(node.attrs.get, ("start", "stop", "step", "until", "condition")))

@@ -112,5 +112,6 @@ class Substituter(Rewriter):
             if (lo, hi) != (var.lo, var.hi):
                 more = {"multiple_of": var.multiple_of, "follows": var.follows}
                 self.bindings[var] = Var(var.name, lo, hi, var.kind, **more)
+        regions = [*map(self.region, node.regions)]  # first, for what a loop's `until` mentions
         attrs = {key: self.changed(item) for key, item in node.attrs.items()}
-        return self.clone(node, operands, attrs, [*map(self.region, node.regions)])
+        return self.clone(node, operands, attrs, regions)

@@ -53,7 +53,8 @@ class _Verifier:
         elif node.op in (LOOP, BRANCH):
             _match(node, node.operands, node.results)
             for region in node.regions:
-                self.region(region, visible, known | own)
+                self.region(region, visible, inside := known | own)
+                own |= inside & sym.free_vars([node.attrs.get("until")])
                 _match(node, node.operands, region.params)
                 _match(node, region.results, node.results)
         else:

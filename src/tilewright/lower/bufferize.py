@@ -371,7 +371,7 @@ class _Block:
             is_parallel = is_parallel and not _reads_any(bodies[0], carries)
             start, stop, step = bounds
             loop = host.For(attrs["var"], start, stop, step, bodies[0], is_parallel, frame)
-            self.statements.append(loop)
+            self.statements.append(loop._replace(until=attrs.get("until", 0)))
 
 
 def _reads_any(body: Sequence[host.Statement], views: Sequence[View]) -> bool:

@@ -142,6 +142,8 @@ class For(NamedTuple):
     is_parallel: bool = False
     frame: Frame | None = None
     """The outermost parallel loop gives each thread temporaries of its own."""
+    until: Int = 0
+    """A trip after which this is 1 is the last. It may use what the body reads."""
 
     @property
     def levels(self) -> list[For]:

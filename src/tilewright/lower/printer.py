@@ -84,7 +84,8 @@ class _Printer:
         elif isinstance(statement, host.For):
             var, start, stop, step = statement[:4]
             kind = "parallel " * statement.is_parallel
-            add(depth, f"{kind}for {var} in range({start}, {stop}, {step}):")
+            until = f" until {statement.until}" * (statement.until != 0)
+            add(depth, f"{kind}for {var} in range({start}, {stop}, {step}){until}:")
             self.frame(statement.frame, depth + 1)
             self.body(statement.body, depth + 1)
         elif isinstance(statement, host.If):

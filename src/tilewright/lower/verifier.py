@@ -67,6 +67,10 @@ def _verify(
             )
         elif isinstance(statement, host.For):
             inner = known | {statement.var}
+            read = {x.var for x in statement.body if isinstance(x, host.Read)}
+            _expect(
+                sym.free_vars([statement.until]) <= inner | read, statement, "its end is unbound"
+            )
             scope = buffers.union(statement.frame.slots) if statement.frame else buffers
         for block in host.blocks(statement):
             _verify(block, scope, inner, is_final)

@@ -76,7 +76,7 @@ def _writes_from(region: Region, node: Node, at: int) -> Iterator[Write]:
 
 
 def _fills_tensor(write: Write) -> bool:
-    if any(node.op is BRANCH for node, _ in write.path):
+    if any(node.op is BRANCH or "until" in node.attrs for node, _ in write.path):
         return False
     sides = [*zip(write.offsets, write.extents, write.insert.result.type.extents, strict=True)]
     loops = write.loops

@@ -63,6 +63,8 @@ def listed(write: Write, known: Mapping[Var, int], most: int) -> Windows | None:
     """About `most` of its windows at most: of a long loop, those of its first and last trips."""
     values, count = {var: np.array([value]) for var, value in known.items()}, 1
     left = len(write.loops)
+    if any("until" in loop.attrs for loop in write.loops):
+        return None
 
     def at_each(value: Int) -> Array:
         return np.broadcast_to(_evaluate(value, values), (count,))

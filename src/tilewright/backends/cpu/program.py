@@ -270,7 +270,8 @@ class ProgramWriter:
         start, stop, step = map(self.number, (loop.start, loop.stop, loop.step))
         toward = ">" if sym.upper_bound(loop.step) < 0 else "<"
         header = f"for ({self.declare(loop.var, start)} {name} {toward} {stop}; {name} += {step})"
-        lines = c_text.block(header, [_POLL, *self.body(loop.body)])
+        trip = [_POLL, *self.body(loop.body), *c_text.break_if(loop.until, self.number)]
+        lines = c_text.block(header, trip)
         self.declarations = outer
         return lines
 

@@ -314,6 +314,8 @@ class BodyWriter:
             code.span = span
             if pipeline:
                 pipeline.end_trip()
+            if "until" in node.attrs:
+                code.line(f"if ({code.text(node.attrs['until'])}) break;")
         self.depth -= repeats
         if isinstance(pipeline, ConsumerLoop):
             pipeline.finish()

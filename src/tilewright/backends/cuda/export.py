@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable, Sequence
 from tilewright import sym
 from tilewright.backends.abi.spelling import failure, number
 from tilewright.backends.abi.wrapper import CParam, DeviceHooks, Sources, Wrapper
-from tilewright.backends.c_text import block
+from tilewright.backends.c_text import block, break_if
 from tilewright.backends.cuda.headers import header
 from tilewright.backends.cuda.program import (
     ALIGNMENT,
@@ -94,7 +94,7 @@ class _Launcher:
             start, stop, stride = map(self.number, (step.start, step.stop, step.step))
             name, toward = self.declare(step.var), ">" if sym.upper_bound(step.step) < 0 else "<"
             header = f"for (abi_int {name} = {start}; {name} {toward} {stop}; {name} += {stride})"
-            return block(header, self.body(step.body))
+            return block(header, [*self.body(step.body), *break_if(step.until, self.number)])
         if isinstance(step, host.If):
             then = block(f"if ({self.number(step.condition)})", self.body(step.then))
             return [*then, *block("else", self.body(step.otherwise))]

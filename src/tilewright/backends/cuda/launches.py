@@ -72,7 +72,8 @@ def _needed_by_host(body: Sequence[host.Statement]) -> set[Var]:
     needed: set[Var] = set()
     for statement in body:
         if isinstance(statement, host.For) and not statement.frame:
-            needed |= sym.free_vars(statement[1:4]) | _needed_by_host(statement.body)
+            needed |= sym.free_vars([statement[1:4], statement.until])
+            needed |= _needed_by_host(statement.body)
         elif isinstance(statement, host.Start):
             needed |= statement.variables
         elif isinstance(statement, host.If):

@@ -35,7 +35,7 @@ def prefetched(values: Values, loop: Node, written: set[Buffer]) -> list[Value]:
 def loads_ahead(values: Values, loop: Node, written: set[Buffer]) -> list[Value]:
     """The loads that can run ahead: their addresses follow from the loop's variable alone."""
     var, (body,) = loop.attrs["var"], loop.regions
-    if any(node.op is LOOP for node in body.walk()):
+    if "until" in loop.attrs or any(node.op is LOOP for node in body.walk()):
         return []
     found, unknown = [], set()
     for node in body.nodes:

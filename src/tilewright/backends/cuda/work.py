@@ -95,9 +95,9 @@ class _Walker:
     def node(self, node: Node, waits: list[Value]) -> list[Value]:
         w, op, attrs = self.w, node.op, node.attrs
         if op is LOOP:
-            over = Range(*(attrs[key] for key in Range._fields))
-            with w.loops(self.grid(over, node.regions[0])):
-                self.region(node.regions[0])
+            over, (body,) = Range(*(attrs[key] for key in Range._fields)), node.regions
+            with w.loop(over, breaks=True) if "until" in attrs else w.loops(self.grid(over, body)):
+                self.region(body)
         elif op is BRANCH:
             for holds, arm in zip(
                 (attrs["condition"], 1 - attrs["condition"]), node.regions, strict=True

@@ -37,6 +37,8 @@ def tma_loops(
 ) -> tuple[dict[Node, list[TmaLoad]], list[str]]:
     """The loops around `wgmma` whose tiles TMA can load, and why not the others."""
     fed, reasons = {}, []
+    if any("until" in node.attrs for node in body.walk()):
+        return {}, ["no TMA: a loop may end early, which a producer cannot follow"]
     for node in body.walk():
         source = node.operands[0].node if node.op is READ_INDEX else None
         is_plain = source and source.op is GLOBAL and source.attrs["view"].buffer not in written

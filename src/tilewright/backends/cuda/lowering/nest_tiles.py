@@ -86,7 +86,8 @@ class NestTiler:
                 var = Var("tile", 0, tiling.count - 1, VarKind.LOOP)
                 b.loop(Range(var, 0, tiling.count), b.enclosed(self.tile, tiling, var))
             elif isinstance(statement, host.For):
-                b.loop(Range(*statement[:4]), b.enclosed(self.statements, statement.body))
+                trip = b.enclosed(self.statements, statement.body)
+                b.loop(Range(*statement[:4]), trip, statement.until)
             elif isinstance(statement, host.If):
                 arms = [b.enclosed(self.statements, arm) for arm in host.blocks(statement)]
                 b.append(BRANCH, (), {"condition": statement.condition}, (), arms)

@@ -48,6 +48,7 @@ def _gains(loop: Node) -> bool:
     return (
         isinstance(step, int)
         and step > 1
+        and "until" not in loop.attrs
         and any(node.op is PRODUCT for node in nodes)
         and not any(node.regions or "var" in node.attrs for node in nodes)
         and any(_is_masked(node, var) for node in nodes)

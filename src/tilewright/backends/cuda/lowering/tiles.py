@@ -196,8 +196,8 @@ class TileBuilder(Builder):
             fill(*args)
         return scope.close(())
 
-    def loop(self, over: Range, body: Region) -> None:
-        self.append(LOOP, (), over._asdict(), (), [body])
+    def loop(self, over: Range, body: Region, until: Int = 0) -> None:
+        self.append(LOOP, (), over._asdict() | ({} if until == 0 else {"until": until}), (), [body])
 
     def read(self, var: Var, source: View) -> Value:
         scalar = self.load(source._replace(strides=()), TensorType.whole(source.dtype, ()))

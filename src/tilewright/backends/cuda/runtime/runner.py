@@ -174,6 +174,8 @@ class Runner:
                 for index in range(*bounds):
                     values[step.var] = index
                     yield from self._walk(step.body, values)
+                    if sym.evaluate(step.until, values):
+                        break
             elif isinstance(step, host.If):
                 taken = step.then if sym.evaluate(step.condition, values) else step.otherwise
                 yield from self._walk(taken, values)
