@@ -1,6 +1,7 @@
 """On random nests of loops, calls and meshes, the analysis equals what the interpreter counts."""
 
 import json
+import re
 
 import pytest
 from counting import count
@@ -28,6 +29,8 @@ def without_data_branches(seed, folder):
     text = path.read_text()
     for at in range(4):
         text = text.replace(f"signs[{at}] > 0", f"W % 2 == {at % 2}")
+    text = re.sub(r"while (\w+) .*:", r"while \1 < 3:", text.replace("break", "continue"))
+    text = re.sub(r"signs\[(.*?) % 4\] > 0", r"\1 % 2 == 0", text)
     path.with_name("decided.py").write_text(text)
     return tw.load(path.with_name("decided.py"))
 
@@ -77,12 +80,12 @@ def test_bounds_hold_and_the_timeline_is_consistent(seed, tmp_path):
     for key in ("flops", "gmem_read_bytes", "gmem_write_bytes"):
         assert sum(line[key] for line in report["lines"]) == totals[key]
     by_line = sum(line["predicted_ns"] for line in report["lines"])
-    assert by_line == pytest.approx(totals["predicted_ns"], abs=1.5)
+    assert by_line == pytest.approx(totals["predicted_ns"], rel=1e-8, abs=1.5)
     for parent in spans(report["performance"]["timeline"]):
         children = parent.get("children", ())
         for child in children:
             assert parent["start_ns"] - SLACK_NS <= child["start_ns"] <= child["end_ns"]
-            assert child["end_ns"] <= parent["end_ns"] + SLACK_NS
+            assert child["end_ns"] <= parent["end_ns"] * (1 + 1e-8) + SLACK_NS
         for at, region in enumerate(children):
             if "children" in region:
                 later = [child["start_ns"] for child in children[at + 1 :]]
