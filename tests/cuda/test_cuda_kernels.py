@@ -84,8 +84,11 @@ def test_decode(compiler):
     assert len(f.kernels) >= 2
 
 
+SLOW_TO_BUILD = {"attention_backward", "gated_delta"}  # their own tests build them for one chip
+
+
 @pytest.mark.parametrize("target", ARCHITECTURES)
-@pytest.mark.parametrize("name", kernels.__all__)
+@pytest.mark.parametrize("name", sorted({*kernels.__all__} - SLOW_TO_BUILD))
 def test_each_compiles_without_spills(name, target):
     code, binary = build(getattr(kernels, name)(), target)
     assert code.architecture == ARCHITECTURES[target]

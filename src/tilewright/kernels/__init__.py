@@ -1,15 +1,20 @@
 """Kernels written in the language. Each function makes a program with open sizes."""
 
 from tilewright.kernels.attention import attention, decode
+from tilewright.kernels.backward import attention_backward
+from tilewright.kernels.delta import gated_delta, gated_delta_step
 from tilewright.kernels.products import batched_matmul, matmul
 from tilewright.kernels.quantized import block_scaled_matmul, matmul_4bit
 from tilewright.kernels.rows import rms_norm, softmax
 
 __all__ = [
     "attention",
+    "attention_backward",
     "batched_matmul",
     "block_scaled_matmul",
     "decode",
+    "gated_delta",
+    "gated_delta_step",
     "matmul",
     "matmul_4bit",
     "rms_norm",

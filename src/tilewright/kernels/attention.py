@@ -47,8 +47,11 @@ def attention(
     *,
     causal: bool = True,
     tiles: tuple[int, int] = (128, 64),
+    with_lse: bool = False,
 ) -> Any:
-    """Flash attention of a sequence to itself. `tiles` are the queries and the keys of one step."""
+    """Flash attention of a sequence to itself. `tiles` are the queries and the keys of one step.
+    `with_lse` adds a second result for `attention_backward`: the log-sum-exp of each query's scaled
+    logits, as (batch, head, position)."""
     group, (height, step), scale = _group(heads, kv_heads), tiles, _LOG2_E / math.sqrt(width)
     queries, cache = (Tensor[(BATCH, LENGTH, count, width), dtype] for count in (heads, kv_heads))
     blocks = ceildiv(LENGTH, height)
@@ -73,7 +76,12 @@ def attention(
                     logits = tf.where(is_past, logits, -math.inf)
                     peak, denom, numer = _absorb(logits, value, peak, denom, numer, scale)
             mixed = tf.cast(numer * (1 / denom), dtype)
-            return tf.insert_slice(tf.empty(queries), mixed[:, None], (g.item, top, g.head, 0))
+            out = tf.insert_slice(tf.empty(queries), mixed[:, None], (g.item, top, g.head, 0))
+            if not with_lse:
+                return out
+            lse = tf.empty(Tensor[(BATCH, heads, LENGTH), "f32"])
+            lse[g.item, g.head, top : top + height] = (peak + tf.log2(denom))[:, 0] / _LOG2_E
+            return out, lse
 
     return attention
 

@@ -1,7 +1,7 @@
 """Moves work that all blocks of a grid have in common into each of them, to save its launch.
 
-That is on-chip work, which each block does in the program as written, and cheap work on a few
-elements, such as arithmetic on a scalar.
+That is on-chip work, which each block does in the program as written, and cheap work: on a few
+elements, such as arithmetic on a scalar, or on positions alone, such as a mask.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from tilewright.ir.control import is_parallel
 from tilewright.ir.indexing import AxisKind
 from tilewright.ir.rewrite import Rewriter
 from tilewright.ops.elementwise import Elementwise
-from tilewright.ops.generate import EMPTY
+from tilewright.ops.generate import EMPTY, FILL, IOTA
 from tilewright.ops.reduce import Reduction
 from tilewright.schedule.grid import grid_loops
 from tilewright.schedule.localize import ON_CHIP
@@ -56,6 +56,13 @@ class _Sinker(Rewriter):
             if operand.type.same_elements(result.type)
         }
         """Tensors that may be written in place, which a later read would prevent."""
+        self.generated: set[Node | None] = set()
+        """Plain arithmetic on positions and constants, which costs less than a load."""
+        for node in function.body.walk():
+            is_plain = isinstance(node.op, Elementwise) and not node.op.is_costly
+            is_made = all(x.node in self.generated for x in node.operands)
+            if node.op in (FILL, IOTA) or (is_made and (is_plain or node.op.is_view)):
+                self.generated.add(node)
 
     def rewrite(self, node: Node, operands: list[Value]) -> Sequence[Value]:
         if is_parallel(node):
@@ -66,6 +73,7 @@ class _Sinker(Rewriter):
         node = _base(value).node
         if node is None or not (_is_pointwise(node) or isinstance(node.op, Reduction)):
             return False
+        most = most if node in self.generated else min(most, _FEW_ELEMENTS)
         is_small = all(_size(x) <= most for x in (*node.operands, *node.results, value))
         return is_small and self.updated.isdisjoint(map(_base, node.operands))
 
@@ -89,8 +97,19 @@ class _Sinker(Rewriter):
         largest = max((_size(node.operands[-1]) for node in work if node.operands), default=1)
         parted = {x for node in region.walk() if not _is_pointwise(node) for x in node.operands[:1]}
         for value in self.grids[region].captures:
-            most = 1 if value in parted else min(largest, _FEW_ELEMENTS)
+            most = 1 if value in parted else largest
             repeat(value, most, _LONGEST_CHAIN)
         outside = {r: self.new[r] for source in repeated for r in source.results}
-        self.copier.nodes(replace(region, nodes=(*repeated, *region.nodes)))
+        order: dict[Node, None] = {}
+
+        def place(node: Node) -> None:
+            for source in (x.node for x in node.inputs):
+                if source in repeated and source not in order:
+                    place(source)
+            order[node] = None
+
+        # What is generated waits for its first reader, so that it holds no registers before.
+        for node in (*(x for x in repeated if x not in self.generated), *region.nodes):
+            place(node)
+        self.copier.nodes(replace(region, nodes=tuple(order)))
         self.new.update(outside)

@@ -12,7 +12,7 @@ from tilewright.backends.cuda.hopper.feed import ConsumerLoop, Ring
 from tilewright.backends.cuda.hopper.stores import store_box
 from tilewright.backends.cuda.hopper.wgmma import emit_wgmma
 from tilewright.backends.cuda.indices import TYPES, bits_of
-from tilewright.backends.cuda.layouts import origin, seen_by
+from tilewright.backends.cuda.layouts import origin, seen_by, spare_registers
 from tilewright.backends.cuda.lookahead import Lookahead
 from tilewright.backends.cuda.lowering.tiles import (
     GLOBAL,
@@ -277,9 +277,10 @@ class BodyWriter:
     def hoist(self, loop: Node) -> None:
         """Reads what the loop's trips have in common."""
         (body,) = loop.regions
+        spare = spare_registers(body, self.code.threads)
         for node in body.nodes:
             if node.op is PRODUCT and node.operands[0] not in body.defined:
-                hoist_left_operand(self.values, node)
+                spare -= hoist_left_operand(self.values, node, spare)
         for value in loop.captures:
             layout = self.layouts.chosen.get(value)
             is_loose = value.node and value.node.op is GLOBAL and value not in self.layouts.staged

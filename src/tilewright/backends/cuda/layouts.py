@@ -45,6 +45,8 @@ Mapping = Callable[[int], "int | None"]
 _ACCUMULATORS = 128
 """The results of tensor cores that a thread holds; half as many outside them."""
 _MOST_FOR_SUMS = 256
+_ROOM = 192
+"""The registers that a thread has for tiles of any kind."""
 
 
 def _regions(region: Region) -> Iterator[Region]:
@@ -63,6 +65,24 @@ def _sums(node: Node, chip: Chip) -> int:
     is_doubled = chip.architecture.promotes(node.operands[0].type.dtype)
     is_doubled = is_doubled or not _takes_tensor_cores(node, chip)
     return elements(node.result.type) * (1 + is_doubled)
+
+
+def _live_words(region: Region) -> int:
+    """The most registers that its computed tiles take between two nodes, over all threads."""
+    live, most = set(region.params), 0
+    for at, node in enumerate(region.nodes):
+        live = {x for x in live if region.last_uses.get(x, at) > at}
+        words = sum(elements(x.type) * x.type.dtype.itemsize for x in live) // 4
+        most = max(most, words + max(map(_live_words, node.regions), default=0))
+        if node.operands and not node.op.is_view:
+            live.update(node.results)
+            most = max(most, words + sum(elements(x.type) for x in node.results))
+    return most
+
+
+def spare_registers(region: Region, threads: int) -> int:
+    """What each thread has left for more tiles, throughout a region."""
+    return _ROOM - _live_words(region) // threads
 
 
 def choose_threads(body: Region, chip: Chip) -> int:
@@ -84,7 +104,14 @@ def choose_threads(body: Region, chip: Chip) -> int:
         for_sums = min(at_least(held / _ACCUMULATORS), _MOST_FOR_SUMS)
         threads = max(min(at_least(largest / 8), 128), at_least(largest / _ACCUMULATORS), for_sums)
     if wide := chip.architecture.async_mma:
-        for node in (n for n in body.walk() if n.op is PRODUCT and _takes_tensor_cores(n, chip)):
+        products = [n for n in body.walk() if n.op is PRODUCT and _takes_tensor_cores(n, chip)]
+
+        def refusals(threads: int) -> int:
+            return sum(isinstance(warpgroup_fragments(n, threads, wide), str) for n in products)
+
+        if refusals(wide.threads) < refusals(threads) and spare_registers(body, wide.threads) >= 0:
+            threads = wide.threads
+        for node in products:
             groups = (capacity(node.result.type)[-2] + wide.rows // 2 - 1) // wide.rows
             threads = max(threads, min(2, groups) * wide.threads)  # two keep the tensor cores busy
     return max(WARP, min(threads, chip.threads))

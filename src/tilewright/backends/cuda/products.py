@@ -24,13 +24,17 @@ def accumulator(values: Values, node: Node) -> str:
     return values.compute(values.name(node.result), type.dtype, layout.size, start)
 
 
-def hoist_left_operand(values: Values, node: Node) -> None:
-    """Keeps a small operand in registers through the loop that is about to start."""
+def hoist_left_operand(values: Values, node: Node, spare: int) -> int:
+    """Keeps a small operand in registers through the loop that is about to start, if it takes no
+    more than are `spare`. Gives how many it takes."""
     own, operand = values.layouts.products[node], node.operands[0]
     if not own.instruction or own.is_async:
-        return
-    if (words := own.left.size // per_word(operand.type.dtype)) <= _MOST_HOISTED_WORDS:
-        values.code.known[operand, own.left, "words"] = Operand(values, node, 0).words(0, words)
+        return 0
+    words = own.left.size // per_word(operand.type.dtype)
+    if words > min(spare, _MOST_HOISTED_WORDS):
+        return 0
+    values.code.known[operand, own.left, "words"] = Operand(values, node, 0).words(0, words)
+    return words
 
 
 class Operand:
