@@ -10,6 +10,7 @@ from collections.abc import Collection
 from tilewright import sym
 from tilewright.backends.cuda import spelling
 from tilewright.backends.cuda.indices import TYPES, bits_of
+from tilewright.backends.cuda.layouts import spare_registers
 from tilewright.backends.cuda.lowering.tiles import GLOBAL
 from tilewright.backends.cuda.moves import Place, TileAccess
 from tilewright.backends.cuda.values import Registers, Values
@@ -19,7 +20,7 @@ from tilewright.ir.rewrite import Substituter
 from tilewright.lower.buffers import Buffer
 from tilewright.sym import Int, Var
 
-_MOST_REGISTERS = 32
+_FEW_REGISTERS, _MOST_REGISTERS = 8, 32
 
 
 class Lookahead:
@@ -30,6 +31,8 @@ class Lookahead:
         self.values, self.code, self.attrs = values, values.code, loop.attrs
         self.arrays: dict[Node, str] = {}
         layouts, unknown, room = values.layouts, set(), _MOST_REGISTERS
+        # A load takes its registers twice: for this trip, and for the next.
+        largest = max(_FEW_REGISTERS, spare_registers(loop.regions[0], self.code.threads) // 2)
         for node in loop.regions[0].nodes:
             if node.op is REQUIRE:  # it may be all that keeps a later load in bounds
                 break
@@ -40,7 +43,7 @@ class Lookahead:
             moves = loop.attrs["var"] in node.variables and not unknown & node.variables
             is_loose = value not in taken and value not in layouts.staged
             is_broadcast = layout and any(digit.dim is None for digit in layout.threads)
-            if layout and moves and is_loose and is_broadcast and layout.size <= room:
+            if layout and moves and is_loose and is_broadcast and layout.size <= min(room, largest):
                 room -= layout.size
                 array = self.arrays[node] = self.code.indices.fresh(f"next_{values.name(value)}")
                 self.code.line(f"{spelling.stored_type(value.type.dtype)} {array}[{layout.size}];")
