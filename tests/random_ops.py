@@ -318,6 +318,10 @@ class _OpsWriter(GraphWriter):
         if (size := x.shape[axis]).value == 0 or self.chance(0.2):
             index = self.input((count,), "i32", (-3, size.value + 3))
             text = f"tf.index_select({x}, {index}, {axis}, {self.filler(x)})"
+        elif axis and x.shape[0].value and self.chance(0.4):
+            first, second = (self.indices((count,), n) for n in (x.shape[0], size))
+            shape = (count, *x.shape[1:axis], *x.shape[axis + 1 :])
+            return self.let(f"{x}[{first}, {':, ' * (axis - 1)}{second}]", shape, x.dtype, x.bound)
         elif self.chance(0.5):
             text = f"{x}[{':, ' * axis}{self.indices((count,), size)}]"
         else:
@@ -332,7 +336,16 @@ class _OpsWriter(GraphWriter):
         if self.chance(0.5):
             name, (x, bound) = "index_add", self.summable(x, count.value + 1)
         source = self.input((*x.shape[:axis], count, *x.shape[axis + 1 :]), x.dtype)
-        text = f"tf.{name}({x}, {self.indices((count,), x.shape[axis])}, {source}, {axis})"
+        index = self.indices((count,), x.shape[axis])
+        text = f"tf.{name}({x}, {index}, {source}, {axis})"
+        if self.chance(0.5):
+            items = [f"slice(None, None, {self.draw.choice((1, 1, -1))})" for _ in x.shape]
+            items[axis] = str(index)
+            if axis + 1 < len(x.shape) and x.shape[axis + 1].value and self.chance(0.6):
+                items[axis + 1] = str(self.indices((count,), x.shape[axis + 1]))
+                source = self.input((*x.shape[:axis], count, *x.shape[axis + 2 :]), x.dtype)
+            name = "add_at" if name == "index_add" else "set_at"
+            text = f"tf.{name}({x}, ({', '.join(items)},), {source})"
         return self.let(text, x.shape, x.dtype, bound)
 
     def insert(self, x):

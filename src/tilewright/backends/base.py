@@ -21,6 +21,7 @@ from tilewright.schedule.fuse import Fusions, fuse
 from tilewright.schedule.inline import inline
 from tilewright.schedule.overwrite import drop_overwritten
 from tilewright.schedule.packing import fold_packing
+from tilewright.schedule.scatters import order_scatters
 from tilewright.schedule.shared_operands import stack_rows
 from tilewright.schedule.simplify import simplify
 from tilewright.schedule.strategy import STRATEGIES
@@ -147,7 +148,7 @@ class Backend(abc.ABC):
         By default, a kernel is a fused loop nest, or a parallel loop of them."""
         return (
             *map(Pass.of, (inline, distribute)),
-            *self.to_primitives(),
+            *self.to_primitives(order_scatters),
             Pass.of(fuse, Fusions()),
             Pass.of(bufferize, options.bound, options.donated),
             Pass.of(form_kernels),

@@ -66,8 +66,8 @@ class _Uses(Dataflow[_Sources]):
                 self.fan_in[at] = max(self.fan_in.get(at, 1), typical(sym.product(summed)))
             return frozenset()
         if isinstance(node.op, Indexed):
-            at, size = node.op.index_bound(types, node.attrs)
-            self.limit(operands[at], typical(size))
+            for at, size in node.op.index_bounds(types, node.attrs).items():
+                self.limit(operands[at], typical(size))
             return operands[0]
         if node.op is READ_INDEX:
             self.scalars[node.attrs["var"]] = operands[0]

@@ -78,7 +78,10 @@ class _Nest:
             waits = [*dict.fromkeys(x for arg in term.args for x in self.sources[arg])]
             self.sources[term] = self.term(term, waits)
         axes = sorted(nest.out.axes | {*nest.kept})
-        self.w.store(self.sources[nest.root], *self.place(nest.out, axes))
+        place, waits = self.place(nest.out, axes), self.sources[nest.root]
+        if nest.scatter and nest.scatter.combine:
+            waits = [self.w.combine(nest.scatter.combine, waits, *place[:2])]
+        self.w.store(waits, *place)
 
     def term(self, term: Term, waits: list[Value]) -> list[Value]:
         w, access, axes = self.w, term.access, sorted(self.nest.axes[term])

@@ -290,6 +290,11 @@ class WorkWriter:
             )
         return loaded if loaded.node is self.nodes[-1] else self.add(BUFFER, (), _bytes(0), name)
 
+    def combine(self, op: Op, waits: Sequence[Value], view: View, type: TensorType) -> Value:
+        """What a scatter that adds does before it stores."""
+        old = self.load(Load(view, type, is_gather=0 in view.strides))
+        return self.compute(op, [*waits, old], [Count.arithmetic(type)])
+
     def store(
         self, operands: Sequence[Value], view: View, type: TensorType, guards: Sequence[Guard] = ()
     ) -> None:

@@ -29,7 +29,7 @@ from tilewright.ops.elementwise import Elementwise
 from tilewright.ops.generate import EMPTY, Generator
 from tilewright.ops.slicing import INSERT
 from tilewright.ops.views import PERMUTE, pad_rank, permute, window
-from tilewright.ops.writes import writes_to
+from tilewright.ops.writes import inserts_to, writes_to
 from tilewright.schedule.prune import prune
 from tilewright.sym import Int
 
@@ -99,7 +99,7 @@ def _is_stacked(value: Value, body: Region) -> bool:
         return False
     last = loop.regions[0].results[at := loop.results.index(value)].node
     is_plain = last is not None and not last.attrs.get("shared") and not communicates(loop)
-    return is_plain and writes_to(loop, at) == [last]
+    return is_plain and writes_to(loop, at) == inserts_to(loop, at) == [last]
 
 
 def _prefetched(body: Region) -> dict[Node, list[Node]]:

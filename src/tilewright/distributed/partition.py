@@ -35,6 +35,7 @@ from tilewright.ops.composite import Composite, expansion
 from tilewright.ops.generate import EMPTY, FILL
 from tilewright.ops.norms import Normalization
 from tilewright.ops.reshard import RESHARD
+from tilewright.ops.scatter import SCATTER
 from tilewright.ops.slicing import INSERT
 from tilewright.ops.views import RESHAPE, WINDOW, window
 from tilewright.schedule.cuts import (
@@ -116,6 +117,8 @@ class _Partitioner(Resharder):
             return [self.resharded(node)]
         if op is INSERT:
             return [self.inserted(node)]
+        if op is SCATTER and device_axes(shared := node.attrs["shared"]):
+            return [Shard(self.written_together(node, shared))]
         if op is ASSEMBLE and not inner_axes([node.attrs["block"].axis]):
             return [self.assembled(node)]
         if op is WINDOW and (shard := self.own_window(node)):
@@ -240,10 +243,10 @@ class _Partitioner(Resharder):
 
     def written_together(self, node: Node, shared: Axes) -> Value:
         """One tensor with every device's window in it."""
-        target, update = map(self.fit, node.operands)
+        target, update, *indices = map(self.fit, node.operands)
         axes, offsets, type = device_axes(shared), node.attrs["offsets"], target.type
         read = [var for var in node.variables if var.kind is VarKind.DATA]
-        if not inner_axes(shared) and not device_axes(varying_axes(read)):
+        if node.op is INSERT and not inner_axes(shared) and not device_axes(varying_axes(read)):
             origin = [0] * type.rank
             return self.collective(
                 CollectiveKind.ALL_GATHER, axes, update, offsets, origin, type, into=target
@@ -252,9 +255,13 @@ class _Partitioner(Resharder):
         def merged(values: Value, combine: reduce.Reduction) -> Value:
             dtype = values.type.dtype  # only a device itself knows where it writes
             blank = self.emit(FILL, type=replace(type, dtype=dtype), value=nothing(dtype))
-            own = self.emit(INSERT, blank, values, offsets=offsets, shared=inner_axes(shared))
-            return self.all_reduce(own, axes, combine)
+            attrs = {**node.attrs, "shared": inner_axes(shared)}
+            return self.all_reduce(
+                self.emit(node.op, blank, values, *indices, **attrs), axes, combine
+            )
 
+        if node.attrs.get("combine"):
+            return self.emit(ew.ADD, target, merged(update, reduce.SUM))
         marks = self.emit(FILL, type=replace(update.type, dtype=DType.bool), value=1)
         values = merged(update, reduce.MAX if type.dtype is DType.bool else reduce.SUM)
         return self.emit(ew.WHERE, merged(marks, reduce.MAX), values, target)

@@ -35,7 +35,7 @@ from tilewright.ops.packing import PAD
 from tilewright.ops.quant import QUANT
 from tilewright.ops.rope import ROPE
 from tilewright.ops.scan import CUMSUM
-from tilewright.ops.scatter import INDEX_ADD, INDEX_COPY
+from tilewright.ops.scatter import INDEX_ADD, INDEX_COPY, SCATTER
 from tilewright.ops.slicing import INSERT
 from tilewright.sym import Int
 
@@ -174,6 +174,8 @@ class _Aligner(Rewriter):
             dims = range(len(given[0]))
             skipped = attrs.get("skipped", (0,) * len(dims))
             return [tuple(rule(node, *own) for own in zip(dims, skipped, *given, strict=True))]
+        if op is SCATTER:
+            return [self.scattered(node, given)]
         if op is views.RESHAPE:
             return [self.reshaped(node, given[0])]
         if op is CUMSUM and given[0][attrs["dim"]] is None:
@@ -211,8 +213,9 @@ class _Aligner(Rewriter):
                 return shift
         elif _is_near_end(start, extent):
             return skipped  # it counts from the end, which is in its place
-        self.common(shift, 0)
-        return skipped
+        is_filled = sym.positive(extent)  # nothing in an empty window can change place
+        self.common(shift * is_filled, 0)
+        return skipped + shift * (1 - is_filled)
 
     def inserted(
         self, node: Node, dim: int, skipped: Int, target: Int | None, update: Int | None
@@ -225,6 +228,16 @@ class _Aligner(Rewriter):
         if node.operands[1].type.shape[dim] != 1 and not _makes_up_for(offset, update):
             self.common(skipped, update)
         return 0
+
+    def scattered(self, node: Node, given: Sequence[Shifts]) -> Shifts:
+        (target, update, *indices), dims = given, node.attrs["dims"]
+        wanted = [*node.attrs.get("skipped", [0] * len(target))]
+        for dim in dims[:1]:
+            wanted[dim] = self.common(*(shift for (shift,) in indices))
+        for size, *shifts in zip(node.operands[1].type.shape, wanted, update, strict=True):
+            self.common(*shifts if size != 1 else ())
+        self.common(0, *target)
+        return (0,) * len(target)
 
     def reshaped(self, node: Node, given: Shifts) -> Shifts:
         shifts: list[Int | None] = [0] * node.result.type.rank

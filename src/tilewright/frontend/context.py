@@ -18,7 +18,6 @@ from tilewright.ir.builder import Scope
 from tilewright.layout import Block, MeshAxis
 from tilewright.layout.mesh import Axes
 from tilewright.ops.reshard import RESHARD
-from tilewright.ops.slicing import INSERT
 from tilewright.ops.specs import describe
 from tilewright.sym import Int, Var
 
@@ -77,7 +76,7 @@ class TracingBuilder(Builder):
             )
         partial = [at for at, x in enumerate(operands) if x.type.layout.partial]
         # An insert's result has the type of its target, partial or not.
-        terms = (0,) if op is INSERT or not partial else op.linear_with(partial[0], attrs)
+        terms = (0,) if op.is_update or not partial else op.linear_with(partial[0], attrs)
         taken = [x if at in terms else self.finished(x) for at, x in enumerate(operands)]
         return super().emit_all(op, *taken, **attrs)
 

@@ -209,7 +209,9 @@ class Evaluator:
         return getattr(owner, node.attr)
 
     def _Subscript(self, node: ast.Subscript) -> Any:
-        whole, index = self.evaluate(node.value), self.evaluate(node.slice)
+        return self.item(node, self.evaluate(node.value), self.evaluate(node.slice))
+
+    def item(self, node: ast.Subscript, whole: Any, index: Any) -> Any:
         self.at(node)
         if isinstance(whole, tuple | list) and isinstance(index, Operators):
             return self.aliases.picked(picks.choose(self.context, node, whole, index), whole)

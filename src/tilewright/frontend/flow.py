@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from tilewright import sym
 from tilewright.ir import BRANCH, CALL, LOOP, MESH, READ_INDEX, Node, Value, trip_count
 from tilewright.ops.generate import FILL
-from tilewright.ops.slicing import INSERT
 from tilewright.sym import Int
 
 
@@ -23,7 +22,7 @@ def written_into(value: Value, memo: dict[Value, Value] | None = None) -> Value:
 
 def _before(value: Value, node: Node, memo: dict[Value, Value]) -> Value | None:
     at = node.results.index(value)
-    if node.op is INSERT:
+    if node.op.is_update:
         return node.operands[0]
     if node.op is MESH:
         return node.regions[0].results[at]

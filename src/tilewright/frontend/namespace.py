@@ -25,6 +25,7 @@ from tilewright.frontend.values import (
     lift,
     resolved_axis,
     unwrap,
+    unwrap_index,
     unwrap_offset,
 )
 from tilewright.ir import Builder, Value, trees
@@ -89,6 +90,17 @@ def _with_windows(call: Callable[..., Any]) -> Callable[..., Any]:
     return windowed
 
 
+def _with_subscript(call: Callable[..., Any]) -> Callable[..., Any]:
+    @functools.wraps(call)
+    def subscripted(*args: Any, **kwargs: Any) -> Any:
+        current(f"`tf.{call.__name__}`")
+        if "index" in kwargs:
+            kwargs["index"] = unwrap_index(kwargs["index"])
+        return call(*args[:1], *map(unwrap_index, args[1:2]), *args[2:], **kwargs)
+
+    return subscripted
+
+
 def _reshard(b: Builder, x: Value, layout: Any = None, storage: Any = None) -> Value:
     """The same value, cut as `layout` says and held in `storage`."""
     if layouts.is_layout(layout):
@@ -116,6 +128,7 @@ def _schedule(*args: Any, **kwargs: Any) -> NoReturn:
 OPS: dict[str, Callable[..., Any]] = {
     name: expose(name, op) for name, op in (CATALOG | {"reshard": _reshard}).items()
 }
+OPS.update({name: _with_subscript(OPS[name]) for name in ("set_at", "add_at")})
 OPS.update(insert_slice=_with_windows(OPS["insert_slice"]), tile=ranges.tile, ceildiv=ceildiv)
 OPS.update(meshcoord=_mesh_coordinate, schedule=_schedule)
 

@@ -4,19 +4,21 @@ from __future__ import annotations
 
 import ast
 from collections import deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeAlias
 
 from tilewright.errors import ProgramError
-from tilewright.frontend import branches, chains, liveness
+from tilewright.frontend import accumulation, branches, chains, liveness
 from tilewright.frontend.expressions import Evaluator
 from tilewright.frontend.locate import located
 from tilewright.frontend.mesh import Mesh, OpenMesh, view_of
 from tilewright.frontend.slots import Unbound
 from tilewright.frontend.unsupported import refuse
-from tilewright.frontend.values import Operators, Tracer
+from tilewright.frontend.values import Operators, Tracer, unwrap_index
 from tilewright.ir import MESH, Value, trees
+from tilewright.layout import MeshAxis
 from tilewright.ops import blocks
+from tilewright.ops.slicing import has_tensors
 from tilewright.ops.specs import describe
 from tilewright.sym import Int
 
@@ -38,12 +40,15 @@ _Statement: TypeAlias = "ast.stmt | _Picked | chains.Cases"
 class Statements(Evaluator):
     """All but the loops, which `iteration.Executor` adds."""
 
+    adders: Mapping[str, frozenset[MeshAxis]] = {}
+    """By variable, the axes of the open meshes that only add to it."""
+
     def run(self) -> Returned:
         tree, body = self.definition.tree, self.definition.body
         if self.function.mesh is None:
             outcome = self.block(body)
         else:
-            outcome = self._in_mesh(self.function.mesh, lambda _: self.block(body), ())
+            outcome = self._in_mesh(self.function.mesh, lambda _: self.block(body), (), body)
         if outcome is None or outcome.value is None:
             raise ProgramError(
                 f"`{self.function.name}` returns nothing",
@@ -95,8 +100,27 @@ class Statements(Evaluator):
             self.assign(node.target, self.evaluate(node.value))
 
     def _AugAssign_(self, node: ast.AugAssign) -> None:
-        old, change = self.evaluate(node.target), self.evaluate(node.value)
-        self.change(node.target, old, self.operate(node, node.op, old, change))
+        target, owner, index = node.target, accumulation.added_to(node), ()
+        if isinstance(target, ast.Subscript):
+            whole, index = self.evaluate(target.value), self.evaluate(target.slice)
+            scatters = owner and isinstance(whole, Tracer) and has_tensors(unwrap_index(index))
+            old = None if scatters else self.item(target, whole, index)
+        else:
+            whole = old = self.evaluate(target)
+        change = self.evaluate(node.value)
+        axes = self.adders.get(getattr(owner, "id", ""), frozenset())
+        if (
+            owner
+            and isinstance(whole, Tracer)
+            and (
+                old is None
+                or accumulation.accumulates(self.b, whole.value, old.value, change, axes)
+            )
+        ):
+            self.at(node)
+            self.assign(owner, accumulation.added(whole, index, node.op, change, axes))
+        else:
+            self.change(target, old, self.operate(node, node.op, old, change))
 
     def _Expr_(self, node: ast.Expr) -> None:
         call = node.value
@@ -226,7 +250,7 @@ class Statements(Evaluator):
         mesh = self.evaluate(item.context_expr)
         self.at(node)
         live = self.definition.liveness
-        outcome = self._in_mesh(mesh, body, live.leaving(node))
+        outcome = self._in_mesh(mesh, body, live.leaving(node), node.body)
         # What nothing reads has stayed inside, and a later `if` must not carry it.
         gone = Unbound(
             f"was made inside the mesh on line {node.lineno}, and has not left it",
@@ -239,7 +263,11 @@ class Statements(Evaluator):
         return outcome
 
     def _in_mesh(
-        self, mesh: Any, body: Callable[[OpenMesh], Returned | None], leaving: Sequence[str]
+        self,
+        mesh: Any,
+        body: Callable[[OpenMesh], Returned | None],
+        leaving: Sequence[str],
+        statements: Sequence[ast.stmt],
     ) -> Returned | None:
         if not isinstance(mesh, Mesh | OpenMesh):
             raise ProgramError(
@@ -247,8 +275,13 @@ class Statements(Evaluator):
                 help='write `with Mesh(("cta",), layout=(8,), names=("i",)) as m:`',
             )
         b, view = self.b, view_of(mesh)
+        outer, names = self.adders, accumulation.only_added_to(statements)
+        self.adders = {name: frozenset(view.axes).union(outer.get(name, ())) for name in names}
         with b.region(mesh=view) as scope:
-            outcome = body(OpenMesh(view))
+            try:
+                outcome = body(OpenMesh(view))
+            finally:
+                self.adders = outer
             tree = self._bound(leaving) if outcome is None else outcome.value
             made = dict.fromkeys(
                 leaf.value

@@ -16,7 +16,7 @@ from tilewright.frontend.context import current
 from tilewright.frontend.locate import MissingAttribute
 from tilewright.ir import DType, Value, trees
 from tilewright.layout import MeshAxis, Split
-from tilewright.ops import blocks, slicing, specs
+from tilewright.ops import assignment, blocks, slicing, specs
 from tilewright.ops.catalog import CATALOG
 from tilewright.ops.specs import Computed, Placed, Predicate, TensorSpec
 from tilewright.ops.subscripts import Bound, TileWindow
@@ -62,7 +62,7 @@ class Tracer(Operators):
     def assigned(self, index: Any, value: Any) -> Any:
         """The tensor after `self[index] = value`."""
         b = current().builder
-        return wrap(slicing.assign(b, unwrap(self), unwrap_index(index), unwrap(value)))
+        return wrap(assignment.write(b, unwrap(self), unwrap_index(index), unwrap(value)))
 
     def __setitem__(self, index: Any, value: Any) -> NoReturn:
         raise ProgramError(

@@ -28,9 +28,11 @@ from tilewright.ir.control import control_axes, failure
 from tilewright.layout import MeshAxis
 from tilewright.lazy import Array, np
 from tilewright.ops.blocks import ASSEMBLE
+from tilewright.ops.gather import check_index_array
+from tilewright.ops.scatter import places
 from tilewright.ops.slicing import INSERT
 from tilewright.ops.views import window_index
-from tilewright.ops.writes import OWN_WINDOWS, writes_to
+from tilewright.ops.writes import OWN_WINDOWS, accumulates, is_placed_by_data, writes_to
 from tilewright.sym import Int, Var
 
 
@@ -118,14 +120,18 @@ class Machine:
         operands = [self.here(operand) for operand in operands]
         axes = control_axes(node) if node.regions or node.op is CALL else node.axes
         free = [axis for axis in axes if axis not in self.indices]
+        before = len(self.races)
         if not free:
-            return self.node(node, operands)
+            self.races += self.races_through(node) if node.op is LOOP else ()
+            results = self.node(node, operands)
+            del self.races[before:]
+            return results
         merged = node.op.merges(node.attrs)
         axis = min(free, key=lambda axis: (axis in merged, axis.key))
-        carries = len(node.results) if node.op in (LOOP, BRANCH, INSERT) else 0
+        carries = len(node.results) if node.op in (LOOP, BRANCH) or node.op.is_update else 0
         shared = [at for at in range(carries) if axis not in node.results[at].type.varies]
         operands = [x if at in shared else _frozen(x) for at, x in enumerate(operands)]
-        outcomes, before = [], len(self.races)
+        outcomes = []
         self.races += [_Race(axis, writes_to(node, at) or (), {}) for at in shared]
         for coordinate in range(self.number(axis.size)):
             self.indices[axis] = coordinate
@@ -139,6 +145,16 @@ class Machine:
         return [
             operands[at] if at in shared else Spread(axis, [outcome[at] for outcome in outcomes])
             for at in range(1 if node.op is READ_INDEX else len(node.results))
+        ]
+
+    def races_through(self, loop: Node) -> list[_Race]:
+        """Those that last for all the trips of a loop which the units walk together."""
+        return [
+            _Race(axis, writes, {})
+            for at in range(len(loop.results))
+            if (writes := writes_to(loop, at))
+            for axis in writes[0].op.merges(writes[0].attrs)
+            if axis not in self.indices and is_placed_by_data(writes, axis)
         ]
 
     def node(self, node: Node, operands: list[Any]) -> list[Any]:
@@ -165,31 +181,37 @@ class Machine:
         if node.regions:
             return [*map(_frozen, self.region(node.regions[0], [*map(_frozen, operands)]))]
         for race in self.races:
-            if node in race.inserts:
+            if node in race.inserts and not accumulates(node):
                 self.claim(race, node, *operands)
         results = [np.asarray(array) for array in op.evaluate(node, operands, self.number)]
         for value, array in zip(node.results, results, strict=True):
             expected = (tuple(map(self.number, value.type.extents)), value.type.dtype.numpy)
             if (array.shape, array.dtype) != expected:
                 raise InternalError(f"{node!r} gave {array.dtype}{array.shape} for {value!r}")
-        return results if op is INSERT else [*map(_frozen, results)]
+        return results if op.is_update else [*map(_frozen, results)]
 
-    def claim(self, race: _Race, node: Node, target: Array, update: Array) -> None:
+    def claim(self, race: _Race, node: Node, target: Array, update: Array, *at: Array) -> None:
         """Units that write different values to one element would race in compiled code."""
         copy = tuple(self.indices.get(axis, 0) for axis in node.result.type.varies)
         if copy not in race.writers:
             units = self.number(race.axis.size)
             race.writers[copy] = np.zeros(target.shape, np.min_scalar_type(units))
         offsets, steps = node.attrs["offsets"], [1] * update.ndim
-        window = window_index(target, offsets, update.shape, steps, self.number)
+        if node.op is INSERT:
+            window = window_index(target, offsets, update.shape, steps, self.number)
+        else:
+            for index, dim in zip(at, node.attrs["dims"], strict=True):
+                check_index_array(index, target.shape[dim])
+            window = places(node.attrs, update.shape, at, self.number)
         writers, unit = race.writers[copy][window], self.indices[race.axis] + 1
         is_taken = (writers != 0) & (writers != unit)
         if is_taken.any():
             old, new = target[window][is_taken], update[is_taken]
-            if not np.array_equal(old, new, equal_nan=node.result.type.dtype.is_float):
+            agree = np.array_equal(old, new, equal_nan=node.result.type.dtype.is_float)
+            if node.attrs.get("combine") or not agree:
+                place = "an index" if at else f"the window at {tuple(map(self.number, offsets))}"
                 raise ExecutionError(
-                    f"the window at {tuple(map(self.number, offsets))} overlaps that of another "
-                    "unit, which writes other values there",
+                    f"{place} overlaps that of another unit, which writes other values there",
                     help=OWN_WINDOWS,
                 )
-        writers[~is_taken] = unit
+        race.writers[copy][window] = np.where(is_taken, writers, unit)

@@ -30,6 +30,8 @@ class Op:
 
     is_view = False
     """Its result names elements of its first operand, and takes no memory."""
+    is_update = False
+    """Its result is its first operand with some elements changed, and may take over its memory."""
     has_effect = False
     """It must run even if nothing uses its results."""
     along: AxisKind | None = None

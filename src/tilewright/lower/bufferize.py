@@ -28,12 +28,13 @@ from tilewright.ir import (
 )
 from tilewright.lower import host
 from tilewright.lower.buffers import Buffer, Frame, View, apply_view, invert_view
+from tilewright.lower.in_place import reads_own_windows
 from tilewright.lower.index import copy_nest, kernel_nest
 from tilewright.ops.collectives import START, WAIT
 from tilewright.ops.gather import GATHER
 from tilewright.ops.generate import EMPTY
-from tilewright.ops.slicing import INSERT
-from tilewright.schedule.kernel import KERNEL, final_insert
+from tilewright.ops.scatter import SCATTER
+from tilewright.schedule.kernel import KERNEL, final_update
 from tilewright.sym import Int
 
 _SMALL_BYTES = 1 << 20
@@ -90,7 +91,7 @@ def _is_worth_preparing(kernel: Node, inputs: Sequence[View]) -> bool:
     (body,) = kernel.regions
     if not inputs or not all(view.buffer.is_constant for view in inputs):
         return False
-    if any(node.op in (INSERT, GATHER) or node.variables for node in body.nodes):
+    if any(node.op.is_update or node.op is GATHER or node.variables for node in body.nodes):
         return False
     sizes = [_bytes(value.type) for value in (kernel.result, *kernel.operands)]
     if sym.free_vars([sizes, [(view.offset, view.strides) for view in inputs]]):
@@ -102,7 +103,7 @@ def _is_worth_preparing(kernel: Node, inputs: Sequence[View]) -> bool:
 def _carried_operand(value: Value) -> Value | None:
     """The operand whose memory a result takes over, where it can."""
     node = value.node
-    if node and (node.op in (LOOP, BRANCH, START, WAIT) or final_insert(node)):
+    if node and (node.op in (LOOP, BRANCH, START, WAIT) or final_update(node)):
         return node.operands[node.results.index(value)]
     return None
 
@@ -325,7 +326,15 @@ class _Block:
             self.preparation.append(
                 host.Compute(kernel_nest(node, inputs, place), self.span, summary)
             )
-        elif insert := final_insert(node):
+        elif (insert := final_update(node)) and insert.op is SCATTER:
+            place = self.take_over(node.operands[0], node.result, True)
+            (body,) = node.regions
+            for at, (value, param) in enumerate(zip(node.operands, body.params, strict=True)):
+                if inputs[at].buffer is place.buffer and body.use_counts[param] > (at == 0):
+                    self.copy(inputs[at], staged := self.allocate(value.type), value.type)
+                    inputs[at] = staged
+            launch(place.shifted(insert.attrs["offsets"]))
+        elif insert:
             update = insert.operands[1].type
             is_read = update.extents != node.result.type.extents
             place = self.take_over(node.operands[0], node.result, is_read)
@@ -346,12 +355,17 @@ class _Block:
         bounds = [attrs[key] for key in ("start", "stop", "step")] if node.op is LOOP else []
         may_skip = bool(bounds) and sym.lower_bound(trip_count(*bounds)) < 1
         carries: list[View] = []
+        unread: list[View] = []  # by a loop that is to stay parallel
         for at, (init, result) in enumerate(zip(node.operands, node.results, strict=True)):
             is_read = may_skip or any(r.params[at] in r.last_uses for r in node.regions)
-            buffer = self.views[init].buffer
-            is_shared = sum(self.views[value].buffer is buffer for value in node.inputs) > 1
+            view = self.views[init]
+            sharers = [value for value in node.inputs if self.views[value].buffer is view.buffer]
+            olds = {value for value in node.captures if self.views[value] == view}
+            is_own = 1 < len(sharers) == 1 + len(olds) and reads_own_windows(node, at, olds)
+            is_shared = len(sharers) > 1 and not is_own
             carries.append((self.duplicate if is_shared else self.take_over)(init, result, is_read))
             self.hold(result, carries[-1])
+            unread += [] if is_own else carries[-1:]
         if "tiles" in attrs:
             inputs = {value: self.views[value] for value in node.captures}
             self.statements.append(host.Grid(node, inputs, carries))
@@ -368,7 +382,7 @@ class _Block:
         if node.op is BRANCH:
             self.statements.append(host.If(attrs["condition"], *bodies))
         else:
-            is_parallel = is_parallel and not _reads_any(bodies[0], carries)
+            is_parallel = is_parallel and not _reads_any(bodies[0], unread)
             start, stop, step = bounds
             loop = host.For(attrs["var"], start, stop, step, bodies[0], is_parallel, frame)
             self.statements.append(loop._replace(until=attrs.get("until", 0)))

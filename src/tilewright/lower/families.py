@@ -87,7 +87,7 @@ def _split(nest: Nest, offsets: bool) -> tuple[Hashable, list[int]]:
     )
     limits = tuple(limit for a in blank.accesses for _, limit in a.guards)
     jumps = tuple(jump[1:] for a in blank.accesses for jump in a.jumps)
-    return (blank.extents, blank.reduced, terms, accesses, limits, jumps), numbers
+    return (blank.extents, blank.reduced, terms, accesses, limits, jumps, nest.scatter), numbers
 
 
 def _with_numbers(nest: Nest, offsets: bool, change: Callable[[int, int], Int]) -> Nest:

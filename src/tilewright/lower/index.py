@@ -8,13 +8,14 @@ from dataclasses import replace
 from tilewright import sym
 from tilewright.ir import DType, Node, TensorType, Value
 from tilewright.lower.buffers import View, walked
-from tilewright.lower.nest import CONSTANT, INDEX, LOAD, Access, Jump, Nest, Term
+from tilewright.lower.nest import CONSTANT, INDEX, LOAD, Access, Jump, Nest, Scattering, Term
 from tilewright.ops import elementwise as ew
 from tilewright.ops.bits import JOIN, SPREAD, unsigned
 from tilewright.ops.gather import GATHER
 from tilewright.ops.generate import FILL, IOTA
 from tilewright.ops.matmul import MATMUL
 from tilewright.ops.reduce import SUM
+from tilewright.ops.scatter import SCATTER, Scatter
 from tilewright.ops.slicing import INSERT
 from tilewright.ops.unfold import FOLD, UNFOLD
 from tilewright.ops.views import RESHAPE
@@ -75,6 +76,10 @@ def kernel_nest(kernel: Node, inputs: Sequence[View], out: View) -> Nest:
             made = _index(
                 node.attrs["start"], [step if a in own else None for a in range(loops)], dtype
             )
+        elif node.op is SCATTER:
+            view, how = scattering(Scatter.of(node), out)
+            access = _access(view, node.operands[1].type, own, loops)
+            return Nest(space.extents, (), Term(SCATTER, dtype, (*args[1:],)), access, scatter=how)
         elif node.op is MATMUL:
             made = _product(args, dtype)
         else:
@@ -88,6 +93,17 @@ def kernel_nest(kernel: Node, inputs: Sequence[View], out: View) -> Nest:
     )
     from_matrices = any(None not in axes for axes in sides)
     return Nest(space.extents, space.reduced, made, _access(out, stored, own, loops), from_matrices)
+
+
+def scattering(scatter: Scatter, target: View) -> tuple[View, Scattering]:
+    """Where the update goes if the indices are 0, and the rest. `target` starts at the offsets."""
+    pairs = enumerate(zip(target.strides, scatter.steps, strict=True))
+    strides = tuple(0 if dim in scatter.dims else stride * step for dim, (stride, step) in pairs)
+    order = "unique" if scatter.unique else "atomic" if scatter.atomic else "kept"
+    moves = tuple(target.strides[dim] for dim in scatter.dims)
+    return target._replace(strides=strides), Scattering(
+        moves, scatter.limits, scatter.combine, order
+    )
 
 
 def _access(view: View, type: TensorType, axes: AxisMap, loops: int) -> Access:

@@ -73,6 +73,8 @@ def _joined(writer: Nest, reader: Nest) -> Nest | None:
     out, reads = writer.out, reader.reads(writer.out.buffer)
     if len(reads) != 1 or writer.reduced or out.guards or len(writer.written) > 1:
         return None
+    if writer.scatter or reader.scatter:
+        return None
     (read,) = reads
     if read.op is not LOAD or read.args or any(read in term.args for term in _gathers(reader)):
         return None

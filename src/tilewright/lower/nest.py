@@ -10,7 +10,7 @@ from typing import NamedTuple, TypeAlias
 from tilewright import sym
 from tilewright.ir import DType, Op
 from tilewright.lower.buffers import Buffer
-from tilewright.ops.elementwise import CAST
+from tilewright.ops.elementwise import CAST, Elementwise
 from tilewright.ops.reduce import Reduction
 from tilewright.sym import Int
 
@@ -105,6 +105,18 @@ class Term:
         return list(seen)
 
 
+class Scattering(NamedTuple):
+    """How a nest stores a root that is a `SCATTER` of a value and some indices."""
+
+    strides: tuple[Int, ...]
+    """Each index moves the store by this many elements."""
+    limits: tuple[Int, ...]
+    """Nothing is stored unless each index is at least 0, and below its limit."""
+    combine: Elementwise | None
+    order: str
+    """`unique`, `atomic`, or `kept`: the loops along which `out` does not move run in order."""
+
+
 @dataclass(frozen=True, eq=False)
 class Nest:
     """Stores `root` to `out` at each point of the loops that `out` runs along."""
@@ -116,6 +128,7 @@ class Nest:
     from_matrices: bool = False
     """The program multiplies two matrices here. The loops cannot tell that from a batch of
     matrix-vector products, which the CPU splits and merges by other rules."""
+    scatter: Scattering | None = None
 
     @functools.cached_property
     def terms(self) -> list[Term]:

@@ -120,7 +120,8 @@ class _Printer:
             self.out.add(
                 depth + 1, f"{number}: {term.dtype} = {term.op.name}({', '.join(operands)})"
             )
-        self.out.add(depth + 1, f"{self.access(nest.out)} = {numbers[nest.root]}")
+        how = f"  # {nest.scatter}" if nest.scatter else ""
+        self.out.add(depth + 1, f"{self.access(nest.out)} = {numbers[nest.root]}{how}")
 
     def access(self, access: Access) -> str:
         terms = [str(access.offset)] * (access.offset != 0)

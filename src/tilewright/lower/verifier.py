@@ -89,7 +89,7 @@ def _written(statement: host.Statement) -> set[Buffer]:
 def _expressions(statement: host.Statement) -> Sequence[object]:
     if isinstance(statement, host.Compute):
         nest = statement.nest
-        return [nest.extents, nest.accesses, [term.value for term in nest.terms]]
+        return [nest.extents, nest.accesses, nest.scatter, [term.value for term in nest.terms]]
     if isinstance(statement, host.Grid):
         return [*statement.inputs.values(), *statement.outputs, statement.loop.attrs["stop"]]
     if isinstance(statement, host.Launch):

@@ -12,6 +12,7 @@ from tilewright import sym
 from tilewright.errors import ProgramError, one_of
 from tilewright.ir import Builder, DType, Value
 from tilewright.ops import (
+    assignment,
     blocks,
     conv,
     einsum,
@@ -160,6 +161,7 @@ CATALOG: dict[str, Callable[..., Any]] = {
             *(generate.arange, generate.empty, shape_of, tuple_get_item),
             *(rope.rope, quant.quant, quant.dequant, conv.conv2d, scan.cumsum),
             *(ranking.topk, gather.take_along_axis, slicing.flip),
+            *(assignment.set_at, assignment.add_at),
             *(scatter.index_add, scatter.index_copy, scatter.cache_update),
             *(packing.pad, packing.pack, packing.unpack),
             *(blocks.local, instructions.bitcast),

@@ -40,6 +40,7 @@ def repeat(
     carries: Sequence[Value],
     body: Callable[..., Sequence[Value]],
     name: str = "trip",
+    **more: object,
 ) -> Sequence[Value]:
     """A loop. `body` maps the trip's number and the carries to their next values."""
     var = Var(name, 0, sym.maximum(0, trips - 1), VarKind.LOOP)
@@ -47,5 +48,5 @@ def repeat(
     with b.region(params) as scope:
         scope.bound.add(var)
         region = scope.close(body(var, *params))
-    attrs = {"var": var, "start": 0, "stop": trips, "step": 1}
+    attrs = {"var": var, "start": 0, "stop": trips, "step": 1, **more}
     return b.append(LOOP, carries, attrs, [carry.type for carry in carries], [region]).results

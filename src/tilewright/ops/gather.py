@@ -27,9 +27,9 @@ _REMEDY = "keep each index from 0 to the size less one; `index_select` also take
 class Indexed(Op):
     """An op with an operand of indices, each of which must be in range."""
 
-    def index_bound(self, types: Sequence[TensorType], attrs: Attrs) -> tuple[int, Int]:
-        """Which operand that is, and the size that its elements stay below."""
-        return 1, types[0].extents[attrs["dim"]]
+    def index_bounds(self, types: Sequence[TensorType], attrs: Attrs) -> dict[int, Int]:
+        """By the position of each such operand, the size that its elements stay below."""
+        return {1: types[0].extents[attrs["dim"]]}
 
     def work(self, node: Node) -> Work:
         result = node.result.type

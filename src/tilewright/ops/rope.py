@@ -30,8 +30,8 @@ class _Rope(Composite, gather.Indexed):
     def infer(self, operands: Sequence[TensorType], attrs: Attrs) -> tuple[TensorType, ...]:
         return tuple(operands[:2])
 
-    def index_bound(self, types: Sequence[TensorType], attrs: Attrs) -> tuple[int, Int]:
-        return 4, sym.minimum(types[2].extents[0], types[3].extents[0])
+    def index_bounds(self, types: Sequence[TensorType], attrs: Attrs) -> dict[int, Int]:
+        return {4: sym.minimum(types[2].extents[0], types[3].extents[0])}
 
     def evaluate(
         self, node: Node, operands: Sequence[Array], number: Evaluate
@@ -53,7 +53,7 @@ class _Rope(Composite, gather.Indexed):
 
     def expand(self, b: Builder, operands: Sequence[Value], attrs: Attrs) -> Sequence[Value]:
         *turned, cos, sin, ids = operands
-        gather.require_in_range(b, ids, self.index_bound([x.type for x in operands], attrs)[1])
+        gather.require_in_range(b, ids, self.index_bounds([x.type for x in operands], attrs)[4])
         halves = [2, sym.floordiv(cos.type.extents[1], 2)]
         flat = views.regroup(b, ids, 0, ids.type.rank, [ids.type.elements])
 

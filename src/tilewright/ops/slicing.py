@@ -5,7 +5,7 @@ from __future__ import annotations
 import builtins
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from tilewright import sym
 from tilewright.errors import ProgramError
@@ -15,11 +15,11 @@ from tilewright.ir.types import show_shape
 from tilewright.layout import MeshAxis, varying_axes
 from tilewright.lazy import Array
 from tilewright.ops import blocks, shapes, specs, views
+from tilewright.ops.advanced_indexing import spread_of, take
 from tilewright.ops.elementwise import unify
-from tilewright.ops.gather import gather_axis
+from tilewright.ops.gather import gather_axis, require_in_range
 from tilewright.ops.offsets import Side, require_inside
-from tilewright.ops.reshape import stretch
-from tilewright.ops.subscripts import AxisSlice, TileWindow, as_index, cut, unclipped
+from tilewright.ops.subscripts import AxisSlice, TileWindow, as_index, cut, cut_type
 from tilewright.sym import Int
 
 
@@ -28,6 +28,7 @@ class Insert(Op):
     `shared` all write into one tensor. With `masks`, it is no op of the user's: it only keeps the
     rest of a carried value."""
 
+    is_update = True
     linear = ((0, 1),)
 
     def infer(self, operands: Sequence[TensorType], attrs: Attrs) -> tuple[TensorType, ...]:
@@ -82,8 +83,38 @@ def _spell_out(index: Any, rank: int) -> list[Any]:
     return [*items[:at], *[builtins.slice(None)] * (rank - given), *items[at + 1 :]]
 
 
-def _select(b: Builder, x: Value, index: Any) -> tuple[Value, list[AxisSlice], list[int | None]]:
-    """The tensor, its cut along each axis, and the axes of the result."""
+class Selection(NamedTuple):
+    """What a subscript names."""
+
+    x: Value
+    items: list[Any]
+    """One for each axis, as are the `cuts`. That of an index tensor is the whole axis."""
+    cuts: list[AxisSlice]
+    dims: list[int | None]
+    """The axes that are kept or indexed by a tensor, with None for each new one."""
+    indices: dict[int, Value]
+    place: int
+    """How many of the result's other axes come before those of the indices."""
+
+    @property
+    def skipped(self) -> dict[str, Any]:
+        """The attribute of a window that may start outside its tensor, for `frontend.alignment`."""
+        skipped = tuple(c.skipped for c in self.cuts)
+        return {"skipped": skipped} if any(count != 0 for count in skipped) else {}
+
+    def order(self, lead: int) -> list[int | None]:
+        """The result's axes, among `lead` of the indices and then the axes without an index."""
+        rest = [dim for dim in range(len(self.cuts)) if dim not in self.indices]
+        kept = [dim for dim in self.dims if dim not in self.indices]
+        others = [None if dim is None else lead + rest.index(dim) for dim in kept]
+        return [*others[: self.place], *range(lead), *others[self.place :]]
+
+
+def has_tensors(index: Any) -> bool:
+    return any(map(_is_gather, index if isinstance(index, tuple) else [index]))
+
+
+def select(b: Builder, x: Value, index: Any) -> Selection:
     items = _spell_out(index, x.type.rank)
     per_axis = [item for item in items if item is not None]
     x = blocks.settle(b, x, [dim for dim, item in enumerate(per_axis) if not _is_whole(item)])
@@ -97,83 +128,37 @@ def _select(b: Builder, x: Value, index: Any) -> tuple[Value, list[AxisSlice], l
             cuts.append(AxisSlice(0, *shapes.axis_of(x.type, dim)))
         elif item is not None:
             cuts.append(cut(b, item, *shapes.axis_of(x.type, dim)))
-    return x, cuts, dims
-
-
-def _cut_type(type: TensorType, cuts: Sequence[AxisSlice]) -> TensorType:
-    return replace(
-        type, shape=tuple(c.capacity for c in cuts), extents=tuple(c.extent for c in cuts)
+    indices = {dim: item for dim, item in enumerate(per_axis) if _is_gather(item)}
+    is_in_place = len(indices) == 1 or (indices and _are_adjacent(index))
+    return Selection(
+        x, per_axis, cuts, dims, indices, dims.index(min(indices)) if is_in_place else 0
     )
 
 
-def _skipped(cuts: Sequence[AxisSlice]) -> dict[str, Any]:
-    """The attribute of a window that may start outside its tensor, for `frontend.alignment`."""
-    skipped = tuple(c.skipped for c in cuts)
-    return {"skipped": skipped} if any(count != 0 for count in skipped) else {}
+def _are_adjacent(items: Sequence[Any]) -> bool:
+    """Whether nothing stands between the tensors and the integers of a subscript."""
+    basic = builtins.slice | TileWindow | type(...) | None
+    found = [at for at, item in enumerate(items) if not isinstance(item, basic)]
+    return found[-1] - found[0] < len(found)
 
 
 def subscript(b: Builder, x: Value, index: Any) -> Value:
     """`x[index]`."""
-    x, cuts, dims = _select(b, x, index)
+    x, _, cuts, dims, indices, place = selection = select(b, x, index)
+    if len(indices) > 1:
+        indices = {dim: blocks.settle(b, index) for dim, index in indices.items()}
+        spread = spread_of(indices)
+        for dim, index in indices.items():
+            require_in_range(b, index, x.type.extents[dim])
+        found = take(b, blocks.settle(b, x), cuts, indices)
+        if skipped := selection.skipped.get("skipped"):
+            own = (count for dim, count in enumerate(skipped) if dim not in indices)
+            found = views.window(b, found, found.type, skipped=(*[0] * spread.rank, *own))
+        return views.permute(b, found, selection.order(spread.rank))
     starts, steps = [c.start for c in cuts], [c.step for c in cuts]
-    part = views.window(b, x, _cut_type(x.type, cuts), starts, steps, **_skipped(cuts))
+    part = views.window(b, x, cut_type(x.type, cuts), starts, steps, **selection.skipped)
     result = views.permute(b, part, dims)
-    per_axis = [item for item in _spell_out(index, x.type.rank) if item is not None]
-    gathers = [(dims.index(dim), item) for dim, item in enumerate(per_axis) if _is_gather(item)]
-    if len(gathers) > 1:
-        raise ProgramError("only one index may be a tensor", help="gather along one axis at a time")
-    return gather_axis(b, result, gathers[0][1], gathers[0][0]) if gathers else result
-
-
-def assign(b: Builder, x: Value, index: Any, value: Any) -> Value:
-    """`x` after `x[index] = value`. The value broadcasts to the window."""
-    x, cuts, dims = _select(b, blocks.settle(b, x), index)
-    if any(map(_is_gather, _spell_out(index, x.type.rank))) or any(c.step != 1 for c in cuts):
-        raise ProgramError(
-            "only a contiguous window can be assigned",
-            help="loop over the positions, or select with `tf.where`",
-        )
-    update = blocks.settle(b, unify(b, [x, value])[1])
-    shapes.same_dtype("slice assignment", [x.type.dtype, update.type.dtype])
-    target = _cut_type(x.type, cuts).taking(dims)
-    while update.type.rank > target.rank and update.type.is_unit(0):
-        update = views.permute(b, update, range(1, update.type.rank))
-    written = shapes.broadcast("slice assignment", [target, update.type])
-    if written.rank > target.rank or any(
-        old == 1 and new != 1 and (valid, new) != (0, 0)
-        for old, valid, new in zip(target.shape, target.extents, written.shape, strict=True)
-    ):
-        raise ProgramError(
-            f"cannot assign shape {show_shape(update.type.shape)} to a window of shape "
-            f"{show_shape(target.shape)}",
-            help="make the window and the value equally large",
-        )
-    back = [dims.index(dim) if dim in dims else None for dim in range(x.type.rank)]
-    given = update.type.padded(target.rank).taking(back)
-    items = [item for item in _spell_out(index, x.type.rank) if item is not None]
-    require_inside(
-        b,
-        [
-            _side(b, item, own, shapes.axis_of(given, dim), x.type.extents[dim])
-            for dim, (item, own) in enumerate(zip(items, cuts, strict=True))
-        ],
-    )
-    update = views.permute(b, stretch(b, update, written), back)
-    return _insert(b, x, update, [c.start for c in cuts], **_skipped(cuts))
-
-
-def _side(b: Builder, item: Any, window: AxisSlice, value: shapes.Axis, whole: Int) -> Side:
-    """What an item assignment is to write along one axis, before the tensor clips it."""
-    if not isinstance(item, builtins.slice | TileWindow):
-        return Side(0, 1, 1, whole)  # an index has its own check
-    start, stop = unclipped(b, item, whole)
-    length, repeats = (whole if stop is None else stop) - start, value[0] == 1
-    if repeats:
-        given = length * value[1]
-    else:
-        given = value[1] if stop is None else sym.minimum(length, value[1])
-    limit = item.limit if isinstance(item, TileWindow) else 0
-    return Side(start, given, sym.minimum(given, window.extent), whole, limit)
+    return gather_axis(b, result, indices[min(indices)], place) if indices else result
 
 
 def slice(
@@ -239,13 +224,17 @@ def insert_clipped(
         sides.append(Side(at, given, extents[-1], stops[1], 0 if limit is None else limit))
     require_inside(b, () if is_checked else sides)
     update = views.window(b, update, replace(update.type, extents=tuple(extents)), skips)
-    return _insert(b, dst, update, starts)
+    return insert(b, dst, update, starts)
 
 
-def _insert(b: Builder, dst: Value, update: Value, offsets: Sequence[Int], **attrs: Any) -> Value:
-    shared: frozenset[MeshAxis] = frozenset()
-    if dst.type.storage is Storage.gmem:
-        shared = (varying_axes(offsets) | b.scope.control) - dst.type.varies
+def shared_axes(b: Builder, target: Value, varying: frozenset[MeshAxis]) -> frozenset[MeshAxis]:
+    """Those whose units write one tensor together, if their writes differ along `varying`."""
+    is_global = target.type.storage is Storage.gmem
+    return (varying | b.scope.control) - target.type.varies if is_global else frozenset()
+
+
+def insert(b: Builder, dst: Value, update: Value, offsets: Sequence[Int], **attrs: Any) -> Value:
+    shared = shared_axes(b, dst, varying_axes(offsets))
     result = b.emit(INSERT, dst, update, offsets=tuple(offsets), shared=shared, **attrs)
     if any(split.axis in result.type.varies for split in result.type.layout.splits):
         (result,) = blocks.meet(b, [result])

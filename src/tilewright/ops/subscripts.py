@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from tilewright import sym
 from tilewright.errors import ProgramError
-from tilewright.ir import Builder, Value
+from tilewright.ir import Builder, TensorType, Value
 from tilewright.ops import blocks, specs
 from tilewright.ops.indices import index_of
 from tilewright.sym import Int
@@ -44,6 +44,12 @@ class AxisSlice(NamedTuple):
     step: int = 1
     skipped: Int = 0
     """The leading elements of the window that lie outside the axis, and so are left out."""
+
+
+def cut_type(type: TensorType, cuts: Sequence[AxisSlice]) -> TensorType:
+    return replace(
+        type, shape=tuple(c.capacity for c in cuts), extents=tuple(c.extent for c in cuts)
+    )
 
 
 def as_index(b: Builder, value: Any, what: str = "an index") -> Int:

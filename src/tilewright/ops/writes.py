@@ -1,14 +1,20 @@
-"""The inserts by which a loop or a branch updates a tensor that it does not read."""
+"""The inserts and scatters by which a loop or a branch updates a tensor that it does not read."""
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
+from tilewright import sym
 from tilewright.ir import BRANCH, LOOP, Node, Region, Value
+from tilewright.layout import MeshAxis, varying_axes
 from tilewright.ops.generate import FILL
+from tilewright.ops.scatter import SCATTER
 from tilewright.ops.slicing import INSERT
+from tilewright.sym import VarKind
 
 OWN_WINDOWS = (
     "give each unit a window of its own, or `reshard` the tensor to `rmem` or `smem` so that each "
-    "has a copy"
+    "has a copy; to sum them, use `tf.add_at`"
 )
 """The remedy for units whose windows overlap."""
 
@@ -22,8 +28,8 @@ def is_uniform(value: Value) -> bool:
 
 
 def writes_to(node: Node, at: int) -> list[Node] | None:
-    """The inserts that turn an operand into result `at`, if nothing else touches it on the way."""
-    if node.op is INSERT:
+    """The updates that turn an operand into result `at`, if nothing else touches it on the way."""
+    if node.op.is_update:
         return [node]
     if node.op not in (LOOP, BRANCH):
         return None
@@ -34,6 +40,25 @@ def writes_to(node: Node, at: int) -> list[Node] | None:
             return None
         writes += chain
     return writes
+
+
+def inserts_to(node: Node, at: int) -> list[Node]:
+    """Those of `writes_to` that fill whole windows."""
+    return [write for write in writes_to(node, at) or () if write.op is INSERT]
+
+
+def is_placed_by_data(writes: Sequence[Node], axis: MeshAxis) -> bool:
+    """Whether it is one write, for which each unit reads its own positions. The language then
+    promises that the units keep apart through all the trips of a loop."""
+    if len(writes) != 1 or accumulates(write := writes[0]):
+        return False
+    data = (var for var in sym.free_vars(write.attrs["offsets"]) if var.kind is VarKind.DATA)
+    return axis in varying_axes(data).union(*(index.type.varies for index in write.operands[2:]))
+
+
+def accumulates(write: Node) -> bool:
+    """Whether it adds, at positions where other units may add too."""
+    return write.op is SCATTER and bool(write.attrs["combine"]) and not write.attrs["unique"]
 
 
 def _chain(region: Region, at: int) -> list[Node] | None:

@@ -8,7 +8,6 @@ from tilewright.ir import Function, Region, Storage, Value
 from tilewright.ir.types import show_shape
 from tilewright.ops.generate import Generator
 from tilewright.ops.reshard import RESHARD
-from tilewright.ops.slicing import INSERT
 
 
 def check_shared_memory(function: Function, limit: int, target: str) -> None:
@@ -17,7 +16,7 @@ def check_shared_memory(function: Function, limit: int, target: str) -> None:
     def walk(region: Region, outer: list[Value], named: dict[Value, Value]) -> None:
         live: list[Value] = []
         for at, node in enumerate(region.nodes):
-            passes_on = node.op.is_view or node.op is INSERT or node.regions
+            passes_on = node.op.is_view or node.op.is_update or node.regions
             for operand, result in zip(node.operands, node.results, strict=False):
                 if passes_on and operand in named:
                     named[result] = named[operand]

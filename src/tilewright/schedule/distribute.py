@@ -7,6 +7,7 @@ group waits in a *stack*: a tensor with one more leading axis, of one entry per 
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import NamedTuple
@@ -20,23 +21,31 @@ from tilewright.ops.blocks import ASSEMBLE
 from tilewright.ops.collectives import COMMUNICATING
 from tilewright.ops.generate import EMPTY, FILL, Generator
 from tilewright.ops.slicing import INSERT
-from tilewright.ops.writes import writes_to
+from tilewright.ops.writes import accumulates, writes_to
+from tilewright.schedule.accumulation import IN_ORDER, Accumulation, separate_sums
 from tilewright.schedule.cuts import Cut, part_starts
 from tilewright.schedule.inline import open_meshes
 from tilewright.schedule.overlaps import check_overlaps
 from tilewright.schedule.prune import prune
-from tilewright.schedule.sharing import are_disjoint, runs_alone, shared_results
+from tilewright.schedule.sharing import commute, lanes, runs_alone, shared_results
+from tilewright.sym import Var, VarKind
 
 _LONGEST_REPEATED_VIEW = 16
 
 
-def distribute(function: Function) -> Function:
-    function = open_meshes(function)
+def distribute(function: Function, accumulation: Accumulation = IN_ORDER) -> Function:
+    function = separate_sums(open_meshes(function), accumulation)
     axes = {axis for node in function.body.walk() for axis in _axes(node)}
-    # Each axis wraps the loops made before it, so the finest goes first.
-    for axis in sorted(
-        axes, key=lambda a: (-LEVELS.index(a.level), sym.upper_bound(a.stride), a.name)
-    ):
+    sums = [node for node in function.body.walk() if accumulates(node)]
+
+    def depth(axis: MeshAxis) -> tuple[object, ...]:
+        """Each axis wraps the loops made before it. So one whose units take turns goes first, and
+        then the finest."""
+        turns = (lanes([node], axis) for node in sums if axis in node.attrs["shared"])
+        apart = min(filter(None, turns), default=math.inf)
+        return apart, -LEVELS.index(axis.level), sym.upper_bound(axis.stride), axis.name
+
+    for axis in sorted(axes, key=depth):
         function = prune(_Distributor(axis).run(function))
     return check_overlaps(function)
 
@@ -118,7 +127,7 @@ class _Distributor(Rewriter):
             before, writes = group.shared.get(target), writes_to(node, at)
             if before and before.writes and writes and region.use_counts[target] == 1:
                 writes = before.writes + writes
-                if are_disjoint(writes, self.axis):
+                if commute(writes, self.axis):
                     found[target] = before._replace(writes=writes)
         return found
 
@@ -173,8 +182,17 @@ class _Distributor(Rewriter):
                 results.append(b.emit(INSERT, stack, entry, offsets=offsets))
             body = scope.close(results)
         self.reads += [node for node in group.nodes if node.op is READ_INDEX]
-        parallel = all(tensor.writes is not None for tensor in shared.values())
-        attrs = {"var": axis, "start": 0, "stop": axis.size, "step": 1, "parallel": parallel}
+        apart = math.gcd(
+            *(1 if x.writes is None else lanes(x.writes, axis) for x in shared.values())
+        )
+        attrs = {"var": axis, "start": 0, "stop": axis.size, "step": 1, "parallel": apart == 0}
+        if apart > 1:
+            lane, params = Var("lane", 0, apart - 1, VarKind.LOOP), [*map(Value, types)]
+            turns = Node(
+                LOOP, params, attrs | {"start": lane, "step": apart}, types, [body], b.span
+            )
+            body = Region(tuple(params), (turns,), turns.results)
+            attrs |= {"var": lane, "stop": sym.minimum(apart, axis.size), "parallel": True}
         loop = b.append(LOOP, inits, attrs, types, [body])
         for old, new in zip([*shared, *spills], loop.results, strict=True):
             new.name = old.name

@@ -14,6 +14,7 @@ from tilewright.ops.gather import GATHER, require_in_range
 from tilewright.ops.generate import Generator
 from tilewright.ops.reduce import Reduction
 from tilewright.ops.reshard import RESHARD
+from tilewright.ops.scatter import SCATTER, Scatter
 
 _PLACEMENT_ATTRS = ("block", "copies", "shared", "masks", "local")
 
@@ -49,6 +50,14 @@ class _Expander(Rewriter):
             with b.region() as scope:
                 require_in_range(b, operands[1], operands[0].type.extents[node.attrs["dim"]])
             self.splice(scope.close(()), ())
+        if op is SCATTER:
+            scatter = Scatter.of(node, operands)
+            with b.region() as scope:
+                for index, limit in zip(scatter.indices, scatter.limits, strict=True):
+                    if scatter.checked:
+                        require_in_range(b, index, limit)
+            self.splice(scope.close(()), ())
+            return [scatter._replace(checked=False, shared=frozenset(), copies=()).emit(b)]
         attrs = {key: value for key, value in node.attrs.items() if key not in _PLACEMENT_ATTRS}
         types = [self.retype(result.type) for result in node.results]
         if isinstance(op, Generator):

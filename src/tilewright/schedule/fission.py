@@ -24,14 +24,19 @@ def split_grids(function: Function) -> Function:
     return prune(result) if splitter.has_split else function
 
 
+def _level(loop: Node) -> str:
+    """A loop that is not over a mesh's axis is over blocks."""
+    return getattr(loop.attrs["var"], "level", "cta")
+
+
 def _shape(node: Node) -> list[object]:
     loops = (node, *node.regions[0].walk()) if is_parallel(node) else ()
-    return [(x.attrs["var"].level, x.attrs["stop"]) for x in loops if is_parallel(x)]
+    return [(_level(x), x.attrs["stop"]) for x in loops if is_parallel(x)]
 
 
 def _runs(loop: Node, body: Region) -> list[_Writers]:
     """The writers that can share a grid, in order. Empty if the loop is to stay as it is."""
-    outputs, level = {param: at for at, param in enumerate(body.params)}, loop.attrs["var"].level
+    outputs, level = {param: at for at, param in enumerate(body.params)}, _level(loop)
     runs: list[_Writers] = []
     for node in body.nodes:
         places = [outputs[x] for x in node.operands if x in outputs]
@@ -46,7 +51,7 @@ def _runs(loop: Node, body: Region) -> list[_Writers]:
             runs.append({})
         runs[-1][node] = places
     writers = [node for run in runs for node in run]
-    has_units = any(is_parallel(x) and x.attrs["var"].level == level for x in writers)
+    has_units = any(is_parallel(x) and _level(x) == level for x in writers)
     return runs if has_units and len(writers) > 1 else []
 
 

@@ -22,7 +22,7 @@ from tilewright.ops.gather import GATHER
 from tilewright.ops.generate import FILL, IOTA
 from tilewright.ops.matmul import MATMUL
 from tilewright.ops.reduce import Reduction, reduced_dims
-from tilewright.ops.slicing import INSERT
+from tilewright.ops.scatter import SCATTER
 from tilewright.ops.unfold import FOLD, UNFOLD
 from tilewright.ops.views import EXPAND, RESHAPE
 from tilewright.schedule.kernel import KERNEL, AxisMap, Domain, operand_maps
@@ -143,7 +143,8 @@ class _Use(NamedTuple):
 
 def _computes(node: Node) -> bool:
     families = isinstance(node.op, Elementwise | Reduction)
-    return families or node.op in (MATMUL, GATHER, FILL, IOTA, INSERT, UNFOLD, FOLD, SPREAD, JOIN)
+    others = (MATMUL, GATHER, FILL, IOTA, UNFOLD, FOLD, SPREAD, JOIN)
+    return families or node.op.is_update or node.op in others
 
 
 def _only_renames(node: Node) -> bool:
@@ -187,7 +188,7 @@ class _Planner:
         for at, node in enumerate(region.nodes):
             if node.op.is_view:
                 self.bases[node.result] = self.base(node.operands[0])
-            elif node.op in (INSERT, LOOP, BRANCH):
+            elif node.op.is_update or node.op in (LOOP, BRANCH):
                 for target in node.operands[: len(node.results)]:
                     self.overwrites[self.base(target)].append(at)
         for value in region.results:
@@ -201,7 +202,8 @@ class _Planner:
     def place(self, node: Node, at: int) -> None:
         use = self.host(node, at)
         if isinstance(use, str) and _computes(node):
-            type = (node.operands[-1] if node.op in (INSERT, FOLD) else node.result).type
+            stored = node.operands[0] if node.op is FOLD else node.result
+            type = (node.operands[1] if node.op.is_update else stored).type
             dims = [dim for dim in range(type.rank) if not type.is_unit(dim)]
             own = tuple(dims.index(dim) if dim in dims else None for dim in range(type.rank))
             use = _Use(_Group(at, [type.extents[dim] for dim in dims], use), own, False)
@@ -214,7 +216,7 @@ class _Planner:
         use.group.maps[node] = use.map
         maps = operand_maps(node, use.map, use.group.reduced)
         for position, (operand, axes) in enumerate(zip(node.operands, maps, strict=True)):
-            is_target = node.op is INSERT and position == 0
+            is_target = node.op.is_update and position == 0
             if is_target or node.op in (GATHER, UNFOLD, RESHAPE, SPREAD, JOIN):
                 self.uses[operand].add(f"`{node.op.name}` needs it in memory")
             else:
@@ -222,7 +224,7 @@ class _Planner:
 
     def host(self, node: Node, at: int) -> _Use | str:
         """The use whose kernel takes this node in, or why none does."""
-        if node.op in (INSERT, FOLD):
+        if node.op.is_update or node.op is FOLD:
             return f"`{node.op.name}` writes to memory"
         if not (_computes(node) or _only_renames(node) or _repeats_elements(node)):
             return f"`{node.op.name}` needs it in memory"
@@ -238,6 +240,11 @@ class _Planner:
             return "`reshape` needs it in memory"
         if node.operands and len(use.group.maps) >= _MOST_NODES:
             return f"its reader's kernel is full, with {_MOST_NODES} ops"
+        if (root := next(iter(use.group.maps))).op is SCATTER:
+            if node.op is MATMUL or isinstance(node.op, Reduction):
+                return "its reader scatters it"
+            if self.base(root.operands[0]) in map(self.base, node.operands):
+                return "its reader scatters into its operand"
         passed = bisect.bisect(self.waits, use.group.at) - bisect.bisect(self.waits, at)
         if passed and node.operands and not node.op.is_view:
             return "its reader waits for a collective"
@@ -270,7 +277,7 @@ class _Fuser(Rewriter):
     def kernel(self, group: _Group) -> None:
         nodes = [*reversed(group.maps)]
         root = nodes[-1]
-        written = root.operands[:1] if root.op is INSERT else ()
+        written = root.operands[:1] if root.op.is_update else ()
         reads = (operand for node in nodes for operand in node.operands)
         inputs = tuple(dict.fromkeys([*written, *(v for v in reads if v.node not in group.maps)]))
         body = Rewriter().region(Region(inputs, tuple(nodes), root.results))

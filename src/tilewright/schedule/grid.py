@@ -15,7 +15,7 @@ from tilewright.ir.rewrite import Rewriter
 from tilewright.ops.generate import EMPTY, FILL
 from tilewright.ops.slicing import INSERT
 from tilewright.ops.views import PERMUTE, pad_rank
-from tilewright.ops.writes import writes_to
+from tilewright.ops.writes import inserts_to, writes_to
 from tilewright.schedule.fission import split_grids
 
 
@@ -115,7 +115,7 @@ def _is_stack(loop: Node, position: int, entry: Node) -> bool:
         init.node is not None
         and init.node.op in (EMPTY, FILL)
         and entry.attrs["dims"] == (None, *range(init.type.rank))
-        and writes_to(loop, position) == [body.results[position].node]
+        and writes_to(loop, position) == inserts_to(loop, position) == [body.results[position].node]
     )
 
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 from tilewright.ir import Attrs, Node, Op, TensorType
-from tilewright.ops.slicing import INSERT
+from tilewright.ops.scatter import SCATTER
 from tilewright.ops.unfold import FOLD
 from tilewright.sym import Int
 
@@ -22,7 +22,7 @@ class Domain:
     reduced: tuple[int, ...]
     """The loops that every reduction, or every matmul, sums over."""
     maps: tuple[AxisMap, ...]
-    """For each node of the kernel, its result; for an insert or a fold, what it writes."""
+    """For each node of the kernel, its result; for an update or a fold, what it writes."""
     boundary: str = ""
     """Why its result is stored, and not fused into what reads it."""
 
@@ -33,7 +33,7 @@ class Domain:
 
 class _Kernel(Op):
     """Runs its region, which captures nothing, as one loop nest over `space`. If the region ends
-    in an insert, operand 0 is the tensor written into."""
+    in an insert or a scatter, operand 0 is the tensor written into."""
 
     def infer(self, operands: Sequence[TensorType], attrs: Attrs) -> tuple[TensorType, ...]:
         return (attrs["type"],)
@@ -42,16 +42,18 @@ class _Kernel(Op):
 KERNEL = _Kernel("kernel")
 
 
-def final_insert(node: Node) -> Node | None:
+def final_update(node: Node) -> Node | None:
     last = node.regions[0].nodes[-1] if node.op is KERNEL else None
-    return last if last and last.op is INSERT else None
+    return last if last and last.op.is_update else None
 
 
 def operand_maps(node: Node, own: AxisMap, reduced: Sequence[int]) -> list[AxisMap]:
     """How a node that is indexed by `own` indexes each of its operands."""
-    writes = node.op in (INSERT, FOLD)  # the loops then run over what it writes
+    writes = node.op.is_update or node.op is FOLD  # the loops then run over what it writes
     maps = None if writes else node.op.indexing(node)
     loops = maps.pull((*own, *reduced), None) if maps else [own] * len(node.operands)
+    if node.op is SCATTER:
+        loops[2:] = [(own[node.attrs["dims"][0]],) for _ in loops[2:]]
     return [
         tuple(None if x.type.is_unit(dim) else loop for dim, loop in enumerate(axes))
         for x, axes in zip(node.operands, loops, strict=True)

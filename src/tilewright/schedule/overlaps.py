@@ -16,7 +16,7 @@ from tilewright.errors import ProgramError, Span
 from tilewright.ir import LOOP, REQUIRE, Function, Node, Value, trip_count
 from tilewright.ir.rewrite import Rewriter
 from tilewright.lazy import np
-from tilewright.ops.writes import OWN_WINDOWS, is_uniform, writes_to
+from tilewright.ops.writes import OWN_WINDOWS, inserts_to, is_uniform
 from tilewright.schedule.sharing import are_disjoint
 from tilewright.schedule.windows import Write, listed, located
 from tilewright.sym import Int, Var, VarKind
@@ -68,7 +68,7 @@ def unproved_grids(function: Function) -> dict[Span | None, Span | None]:
 
 def _unproved(node: Node) -> Iterator[list[Node]]:
     for at in range(len(node.results) if node.attrs.get("parallel") else 0):
-        inserts = writes_to(node, at) or []
+        inserts = inserts_to(node, at)
         if node.attrs["stop"] != 1 and not are_disjoint(inserts, node.attrs["var"]):
             yield inserts
 

@@ -11,7 +11,8 @@ from tilewright.ir import BRANCH, LOOP, Function, Node, Region, Value
 from tilewright.ir.rewrite import Rewriter
 from tilewright.lazy import np
 from tilewright.ops.generate import EMPTY
-from tilewright.ops.writes import writes_to
+from tilewright.ops.slicing import INSERT
+from tilewright.ops.writes import inserts_to, writes_to
 from tilewright.schedule.prune import prune
 from tilewright.schedule.windows import Write, listed, located
 from tilewright.sym import Int
@@ -30,7 +31,7 @@ def zeroed_for_grids(function: Function) -> dict[Span | None, Span | None]:
         for node in function.body.nodes
         if any(n.attrs.get("parallel") for r in node.regions for n in (node, *r.walk()))
         for at, operand in enumerate(node.operands)
-        if operand.node and _stands_for_empty(operand) and (inserts := writes_to(node, at))
+        if operand.node and _stands_for_empty(operand) and (inserts := inserts_to(node, at))
     }
 
 
@@ -56,7 +57,8 @@ class _Dropper(Rewriter):
                 is_dead = any(map(_fills_tensor, writes)) or _cover(writes)
             else:
                 inserts = (writes_to(node, at) or []) if node.op is LOOP else []
-                is_dead = len(inserts) == 1 and _fills_tensor(*located(node, inserts))
+                is_lone = [write.op for write in inserts] == [INSERT]
+                is_dead = is_lone and _fills_tensor(*located(node, inserts))
             if is_dead:
                 operands[at] = self.b.emit(EMPTY, type=operand.type)
         return super().rewrite(node, operands)
@@ -65,7 +67,9 @@ class _Dropper(Rewriter):
 def _writes_from(region: Region, node: Node, at: int) -> Iterator[Write]:
     """The writes to a node's operand, up to the first node that reads the tensor."""
     while at < len(node.results) and (inserts := writes_to(node, at)) is not None:
-        yield from located(node, inserts)
+        if any(write.attrs.get("combine") for write in inserts):
+            return
+        yield from located(node, inserts_to(node, at))
         value = node.results[at]
         if region.use_counts.get(value) != 1 or value in region.results:
             return

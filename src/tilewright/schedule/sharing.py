@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from tilewright import sym
@@ -9,7 +10,7 @@ from tilewright.ir import LOOP, Node
 from tilewright.ir.control import control_axes
 from tilewright.layout import MeshAxis, varying_axes
 from tilewright.ops.collectives import COMMUNICATING
-from tilewright.ops.writes import writes_to
+from tilewright.ops.writes import accumulates, is_placed_by_data, writes_to
 from tilewright.sym import Int
 
 
@@ -31,10 +32,25 @@ def runs_alone(node: Node, axis: MeshAxis) -> bool:
         writes = writes_to(node, at)
         if writes is None or not merging.issuperset(writes):
             return False
-        if (repeats or len(writes) > 1) and not are_disjoint(writes, axis):
+        if (repeats or len(writes) > 1) and not commute(writes, axis):
             return False
         merging.difference_update(writes)
     return not merging
+
+
+def commute(writes: Sequence[Node], axis: MeshAxis) -> bool:
+    """Whether one unit may make all of these writes before another makes any."""
+    only_add = all(write.attrs.get("combine") for write in writes)
+    return only_add or is_placed_by_data(writes, axis) or are_disjoint(writes, axis)
+
+
+def lanes(writes: Sequence[Node], axis: MeshAxis) -> int:
+    """Sums keep their order if the units that are a multiple of this number apart run in turn.
+    0 if none need to."""
+    ordered = [write for write in writes if accumulates(write) and not write.attrs["atomic"]]
+    if are_disjoint(writes, axis):
+        return 0
+    return math.gcd(*(dict(write.attrs["copies"]).get(axis, 1) for write in ordered))
 
 
 def are_disjoint(writes: Sequence[Node], axis: MeshAxis) -> bool:
@@ -46,14 +62,21 @@ def are_disjoint(writes: Sequence[Node], axis: MeshAxis) -> bool:
     if not writes:
         return True
     return any(
-        _in_bands(
-            [(w.attrs["offsets"][dim], w.operands[1].type.extents[dim]) for w in writes], axis
-        )
+        in_bands([span(write, dim) for write in writes], axis)
         for dim in range(writes[0].result.type.rank)
     )
 
 
-def _in_bands(windows: Sequence[tuple[Int, Int]], axis: MeshAxis) -> bool:
+def span(write: Node, dim: int) -> tuple[Int, Int]:
+    """The start and the length of what it may write along an axis."""
+    if dim in write.attrs.get("dims", ()):
+        return 0, write.result.type.extents[dim]
+    start, count = write.attrs["offsets"][dim], write.operands[1].type.extents[dim]
+    step = write.attrs["steps"][dim] if "steps" in write.attrs else 1
+    return start + min(step, 0) * (count - 1), abs(step) * (count - 1) + 1
+
+
+def in_bands(windows: Sequence[tuple[Int, Int]], axis: MeshAxis) -> bool:
     first = windows[0][0]
     width = sym.substitute(first, {axis: 1}) - sym.substitute(first, {axis: 0})
     if not sym.is_static(width) or width == 0 or sym.lower_bound(width) < 0:

@@ -9,7 +9,6 @@ from tilewright.ir import Function, Node, Region, Value
 from tilewright.ir.rewrite import Rewriter
 from tilewright.ops.collectives import START, WAIT
 from tilewright.ops.generate import EMPTY, FILL, IOTA, Generator
-from tilewright.ops.slicing import INSERT
 from tilewright.ops.views import PERMUTE
 from tilewright.schedule.prune import prune
 
@@ -29,7 +28,7 @@ class _Merger(Rewriter):
         self.known = self.known.parents
 
     def rewrite(self, node: Node, operands: list[Value]) -> Sequence[Value]:
-        if node.regions or node.op in (EMPTY, INSERT, START, WAIT):
+        if node.regions or node.op.is_update or node.op in (EMPTY, START, WAIT):
             return super().rewrite(node, operands)
         source = operands[0].node if node.op.is_view else None
         if source and source.op is FILL:

@@ -15,6 +15,7 @@ from tilewright.ops.gather import GATHER
 from tilewright.ops.generate import EMPTY, FILL, IOTA
 from tilewright.ops.matmul import MATMUL
 from tilewright.ops.reduce import Reduction
+from tilewright.ops.scatter import SCATTER
 from tilewright.ops.slicing import INSERT
 from tilewright.ops.unfold import FOLD, UNFOLD
 from tilewright.ops.views import EXPAND, PERMUTE, RESHAPE, WINDOW
@@ -50,7 +51,8 @@ def _largest(region: Region, in_memory: set[Value], outputs: set[Value]) -> floa
     largest: float = 1
     for node in region.nodes:
         tiles = [*node.operands, *node.results]
-        if not (node.op in _OTHERS or isinstance(node.op, Elementwise | Reduction)):
+        is_stored = node.op is SCATTER and node.operands[0] in outputs
+        if not (is_stored or node.op in _OTHERS or isinstance(node.op, Elementwise | Reduction)):
             return math.inf
         if node.op in _VIEWS and _is_free(node, in_memory):
             in_memory.add(node.result)

@@ -21,7 +21,7 @@ from tilewright.ops.slicing import INSERT
 from tilewright.sym import Int
 from tilewright.torch.strides import inverse
 
-UPDATES = (INSERT, scatter.INDEX_ADD, scatter.INDEX_COPY)
+UPDATES = (INSERT, scatter.SCATTER, scatter.INDEX_ADD, scatter.INDEX_COPY)
 """Their result takes over the memory of their first operand."""
 
 

@@ -12,6 +12,7 @@ from typing import NamedTuple
 from tilewright import sym
 from tilewright.ir import Builder, DType, Node, Value
 from tilewright.lower.buffers import View, apply_view
+from tilewright.lower.index import scattering
 from tilewright.ops import elementwise as ew
 from tilewright.ops import gather, scatter, views
 from tilewright.ops.slicing import INSERT
@@ -59,6 +60,8 @@ def _replay(b: Builder, whole: Value, part: Value, place: _Place, new: Value) ->
         if node.op is INSERT:
             has_axes = _long_axes(node.result, view).keys() == _long_axes(part, place.view).keys()
             result = _insert(b, result, node, _Place(view, place.starts if has_axes else None))
+        elif node.op is scatter.SCATTER:
+            result = _scatter_by_several(b, result, scatter.Scatter.of(node), view)
         elif node.op in UPDATES:
             result = _scatter(b, result, node, node.operands[0].type.extents, view)
         elif _merges_for_scatter(node, steps):
@@ -88,7 +91,7 @@ def _merges_for_scatter(node: Node, later: list[Node]) -> bool:
     if len(later) < 2 or node.op is not views.RESHAPE or later[-2].op is not views.RESHAPE:
         return False
     is_undone = later[-2].result.type.extents == node.operands[0].type.extents
-    return is_undone and later[-1].op in UPDATES and later[-1].op is not INSERT
+    return is_undone and later[-1].op in (scatter.INDEX_ADD, scatter.INDEX_COPY)
 
 
 def _insert(b: Builder, whole: Value, insert: Node, place: _Place) -> Value | None:
@@ -116,6 +119,15 @@ def _long_axes(x: Value, view: View) -> dict[tuple[Int, Int], int]:
     """By size and stride."""
     pairs = zip(x.type.extents, view.strides, strict=True)
     return {pair: dim for dim, pair in enumerate(pairs) if pair[0] != 1}
+
+
+def _scatter_by_several(b: Builder, whole: Value, own: scatter.Scatter, view: View) -> Value:
+    """The target of `own` lies at `view`."""
+    (start, how), rank = scattering(own, view.shifted(own.offsets)), own.update.type.rank
+    along = [0 if dim == own.dims[0] else None for dim in range(rank)]
+    indices = [*zip((views.permute(b, x, along) for x in own.indices), how.strides, strict=True)]
+    addresses = Addresses(own.update.type.extents, start.offset, start.strides, indices)
+    return write(b, whole, addresses, own.update, adds=own.combine is not None)
 
 
 def _scatter(

@@ -179,6 +179,15 @@ class Body:
             scope.lines.append(f"const {spelling.vector_type(term.dtype)} {name} = {expression};")
         return scope.values[term]
 
+    def element(self, term: Term) -> str:
+        """An integer term as a C integer: that of the C variable `lane`, if the lanes differ."""
+        lane = "lane" if self.vector_axis in self.nest.axes[term] else "0"
+        access = term.access if term.op is LOAD and not term.args else None
+        if access is None or access.guards or access.jumps or term in self.overrides:
+            return f"(int64_t){self.value(term)}[{lane}]"
+        moves = f" + {lane} * {self.number(access.step(self.vector_axis))}" * (lane != "0")
+        return f"(int64_t){spelling.scalar(term.dtype, self.position(access) + moves)}"
+
     def _compute(self, term: Term) -> str:
         if term.op is CONSTANT:
             assert isinstance(term.value, int | float)

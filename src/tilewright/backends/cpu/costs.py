@@ -30,7 +30,7 @@ def vector_cycles(nest: Nest) -> int:
 def transposed_loads(nest: Nest, axis: int, isa: Isa) -> tuple[int, list[Term]]:
     """Another loop, and the loads that are adjacent along it but not along `axis`."""
     found: dict[int, list[Term]] = {}
-    for term in nest.terms if not nest.reduced else ():
+    for term in nest.terms if not (nest.reduced or nest.scatter) else ():
         access = (
             term.access if term.op is LOAD and not term.args and term.dtype.bits <= 32 else None
         )
@@ -52,6 +52,7 @@ def element_cycles(nest: Nest, axis: int, sizes: Sequence[int], isa: Isa) -> flo
         elif access.buffer and access.strides[axis] not in (None, 0, 1):
             per_row = access.axes.isdisjoint(nest.reduced)
             total += isa.lanes * (2 if access is nest.out else 1) / (summed if per_row else 1)
+    total += 2 * isa.lanes * bool(nest.scatter and nest.out.strides[axis] == 0)
     gathers = (term for term in nest.terms if term.op is LOAD and term.args)
     total += isa.lanes * sum(axis in nest.axes[term.args[0]] for term in gathers)
     total *= -(-sizes[axis] // isa.lanes) / sizes[axis]

@@ -17,6 +17,7 @@ from tilewright.backends.cpu.matmul.thin import ThinKernel
 from tilewright.backends.cpu.matmul.tiled import TiledKernel
 from tilewright.backends.cpu.matmul.weights import Weights
 from tilewright.backends.cpu.rows import RowKernel
+from tilewright.backends.cpu.scatters import scatter_kernel
 from tilewright.backends.cpu.space import pick_choices
 from tilewright.backends.cpu.strips import StripKernel
 from tilewright.backends.cpu.sweep import streamable
@@ -103,6 +104,8 @@ def write_kernel(kernel: NestKernel, isa: Isa) -> list[KernelVariant]:
 
 
 def _sweep(nest: Nest, isa: Isa, choices: SweepChoices) -> KernelText:
+    if nest.scatter:
+        return scatter_kernel(nest, isa, choices)
     body = Body(nest, isa, choices.vector_axis)
     body.streamed = streamable(nest, choices)
     if transposed_loads(nest, choices.vector_axis, isa)[1]:

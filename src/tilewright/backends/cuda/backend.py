@@ -20,6 +20,7 @@ from tilewright.backends.cuda import usage, work
 from tilewright.backends.cuda.architectures import ARCHITECTURES
 from tilewright.backends.cuda.launches import form_kernels
 from tilewright.backends.cuda.lowering import nests
+from tilewright.backends.cuda.lowering.scatters import parallelize_scatters
 from tilewright.backends.cuda.lowering.tile_sizes import attention_tiles
 from tilewright.backends.cuda.lowering.tiles import Chip, Choices
 from tilewright.backends.cuda.program import CudaCode, generate, kernel_of
@@ -34,6 +35,7 @@ from tilewright.lower import host
 from tilewright.lower.bufferize import bufferize
 from tilewright.lower.split import split_reductions
 from tilewright.schedule import fuse, streaming
+from tilewright.schedule.accumulation import Accumulation
 from tilewright.schedule.capacity import check_shared_memory
 from tilewright.schedule.decisions import Decisions, Site
 from tilewright.schedule.distribute import distribute
@@ -96,7 +98,7 @@ class CudaBackend(Backend):
         chip, name = self.chip, self.target.name
 
         def place(function: Function) -> Function:
-            return distribute(localize(function))
+            return distribute(localize(function), Accumulation(2 * chip.units, has_atomics=True))
 
         def grids(function: Function) -> Function:
             function = sink_into_grids(form_grids(function))
@@ -110,7 +112,7 @@ class CudaBackend(Backend):
         choices = replace(self.choices, warps=self.choices.warps or _declared_warps(function, chip))
         return (
             *(Pass.of(inline), Pass.of(place), Pass("form_grids", grids)),
-            *self.to_primitives(),
+            *self.to_primitives(parallelize_scatters),
             Pass.of(note_doubts),
             Pass.of(streaming.stream, streams, decisions),
             Pass.of(mark_tiles, _LARGEST_TILE),

@@ -29,6 +29,7 @@ from tilewright.backends.cuda.packed import emit_in_pairs, emit_join, emit_sprea
 from tilewright.backends.cuda.pipeline import Pipeline, prefetched
 from tilewright.backends.cuda.products import emit_fmas, emit_mma, hoist_left_operand
 from tilewright.backends.cuda.reductions import emit_reduction
+from tilewright.backends.cuda.scatters import emit_scatter
 from tilewright.backends.cuda.values import Registers, Values
 from tilewright.cost.work import Load
 from tilewright.errors import InternalError
@@ -97,6 +98,8 @@ class BodyWriter:
         elif node.op is READ_INDEX:
             everywhere = self.layouts.default(node.operands[0].type).moved(lambda _: None)
             code.bind(attrs["var"], self.values.reader(node.operands[0], everywhere)(0))
+        elif "scatter" in attrs:
+            emit_scatter(self.values, node)
         elif node.op is STORE:
             (value,), view = node.operands, attrs["view"]
             layout, shape = self.layouts.of(value), capacity(value.type)

@@ -231,6 +231,7 @@ class _Former:
         needs -= {node.attrs["var"] for node in nodes if "var" in node.attrs}
         fetched = [var for var in self.on_device if var in needs]
         is_gated = fetched or any(n.op is TAKE or n.attrs.get("view") is self.gate for n in nodes)
+        is_gated = is_gated or any("scatter" in node.attrs for node in nodes)
         b = TileBuilder(self.chip)
         b.span = next((node.span for node in nodes if node.span), None)
         if sym.free_vars([count]) & {*fetched} or sym.upper_bound(count) > MOST_BLOCKS:

@@ -219,6 +219,8 @@ class Layouts:
         op = node.op
         if op is STORE:
             self._memory[capacity(node.operands[0].type)].insert(0, node.attrs["view"])
+            for index in node.operands[1:]:
+                self._join(node.operands[0], index, seen_by(index.type, node.operands[0].type))
         elif op in (GLOBAL, GUARDED):
             self._memory[capacity(node.result.type)].append(node.attrs["view"])
             if is_resident(node.result):

@@ -110,6 +110,8 @@ class _Walker:
             w.read_index(attrs["var"])
         elif op is STORE:
             self.moving(attrs["view"], node.operands[0].type)
+            if (how := attrs.get("scatter")) and how.combine:
+                waits = [w.combine(how.combine, waits, attrs["view"], node.operands[0].type)]
             w.store(waits, attrs["view"], node.operands[0].type, attrs["guards"])
         elif counts := _counts(node):
             w.overheads = self.overheads

@@ -1,18 +1,18 @@
-"""Gathers and scatters. Several indices become one: into the axes that they index, merged, or
-where that would copy the tensor, into its memory."""
+"""Gathers and scatters."""
 
 from __future__ import annotations
 
 import itertools
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any
 
 from tilewright import sym
 from tilewright.ir import DType, Value
 from tilewright.lower.buffers import View
+from tilewright.ops import assignment, gather, generate, scatter, views
 from tilewright.ops import elementwise as ew
-from tilewright.ops import gather, generate, scatter, shapes, views
-from tilewright.sym import Int
+from tilewright.ops.advanced_indexing import spread_of
+from tilewright.ops.slicing import Selection, select
 from tilewright.torch.addresses import Addresses, locate, own_view, read, write
 from tilewright.torch.rules.table import OpCall, axis, rule
 from tilewright.torch.types import Declined
@@ -32,76 +32,54 @@ def _index_select(cx: OpCall, x: Value, dim: int, index: Value) -> Value:
     return cx.reshape(gather.index_select(cx.b, cx.lifted(x), _flat(cx, index), dim), cx.out.shape)
 
 
-class _Places(NamedTuple):
-    """What `x[indices]` reads."""
-
-    x: Value
-    indices: dict[int, Value]
-    """By axis, each in range."""
-    spread: tuple[Int, ...]
-    """The shape that they broadcast to."""
-
-    @property
-    def around(self) -> tuple[list[int], list[int]]:
-        """The axes of `x` that the result has before those of the indices, and after."""
-        rest = [dim for dim in range(self.x.type.rank) if dim not in self.indices]
-        at = min(self.indices) if self.are_adjacent else 0
-        return rest[:at], rest[at:]
-
-    @property
-    def are_adjacent(self) -> bool:
-        return max(self.indices) - min(self.indices) < len(self.indices)
-
-    @property
-    def shape(self) -> tuple[Int, ...]:
-        before, after = ([self.x.type.shape[dim] for dim in dims] for dims in self.around)
-        return (*before, *self.spread, *after)
-
-    def merged(self, cx: OpCall) -> tuple[Value, Value, int] | None:
-        """A table, a vector of indices and their axis. None if the table would be a copy."""
-        sizes, strides, dims = self.x.type.shape, locate(self.x)[1].strides, [*self.indices]
-        pairs = itertools.pairwise(dim for dim in dims if sizes[dim] != 1)
-        if not self.are_adjacent or any(strides[i] != strides[j] * sizes[j] for i, j in pairs):
-            return None
-        flat = self.indices[dims[0]]
-        for dim in dims[1:]:
-            flat = ew.ADD(cx.b, ew.MUL(cx.b, flat, sizes[dim]), self.indices[dim])
-        count = sym.product(sizes[dim] for dim in dims)
-        table = cx.reshape(self.x, [*sizes[: dims[0]], count, *sizes[dims[-1] + 1 :]])
-        return table, _flat(cx, flat), dims[0]
-
-    def addresses(self, cx: OpCall, view: View) -> Addresses:
-        before, after = ([view.strides[dim] for dim in dims] for dims in self.around)
-        indices = [
-            (cx.reshape(index, (*index.type.shape, *[1] * len(after))), view.strides[dim])
-            for dim, index in self.indices.items()
-        ]
-        strides = [*before, *[0] * len(self.spread), *after]
-        return Addresses(self.shape, view.offset, strides, indices)
-
-
-def _places(cx: OpCall, x: Value, indices: Sequence[Value | None]) -> _Places:
-    b = cx.b
-    given = {dim: index for dim, index in enumerate(indices) if index is not None}
+def _subscript(cx: OpCall, x: Value, indices: Sequence[Value | None]) -> Selection:
+    """With indices that count from the start, and are checked."""
+    b, given = cx.b, {dim: index for dim, index in enumerate(indices) if index is not None}
     if any(index.type.dtype in (DType.bool, DType.u8) for index in given.values()):
         raise Declined("it selects by a mask, so its sizes depend on the data")
-    spread = shapes.broadcast("index", [index.type for index in given.values()]).shape
+    is_empty = sym.product(spread_of(given).shape) == 0
     for dim in given:
         extent, index = x.type.shape[dim], cx.cast(given[dim], DType.i64)
         is_from_end = ew.AND(b, ew.CMP_LT(b, index, 0), ew.CMP_GE(b, index, -extent))
         given[dim] = ew.where(b, is_from_end, ew.ADD(b, index, extent), index)
-        if sym.product(spread) != 0:
+        if not is_empty:
             gather.require_in_range(b, given[dim], extent)
-    return _Places(x, given, spread)
+    return select(b, x, tuple(given.get(dim, slice(None)) for dim in range(x.type.rank)))
+
+
+def _one_axis(cx: OpCall, x: Value, indices: dict[int, Value]) -> tuple[Value, Value, int] | None:
+    """A table, a vector of indices and their axis, if the indexed axes lie in memory as one."""
+    sizes, strides, dims = x.type.shape, locate(x)[1].strides, [*indices]
+    pairs = itertools.pairwise(dim for dim in dims if sizes[dim] != 1)
+    if dims[-1] - dims[0] >= len(dims) or any(
+        strides[i] != strides[j] * sizes[j] for i, j in pairs
+    ):
+        return None
+    flat = indices[dims[0]]
+    for dim in dims[1:]:
+        flat = ew.ADD(cx.b, ew.MUL(cx.b, flat, sizes[dim]), indices[dim])
+    count = sym.product(sizes[dim] for dim in dims)
+    return (
+        cx.reshape(x, [*sizes[: dims[0]], count, *sizes[dims[-1] + 1 :]]),
+        _flat(cx, flat),
+        dims[0],
+    )
 
 
 @rule("index.Tensor _unsafe_index.Tensor")
 def _index(cx: OpCall, x: Value, indices: Sequence[Value | None]) -> Value:
-    places = _places(cx, x, indices)
-    if merged := places.merged(cx):
+    at = _subscript(cx, x, indices)
+    if merged := _one_axis(cx, x, at.indices):
         return cx.reshape(gather.lookup(cx.b, *merged), cx.out.shape)
-    base, view = locate(x)
-    return read(cx.b, base, places.addresses(cx, view))
+    base, view = locate(x)  # an input with gaps has no axes to merge, only its memory
+    rest = [stride for dim, stride in enumerate(view.strides) if dim not in at.indices]
+    spread, after = [0] * spread_of(at.indices).rank, [1] * len(rest[at.place :])
+    moves = [
+        (cx.reshape(index, (*index.type.shape, *after)), view.strides[dim])
+        for dim, index in at.indices.items()
+    ]
+    strides = [*rest[: at.place], *spread, *rest[at.place :]]
+    return read(cx.b, base, Addresses(cx.out.shape, view.offset, strides, moves))
 
 
 @rule("index_put _unsafe_index_put")
@@ -113,11 +91,14 @@ def _index_put(
         mask = cx.reshape(mask, (*mask.type.shape, *[1] * (x.type.rank - mask.type.rank)))
         value = cx.cast(cx.reshape(values, ()), x.type.dtype)
         return ew.where(cx.b, mask, ew.ADD(cx.b, x, value) if accumulate else value, x)
-    places = _places(cx, x, indices)
-    values = cx.reshape(values, values.type.shape[max(0, values.type.rank - len(places.shape)) :])
-    values = cx.expand(cx.cast(values, x.type.dtype), places.shape)
-    if not (merged := places.merged(cx)):
-        return write(cx.b, x, places.addresses(cx, own_view(x)), values, adds=accumulate)
+    at = _subscript(cx, x, indices)
+    rest = [size for dim, size in enumerate(x.type.shape) if dim not in at.indices]
+    shape = (*rest[: at.place], *spread_of(at.indices).shape, *rest[at.place :])
+    values = cx.reshape(values, values.type.shape[max(0, values.type.rank - len(shape)) :])
+    values = cx.expand(cx.cast(values, x.type.dtype), shape)
+    if not (merged := _one_axis(cx, x, at.indices)):
+        combine = ew.ADD if accumulate else None
+        return assignment.write(cx.b, x, tuple(at.items), values, combine=combine, checked=False)
     table, flat, dim = merged
     values = cx.reshape(values, table.type.resized(dim, *flat.type.shape * 2).shape)
     update = scatter.index_add if accumulate else scatter.index_copy

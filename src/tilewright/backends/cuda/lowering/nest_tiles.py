@@ -162,6 +162,12 @@ class _Tile:
 
     def run(self) -> None:
         nest, matmul = self.nest, self.tiling.matmul
+        if nest.scatter:
+            value, *indices = map(self.value, nest.root.args)
+            value = self.b.stretch(
+                value, self.type(value.type.dtype, frozenset(nest.kept), self.dims)
+            )
+            return self.b.scatter(self.view(nest.out, self.dims), nest.scatter, value, *indices)
         if matmul:
             self.multiply(matmul.factors)
         pending = [] if matmul else nest.reductions

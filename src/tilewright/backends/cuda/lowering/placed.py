@@ -20,11 +20,14 @@ from tilewright.ir.rewrite import Rewriter
 from tilewright.layout import MeshAxis
 from tilewright.lower import host
 from tilewright.lower.buffers import Buffer, View
+from tilewright.lower.index import scattering
 from tilewright.ops import elementwise as ew
 from tilewright.ops import views
 from tilewright.ops.generate import EMPTY, FILL, IOTA
 from tilewright.ops.matmul import MATMUL
+from tilewright.ops.scatter import SCATTER, Scatter
 from tilewright.ops.slicing import INSERT
+from tilewright.ops.views import permute
 from tilewright.schedule.grid import grid_loops
 from tilewright.sym import Int, Var, VarKind
 from tilewright.sym.sums import Range
@@ -109,6 +112,12 @@ class _Converter(Rewriter):
             (update,) = self.lookup(node.operands[1:])
             self.b.store(update, view.shifted(node.attrs["offsets"]), update.type)
             self.outputs[node.result] = view
+        elif node.op is SCATTER:
+            self.outputs[node.result] = view = self.outputs[node.operands[0]]
+            scatter, (update, *indices) = Scatter.of(node), self.lookup(node.operands[1:])
+            along = [0 if scatter.dims[:1] == (dim,) else None for dim in range(update.type.rank)]
+            indices = [permute(self.b, index, along) for index in indices]
+            self.b.scatter(*scattering(scatter, view.shifted(scatter.offsets)), update, *indices)
         else:
             super().visit(node)
 

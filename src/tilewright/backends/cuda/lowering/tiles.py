@@ -27,6 +27,7 @@ from tilewright.ir import (
 )
 from tilewright.ir.control import Statement
 from tilewright.lower.buffers import Guard, View, apply_view
+from tilewright.lower.nest import Scattering
 from tilewright.ops import elementwise as ew
 from tilewright.ops import views
 from tilewright.ops.bits import JOIN, NIBBLE, SPREAD
@@ -41,7 +42,8 @@ GLOBAL = Op("global")
 """The elements at `view`. They do not change while the value is in use. If it is `resident`, it is
 loaded into shared memory, and its views read it there."""
 STORE = Statement("store")
-"""Writes its operand to `view`. With `once`, nothing that follows touches the same elements."""
+"""Writes its operand to `view`. With `once`, nothing that follows touches the same elements.
+With `scatter`, a nest's `Scattering`, its further operands are the indices."""
 GUARDED = Op("guarded")
 """The elements at `view` that meet the `guards`, and `fill` elsewhere. A store has guards too."""
 LET = Statement("let")
@@ -218,6 +220,10 @@ class TileBuilder(Builder):
     ) -> None:
         attrs = {"view": view, "guards": guards, "once": once}
         self.append(STORE, [self.stretch(value, type)], attrs, ())
+
+    def scatter(self, view: View, how: Scattering, value: Value, *indices: Value) -> None:
+        attrs = {"view": view, "guards": (), "once": False, "scatter": how}
+        self.append(STORE, [value, *indices], attrs, ())
 
     def fill(self, value: float | Int, type: TensorType) -> Value:
         return self.add(FILL, (), type, type=type, value=value)
