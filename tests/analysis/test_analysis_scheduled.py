@@ -101,7 +101,7 @@ def test_a_gather_reads_its_rows(tmp_path):
     """
     source = program(tmp_path, text)
     arguments = [normal(1000, 64), np.arange(7, dtype="i4")]
-    check_against_the_simulator(source, A100, None, arguments, "upper_bound")  # a check may fail
+    check_against_the_simulator(source, A100, None, arguments)
     assert 7 * 256 < moved(scheduled(source, "cpu"))[0] < 8 * 256
 
 

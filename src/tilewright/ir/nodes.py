@@ -37,6 +37,8 @@ class Op:
     along: AxisKind | None = None
     """If its operands broadcast against its results: the kind of the axes that its attribute `dim`
     or `dims` names, if any. That is then all of its `indexing`."""
+    positions: Sequence[int] = ()
+    """The results that are positions along the axis `dim` of its first operand."""
     linear: Sequence[Container[int]] = ()
     """Groups of operands. With the others fixed, it is linear in those of a group together."""
 

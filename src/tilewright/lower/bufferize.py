@@ -31,7 +31,7 @@ from tilewright.lower.buffers import Buffer, Frame, View, apply_view, invert_vie
 from tilewright.lower.in_place import reads_own_windows
 from tilewright.lower.index import copy_nest, kernel_nest
 from tilewright.ops.collectives import START, WAIT
-from tilewright.ops.gather import GATHER
+from tilewright.ops.gather import GATHER, IndexCheck
 from tilewright.ops.generate import EMPTY
 from tilewright.ops.scatter import SCATTER
 from tilewright.schedule.kernel import KERNEL, final_update
@@ -309,7 +309,8 @@ class _Block:
 
     def kernel(self, node: Node) -> None:
         inputs = [self.views[operand] for operand in node.operands]
-        names = (n.op.name for n in node.regions[0].nodes if n.operands and not n.op.is_view)
+        ops = (n.op for n in node.regions[0].nodes if n.operands and not n.op.is_view)
+        names = (op.name for op in ops if not isinstance(op, IndexCheck))
         summary = ", ".join(dict.fromkeys(names)) or "fill"
         boundary, name = node.attrs["space"].boundary, node.result.name
 

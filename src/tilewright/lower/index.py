@@ -11,7 +11,7 @@ from tilewright.lower.buffers import View, walked
 from tilewright.lower.nest import CONSTANT, INDEX, LOAD, Access, Jump, Nest, Scattering, Term
 from tilewright.ops import elementwise as ew
 from tilewright.ops.bits import JOIN, SPREAD, unsigned
-from tilewright.ops.gather import GATHER
+from tilewright.ops.gather import GATHER, IndexCheck
 from tilewright.ops.generate import FILL, IOTA
 from tilewright.ops.matmul import MATMUL
 from tilewright.ops.reduce import SUM
@@ -80,6 +80,10 @@ def kernel_nest(kernel: Node, inputs: Sequence[View], out: View) -> Nest:
             view, how = scattering(Scatter.of(node), out)
             access = _access(view, node.operands[1].type, own, loops)
             return Nest(space.extents, (), Term(SCATTER, dtype, (*args[1:],)), access, scatter=how)
+        elif isinstance(node.op, IndexCheck):
+            made = Term(
+                node.op, dtype, (*args,), None, node.attrs["extent"], node.op.failure(node.span)
+            )
         elif node.op is MATMUL:
             made = _product(args, dtype)
         else:

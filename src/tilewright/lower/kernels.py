@@ -18,6 +18,7 @@ from tilewright.lower.buffers import Buffer, Frame
 from tilewright.lower.contraction import is_plain_matmul
 from tilewright.lower.families import generalized
 from tilewright.lower.nest import Nest
+from tilewright.ops.gather import IndexCheck
 from tilewright.schedule.decisions import Decisions, Picker
 from tilewright.sym import Int, Var, VarKind
 
@@ -90,6 +91,8 @@ def choose(
 def _node_parts(node: Node) -> Sequence[Any] | None:
     if node.op is REQUIRE and node.span:  # a failed check reports its line
         return node.attrs, *node.span[:3]
+    if isinstance(node.op, IndexCheck) and node.span:
+        return node.op, node.operands, node.results, node.attrs, *node.span[:3]
     return Fingerprint.PARTS[Node](node)
 
 

@@ -76,7 +76,7 @@ def _joined(writer: Nest, reader: Nest) -> Nest | None:
     if writer.scatter or reader.scatter:
         return None
     (read,) = reads
-    if read.op is not LOAD or read.args or any(read in term.args for term in _gathers(reader)):
+    if read.op is not LOAD or read.args:
         return None
     if len(writer.terms) + len(reader.terms) > _MOST_TERMS:
         return None
@@ -86,11 +86,6 @@ def _joined(writer: Nest, reader: Nest) -> Nest | None:
     if not is_whole or any(stride in (None, 0) for stride in out.strides):
         return None
     return reader.replacing({read: Term(STORE, read.dtype, (writer.root,), out)})
-
-
-def _gathers(nest: Nest) -> list[Term]:
-    """They read their indices from memory."""
-    return [term for term in nest.terms if term.op is LOAD and term.args]
 
 
 def _side_by_side(first: Nest, second: Nest) -> Nest | None:

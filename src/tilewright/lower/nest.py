@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeAlias
 
 from tilewright import sym
-from tilewright.ir import DType, Op
+from tilewright.ir import DType, Node, Op
 from tilewright.lower.buffers import Buffer
 from tilewright.ops.elementwise import CAST, Elementwise
 from tilewright.ops.reduce import Reduction
@@ -83,6 +83,8 @@ class Term:
     args: tuple[Term, ...] = ()
     access: Access | None = None
     value: float | Int = 0
+    check: Node | None = None
+    """For the check of an index, what it reports. `value` is the extent."""
 
     @property
     def reduces(self) -> bool:

@@ -6,8 +6,19 @@ from collections.abc import Container, Sequence
 from dataclasses import replace
 
 from tilewright import sym
-from tilewright.errors import ExecutionError, ProgramError
-from tilewright.ir import Attrs, Builder, DType, Evaluate, Node, Op, TensorType, Value, Work
+from tilewright.errors import ExecutionError, ProgramError, Span
+from tilewright.ir import (
+    REQUIRE,
+    Attrs,
+    Builder,
+    DType,
+    Evaluate,
+    Node,
+    Op,
+    TensorType,
+    Value,
+    Work,
+)
 from tilewright.ir.indexing import AxisKind, IndexingMaps, keeping
 from tilewright.ir.numerics import convert
 from tilewright.ir.types import show_shape
@@ -61,6 +72,31 @@ class Gather(Indexed):
         return IndexingMaps([keeping(table, kept), keeping(index, {0: dim})])
 
 
+class IndexCheck(ew.Elementwise):
+    """Its operand, each element of which must be from 0 to below `extent`. The kernel that computes
+    it fails otherwise. A GPU's goes on after that: with an index in range if this `clamps`, which
+    suits a read, and else with the bad one, which a guarded write leaves out."""
+
+    def __init__(self, name: str, *, clamps: bool) -> None:
+        super().__init__(name, "asarray", shapes.INTEGERS)
+        self.clamps = clamps
+
+    def evaluate(
+        self, node: Node, operands: Sequence[Array], number: Evaluate
+    ) -> tuple[Array, ...]:
+        check_index_array(operands[0], number(node.attrs["extent"]))
+        return (operands[0],)
+
+    def work(self, node: Node) -> Work:
+        return Work()
+
+    @staticmethod
+    def failure(span: Span | None) -> Node:
+        """The check as a program lists it. Its values are the index and the extent."""
+        attrs = {"condition": 0, "message": _OUT_OF_RANGE, "values": (0, 0), "help": _REMEDY}
+        return Node(REQUIRE, (), attrs, (), (), span)
+
+
 class _GatherOrFill(Gather, Composite):
     """An index out of range gives a slice of `fill`."""
 
@@ -109,12 +145,14 @@ class _TakeAlong(Indexed, Composite):
 
     def expand(self, b: Builder, operands: Sequence[Value], attrs: Attrs) -> Sequence[Value]:
         (table, index), dim = operands, attrs["dim"]
-        require_in_range(b, index, table.type.extents[dim])
+        index = checked(b, index, table.type.extents[dim])
         (type,) = self.infer([table.type, index.type], attrs)
         return [views.window(b, lookup_along(b, table, index, dim), type)]
 
 
 GATHER = Gather("gather")
+CHECK_READ = IndexCheck("check_index", clamps=True)
+CHECK_WRITE = IndexCheck("check_written_index", clamps=False)
 GATHER_OR_FILL = _GatherOrFill("gather_or_fill")
 TAKE_ALONG = _TakeAlong("take_along_axis")
 
@@ -158,9 +196,17 @@ def check_index_array(index: Array, extent: int) -> None:
             raise ExecutionError(_OUT_OF_RANGE.format(worst, extent), help=_REMEDY)
 
 
+def checked(b: Builder, index: Value, extent: Int) -> Value:
+    """The index for a read, checked by whichever kernel computes it."""
+    if sym.lower_bound(extent) < 1:  # there may be no element to read in place of a bad one
+        require_in_range(b, index, extent)
+        return index
+    return b.emit(CHECK_READ, index, extent=extent)
+
+
 def require_in_range(b: Builder, index: Value, extent: Int) -> None:
-    """Emits the check that compiled code makes before it uses indices. Read as unsigned, a
-    negative index is larger than any other, so one maximum tests both ends."""
+    """Checks all of the indices before anything uses one. Read as unsigned, a negative index is
+    larger than any other, so one maximum tests both ends."""
     dtype = index.type.dtype
     unsigned = ew.as_dtype(b, index, DType.from_name(f"u{dtype.bits}"))
     worst = b.read_index(ew.as_dtype(b, reduce(b, unsigned, keepdim=False, kind="max"), dtype))

@@ -40,7 +40,7 @@ class Generator(Op):
 
 
 class Empty(Generator):
-    """Storage whose elements are all written before any is read. Only the compiler makes it."""
+    """Storage whose elements are all written before any is read."""
 
     def compute(self, node: Node, operands: Sequence[Array], number: Evaluate) -> Array:
         type = node.result.type
@@ -133,9 +133,13 @@ def full(b: Builder, type: object, value: object, dtype: object = None) -> Value
     return fill(b, type_of(type, dtype, DType.f32), value)
 
 
-def empty(b: Builder, type: object, buffers: int = 1, dtype: object = None) -> Value:
-    """A tensor to write into. What is never written is 0. `buffers` has no effect."""
-    return b.emit(UNWRITTEN, type=type_of(type, dtype, DType.f32))
+def empty(
+    b: Builder, type: object, buffers: int = 1, dtype: object = None, *, zeroed: bool = True
+) -> Value:
+    """A tensor to write into. What is never written is 0, or if it is not `zeroed`, whatever the
+    memory held. `buffers` has no effect."""
+    op = UNWRITTEN if specs.flag(zeroed, "`zeroed`") else EMPTY
+    return b.emit(op, type=type_of(type, dtype, DType.f32))
 
 
 def zeros(b: Builder, type: object, dtype: object = None) -> Value:

@@ -23,6 +23,7 @@ class _ArgExtreme(Composite):
     """The position along `dim` of the maximum or minimum, which NaN always is."""
 
     along = AxisKind.SCANNED
+    positions = (0,)
 
     def __call__(self, b: Builder, x: Value, axis: int = -1, keepdim: bool = False) -> Value:
         dim = specs.dimension(axis, specs.tensor(x, self.name).type.rank)
@@ -57,6 +58,7 @@ class _TopK(Composite):
     """The `k` largest or smallest along `dim`, in order, and their positions. NaN is largest."""
 
     along = AxisKind.SCANNED
+    positions = (1,)
 
     def infer(self, operands: Sequence[TensorType], attrs: Attrs) -> tuple[TensorType, ...]:
         (type,), dim, k = operands, attrs["dim"], attrs["k"]

@@ -53,9 +53,9 @@ class _Rope(Composite, gather.Indexed):
 
     def expand(self, b: Builder, operands: Sequence[Value], attrs: Attrs) -> Sequence[Value]:
         *turned, cos, sin, ids = operands
-        gather.require_in_range(b, ids, self.index_bounds([x.type for x in operands], attrs)[4])
         halves = [2, sym.floordiv(cos.type.extents[1], 2)]
         flat = views.regroup(b, ids, 0, ids.type.rank, [ids.type.elements])
+        flat = gather.checked(b, flat, self.index_bounds([x.type for x in operands], attrs)[4])
 
         def rows(table: Value) -> Value:
             found = gather.lookup(b, table, flat, 0)

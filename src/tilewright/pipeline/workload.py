@@ -14,9 +14,11 @@ from tilewright.ir import Function
 from tilewright.layout.mesh import Axes
 from tilewright.lazy import Array
 from tilewright.lower.host import HostProgram
+from tilewright.ops.gather import Indexed
 from tilewright.pipeline.cache import cached
 from tilewright.runtime import arrays, signature
 from tilewright.schedule.decisions import Answer, Decisions, Picker, Replay, Site
+from tilewright.schedule.realign import realigned
 from tilewright.schedule.trace import Trace
 from tilewright.sym.memo import BUILDING, clear_memos
 
@@ -135,6 +137,20 @@ class Workload:
 
     def replay(self, trace: Trace, observe: pipeline.Observer | None = None) -> Lowered:
         """The default schedule is the empty trace."""
+        try:
+            return self._replay(trace, observe)
+        except ArgumentError:
+            if not any(isinstance(x.op, Indexed) or x.op.positions for x in self.function.walk()):
+                raise
+            found = Trace()
+            for _ in range(2):  # the splits decide which kernels there are
+                found = realigned(trace, self.lower(Replay(found)).sites)
+            titled = {step.site for step in trace.steps if step.heading}
+            if not found.steps or any(step.site not in titled for step in trace.steps):
+                raise
+            return self._replay(found, observe)
+
+    def _replay(self, trace: Trace, observe: pipeline.Observer | None) -> Lowered:
         replay = Replay(trace)
         lowered = self.lower(replay, observe)
         replay.finish(lowered.sites)

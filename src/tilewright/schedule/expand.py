@@ -10,17 +10,18 @@ from tilewright.ops import elementwise as ew
 from tilewright.ops import views
 from tilewright.ops.bits import NIBBLE, cast_in_byte
 from tilewright.ops.composite import Composite
-from tilewright.ops.gather import GATHER, require_in_range
+from tilewright.ops.gather import CHECK_READ, GATHER, checked, require_in_range
 from tilewright.ops.generate import Generator
 from tilewright.ops.reduce import Reduction
 from tilewright.ops.reshard import RESHARD
 from tilewright.ops.scatter import SCATTER, Scatter
+from tilewright.schedule.ranges import prove_ranges
 
 _PLACEMENT_ATTRS = ("block", "copies", "shared", "masks", "local")
 
 
 def expand(function: Function) -> Function:
-    return _Expander().run(function)
+    return prove_ranges(_Expander().run(function))
 
 
 class _Expander(Rewriter):
@@ -28,6 +29,13 @@ class _Expander(Rewriter):
         return TensorType(type.dtype.held, type.shape, type.extents)
 
     def rewrite(self, node: Node, operands: list[Value]) -> Sequence[Value]:
+        results = [*self.expanded(node, operands)]
+        for at in node.op.positions:
+            extent = operands[0].type.extents[node.attrs["dim"]]
+            results[at] = self.b.emit(CHECK_READ, results[at], extent=extent, holds=True)
+        return results
+
+    def expanded(self, node: Node, operands: list[Value]) -> Sequence[Value]:
         b, op = self.b, node.op
         if node.regions:
             return super().rewrite(node, operands)
@@ -48,8 +56,8 @@ class _Expander(Rewriter):
             return [op.over(b, operands[0], node.attrs["dims"])]
         if op is GATHER and not node.attrs.get("in_range"):
             with b.region() as scope:
-                require_in_range(b, operands[1], operands[0].type.extents[node.attrs["dim"]])
-            self.splice(scope.close(()), ())
+                index = checked(b, operands[1], operands[0].type.extents[node.attrs["dim"]])
+            operands[1:] = self.splice(scope.close([index]), ())
         if op is SCATTER:
             scatter = Scatter.of(node, operands)
             with b.region() as scope:

@@ -216,8 +216,8 @@ class _Planner:
         use.group.maps[node] = use.map
         maps = operand_maps(node, use.map, use.group.reduced)
         for position, (operand, axes) in enumerate(zip(node.operands, maps, strict=True)):
-            is_target = node.op.is_update and position == 0
-            if is_target or node.op in (GATHER, UNFOLD, RESHAPE, SPREAD, JOIN):
+            is_stored = node.op.is_update or node.op in (GATHER, UNFOLD, RESHAPE, SPREAD, JOIN)
+            if is_stored and position == 0:
                 self.uses[operand].add(f"`{node.op.name}` needs it in memory")
             else:
                 self.uses[operand].add(_Use(use.group, axes, use.is_operand or node.op is MATMUL))

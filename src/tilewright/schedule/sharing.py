@@ -26,13 +26,14 @@ def runs_alone(node: Node, axis: MeshAxis) -> bool:
     inner = [child for region in node.regions for child in region.walk()]
     if any(child.op in COMMUNICATING for child in inner):
         return False
-    repeats = any(n.op is LOOP and not n.attrs.get("parallel") for n in (node, *inner))
+    loops = (n for n in (node, *inner) if n.op is LOOP and not n.attrs.get("parallel"))
+    repeated = {child for loop in loops for child in loop.regions[0].walk()}
     merging = {child for child in inner if axis in child.op.merges(child.attrs)}
     for at in shared_results(node, axis):
         writes = writes_to(node, at)
         if writes is None or not merging.issuperset(writes):
             return False
-        if (repeats or len(writes) > 1) and not commute(writes, axis):
+        if (len(writes) > 1 or repeated & {*writes}) and not commute(writes, axis):
             return False
         merging.difference_update(writes)
     return not merging

@@ -1,4 +1,5 @@
-"""Computes each expression once, and gives each user of a constant a copy of its own to fuse."""
+"""Computes each expression once, but gives each user of a constant or of an index's check a copy of
+its own to fuse."""
 
 from __future__ import annotations
 
@@ -8,6 +9,7 @@ from collections.abc import Hashable, Sequence
 from tilewright.ir import Function, Node, Region, Value
 from tilewright.ir.rewrite import Rewriter
 from tilewright.ops.collectives import START, WAIT
+from tilewright.ops.gather import IndexCheck
 from tilewright.ops.generate import EMPTY, FILL, IOTA, Generator
 from tilewright.ops.views import PERMUTE
 from tilewright.schedule.prune import prune
@@ -45,7 +47,7 @@ def _is_constant(node: Node) -> bool:
     if node.op is PERMUTE:
         source = node.operands[0].node
         return source is not None and source.op is IOTA
-    return isinstance(node.op, Generator)
+    return isinstance(node.op, Generator | IndexCheck)
 
 
 class _ConstantSinker(Rewriter):

@@ -35,7 +35,7 @@ class Step(NamedTuple):
     """A tuple holds the factors of a loop, outermost first."""
     span: Span | None = None
     heading: str = ""
-    """A comment to print above it."""
+    """The comment above it: for a site's first step, the site's title."""
 
     @property
     def label(self) -> str:
@@ -70,15 +70,17 @@ class Trace:
 
 
 def parse(text: str, file: str = "<schedule>") -> Trace:
+    rows = text.removeprefix("\ufeff").splitlines()
     lines = [
         (code.strip(), Span(file, number, len(code) - len(code.lstrip()), len(code), line))
-        for number, line in enumerate(text.removeprefix("\ufeff").splitlines(), 1)
+        for number, line in enumerate(rows, 1)
         if (code := line.partition("#")[0]).strip()
     ]
     _check_header(*(lines[0] if lines else ("", Span(file, 1))))
     steps: dict[str, Step] = {}
     for code, span in lines[1:]:
-        step = _step(code, span)
+        before, _, comment = rows[span.line - 2].partition("#")
+        step = _step(code, span)._replace(heading="" if before.strip() else comment.strip())
         if (first := steps.setdefault(step.label, step)) is not step:
             raise ArgumentError(
                 f"`{step.label}` is chosen twice",

@@ -12,7 +12,7 @@ from tilewright import sym
 from tilewright.backends import c_text
 from tilewright.backends.cpu import spelling
 from tilewright.backends.cpu.isa import Isa
-from tilewright.ir import DType
+from tilewright.ir import DType, Node
 from tilewright.lower.buffers import Buffer
 from tilewright.lower.nest import AFTER, CONSTANT, INDEX, LOAD, STORE, Access, Jump, Nest, Term
 from tilewright.ops import elementwise as ew
@@ -32,8 +32,8 @@ class KernelText(NamedTuple):
     kernels that differ only in those share one text."""
 
     source: str
-    arguments: Sequence[Pointer | Int]
-    """The values of the fields of `@_args`."""
+    arguments: Sequence[Pointer | Int | Node]
+    """The values of the fields of `@_args`. A check stands for its number."""
     helpers: Mapping[str, str]
     """The functions that it shares with other kernels."""
 
@@ -73,7 +73,7 @@ class Body:
         self.streamed: list[Access] = []
         """The stores that go around the caches if the C variable `streams` says so."""
         self._scopes = [_Scope({}, FULL)]
-        self._arguments: dict[Pointer | Int, str] = {}
+        self._arguments: dict[Pointer | Int | Node, str] = {}
         self._uses = Counter(arg for term in nest.terms for arg in term.args)
         self._being_stored: set[Term] = set()
         self._in_memory: set[Term] = set()
@@ -201,6 +201,8 @@ class Body:
         if term.op is LOAD:
             return spelling.decode(term.dtype, self._load(term))
         args = [self.value(arg) for arg in term.args]
+        if term.check:
+            return self._checked(term, args[0])
         if term.op is AFTER:
             return args[1]
         expression = spelling.apply(term.op, term.dtype, term.args[-1].dtype, args)
@@ -230,15 +232,21 @@ class Body:
             address = self.position(term.access, {axis: f"({self.index(axis)} + lane)"})
             return f"tw_gather(tw_v{bits}, {address}, {self.lanes})"
         for index in term.args:
-            assert index.access is not None
-            moves = index.access.step(self.vector_axis)
-            place = self.position(index.access) + f" + lane * {self.number(moves)}" * (moves != 0)
-            address += (
-                f" + (int64_t){spelling.scalar(index.dtype, place)} * {self.number(term.value)}"
-            )
-            if moves != 0:
+            moves = axis in self.nest.axes[index]
+            place = f"(int64_t){self.value(index)}[{'lane' if moves else 0}]"
+            address += f" + {place} * {self.number(term.value)}"
+            if moves:
+                address += f" + lane * (int64_t){self.number(step)}" * (step != 0)
                 return f"tw_gather(tw_v{bits}, {address}, {self.lanes})"
         return load(bits, address, self.number(step), self.lanes)
+
+    def _checked(self, term: Term, index: str) -> str:
+        assert term.check is not None and not isinstance(term.value, float)
+        number = self._arguments.setdefault(term.check, f"n{len(self._arguments)}")
+        last = self.number(sym.minimum(term.value - 1, int(term.dtype.highest)))
+        lanes = self.lanes if self.vector_axis in self.nest.axes[term] else "1"
+        given = f"{index}, {last}, {lanes}, {number}, {self.number(term.value)}"
+        return f"tw_checked(tw_above{max(32, term.dtype.bits)}, {given})"
 
     def _lane_range(self, access: Access) -> tuple[str, str]:
         """The first lane that meets every guard, and the one after the last."""

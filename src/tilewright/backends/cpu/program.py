@@ -34,6 +34,7 @@ from tilewright.ir.printer import Namer
 from tilewright.lower import host
 from tilewright.lower.arena import plan_arena
 from tilewright.lower.buffers import Buffer, Frame
+from tilewright.ops.gather import IndexCheck
 from tilewright.sym import Int, Var
 
 _WIDE = 1 << 40
@@ -124,7 +125,8 @@ class ProgramWriter:
         checks = [
             s.require for body in bodies for s in host.walk(body) if isinstance(s, host.Check)
         ]
-        status_words = 1 + max((len(check.attrs["values"]) for check in checks), default=0)
+        checks.append(IndexCheck.failure(None))
+        status_words = 1 + max(len(check.attrs["values"]) for check in checks)
         inputs: list[Var | Buffer] = [*program.arguments, *packed, *program.dims]
         unpack = ["int64_t *const words = (int64_t *)raw;"]
         for at, thing in enumerate(inputs, 2 + status_words):
@@ -260,8 +262,13 @@ class ProgramWriter:
             )
             self.functions[name] = source.replace("@", name)
         name, own = self.kernel_names[source], map(launch.own, arguments)
-        values = (self.address(x) if isinstance(x, Pointer) else self.number(x) for x in own)
-        return f"{name}(cx, &({name}_args){{{', '.join(values)}}})"
+        return f"{name}(cx, &({name}_args){{{', '.join(map(self.argument, own))}}})"
+
+    def argument(self, given: Pointer | Int | Node) -> str:
+        if isinstance(given, Node):
+            self.checks.append(given)
+            return str(len(self.checks))
+        return self.address(given) if isinstance(given, Pointer) else self.number(given)
 
     def loop(self, loop: host.For) -> list[str]:
         outer = dict(self.declarations)

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
+import functools
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
-from tilewright import sym
 from tilewright.backends.cuda import moves, spelling
 from tilewright.backends.cuda.code import Status
+from tilewright.backends.cuda.gathers import emit_gather, emit_index_check
 from tilewright.backends.cuda.hopper.feed import ConsumerLoop, Ring
 from tilewright.backends.cuda.hopper.stores import store_box
 from tilewright.backends.cuda.hopper.wgmma import emit_wgmma
-from tilewright.backends.cuda.indices import TYPES, bits_of
 from tilewright.backends.cuda.layouts import origin, seen_by, spare_registers
 from tilewright.backends.cuda.lookahead import Lookahead
 from tilewright.backends.cuda.lowering.tiles import (
@@ -38,7 +38,7 @@ from tilewright.layout.threads import ThreadLayout
 from tilewright.lower.buffers import Guard, walked
 from tilewright.ops import elementwise as ew
 from tilewright.ops.bits import JOIN, SPREAD
-from tilewright.ops.gather import GATHER
+from tilewright.ops.gather import CHECK_READ, GATHER, IndexCheck
 from tilewright.ops.generate import FILL
 from tilewright.ops.reduce import Reduction
 from tilewright.ops.slicing import INSERT
@@ -66,6 +66,8 @@ class BodyWriter:
         self.touches = Counter(n.attrs["view"].buffer for n in body.walk() if "view" in n.attrs)
         self.depth = 0
         """How many loops are around the node in hand, apart from one over blocks."""
+        self.checked_ahead: set[Node] = set()
+        self.defer((node for node in body.walk() if node.op is CHECK_READ), body)
 
     def region(self, region: Region) -> None:
         log = self.code.loads
@@ -80,11 +82,27 @@ class BodyWriter:
                 for result, carry in zip(node.results, carries, strict=True):
                     self.values.hold(result, carry)
             elif not node.results:
-                self.statement(node)
-            elif not (node.op in (GLOBAL, FILL, RAMP) or node.op.is_view):
+                if node not in self.checked_ahead:
+                    self.statement(node)
+            elif self.is_eager(node):
                 self.values.hold(node.result, self.compute(node, region))
             self.defined(node.results)
         log.at = region
+
+    def is_eager(self, node: Node) -> bool:
+        """Whether its result is computed where it stands, and not by what reads it."""
+        is_placed = (
+            node.result in self.values.on_demand or (node.result, "place") in self.code.known
+        )
+        return not (is_placed or node.op in (GLOBAL, FILL, RAMP) or node.op.is_view)
+
+    def defer(self, nodes: Iterable[Node], region: Region) -> None:
+        """Leaves values to their readers, and checks to whoever loads ahead."""
+        for node in nodes:
+            if node.op is GATHER or isinstance(node.op, ew.Elementwise):
+                self.values.on_demand[node.result] = functools.partial(self.compute, node, region)
+            elif "goes_on" in node.attrs:
+                self.checked_ahead.add(node)
 
     def defined(self, values: Sequence[Value]) -> None:
         for value in values:
@@ -115,17 +133,20 @@ class BodyWriter:
             status, tid = code.name(self.status.buffer), code.text(code.tid)
             given = [status, tid, str(self.status.number(node)), *map(code.text, attrs["values"])]
             condition = code.text(attrs["condition"])
-            code.line(f"if (!({condition})) return tw_fail({', '.join(given)});")
+            stop = "" if "goes_on" in attrs else "return "
+            code.line(f"if (!({condition})) {stop}tw_fail({', '.join(given)});")
         else:
             raise InternalError(f"{node!r} has no form in CUDA")
 
-    def compute(self, node: Node, region: Region) -> Registers:
+    def compute(self, node: Node, region: Region, layout: ThreadLayout | None = None) -> Registers:
         if node.op is PRODUCT:
             instruction = self.layouts.products[node].instruction
             return (_EMITTERS[instruction.name] if instruction else emit_fmas)(self.values, node)
         if isinstance(node.op, Reduction):
             return emit_reduction(self.values, node)
-        layout = self.layouts.of(node.result)
+        layout = self.layouts.of(node.result) if layout is None else layout
+        if isinstance(node.op, IndexCheck):
+            return emit_index_check(self.values, node, layout, self.status)
         if isinstance(node.op, ew.Elementwise):
             paired = emit_in_pairs(self.values, node, layout)
             return paired or self.elementwise(node, layout, region)
@@ -143,7 +164,7 @@ class BodyWriter:
         if node.op is FOLD:
             return self.fold(node, layout)
         if node.op in (GATHER, TAKE):
-            return self.gather(node, layout)
+            return emit_gather(self.values, node, layout)
         raise InternalError(f"{node!r} has no form in CUDA")
 
     def elementwise(self, node: Node, layout: ThreadLayout, region: Region) -> Registers:
@@ -207,39 +228,6 @@ class BodyWriter:
             values.assign(array, layout.size, element)
         return Registers(array, layout)
 
-    def gather(self, node: Node, layout: ThreadLayout) -> Registers:
-        values, code, type = self.values, self.code, node.result.type
-        table, index = node.operands
-        place = values.place(table)
-        if node.op is TAKE:
-            place = moves.Place(table.node.attrs["view"]) if table.node else place
-            stride, seen = node.attrs["stride"], layout.moved(seen_by(index.type, type))
-            still = [dim for dim in range(type.rank) if table.type.shape[dim] == 1]
-        else:
-            stride, still = place.view.strides[node.attrs["dim"]], [node.attrs["dim"]]
-            seen = layout.moved(lambda dim: 0 if dim in still else None)
-        read = values.reader(index, seen)
-        most = 1 << 62 if node.op is TAKE else max(1, sym.upper_bound(table.type.shape[still[0]]))
-        row = code.indices.own("picked", min(most, (1 << 62) // max(1, sym.upper_bound(stride))))
-        strides = tuple(0 if dim in still else s for dim, s in enumerate(place.view.strides))
-        view = place.view._replace(offset=place.view.offset + row * stride, strides=strides)
-        access = TileAccess(code, place._replace(view=view), type, layout)
-        if any(digit.dim is not None for digit in seen.registers[:1]):
-            access = access.one_by_one()
-        array = values.declare(values.name(node.result), type.dtype, layout.size)
-
-        def statement(i: Int) -> str:
-            at = i * access.width
-            load = access.call(
-                "load", moves.at(code, array, at), access.pointer(at), access.valid(at)
-            )
-            return f"{{ const {TYPES[bits_of(row)]} picked = {read(at)}; {load} }}"
-
-        if not place.is_shared:
-            code.loads.note(access.loaded._replace(is_gather=True), layout)
-        code.line(code.each(access.count, statement), reads=[view.buffer])
-        return Registers(array, layout)
-
     # Control flow.
 
     def carries(self, node: Node) -> list[Registers]:
@@ -291,10 +279,25 @@ class BodyWriter:
                 self.values.reader(value, layout)
 
     def pipeline(self, loop: Node, carries: Sequence[Registers]) -> Pipeline | ConsumerLoop | None:
+        (body,) = loop.regions
         if self.ring and loop in self.ring.loops:
+            self.checked_ahead |= {
+                x for x in body.nodes if "goes_on" in x.attrs
+            } & self.ring.follows
             return ConsumerLoop(self.values, self.ring, loop, carries)
-        loads = prefetched(self.values, loop, self.written) if self.stages[1] > 1 else []
-        return Pipeline(self.values, loop, loads, *self.stages) if loads else None
+        loads = prefetched(self.values, loop, self.written) if self.stages[1] > 1 else {}
+        if not loads:
+            return None
+        nodes = set().union(*loads.values())
+        self.defer((x for x in nodes if not (x.results and x.result in loads)), body)
+        statements = [node for node in body.nodes if node in nodes and not node.results]
+
+        def addresses() -> None:
+            for node in statements:
+                self.code.span = node.span
+                self.statement(node)
+
+        return Pipeline(self.values, loop, loads, addresses, *self.stages)
 
     def loop(self, node: Node, carries: Sequence[Registers]) -> None:
         code, span = self.code, self.code.span
@@ -302,12 +305,7 @@ class BodyWriter:
         if pipeline := self.pipeline(node, carries):
             self.deepest = max(self.deepest, pipeline.stages)
             pipeline.start()
-            taken = (
-                pipeline.rings
-                if isinstance(pipeline, Pipeline)
-                else [x.value for x in pipeline.loads]
-            )
-            lookahead = Lookahead(self.values, node, taken, self.written)
+            lookahead = Lookahead(self.values, node, pipeline.taken, self.written)
         repeats = "over_blocks" not in node.attrs
         self.depth += repeats
         with code.block(code.loop_header(node), repeats=True):

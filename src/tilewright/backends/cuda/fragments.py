@@ -102,8 +102,9 @@ def warpgroup_fragments(
     down = math.gcd(groups, -(-rows // high))
     across = groups // down
     width = -(-columns // 16) * 16 // across
-    if width > widest or (across > 1 and columns % (64 * across)):
-        runs = f"{across} runs of 64 to {widest}"
+    grain = 16 if views[1] and views[1].strides[m] == 1 else 64  # a run starts at a panel
+    if width > widest or (across > 1 and columns % (grain * across)):
+        runs = f"{across} runs of {grain} to {widest}"
         return f"{columns} columns do not make {runs}, one for each warpgroup"
     warps = [Digit(high // 16 * down, m, 16), Digit(across, n, width)]
     blocks = [Digit(width // 16, n, 16), Digit(-(-rows // high) // down, m, high * down)]

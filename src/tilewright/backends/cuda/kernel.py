@@ -12,7 +12,7 @@ from tilewright.backends.cuda.barriers import insert_barriers
 from tilewright.backends.cuda.body import BodyWriter
 from tilewright.backends.cuda.code import Compound, CudaStatement, KernelCode, Line, Status
 from tilewright.backends.cuda.hopper.clusters import varying_in_cluster
-from tilewright.backends.cuda.hopper.feed import Ring, tma_loops
+from tilewright.backends.cuda.hopper.feed import Ring, followed, tma_loops
 from tilewright.backends.cuda.hopper.producer import block_threads, specialize
 from tilewright.backends.cuda.indices import TYPES, Indices, bits_of
 from tilewright.backends.cuda.layouts import Layouts, choose_threads
@@ -75,6 +75,11 @@ class Draft:
         self.notes += reasons
         if not fed:
             return
+        if not followed(program.body, fed, writer.written):
+            self.notes.append(
+                "no TMA: an address or a check needs more than one thread can compute"
+            )
+            return
         # Work of uneven length, such as causal attention, is better dealt out by the hardware.
         is_even = all(sym.free_vars([loop.attrs["stop"]]).isdisjoint(writer.inside) for loop in fed)
         is_plain = is_even and not any(isinstance(node.op, Reduction) for node in nodes)
@@ -87,13 +92,17 @@ class Draft:
             self.program = strided(program, sym.minimum(program.count, units))
             self.notes.append("persistent blocks")
         writer.ring = Ring(self.code, fed, stages, apart)
+        writer.ring.follows = followed(self.program.body, fed, writer.written)
         self.notes.append("a producer warp loads by TMA" + ", for clusters of 2" * bool(apart))
 
     def finished(self, symbol: Callable[[Sequence[SourceLine]], str]) -> CudaKernel:
         program, code, ring = self.program, self.code, self.writer.ring
         insert_barriers(code.body, "tw_order();" if program.per_thread else code.barrier)
-        body = specialize(ring, program.body) if ring else code.body
+        self.writer.defer(ring.follows if ring else (), program.body)
+        body = specialize(ring, program.body, self.writer.statement) if ring else code.body
         head = _opening(program, code, self.block, self.tiles, self.size)
+        if program.is_gated:
+            head.insert(0, f"if (tw_has_failed({code.name(self.status.buffer)})) return;")
         buffers = [buffer for buffer in code.buffer_names if not isinstance(buffer, SharedTile)]
         written, scalars = {self.status.buffer, *self.writer.written}, code.indices.parameters
         parameters = [

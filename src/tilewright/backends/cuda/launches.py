@@ -19,6 +19,7 @@ from tilewright.backends.cuda.architectures import MOST_BLOCKS
 from tilewright.backends.cuda.code import Status
 from tilewright.backends.cuda.indices import ASSUMED_MULTIPLE
 from tilewright.backends.cuda.kernel import fit_kernel
+from tilewright.backends.cuda.lowering.narrow import stops
 from tilewright.backends.cuda.lowering.nest_tiles import NestTiler, tiling_of
 from tilewright.backends.cuda.lowering.nests import in_memory
 from tilewright.backends.cuda.lowering.placed import held_in_memory, held_in_tiles
@@ -33,15 +34,16 @@ from tilewright.backends.cuda.lowering.tiles import (
 from tilewright.backends.cuda.program import CudaKernel, SourceLine
 from tilewright.backends.cuda.shared import SharedTile
 from tilewright.errors import ArgumentError, Span
-from tilewright.ir import BRANCH, DType, Node, Region, TensorType
+from tilewright.ir import READ_INDEX, DType, Node, Region
 from tilewright.lower import host, kernels
 from tilewright.lower.buffers import Buffer, Frame, View
 from tilewright.lower.kernels import KernelTable, Nesting, nest_launch
+from tilewright.ops.gather import CHECK_READ, GATHER
 from tilewright.schedule.decisions import Decisions
 from tilewright.sym import Int, Var, VarKind
 
 _VALUE_WORDS = 8
-"""Room for a failed check's number and its values. The gate and the indices follow."""
+"""Room for a failed check's number and its values. The indices follow."""
 
 
 def form_kernels(
@@ -50,7 +52,7 @@ def form_kernels(
     """`choices` are the defaults of every kernel. `target` is the chip's name, for errors."""
     former = _Former(program, decisions, chip, choices, target)
     body = former.statements(program.body, Nesting())
-    former.status.buffer.sizes.append(8 * (_VALUE_WORDS + 1 + len(former.on_device)))
+    former.status.buffer.sizes.append(8 * (_VALUE_WORDS + len(former.on_device)))
     frame = Frame([*program.frame.slots, *former.slots])
     checks = tuple(former.status.checks.values())
     return program._replace(body=body, frame=frame, status=former.status.buffer, checks=checks)
@@ -97,8 +99,8 @@ class _Former:
         self.status = Status()
         self.on_host = _needed_by_host(program.body)
         self.on_device: dict[Var, View] = {}
-        self.gate: View | None = None
-        """Not 0 once a check between kernels has failed."""
+        self.may_stop = False
+        """A kernel so far may stop at a check, and leave its results unwritten."""
         self.symbols: dict[str, str] = {}
 
     def word(self, at: int, dtype: DType) -> View:
@@ -106,7 +108,7 @@ class _Former:
 
     def stays_on_device(self, statement: host.Statement) -> bool:
         if isinstance(statement, host.Read) and statement.var not in self.on_host:
-            word = self.word(1 + len(self.on_device), statement.source.dtype)
+            word = self.word(len(self.on_device), statement.source.dtype)
             self.on_device.setdefault(statement.var, word)
             return True
         return isinstance(statement, host.Check) and not statement.require.variables.isdisjoint(
@@ -161,7 +163,9 @@ class _Former:
 
     def grid_kernel(self, grid: host.Grid, context: Nesting) -> list[host.Statement]:
         span, choices = grid.loop.span, self.mesh_choices(grid, grid.loop, context)
-        name = self.table.name(span, grid.loop.results[0].name or "mesh")
+        *_, last = grid.loop.regions[0].walk()  # the first line may be a helper's
+        is_own = not (span and last.span and span.scope != last.span.scope)
+        name = self.table.name(span if is_own else last.span, grid.loop.results[0].name or "mesh")
 
         def define(reloads: bool = False) -> _Definition:
             program = held_in_tiles(grid, self.chip, choices, reloads=reloads)
@@ -200,24 +204,19 @@ class _Former:
         self, work: host.Statement, choices: Choices, define: Callable[[], _Definition]
     ) -> tuple[_Definition, dict[Any, Any]]:
         words = {var: view.offset for var, view in self.on_device.items()}
-        return self.table.find((work, choices, bool(self.gate)), define, words)
+        return self.table.find((work, choices, self.may_stop), define, words)
 
     def scalar_kernel(self, statements: Sequence[host.Statement]) -> list[host.Statement]:
         b = TileBuilder(self.chip)
-        tiler, flag = NestTiler(b, self.choices), TensorType.whole(DType.i64, ())
+        tiler = NestTiler(b, self.choices)
         checks = [s.require for s in statements if isinstance(s, host.Check)]
         b.span = checks[0].span if checks else None
-        if checks:
-            self.gate = self.word(0, DType.i64)
-            b.store(b.fill(1, flag), self.gate, flag)
         for statement in statements:
             if isinstance(statement, host.Read):
                 scalar = b.read(*statement)
                 b.store(scalar, self.on_device[statement.var], scalar.type)
             else:
                 tiler.statements([statement])
-        if self.gate and checks:
-            b.store(b.fill(0, flag), self.gate, flag)
         block = Var("block", 0, 0, VarKind.COORDINATE)
         program = TileProgram(block, 1, b.finish(), per_thread=True)
         name, summary = self.table.name(b.span, "indices"), "check" if checks else "read an index"
@@ -230,27 +229,17 @@ class _Former:
         needs = sym.free_vars([count]).union(*(node.variables for node in nodes))
         needs -= {node.attrs["var"] for node in nodes if "var" in node.attrs}
         fetched = [var for var in self.on_device if var in needs]
-        is_gated = fetched or any(n.op is TAKE or n.attrs.get("view") is self.gate for n in nodes)
-        is_gated = is_gated or any("scatter" in node.attrs for node in nodes)
+        is_gated = self.may_stop and (bool(fetched) or any(map(_trusts_an_index, nodes)))
+        self.may_stop = self.may_stop or any(map(stops, nodes))
         b = TileBuilder(self.chip)
         b.span = next((node.span for node in nodes if node.span), None)
         if sym.free_vars([count]) & {*fetched} or sym.upper_bound(count) > MOST_BLOCKS:
             blocks = sym.minimum(sym.static_bound(count), 32 * self.chip.units)
             program = strided(program, blocks)
-
-        def run() -> None:
-            for var in fetched:
-                b.read(var, self.on_device[var])
-            b.scope.nodes += program.body.nodes
-
-        if self.gate and is_gated:
-            failed = Var("failed", 0, 1, VarKind.DATA)
-            b.read(failed, self.gate)
-            arms = [b.enclosed(run), Region((), (), ())]
-            b.append(BRANCH, (), {"condition": 1 - failed}, (), arms)
-        else:
-            run()
-        return program._replace(body=b.scope.close(()))
+        for var in fetched:
+            b.read(var, self.on_device[var])
+        b.scope.nodes += program.body.nodes
+        return program._replace(body=b.scope.close(()), is_gated=is_gated)
 
     def define(self, program: TileProgram, name: str) -> _Definition:
         fit = functools.partial(fit_kernel, self.on_the_device(program), self.chip, self.status)
@@ -290,6 +279,16 @@ class _Former:
             return [*made]
         odd = made[1]._replace(name=f"{made[1].name}_unaligned")
         return [host.If(definition.is_aligned, [made[0]], [odd])]
+
+
+def _trusts_an_index(node: Node) -> bool:
+    """Whether it takes a value to be in a range, as only one that was computed in full is."""
+    if node.op is READ_INDEX:
+        var, dtype = node.attrs["var"], node.operands[0].type.dtype
+        return (var.lo, var.hi) != (dtype.lowest, dtype.highest)
+    if node.op in (TAKE, GATHER):
+        return not (maker := node.operands[1].node) or maker.op is not CHECK_READ
+    return "scatter" in node.attrs
 
 
 def _mesh_launches(

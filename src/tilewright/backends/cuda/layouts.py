@@ -96,7 +96,10 @@ def choose_threads(body: Region, chip: Chip) -> int:
         for x in node.operands + node.results
         if x not in tables and not (is_resident(x) and (node.op is GLOBAL or node.op.is_view))
     )
-    largest = max((elements(x.type) for x in values), default=1)
+    operands = (x for node in body.walk() if node.op is PRODUCT for x in node.operands[:2])
+    loaded = {y for x in operands if global_view(x) for y in (x, transposed_from(x, ())[0])}
+    most = dict.fromkeys(loaded, _MOST_FOR_SUMS * _ACCUMULATORS)  # they stay in shared memory
+    largest = max((min(elements(x.type), most.get(x, math.inf)) for x in values), default=1)
     threads = max(min(at_least(largest / 16), 256), at_least(largest / 32))
     if any(node.op is PRODUCT for node in body.walk()):
         held = max(sum(_sums(node, chip) for node in region.nodes) for region in _regions(body))

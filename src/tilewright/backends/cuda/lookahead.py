@@ -11,11 +11,12 @@ from tilewright import sym
 from tilewright.backends.cuda import spelling
 from tilewright.backends.cuda.indices import TYPES, bits_of
 from tilewright.backends.cuda.layouts import spare_registers
+from tilewright.backends.cuda.lowering.narrow import stops
 from tilewright.backends.cuda.lowering.tiles import GLOBAL
 from tilewright.backends.cuda.moves import Place, TileAccess
 from tilewright.backends.cuda.values import Registers, Values
 from tilewright.cost.work import Load
-from tilewright.ir import REQUIRE, Builder, Node, Value
+from tilewright.ir import Builder, Node, Value
 from tilewright.ir.rewrite import Substituter
 from tilewright.lower.buffers import Buffer
 from tilewright.sym import Int, Var
@@ -34,7 +35,7 @@ class Lookahead:
         # A load takes its registers twice: for this trip, and for the next.
         largest = max(_FEW_REGISTERS, spare_registers(loop.regions[0], self.code.threads) // 2)
         for node in loop.regions[0].nodes:
-            if node.op is REQUIRE:  # it may be all that keeps a later load in bounds
+            if stops(node):  # it may be all that keeps a later load in bounds
                 break
             unknown.add(node.attrs.get("var"))
             if node.op is not GLOBAL or node.attrs["view"].buffer in written:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from tilewright import sym
@@ -107,6 +107,8 @@ class TileAccess:
         self.width = 1 if self.dim is None else self._widest(capacity(type), self.dim)
         self.cutting = [guard for guard in self.guards if self._may_cut(guard)]
         """The guards whose limit may fall inside an access."""
+        self.around: Callable[[Int, str], str] = lambda register, text: text
+        """Puts a read in the scope of what its address needs."""
 
     def _widest(self, shape: Sequence[int], dim: int) -> int:
         indices = self.code.indices
@@ -181,7 +183,8 @@ class TileAccess:
         def statement(i: Int) -> str:
             register = first + i * self.width
             target = at(self.code, array, i * self.width)
-            return self.call("load", target, self.pointer(register), self.valid(register))
+            text = self.call("load", target, self.pointer(register), self.valid(register))
+            return self.around(register, text)
 
         if not isinstance(self.view.buffer, SharedTile):
             self.code.loads.note(self.loaded, self.layout)
@@ -202,15 +205,19 @@ def at(code: KernelCode, array: str, index: Int) -> str:
     return array if index == 0 else f"{array} + {code.text(index)}"
 
 
-def copy_in(
-    code: KernelCode, source: View, type: TensorType, target: Place, room: Sequence[int]
-) -> None:
-    """Copies from global to shared memory, and fills the rest of `room` with zeros."""
-    order = order_of(target.view, room)
+def copy_layout(
+    code: KernelCode, source: View, type: TensorType, target: View, room: Sequence[int]
+) -> ThreadLayout:
+    order = order_of(target, room)
     run = aligned_run(code.indices, source, capacity(type), order[0] if order else None)
-    layout = blocked(room, order, run, code.threads)
-    padded = [-(-n // run) * run if dim in order[:1] else n for dim, n in enumerate(room)]
-    read = TileAccess(code, Place(source), type, layout)
+    return blocked(room, order, run, code.threads)
+
+
+def copy_in(read: TileAccess, target: Place, room: Sequence[int]) -> None:
+    """Copies from global to shared memory, and fills the rest of `room` with zeros. `read` has the
+    `copy_layout`."""
+    code, layout, source, type = read.code, read.layout, read.view, read.loaded.type
+    padded = [n + -n % read.width * (dim == read.dim) for dim, n in enumerate(room)]
     write = TileAccess(code, target, TensorType.whole(type.dtype, padded), layout)
     size = read.width * type.dtype.itemsize
     if size < 4 or read.width != write.width or code.threads == 1:
@@ -228,7 +235,7 @@ def copy_in(
             arguments.append(f"({valid}) * {each}" if read.cutting else f"{valid} ? {each} : 0")
         copy = f"tw_copy<{size}>({', '.join(arguments)});"
         guard = write.valid(register, code.owns(layout.threads))
-        return f"if ({guard}) {copy}" if guard else copy
+        return read.around(register, f"if ({guard}) {copy}" if guard else copy)
 
     code.loads.note(read.loaded)
     text = code.each(read.count, statement)

@@ -36,6 +36,8 @@ class Values:
     def __init__(self, code: KernelCode, layouts: Layouts) -> None:
         self.code = code
         self.layouts = layouts
+        self.on_demand: dict[Value, Callable[[ThreadLayout], Registers]] = {}
+        """The values that each reader computes for itself, in its own layout."""
 
     def name(self, value: Value) -> str:
         return value.name or (value.node.op.name if value.node else "carried")
@@ -98,10 +100,13 @@ class Values:
         return self.code.known.get((value, layout.compact()))
 
     def _load(self, value: Value, layout: ThreadLayout) -> Registers:
-        place = self._readable(value, layout)
-        array = self.declare(self.name(value), value.type.dtype, layout.size)
-        TileAccess(self.code, place, value.type, layout).load(array)
-        self.code.known[value, layout] = held = Registers(array, layout)
+        if value in self.on_demand:
+            held = self.on_demand[value](layout)
+        else:
+            place = self._readable(value, layout)
+            held = Registers(self.declare(self.name(value), value.type.dtype, layout.size), layout)
+            TileAccess(self.code, place, value.type, layout).load(held.array)
+        self.code.known[value, layout] = held
         return held
 
     def _readable(self, value: Value, layout: ThreadLayout) -> Place:
@@ -118,7 +123,8 @@ class Values:
         held = self.in_registers(source, seen)
         if held and held.layout == seen:
             return held.array
-        if held or (source.node and source.node.op in (FILL, RAMP)) or seen != seen.compact():
+        is_made = source in self.on_demand or (source.node and source.node.op in (FILL, RAMP))
+        if held or is_made or seen != seen.compact():
             element = self.reader(value, layout, exact=False)
             return self.compute(self.name(value), value.type.dtype, layout.size, element)
         place, array = self._readable(source, seen), self.code.indices.fresh(self.name(value))
@@ -211,7 +217,8 @@ class Values:
         _, view, room = self.tile_for(value)
         place, layout = Place(view), self.layouts.of(value)
         if source := global_view(value):
-            moves.copy_in(code, source, type, place, room)
+            copier = moves.copy_layout(code, source, type, view, room)
+            moves.copy_in(TileAccess(code, Place(source), type, copier), place, room)
         elif not padded:
             TileAccess(code, place, type, layout).store(self.array(value, layout))
         else:

@@ -45,6 +45,7 @@ def _decoded(over: Range, body: Region) -> list[Range] | None:
     """Where a loop only numbers the points of a grid, the grid's own loops. Sums over those need
     no division."""
     lets = [node.attrs for node in body.nodes if node.op is LET]
+    lets = [let for let in lets if let["var"].kind is not sym.VarKind.DATA]
     others = (node for node in body.walk() if node.op is not LET)
     if (over.start, over.step) != (0, 1) or any(over.var in node.variables for node in others):
         return None
@@ -104,6 +105,8 @@ class _Walker:
             ):
                 with w.when(holds, is_guard=not w.span or w.span[:2] not in w.branches):
                     self.region(arm)
+        elif op is LET and attrs["var"].kind is sym.VarKind.DATA:
+            w.read_index(attrs["var"])
         elif op is LET and attrs["var"] not in self.decoded:
             w.bind(attrs["var"], attrs["value"])
         elif op is READ_INDEX:

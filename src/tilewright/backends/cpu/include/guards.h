@@ -23,3 +23,15 @@ TW_INLINE tw_v32 tw_load_between(const uint32_t *p, int64_t first, int64_t last)
 #endif
   return v;
 }
+
+#define tw_above32(v, last) ((tw_v32)(v) > tw_splat(tw_v32, (uint32_t)(last)))
+
+#define tw_above64(v, last) tw_less_v64(tw_splat(tw_v64, (uint64_t)(last)), (tw_v64)(v))
+
+/* The indices `v`, if the first `n` are from 0 to `last`. Otherwise the task fails. */
+#define tw_checked(above, v, last, n, check, extent) ({                                         \
+  if (__builtin_expect(tw_any_lane(above(v, last) & tw_first(n)) || (last) < 0, 0))             \
+    for (int lane = 0; lane < (n); lane++)                                                      \
+      if ((uint64_t)(v)[lane] >= (uint64_t)(extent))                                            \
+        return tw_fail(cx, check, 2, (int64_t[]){(v)[lane], extent});                           \
+  v; })

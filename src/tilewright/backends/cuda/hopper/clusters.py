@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from tilewright import sym
 from tilewright.backends.cuda.hopper.feed import TmaLoad
 from tilewright.backends.cuda.lowering.tiles import LET, TileProgram
-from tilewright.ir import LOOP, Node
+from tilewright.ir import LOOP, REQUIRE, Node
 from tilewright.sym import Var
 
 _MOST_BLOCKS = 1 << 14
@@ -19,6 +19,8 @@ def varying_in_cluster(program: TileProgram, fed: Mapping[Node, Sequence[TmaLoad
     if not isinstance(count, int) or count % 2 or count > _MOST_BLOCKS:
         return set()
     nodes = list(program.body.walk())
+    if program.is_gated or any(node.op is REQUIRE for node in nodes):  # one might leave the other
+        return set()
     lets = [node.attrs for node in program.body.nodes if node.op is LET]
     same = {attrs["var"] for attrs in lets}
     if not sym.free_vars(attrs["value"] for attrs in lets) <= {program.block, *same}:

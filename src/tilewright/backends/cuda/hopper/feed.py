@@ -7,18 +7,21 @@ the producer runs ahead into the next loop, or the next tile, while the consumer
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
+from tilewright import sym
 from tilewright.backends.cuda.architectures import WARPGROUP
 from tilewright.backends.cuda.code import KernelCode, Line, lines_of
 from tilewright.backends.cuda.hopper.tensor_maps import TmaBox, Unsuitable, box_of
-from tilewright.backends.cuda.lowering.tiles import GLOBAL, PRODUCT
+from tilewright.backends.cuda.lowering.narrow import stops
+from tilewright.backends.cuda.lowering.tiles import PRODUCT, global_view
 from tilewright.backends.cuda.moves import Place
 from tilewright.backends.cuda.pipeline import loads_ahead
 from tilewright.backends.cuda.shared import SWIZZLE_ALIGNMENT, SharedTile
+from tilewright.backends.cuda.slices import address_slice
 from tilewright.backends.cuda.values import Registers, Values
-from tilewright.ir import LOOP, READ_INDEX, REQUIRE, Node, Region, Value
+from tilewright.ir import LOOP, Node, Region, Value
 from tilewright.layout.threads import ThreadLayout
 from tilewright.lower.buffers import Buffer, View
 from tilewright.ops.reduce import Reduction
@@ -37,24 +40,22 @@ def tma_loops(
 ) -> tuple[dict[Node, list[TmaLoad]], list[str]]:
     """The loops around `wgmma` whose tiles TMA can load, and why not the others."""
     fed, reasons = {}, []
-    if any("until" in node.attrs for node in body.walk()):
-        return {}, ["no TMA: a loop may end early, which a producer cannot follow"]
-    for node in body.walk():
-        source = node.operands[0].node if node.op is READ_INDEX else None
-        is_plain = source and source.op is GLOBAL and source.attrs["view"].buffer not in written
-        if node.op is REQUIRE or (node.op is READ_INDEX and not is_plain):
-            return {}, [
-                "no TMA: the kernel checks or computes an index, which a producer cannot follow"
-            ]
     for loop in (node for node in body.walk() if node.op is LOOP):
         products = (values.layouts.products.get(node) for node in loop.regions[0].nodes)
         if not any(own and own.is_async for own in products):
             continue
+        if any(map(stops, loop.regions[0].walk())):
+            reasons.append(
+                "no TMA: a check in the loop may stop the block while tiles are on their way"
+            )
+            continue
         loads = []
         for value in loads_ahead(values, loop, written):
             assert value.node is not None
-            staged, view = values.tile_for(value), value.node.attrs["view"]
+            staged, view = values.tile_for(value), global_view(value)
             try:
+                if view is None:
+                    raise Unsuitable("its rows are gathered")
                 box = box_of(view, value.type, staged, inside, values.code.indices)
                 loads.append(TmaLoad(value, *staged[:2], box))
             except Unsuitable as reason:
@@ -66,6 +67,26 @@ def tma_loops(
     return fed, reasons
 
 
+def followed(body: Region, fed: Mapping[Node, list[TmaLoad]], written: set[Buffer]) -> set[Node]:
+    """The nodes that the producer runs: what its loads need, every check that stops the consumers,
+    and the loops and branches around those. Empty if one thread cannot compute them."""
+    around = [
+        node
+        for node in body.walk()
+        if node in fed or any(x in fed or stops(x) for arm in node.regions for x in arm.walk())
+    ]
+    boxes = (load.box.coordinates for loads in fed.values() for load in loads)
+    paths = (
+        node.attrs.get(key) for node in around for key in ("start", "stop", "step", "condition")
+    )
+    roots: list[Node | Var] = [*sym.free_vars([*boxes, *paths]), *filter(stops, body.walk())]
+    nodes = address_slice(roots, body, written)
+    if nodes is None or any("until" in node.attrs for node in around):
+        return set()
+    reached = {*body.nodes, *(x for node in around for arm in node.regions for x in arm.nodes)}
+    return nodes & reached | {*around}
+
+
 class Ring:
     def __init__(
         self, code: KernelCode, loops: dict[Node, list[TmaLoad]], stages: int, apart: set[Var]
@@ -73,6 +94,8 @@ class Ring:
         """Blocks come in clusters of two if any variables are `apart`: differ within a pair."""
         self.code, self.loops, self.stages, self.apart = code, loops, stages, apart
         self.cluster = 2 if apart else 1
+        self.follows: set[Node] = set()
+        """What the producer runs."""
         self.pool = SharedTile("ring", stages=stages, alignment=SWIZZLE_ALIGNMENT)
         self.barriers = SharedTile("barriers", pitch=16 * stages)
         for loads in loops.values():
@@ -97,6 +120,7 @@ class ConsumerLoop:
     ) -> None:
         self.code, self.ring = values.code, ring
         self.loads, self.stages = ring.loops[loop], ring.stages
+        self.taken = {load.value for load in self.loads}
         (body,), layouts = loop.regions, values.layouts
         products = [n for n in body.nodes if n.op is PRODUCT and layouts.products[n].is_async]
         self.first, last = products[0], products[-1]

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+
 from tilewright import sym
-from tilewright.backends.cuda import spelling
 from tilewright.backends.cuda.architectures import BLOCK_REGISTERS, WARPGROUP
 from tilewright.backends.cuda.code import Compound, CudaStatement, Line
 from tilewright.backends.cuda.hopper.feed import Ring, TmaLoad
 from tilewright.backends.cuda.hopper.tensor_maps import TmaBox, each_panel
-from tilewright.backends.cuda.lowering.tiles import LET, global_view
-from tilewright.cost import work
-from tilewright.ir import LOOP, READ_INDEX, Region
+from tilewright.ir import LOOP, Node, Region
 from tilewright.layout.threads import WARP
 
 _PRODUCER_REGISTERS = 40
@@ -21,12 +20,14 @@ def block_threads(consumers: int) -> int:
     return consumers + (WARP if consumers == WARPGROUP else WARPGROUP)
 
 
-def specialize(ring: Ring, body: Region) -> list[CudaStatement]:
-    """The whole kernel, around the consumers' statements so far."""
+def specialize(ring: Ring, body: Region, statement: Callable[[Node], None]) -> list[CudaStatement]:
+    """The whole kernel, around the consumers' statements so far. `statement` writes one."""
     code, consumers = ring.code, ring.code.body
     code.body, code.known = [], type(code.known)()
     with code.block(f"if (tid == {code.threads})"):
-        _follow(ring, body)
+        many, (code.threads, code.tid) = (code.threads, code.tid), (1, 0)
+        _follow(ring, body, statement)
+        code.threads, code.tid = many
     producer, threads = code.body, block_threads(code.threads)
     if threads % WARPGROUP == 0:
         total = BLOCK_REGISTERS // threads // 8 * 8 * threads // WARPGROUP
@@ -45,29 +46,25 @@ def specialize(ring: Ring, body: Region) -> list[CudaStatement]:
     ]
 
 
-def _follow(ring: Ring, region: Region) -> None:
+def _follow(ring: Ring, region: Region, statement: Callable[[Node], None]) -> None:
     code = ring.code
-    for node in region.nodes:
-        code.span, attrs = node.span, node.attrs
-        if node.op is LET:
-            code.bind(attrs["var"], code.text(attrs["value"]))
-        elif node.op is READ_INDEX and (view := global_view(node.operands[0])):
-            code.loads.at = node
-            code.loads.note(work.Load(view, node.operands[0].type))
-            buffer = f"tw_as<{spelling.stored_type(view.dtype)}>({code.name(view.buffer)})"
-            code.bind(attrs["var"], f"{buffer}[{code.text(view.offset)}]")
-        elif loads := ring.loops.get(node):
-            with code.block(code.loop_header(node)):
-                size = sum(load.tile.rows * load.tile.pitch for load in loads)
-                code.line(f"ring.wait_until_empty({size});")
-                for load in loads:
-                    _copy(ring, load)
-                code.line("ring.advance();")
+    for node in (node for node in region.nodes if node in ring.follows):
+        code.span, code.loads.at = node.span, node
+        if not node.results and not node.regions:
+            statement(node)
         for at, inner in enumerate(node.regions):
-            if any(each in ring.loops for each in inner.walk()):
-                is_loop = node.op is LOOP
-                with code.block(code.loop_header(node) if is_loop else code.arm_header(node, at)):
-                    _follow(ring, inner)
+            if node not in ring.loops and ring.follows.isdisjoint(inner.nodes):
+                continue
+            with code.block(
+                code.loop_header(node) if node.op is LOOP else code.arm_header(node, at)
+            ):
+                _follow(ring, inner, statement)
+                if loads := ring.loops.get(node):
+                    size = sum(load.tile.rows * load.tile.pitch for load in loads)
+                    code.line(f"ring.wait_until_empty({size});")
+                    for load in loads:
+                        _copy(ring, load)
+                    code.line("ring.advance();")
 
 
 def _copy(ring: Ring, load: TmaLoad) -> None:

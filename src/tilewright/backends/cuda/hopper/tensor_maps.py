@@ -1,7 +1,8 @@
 """Describes a tile of global memory as a box of a tensor map, so that TMA moves it.
 
 TMA clips a box at the map's sizes, which the host sets. So each ragged extent must be a
-size that the host knows, less the coordinate at which the tile starts.
+size that the host knows, less the coordinate at which the tile starts. Rows may also end where data
+says, at the cost of two more axes.
 """
 
 from __future__ import annotations
@@ -16,11 +17,12 @@ from tilewright.backends.cuda.program import TensorMap
 from tilewright.backends.cuda.shared import SharedTile
 from tilewright.ir import TensorType
 from tilewright.lower.buffers import View
-from tilewright.sym import Apply, Int, Var
+from tilewright.sym import Apply, Int, Var, VarKind
 from tilewright.sym.bounds import exact_quotient
 
 _GRAIN, _MOST_RANK, _LONGEST_BOX = 16, 5, 256
 _LARGEST_SIZE, _LARGEST_STRIDE = (1 << 31) - 1, (1 << 40) - 1
+_FAR = 1 << 30
 
 
 class Unsuitable(Exception):
@@ -75,8 +77,15 @@ def box_of(
         raise Unsuitable("its rows are not 8 to 256, in eights")
     if any(dim not in dims and not sym.proves_le(1, n) for dim, n in enumerate(type.extents)):
         raise Unsuitable("it may be empty")
-    axes = [_axis(view.strides[dim], room[dim], type.extents[dim], inside) for dim in dims]
-    base, rest = _apart(view.offset - sum(axis.coordinate * axis.stride for axis in axes), inside)
+    columns, rows = ((view.strides[dim], room[dim], type.extents[dim]) for dim in dims)
+    axes, offset = [_axis(*columns, inside)], view.offset
+    if _ends_at_data(*rows[1:], inside):
+        *ragged, offset = _ragged(*rows, offset, inside, size)
+        axes += ragged
+    else:
+        axes.append(_axis(*rows, inside))
+        offset -= axes[1].coordinate * axes[1].stride
+    base, rest = _apart(offset - axes[0].coordinate, inside)
     for atoms, factor in sym.terms_of(rest).items():
         moving = sym.product(atom for atom in atoms if not atom.vars.isdisjoint(inside))
         stride = sym.product(atom for atom in atoms if atom.vars.isdisjoint(inside)) * abs(factor)
@@ -89,6 +98,7 @@ def box_of(
     row = 0 if axes[0].size is None else axes[0].size
     if stores and indices.divisor(row * size, _GRAIN) < _GRAIN:
         raise Unsuitable("a store would run on past the end of a row, to a 16-byte boundary")
+    axes = [*map(_bounded, axes)]
     if len(axes) > _MOST_RANK or not all(_is_in_range(axis, size, inside) for axis in axes):
         raise Unsuitable("its address is not a tensor map's")
     sizes = (
@@ -110,16 +120,59 @@ def _apart(value: Int, inside: Collection[Var]) -> tuple[Int, Int]:
     return known, value - known
 
 
-def _axis(stride: Int, length: int, extent: Int, inside: Collection[Var]) -> _Axis:
-    is_filled = sym.proves_le(1, extent)
-    if isinstance(extent, Apply) and extent.function == "max" and extent.args[:-1] == (0,):
-        extent = extent.args[-1]
+def _unclamped(extent: Int) -> Int:
+    is_clamped = isinstance(extent, Apply) and extent.function == "max" and extent.args[:-1] == (0,)
+    return extent.args[-1] if isinstance(extent, Apply) and is_clamped else extent
+
+
+def _limits(length: int, extent: Int) -> list[Int]:
+    """Those of which an extent is the least, and that may cut the tile."""
+    extent = _unclamped(extent)
     is_least = isinstance(extent, Apply) and extent.function == "min"
-    limits = [
+    return [
         limit
         for limit in (extent.args if isinstance(extent, Apply) and is_least else [extent])
         if not sym.proves_le(1 if sym.is_multiple(limit, length) else length, limit)
     ]
+
+
+def _ends_at_data(length: int, extent: Int, inside: Collection[Var]) -> bool:
+    limits = _limits(length, extent)
+    has_data = any(var.kind is VarKind.DATA for var in sym.free_vars(limits))
+    return has_data and (len(limits) > 1 or sym.upper_bound(_apart(limits[0], inside)[1]) > 0)
+
+
+def _ragged(
+    stride: Int, length: int, extent: Int, offset: Int, inside: Collection[Var], itemsize: int
+) -> tuple[_Axis, _Axis, _Axis, Int]:
+    """Three axes for rows whose end only the kernel knows, and what is left of the offset.
+
+    The tile is the last rows of an axis of 2 ** 30, so that TMA clips it. A second axis moves that
+    end to the true one. A third takes the 2 ** 30 rows off again, as addresses wrap at 2 ** 64.
+    """
+    terms = (sym.product(atoms) * n for atoms, n in sym.terms_of(_apart(offset, inside)[1]).items())
+    steps = (exact_quotient(term, stride) for term in terms)
+    start = sum(x for x in steps if x is not None and all(v in inside for v in sym.free_vars([x])))
+    if sym.lower_bound(start) < 0:
+        raise Unsuitable("its first row may be negative")
+    end = sym.maximum(0, start + _unclamped(extent))
+    return (
+        _Axis(stride, length, _FAR - extent, _FAR),
+        _Axis(stride, 1, end, sym.upper_bound(end) + 1),
+        _Axis((1 << 64) // _FAR // itemsize - stride, 1, _FAR, _FAR + 1),
+        offset - start * stride,
+    )
+
+
+def _bounded(axis: _Axis) -> _Axis:
+    """Every start past the end loads the same zeros."""
+    if axis.size is None or sym.upper_bound(axis.coordinate) + axis.length <= _LARGEST_SIZE:
+        return axis
+    return axis._replace(coordinate=sym.minimum(axis.coordinate, sym.maximum(1, axis.size)))
+
+
+def _axis(stride: Int, length: int, extent: Int, inside: Collection[Var]) -> _Axis:
+    is_filled, limits = sym.proves_le(1, extent), _limits(length, extent)
     if not limits:
         return _Axis(stride, length)
     size, rest = _apart(limits[0], inside)

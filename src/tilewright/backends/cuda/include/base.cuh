@@ -56,3 +56,8 @@ TW_INLINE void tw_fail(char* status, int tid, unsigned long long check, Values..
   unsigned long long* word = (unsigned long long*)status;
   if (tid == 0 && atomicCAS(word, 0ULL, check) == 0) ((*++word = values), ...);
 }
+
+// The same for the whole block, even if another fails meanwhile.
+TW_INLINE bool tw_has_failed(char* status) {
+  return __syncthreads_or(*(volatile unsigned long long*)status != 0);
+}

@@ -339,6 +339,10 @@ class _Tile:
                 return table
             type = shapes.broadcast("take", [table.type, operands[0].type])
             return b.add(TAKE, [table, operands[0]], type, stride=term.value)
+        if term.check:
+            checked = b.add(op, operands, operands[0].type, extent=term.value)
+            b.scope.nodes[-1].span = term.check.span
+            return checked
         if not isinstance(op, ew.Elementwise):
             raise InternalError(f"`{op.name}` has no tile form")
         return b.emit(op, *operands, dtype=term.dtype)

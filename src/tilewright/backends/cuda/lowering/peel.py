@@ -7,8 +7,10 @@ from collections.abc import Sequence
 from tilewright import sym
 from tilewright.backends.cuda.lowering.tiles import PRODUCT, global_view
 from tilewright.ir import LOOP, Node, Region, Value
-from tilewright.ir.rewrite import Rewriter, Substituter
+from tilewright.ir.rewrite import Rewriter
+from tilewright.ops.gather import GATHER
 from tilewright.ops.reduce import Reduction
+from tilewright.schedule.ranges import Narrower
 from tilewright.sym import Int, Var
 
 
@@ -33,7 +35,7 @@ class _Peeler(Rewriter):
     def loop(
         self, node: Node, inits: Sequence[Value], var: Var, start: Int, stop: Int, **more: bool
     ) -> Sequence[Value]:
-        copier = Substituter(self.b, {node.attrs["var"]: var})
+        copier = Narrower(self.b, {node.attrs["var"]: var})
         copier.new = self.new
         attrs = {**node.attrs, "var": var, "start": start, "stop": stop, **more}
         types = [result.type for result in node.results]
@@ -50,7 +52,8 @@ def _gains(loop: Node) -> bool:
         and step > 1
         and "until" not in loop.attrs
         and any(node.op is PRODUCT for node in nodes)
-        and not any(node.regions or "var" in node.attrs for node in nodes)
+        and "until" not in loop.attrs
+        and not any(node.regions for node in nodes)
         and any(_is_masked(node, var) for node in nodes)
     )
 
@@ -59,5 +62,5 @@ def _is_masked(node: Node, var: Var) -> bool:
     """Whether it sums over a computed tile whose end `var` decides. A load pads with zeros."""
     if node.op is not PRODUCT:
         return isinstance(node.op, Reduction) and var in node.variables
-    is_loaded = all(map(global_view, node.operands[:2]))
+    is_loaded = all(global_view(x) or (x.node and x.node.op is GATHER) for x in node.operands[:2])
     return not is_loaded and var in sym.free_vars(node.operands[0].type.extents[-1:])

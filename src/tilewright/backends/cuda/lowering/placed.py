@@ -6,8 +6,10 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tilewright import sym
+from tilewright.backends.cuda.lowering.narrow import narrow
 from tilewright.backends.cuda.lowering.nest_tiles import NestTiler
 from tilewright.backends.cuda.lowering.peel import peel
+from tilewright.backends.cuda.lowering.sums import unmask_sums
 from tilewright.backends.cuda.lowering.tiles import (
     Chip,
     Choices,
@@ -68,7 +70,8 @@ def held_in_tiles(
     for loop in loops[1:]:
         converter.pass_outputs(loop)
     converter.nodes(loops[-1].regions[0])
-    return TileProgram(block, _unit_count(levels), peel(b.finish()), choices, per_thread)
+    body = unmask_sums(narrow(peel(b.finish())))
+    return TileProgram(block, _unit_count(levels), body, choices, per_thread)
 
 
 class _Converter(Rewriter):

@@ -112,6 +112,8 @@ class TileProgram(NamedTuple):
     per_thread: bool = False
     """Each of the `count` units is one thread."""
     notes: tuple[str, ...] = ()
+    is_gated: bool = False
+    """It does nothing once a check has failed, since it trusts indices that others have made."""
 
 
 def strided(program: TileProgram, blocks: Int) -> TileProgram:
