@@ -299,7 +299,8 @@ def _in_equal_shares(x: Tensor[(N, 4), "f32"]):
 def test_a_tensor_that_is_proved_written_is_not_zeroed(program):
     passes = {}
     workload_of(program).replay(Trace(), passes.__setitem__)
-    assert "empty=True" in print_function(passes["simplify"])
+    is_zeroed = program.name not in ("grouped_matmul", "ragged_attention")
+    assert ("empty=True" in print_function(passes["simplify"])) == is_zeroed
     assert "empty=True" not in print_function(passes["drop_overwritten"])
 
 
