@@ -62,6 +62,40 @@ def convolution(name, image, filters, **options):
     return f"conv2d {name}", *sides, arguments
 
 
+def rankings(x, logits):
+    long = torch.randn(1, 131_072)
+    tops = (8, torch.randn(512, 256)), (50, logits), (512, torch.randn(1, 8192)), (32_768, long)
+    for k, scores in tops:
+        name = f"top {k:,} of {len(scores)} × {scores.shape[1]:,}"
+        yield name, lambda x, k=k: tf.topk(x, k)[0], lambda x, k=k: x.topk(k)[0], (scores,)
+    integers = torch.randint(1 << 40, long.shape)
+    for name, keys in (("", long), ("", x), ("", x.view(-1, 32)), ("i64, ", integers)):
+        name = f"sort, {name}{len(keys):,} × {keys.shape[1]:,}"
+        yield name, tf.sort, lambda x: (*x.sort(stable=True),), (keys,)
+
+
+def cummax(x, axis):
+    def later(best, new):
+        wins = (new[0] >= best[0]) | tf.isnan(new[0])
+        return tf.where(wins, new[0], best[0]), tf.where(wins, new[1], best[1])
+
+    places = tf.arange(x.shape[axis])
+    return tf.scan(later, (x, places if axis else places[:, None]), axis)
+
+
+def scans(x):
+    forms = {
+        "cumsum": (tf.cumsum, torch.cumsum, x),
+        "cumsum, i64": (tf.cumsum, torch.cumsum, x.long()),
+        "cumprod": (lambda x, axis: tf.scan(tf.mul, x, axis), torch.cumprod, 1 + x / 64),
+        "cummax": (cummax, lambda x, axis: (*x.cummax(axis),), x),
+    }
+    for name, (*sides, operand) in forms.items():
+        for axis in (0, 1):
+            along = (lambda x, f=f, axis=axis: f(x, axis) for f in sides)
+            yield f"{name}, axis {axis} of 512 × 1024", *along, (operand,)
+
+
 def cases():
     """A name, our expression, PyTorch's, and the arguments."""
     x, logits = torch.randn(512, 1024), torch.randn(1, VOCABULARY)
@@ -79,12 +113,8 @@ def cases():
         (torch.randn(1, 128, 32, 128), torch.randn(2, 512, 128), torch.arange(128)),
     )
     yield f"argmax of {VOCABULARY:,}", tf.argmax, lambda x: x.argmax(-1), (logits,)
-    for k, scores in ((8, torch.randn(512, 256)), (50, logits), (512, torch.randn(1, 8192))):
-        name = f"top {k} of {len(scores)} × {scores.shape[1]:,}"
-        yield name, lambda x, k=k: tf.topk(x, k)[0], lambda x, k=k: x.topk(k)[0], (scores,)
-    for axis in (0, 1):
-        sides = (lambda x, f=f, axis=axis: f(x, axis) for f in (tf.cumsum, torch.cumsum))
-        yield f"cumsum, axis {axis} of 512 × 1024", *sides, (x,)
+    yield from rankings(x, logits)
+    yield from scans(x)
     yield (
         "take_along_axis, 512 × 1024",
         tf.take_along_axis,

@@ -43,6 +43,18 @@ _BINARY = {
         *("{0} & {1}", "{0} | {1}", "{0} ^ {1}", "{0} << {1}", "{0} >> {1}", "{0} >> ({1} & 7)"),
     ),
 }
+_ANY_SCAN = (
+    "tf.scan(tf.maximum, {0}, {1})",
+    "tf.scan(lambda a, b: (tf.minimum(a[0], b[0]), a[1]), ({0}, {0}), {1})[1]",
+)
+_SCANS = {
+    "bool": (*_ANY_SCAN, "tf.scan(lambda a, b: a ^ b, {0}, {1})"),
+    "float": (*_ANY_SCAN, "tf.scan(lambda a, b: tf.where(b == 0, a, b), {0}, {1})"),
+    "integer": (
+        *_ANY_SCAN,
+        "tf.scan(lambda a, b: (a[0] * b[0], a[1] * b[0] + b[1]), ({0} | 1, {0}), {1})[1]",
+    ),
+}
 
 
 def random_ops(seed):
@@ -219,6 +231,9 @@ class _OpsWriter(GraphWriter):
 
     def scan(self, x):
         axis = self.axis(x)
+        if self.chance(0.5):
+            form, reverse = self.draw.choice(_SCANS[_kind(x.dtype)]), self.chance(0.3)
+            return self.like(x, form.format(x, f"{axis}, {reverse}"))
         x, bound = self.summable(x, x.shape[axis].value)
         return self.let(f"tf.cumsum({x}, {axis})", x.shape, x.dtype, bound)
 
@@ -303,9 +318,15 @@ class _OpsWriter(GraphWriter):
         axis, x = self.axis(x), self.number(x)
         if (length := x.shape[axis].value) == 0:
             return None
-        if self.chance(0.5):
+        if self.chance(0.3):
             name = self.draw.choice(("argmax", "argmin"))
             text, size, dtype = f"tf.{name}({x}, {axis}, True)", ONE, "i64"
+        elif self.chance(0.5):
+            size, part = x.shape[axis], self.draw.randrange(2)
+            text, dtype = (
+                f"tf.sort({x}, {axis}, {self.chance(0.5)})[{part}]",
+                (x.dtype, "i64")[part],
+            )
         else:
             size = Size.fixed(min(length, self.draw.choice((1, 2, 3, 8, 20, 70))))
             part = self.draw.randrange(2)

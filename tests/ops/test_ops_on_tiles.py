@@ -31,6 +31,8 @@ OPS = {
     "argmin": lambda x: tf.argmin(x, 0),
     "topk": lambda x: tf.topk(x, tf.minimum(x.shape[0], 3), 0)[1],
     "cumsum": lambda x: tf.cumsum(x, 0),
+    "sort": lambda x: tf.sort(x, 0)[1],
+    "scan": lambda x: tf.scan(tf.maximum, x, 0, reverse=True),
     "flip": lambda x: tf.flip(x, 0),
     "log_softmax": lambda x: tf.log_softmax(x, 0),
     "take_along_axis": lambda x: tf.take_along_axis(x, order(x)[:, None]),

@@ -1,8 +1,8 @@
-"""argmax, argmin and topk against NumPy and PyTorch's stable sort."""
+"""argmax, argmin, sort and topk against NumPy and PyTorch's stable sort."""
 
 import numpy as np
 import pytest
-from op_harness import M, N, draw, numpy_dtype, program, refused, run, same
+from op_harness import M, N, compiled_everywhere, draw, numpy_dtype, program, refused, run, same
 
 import tilewright as tw
 from tilewright import tf
@@ -67,6 +67,38 @@ def test_topk_at_open_sizes(backend, torch, k):
             check_topk(torch, f(x), x, min(columns // 2, k), 1, True)
 
 
+def stable_order(x, axis, descending):
+    wide = x.astype("f8") if x.dtype.kind in "fV" else x
+    ranks = np.unique(wide, return_inverse=True)[1].reshape(x.shape)
+    return np.argsort(-ranks if descending else ranks, axis, kind="stable")
+
+
+def check_sorted(results, x, axis, descending, k=None):
+    order = stable_order(x, axis, descending).take(range(x.shape[axis] if k is None else k), axis)
+    same(results[1], order)
+    expected = np.take_along_axis(x, order, axis)
+    same(results[0], expected)
+    same(np.signbit(results[0].astype("f8")), np.signbit(expected.astype("f8")))
+
+
+@pytest.mark.parametrize("dtype", ["f32", "fp8e5m2", "i8", "u32", "u64", "bool"])
+def test_sort_is_stable(backend, dtype):
+    f = backend(program(lambda x: (*tf.sort(x), *tf.sort(x, 0, True)), ((M, N), dtype)))
+    for shape in [(0, 3), (1, 1), (70, 9), (2, 700)]:
+        for x in (with_ties(dtype, *shape), draw(dtype, *shape)):
+            results = f(x)
+            check_sorted(results[:2], x, 1, False)
+            check_sorted(results[2:], x, 0, True)
+
+
+@compiled_everywhere
+def test_topk_filters_in_vectors_of_any_width(build):
+    x, y = draw("f32", 2, 999), with_ties("i64", 2, 999)
+    results = run(build, lambda x, y: (*tf.topk(x, 70), *tf.topk(y, 5, largest=False)), x, y)
+    check_sorted(results[:2], x, 1, True, 70)
+    check_sorted(results[2:], y, 1, False, 5)
+
+
 def test_topk_of_a_vector_sorts_it(backend):
     x = draw("u8", 40)
     values, order = run(backend, lambda x: tf.topk(x, 40, largest=False), x)
@@ -81,6 +113,7 @@ def test_topk_of_a_vector_sorts_it(backend):
         ("must be a size", lambda x: tf.topk(x, 1.5)),
         ("is not a size", lambda x: tf.topk(x, -1)),
         ("must be True or False", lambda x: tf.topk(x, 1, 0, "yes")),
+        ("must be True or False", lambda x: tf.sort(x, 0, "down")),
         ("axis 0 is empty", lambda x: tf.argmax(x[:0], 0)),
     ],
 )

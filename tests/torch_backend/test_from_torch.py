@@ -40,7 +40,7 @@ class Spectral(nn.Module):
         self.up = nn.ConvTranspose1d(3, 5, 2, stride=2, bias=False)
 
     def forward(self, x):
-        return torch.fft.rfft(self.up(x)).abs().sort().values
+        return torch.fft.rfft(self.up(x)).abs().logcumsumexp(-1)
 
 
 def test_an_op_that_we_lack_is_priced_and_refuses_to_run():
@@ -48,7 +48,7 @@ def test_an_op_that_we_lack_is_priced_and_refuses_to_run():
     report = tw.analyze(program, target="nvidia.a100_sxm").to_dict()
     assert report["totals"]["flops"] == 2 * 8 * 3 * 5 * 2 + 3 * 5 * 9
     assert report["precision"] == "estimate"
-    assert "`aten.sort.default` is priced as one pass" in json.dumps(report)
+    assert "`aten.logcumsumexp.default` is priced as one pass" in json.dumps(report)
     with pytest.warns(tw.TilewrightWarning), pytest.raises(tw.ProgramError) as refusal:
         tw.compile(program)
     assert "`aten.convolution.default` can be analyzed, but not run" in refusal.value.message

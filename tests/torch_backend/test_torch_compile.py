@@ -94,24 +94,27 @@ def test_weights_are_read_at_each_call_unless_frozen():
     assert_close(fast(x), layer(x))
 
 
-def with_a_sort(x, w):
-    return torch.sort(x @ w).values.exp() + (x * 2)[:, :4]
+def with_an_unknown_op(x, w):
+    return torch.atan(x @ w).exp() + (x * 2)[:, :4]
 
 
 def test_the_report_names_what_stays_in_pytorch():
     x, w, report = torch.randn(6, 8), torch.randn(8, 4), Report()
-    assert_close(compiled(with_a_sort, report=report)(x, w), with_a_sort(x, w))
+    assert_close(compiled(with_an_unknown_op, report=report)(x, w), with_an_unknown_op(x, w))
     (left,) = report.fallbacks
-    assert (left.op, left.count, left.flops) == ("aten.sort.default", 1, 24)
-    assert left.span.line == with_a_sort.__code__.co_firstlineno + 1
+    assert (left.op, left.count, left.flops) == ("aten.atan.default", 1, 24)
+    assert left.span.line == with_an_unknown_op.__code__.co_firstlineno + 1
     assert (report.segments, report.flops) == (2, 2 * 6 * 8 * 4 + 24 + 24 + 48 + 24)
-    assert "aten.sort.default × 1: 4.8% of the FLOPs" in str(report)
+    assert "aten.atan.default × 1: 4.8% of the FLOPs" in str(report)
 
 
 @pytest.mark.parametrize(
     ("options", "words"),
     [
-        ({"strict": True}, "(?s)`aten.sort.default` would stay in PyTorch.*torch.sort"),
+        (
+            {"strict": True},
+            "(?s)`aten.atan.default` would stay in PyTorch.*torch.atan",
+        ),
         ({"frezee": True}, "did you mean `freeze`"),
         ({"report": True}, "must be a Report"),
         ({"threads": 0}, "must be a positive integer"),
@@ -119,7 +122,7 @@ def test_the_report_names_what_stays_in_pytorch():
 )
 def test_refusals(options, words):
     with pytest.raises(Exception, match=words):
-        compiled(with_a_sort, **options)(torch.randn(6, 8), torch.randn(8, 4))
+        compiled(with_an_unknown_op, **options)(torch.randn(6, 8), torch.randn(8, 4))
 
 
 def test_strides_aliases_and_writes_are_those_of_eager():

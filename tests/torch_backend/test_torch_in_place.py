@@ -123,14 +123,14 @@ def returns_what_it_stored(a, b):
 
 
 def reads_the_old_value_late(a, b):
-    late = b.sort(0).values + a
+    late = b.logcumsumexp(0) + a
     a[0] = 5
     return late
 
 
 def reads_the_new_value_late(a, b):
     a[0] = b[1]
-    return a.sort(0).values * a
+    return a.logcumsumexp(0) * a
 
 
 def both_rows(a, b):

@@ -18,7 +18,8 @@ from tilewright.ops import reduce
 from tilewright.ops.composite import Composite
 from tilewright.ops.conv import CONV2D
 from tilewright.ops.matmul import MATMUL
-from tilewright.ops.ranking import TOPK
+from tilewright.ops.ranking import SORT, TOPK
+from tilewright.ops.scan import SCAN
 
 _EXACT = (
     ew.MAXIMUM,
@@ -35,6 +36,7 @@ _EXACT = (
     ew.SIGN,
     ew.REINTERPRET,
     TOPK,
+    SORT,
 )
 _APPROXIMATION = 16
 """A function such as `exp` may be off by four units of f32 roundoff."""
@@ -55,7 +57,7 @@ class _Rounding(Dataflow[float]):
         inherited, steps = max(operands, default=0.0), inner_roundings(node)
         if steps is None:
             return inherited
-        own = unit_roundoff(node.results[0].type.dtype)
+        own = max(unit_roundoff(result.type.dtype) for result in node.results)
         return inherited + own**2 + steps * unit_roundoff(DType.f32) ** 2
 
     def join(self, first: float, second: float) -> float:
@@ -68,7 +70,7 @@ class _Rounding(Dataflow[float]):
 def inner_roundings(node: Node) -> int | None:
     """The f32 roundings inside an op, before that of its result; None if the op is exact."""
     op = node.op
-    if not node.results or not node.results[0].type.dtype.is_float or op in _EXACT:
+    if op in _EXACT or not any(result.type.dtype.is_float for result in node.results):
         return None
     if isinstance(op, ew.Elementwise):
         return _APPROXIMATION if op.is_costly else 0
@@ -78,6 +80,7 @@ def inner_roundings(node: Node) -> int | None:
         return math.prod(map(typical, node.operands[1].type.extents[1:]))
     if op in (reduce.SUM, reduce.MEAN, reduce.PROD):
         return math.prod(typical(node.operands[0].type.extents[at]) for at in node.attrs["dims"])
-    if isinstance(op, Composite) and op.work(node).counts:
+    is_scan = op is SCAN and node.attrs["combine"].rounds
+    if is_scan or (isinstance(op, Composite) and op.work(node).counts):
         return _APPROXIMATION + max(map(typical, node.operands[0].type.extents), default=1)
     return None

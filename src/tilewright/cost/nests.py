@@ -15,6 +15,7 @@ from tilewright.lower import host
 from tilewright.lower.buffers import Guard, View
 from tilewright.lower.contraction import find_contraction
 from tilewright.lower.nest import LOAD, STORE, Access, Nest, Term
+from tilewright.lower.ordered import OrderedNest
 from tilewright.ops.elementwise import Elementwise
 from tilewright.ops.matmul import MATMUL
 from tilewright.ops.reduce import Reduction
@@ -119,8 +120,10 @@ class _Nest:
 
     def counts(self, term: Term) -> Sequence[Count]:
         nest, op = self.nest, term.op
-        if not isinstance(op, Elementwise | Reduction):
+        is_ordered = isinstance(nest, OrderedNest) and term is nest.ordered[0]
+        if not (is_ordered or isinstance(op, Elementwise | Reduction)):
             return ()
         axes = nest.axes[term.args[0]] | {*nest.reduced} if term.reduces else nest.axes[term]
         operands = [Value(self.space(arg.dtype, sorted(axes))) for arg in term.args]
-        return op.work(Node(op, operands, {}, [self.space(term.dtype, sorted(axes))])).counts
+        attrs = nest.attrs if isinstance(nest, OrderedNest) else {}
+        return op.work(Node(op, operands, attrs, [self.space(term.dtype, sorted(axes))])).counts

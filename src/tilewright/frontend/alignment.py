@@ -34,7 +34,7 @@ from tilewright.ops.norms import Normalization
 from tilewright.ops.packing import PAD
 from tilewright.ops.quant import QUANT
 from tilewright.ops.rope import ROPE
-from tilewright.ops.scan import CUMSUM
+from tilewright.ops.scan import CUMSUM, SCAN
 from tilewright.ops.scatter import INDEX_ADD, INDEX_COPY, SCATTER
 from tilewright.ops.slicing import INSERT
 from tilewright.sym import Int
@@ -62,7 +62,11 @@ def _labels(node: Node) -> tuple[list[Sequence[Hashable]], list[Sequence[Hashabl
     given: list[Sequence[Hashable]] = [range(-x.type.rank, 0) for x in node.operands]
     made: list[Sequence[Hashable]] = [range(-x.type.rank, 0) for x in node.results]
 
-    if op.along is AxisKind.PARALLEL or op in (ASSEMBLE, CUMSUM) or isinstance(op, Normalization):
+    if (
+        op.along is AxisKind.PARALLEL
+        or op in (ASSEMBLE, CUMSUM, SCAN)
+        or isinstance(op, Normalization)
+    ):
         return given, made
     if op is views.PERMUTE:
         return [range(len(given[0]))], [attrs["dims"]]
@@ -178,8 +182,8 @@ class _Aligner(Rewriter):
             return [self.scattered(node, given)]
         if op is views.RESHAPE:
             return [self.reshaped(node, given[0])]
-        if op is CUMSUM and given[0][attrs["dim"]] is None:
-            return [tuple(0 if dim == attrs["dim"] else own for dim, own in enumerate(given[0]))]
+        if op in (CUMSUM, SCAN) and all(own[attrs["dim"]] is None for own in given):
+            given = [tuple(0 if at == attrs["dim"] else s for at, s in enumerate(x)) for x in given]
         if op is PAD:  # padding by a run-time width is taken to stand for what was left out
             pairs = zip(given[0], attrs["before"], strict=True)
             return [tuple(_less(shift, 0 if sym.is_static(n) else n) for shift, n in pairs)]

@@ -227,6 +227,25 @@ class Evaluator:
         self.at(node)
         return function(*args, **options)
 
+    def _Lambda(self, node: ast.Lambda) -> Any:
+        """Only as an argument of a call, so that no variable changes before it runs."""
+        names, outer = [arg.arg for arg in node.args.args], self.variables
+        calls = (call for call in ast.walk(self.definition.tree) if isinstance(call, ast.Call))
+        is_passed = any(node in (*x.args, *(k.value for k in x.keywords)) for x in calls)
+        if not is_passed or ast.unparse(node.args) != ", ".join(names):
+            refuse(node)
+
+        def function(*args: Any) -> Any:
+            if len(args) != len(names):
+                raise TypeError(f"this lambda takes {len(names)} arguments, not {len(args)}")
+            present, self.variables = self.variables, outer | dict(zip(names, args, strict=True))
+            try:
+                return self.evaluate(node.body)
+            finally:
+                self.variables = present
+
+        return function
+
     def _BinOp(self, node: ast.BinOp) -> Any:
         chain = [node]  # a long sum leans left, and must not use the stack
         while isinstance(chain[-1].left, ast.BinOp):

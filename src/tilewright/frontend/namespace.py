@@ -27,6 +27,7 @@ from tilewright.frontend.values import (
     unwrap,
     unwrap_index,
     unwrap_offset,
+    wrap,
 )
 from tilewright.ir import Builder, Value, trees
 from tilewright.ops import blocks, specs
@@ -110,6 +111,16 @@ def _reshard(b: Builder, x: Value, layout: Any = None, storage: Any = None) -> V
     return result
 
 
+def _scan(b: Builder, combine: Any, xs: Any, axis: int = -1, reverse: bool = False) -> Any:
+    """Each element of `xs`, a tensor or a tuple of them, combined with all those before it.
+    `combine(so_far, next)` must be associative."""
+
+    def traced(earlier: Any, later: Any) -> Any:
+        return unwrap(combine(wrap(earlier), wrap(later)))
+
+    return CATALOG["scan"](b, traced if callable(combine) else combine, xs, axis, reverse)
+
+
 def _mesh_coordinate(mesh: Any, axis: Any) -> Any:
     """This unit's index along an axis of a mesh, by number or by name."""
     if isinstance(axis, str):
@@ -125,9 +136,8 @@ def _schedule(*args: Any, **kwargs: Any) -> NoReturn:
     )
 
 
-OPS: dict[str, Callable[..., Any]] = {
-    name: expose(name, op) for name, op in (CATALOG | {"reshard": _reshard}).items()
-}
+_ADAPTED: dict[str, Callable[..., Any]] = {"scan": _scan, "reshard": _reshard}
+OPS = {name: expose(name, op) for name, op in (CATALOG | _ADAPTED).items()}
 OPS.update({name: _with_subscript(OPS[name]) for name in ("set_at", "add_at")})
 OPS.update(insert_slice=_with_windows(OPS["insert_slice"]), tile=ranges.tile, ceildiv=ceildiv)
 OPS.update(meshcoord=_mesh_coordinate, schedule=_schedule)

@@ -8,7 +8,10 @@ from typing import NoReturn
 from tilewright.errors import ProgramError
 
 _UNSUPPORTED: dict[type, tuple[str, str]] = {
-    ast.Lambda: ("`lambda`", "define the function outside the @func"),
+    ast.Lambda: (
+        "this `lambda`",
+        "pass it straight to a call, with plain parameters; or define it outside the @func",
+    ),
     ast.FunctionDef: ("a nested `def`", "define the function outside the @func"),
     ast.ClassDef: ("a nested `class`", "define the class outside the @func"),
     ast.Import: ("`import`", "import at the top of the file"),

@@ -26,10 +26,12 @@ from tilewright.ir import (
     Value,
     trip_count,
 )
+from tilewright.ir.indexing import AxisKind
 from tilewright.lower import host
 from tilewright.lower.buffers import Buffer, Frame, View, apply_view, invert_view
 from tilewright.lower.in_place import reads_own_windows
 from tilewright.lower.index import copy_nest, kernel_nest
+from tilewright.lower.ordered import ordered_nest
 from tilewright.ops.collectives import START, WAIT
 from tilewright.ops.gather import GATHER, IndexCheck
 from tilewright.ops.generate import EMPTY
@@ -265,6 +267,8 @@ class _Block:
             self.view(node)
         elif node.op is EMPTY:
             self.hold(node.result, self.fresh(node.result))
+        elif node.op.along is AxisKind.SCANNED:
+            self.ordered(node)
         elif node.op is READ_INDEX:
             self.statements.append(host.Read(node.attrs["var"], self.views[node.operands[0]]))
         elif node.op is REQUIRE:
@@ -350,6 +354,15 @@ class _Block:
             else:
                 launch(place := self.allocate(node.result.type))
         self.hold(node.result, place)
+
+    def ordered(self, node: Node) -> None:
+        outputs: dict[int, View] = {}
+        for at, result in enumerate(node.results):
+            if result in self.region.last_uses:
+                self.hold(result, outputs.setdefault(at, self.fresh(result)))
+        nest = ordered_nest(node, [self.views[operand] for operand in node.operands], outputs)
+        why = f"`{node.op.name}` writes to memory"
+        self.statements.append(host.Compute(nest, self.span, node.op.name, why, node.op.name))
 
     def control(self, node: Node) -> None:
         attrs = node.attrs

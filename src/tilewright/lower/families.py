@@ -20,6 +20,7 @@ from tilewright.ir.numerics import convert
 from tilewright.lazy import np
 from tilewright.lower.contraction import find_matmul
 from tilewright.lower.nest import CONSTANT, INDEX, Access, Nest, Term
+from tilewright.lower.ordered import OrderedNest
 from tilewright.ops import elementwise as ew
 from tilewright.sym import Int, Var, VarKind
 
@@ -40,7 +41,7 @@ class Member(NamedTuple):
 def generalized(nests: Iterable[Nest], *, offsets: bool) -> dict[Nest, Member]:
     """The members of large families. `offsets` says whether a kernel's text holds the positions
     at which it reads and writes."""
-    listed = [*nests]
+    listed = [nest for nest in nests if not isinstance(nest, OrderedNest)]
     families: dict[Hashable, dict[Nest, list[int]]] = defaultdict(dict)
     for nest in listed if len(listed) > _MOST_KERNELS else ():
         form, numbers = _split(nest, offsets)

@@ -13,6 +13,7 @@ from dataclasses import replace
 from tilewright.lower import host
 from tilewright.lower.contraction import find_matmul
 from tilewright.lower.nest import AFTER, LOAD, STORE, Nest, Term
+from tilewright.lower.ordered import OrderedNest
 
 _MOST_TERMS = 96
 _MOST_SIBLINGS = 3
@@ -36,7 +37,8 @@ def _merged(
     program: host.HostProgram, join: _Join, accepts: Callable[[Nest], bool]
 ) -> host.HostProgram:
     def accepted(earlier: Nest, later: Nest) -> Nest | None:
-        nest = join(earlier, later)
+        is_ordered = isinstance(earlier, OrderedNest) or isinstance(later, OrderedNest)
+        nest = None if is_ordered else join(earlier, later)
         return nest if nest and accepts(later) else None
 
     def merged(body: Sequence[host.Statement]) -> list[host.Statement]:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, Self, TypeAlias
 
 from tilewright import sym
 from tilewright.ir import DType, Node, Op
@@ -69,7 +69,8 @@ INDEX = Op("index")
 """The number that `access` gives."""
 CONSTANT = Op("constant")
 STORE = Op("store")
-"""Its argument, which it also leaves at `access`. Only `merge.py` makes these."""
+"""Its argument, which it also leaves at `access`. On a GPU it may have an index too, as a load
+may, and leaves nothing where that is negative. Such a store as the root stands for `out`."""
 AFTER = Op("after")
 """Its second argument. The first is a store that nothing reads."""
 
@@ -189,7 +190,7 @@ class Nest:
             )
         return replace(self, root=new[self.root])
 
-    def with_accesses(self, change: Callable[[Access], Access]) -> Nest:
+    def with_accesses(self, change: Callable[[Access], Access]) -> Self:
         """`change` also sees the numbers in guards and jumps, before the access that has them."""
 
         def moved(access: Access) -> Access:

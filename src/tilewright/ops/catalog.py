@@ -160,7 +160,7 @@ CATALOG: dict[str, Callable[..., Any]] = {
             *(generate.zeros, generate.ones, generate.full),
             *(generate.arange, generate.empty, shape_of, tuple_get_item),
             *(rope.rope, quant.quant, quant.dequant, conv.conv2d, scan.cumsum),
-            *(ranking.topk, gather.take_along_axis, slicing.flip),
+            *(scan.scan, ranking.sort, ranking.topk, gather.take_along_axis, slicing.flip),
             *(assignment.set_at, assignment.add_at),
             *(scatter.index_add, scatter.index_copy, scatter.cache_update),
             *(packing.pad, packing.pack, packing.unpack),

@@ -1,4 +1,4 @@
-"""Where the largest or smallest elements are. Among equals, the first comes first."""
+"""Sorts, and where the largest or smallest elements are. Among equals, the first comes first."""
 
 from __future__ import annotations
 
@@ -7,11 +7,11 @@ from dataclasses import replace
 
 from tilewright import sym
 from tilewright.errors import ProgramError
-from tilewright.ir import Attrs, Builder, Count, DType, Evaluate, Node, TensorType, Value
+from tilewright.ir import Attrs, Builder, Count, DType, Evaluate, Node, Op, TensorType, Value, Work
 from tilewright.ir.indexing import AxisKind
 from tilewright.ir.numerics import widen
 from tilewright.lazy import Array, np
-from tilewright.ops import blocks, gather, selection, shapes, specs, views
+from tilewright.ops import blocks, gather, shapes, specs, views
 from tilewright.ops import elementwise as ew
 from tilewright.ops.composite import Composite
 from tilewright.ops.generate import positions
@@ -51,19 +51,22 @@ class _ArgExtreme(Composite):
         if x.type.dtype.is_float:
             hits = ew.OR(b, hits, ew.isnan(b, x))
         places = positions(b, x.type, dim, gather.index_dtype(x.type.extents[dim]))
-        return [ew.as_dtype(b, selection.first(b, hits, places, dim), DType.i64)]
+        first = reduce(b, ew.where(b, hits, places, places.type.dtype.highest), dim, kind="min")
+        return [ew.as_dtype(b, first, DType.i64)]
 
 
-class _TopK(Composite):
-    """The `k` largest or smallest along `dim`, in order, and their positions. NaN is largest."""
+class Sort(Op):
+    """The elements along `dim` in order, the `largest` first or last, and their positions. With
+    `k`, only the first so many. NaN is largest."""
 
     along = AxisKind.SCANNED
     positions = (1,)
 
     def infer(self, operands: Sequence[TensorType], attrs: Attrs) -> tuple[TensorType, ...]:
-        (type,), dim, k = operands, attrs["dim"], attrs["k"]
-        type = replace(type, layout=type.layout.moved(lambda at: None if at == dim else at))
-        values = type.resized(dim, sym.static_bound(k), k)
+        (type,), dim = operands, attrs["dim"]
+        values = replace(type, layout=type.layout.moved(lambda at: None if at == dim else at))
+        if "k" in attrs:
+            values = values.resized(dim, sym.static_bound(attrs["k"]), attrs["k"])
         return values, replace(values, dtype=DType.i64)
 
     def evaluate(
@@ -75,33 +78,25 @@ class _TopK(Composite):
             order = x.shape[dim] - 1 - np.flip(backwards, dim)
         else:
             order = np.argsort(widen(x), dim, kind="stable")
-        best = np.take(order, range(number(node.attrs["k"])), dim)
+        best = np.take(order, np.arange(number(node.results[0].type.extents[dim])), dim)
         return np.take_along_axis(x, best, dim), best
 
-    def counts(self, node: Node) -> tuple[Count, ...]:
-        return (Count.arithmetic(node.operands[0].type),)
-
-    def expand(self, b: Builder, operands: Sequence[Value], attrs: Attrs) -> Sequence[Value]:
-        (x,), dim = operands, attrs["dim"]
-        keys = _ordered(b, x) if x.type.dtype.is_float else x
-        keys = keys if attrs["largest"] else ew.BIT_NOT(b, keys)
-        best = ew.as_dtype(b, selection.largest(b, keys, dim, attrs["k"]), DType.i64)
-        types = self.infer([x.type], attrs)
-        results = gather.lookup_along(b, x, best, dim), best
-        return [views.window(b, *pair) for pair in zip(results, types, strict=True)]
-
-
-def _ordered(b: Builder, x: Value) -> Value:
-    """Integers in the order of the floats, with both zeros equal and every NaN on top."""
-    wide = ew.as_dtype(b, x, DType.f32)
-    size = ew.REINTERPRET(b, ew.ABS(b, wide), dtype=DType.i32)
-    signed = ew.where(b, ew.CMP_LT(b, wide, 0), ew.NEG(b, size), size)
-    return ew.where(b, ew.isnan(b, wide), DType.i32.highest, signed)
+    def work(self, node: Node) -> Work:
+        source = node.operands[0].type
+        return Work((Count.arithmetic(source),), (source,), tuple(x.type for x in node.results))
 
 
 ARGMAX = _ArgExtreme("argmax")
 ARGMIN = _ArgExtreme("argmin")
-TOPK = _TopK("topk")
+TOPK = Sort("topk")
+SORT = Sort("sort")
+
+
+def sort(b: Builder, x: Value, axis: int = -1, descending: bool = False) -> tuple[Value, ...]:
+    """The values in order, and their i64 positions. Equal values keep their order."""
+    dim = specs.dimension(axis, specs.tensor(x, "sort").type.rank)
+    largest = specs.flag(descending, "`descending`")
+    return b.emit_all(SORT, blocks.settle(b, x, [dim]), dim=dim, largest=largest)
 
 
 def topk(

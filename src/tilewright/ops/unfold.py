@@ -16,7 +16,6 @@ from tilewright.ir import Attrs, Builder, Evaluate, Node, Op, TensorType, Value,
 from tilewright.ir.indexing import IndexingMaps, keeping
 from tilewright.ir.numerics import convert
 from tilewright.lazy import Array, np
-from tilewright.ops import views
 from tilewright.sym import Int
 
 
@@ -108,25 +107,3 @@ def may_leave(attrs: Attrs, unfolded: TensorType, plain: TensorType, dim: int) -
     pairs = zip(attrs["walks"], unfolded.extents, strict=True)
     last = start + sum(walk.step * (extent - 1) for walk, extent in pairs if walk.dim == dim)
     return not (sym.proves_le(0, start) and sym.proves_le(last + 1, plain.extents[dim]))
-
-
-def split_runs(b: Builder, x: Value, dim: int, length: int, fill: float) -> Value:
-    """`x` with axis `dim` cut into runs of `length`, the last one filled up."""
-    capacity, extent = (sym.ceildiv(n[dim], length) for n in (x.type.shape, x.type.extents))
-    if sym.is_multiple(x.type.extents[dim], length):
-        return views.regroup(b, x, dim, 1, [extent, length])
-    like = x.type.taking([*range(dim + 1), None, *range(dim + 1, x.type.rank)])
-    like = like.resized(dim, capacity, extent).resized(dim + 1, length, length)
-    return UNFOLD(b, x, like, _run_walks(x.type.rank, dim, length), fill=fill)
-
-
-def join_runs(b: Builder, runs: Value, dim: int, like: TensorType) -> Value:
-    """Undoes `split_runs` of a tensor of type `like`."""
-    length = runs.type.shape[dim + 1]
-    if like.extents[dim] == runs.type.extents[dim] * length:
-        return views.window(b, views.regroup(b, runs, dim, 2, [like.extents[dim]]), like)
-    return FOLD(b, runs, like, _run_walks(like.rank, dim, length))
-
-
-def _run_walks(rank: int, dim: int, length: Int) -> list[Walk]:
-    return [*map(Walk, range(dim)), Walk(dim, length), *map(Walk, range(dim, rank))]

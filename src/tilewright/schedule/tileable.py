@@ -14,7 +14,9 @@ from tilewright.ops.elementwise import Elementwise
 from tilewright.ops.gather import GATHER
 from tilewright.ops.generate import EMPTY, FILL, IOTA
 from tilewright.ops.matmul import MATMUL
+from tilewright.ops.ranking import Sort
 from tilewright.ops.reduce import Reduction
+from tilewright.ops.scan import Scan
 from tilewright.ops.scatter import SCATTER
 from tilewright.ops.slicing import INSERT
 from tilewright.ops.unfold import FOLD, UNFOLD
@@ -52,7 +54,8 @@ def _largest(region: Region, in_memory: set[Value], outputs: set[Value]) -> floa
     for node in region.nodes:
         tiles = [*node.operands, *node.results]
         is_stored = node.op is SCATTER and node.operands[0] in outputs
-        if not (is_stored or node.op in _OTHERS or isinstance(node.op, Elementwise | Reduction)):
+        computes = isinstance(node.op, Elementwise | Reduction | Scan | Sort)
+        if not (is_stored or computes or node.op in _OTHERS):
             return math.inf
         if node.op in _VIEWS and _is_free(node, in_memory):
             in_memory.add(node.result)

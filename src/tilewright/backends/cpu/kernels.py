@@ -16,6 +16,7 @@ from tilewright.backends.cpu.matmul.product import Product, find_product
 from tilewright.backends.cpu.matmul.thin import ThinKernel
 from tilewright.backends.cpu.matmul.tiled import TiledKernel
 from tilewright.backends.cpu.matmul.weights import Weights
+from tilewright.backends.cpu.ordered import ordered_kernel
 from tilewright.backends.cpu.rows import RowKernel
 from tilewright.backends.cpu.scatters import scatter_kernel
 from tilewright.backends.cpu.space import pick_choices
@@ -25,6 +26,7 @@ from tilewright.backends.cpu.transposes import transpose_kernel
 from tilewright.lower import host, kernels
 from tilewright.lower.kernels import KernelTable, Nesting
 from tilewright.lower.nest import Nest
+from tilewright.lower.ordered import OrderedNest
 from tilewright.schedule.decisions import Decisions
 from tilewright.sym import Int, Var
 
@@ -48,6 +50,8 @@ def form_kernels(
 
     def form_nest(compute: host.Compute, context: Nesting, packs: bool = True) -> host.Launch:
         nest = compute.nest.without_kept_jumps().coalesced()
+        if isinstance(nest, OrderedNest):  # it has no choices
+            return launch(compute, nest, nest, for_sweep(nest, isa), compute.summary, {})
         product = find_product(nest, isa.lanes)
         form = subject = product or nest
         kind = kernels.kind_of(nest, product is not None)
@@ -106,6 +110,8 @@ def write_kernel(kernel: NestKernel, isa: Isa) -> list[KernelVariant]:
 def _sweep(nest: Nest, isa: Isa, choices: SweepChoices) -> KernelText:
     if nest.scatter:
         return scatter_kernel(nest, isa, choices)
+    if isinstance(nest, OrderedNest):
+        return ordered_kernel(nest, isa, choices)
     body = Body(nest, isa, choices.vector_axis)
     body.streamed = streamable(nest, choices)
     if transposed_loads(nest, choices.vector_axis, isa)[1]:

@@ -27,6 +27,13 @@ def stored_type(dtype: DType) -> str:
     return f"uint{stored_bits(dtype)}_t"
 
 
+def scalar_type(dtype: DType) -> str | None:
+    """None for a dtype that C lacks."""
+    if dtype.is_integer and dtype.bits >= 8:
+        return f"{'u' * (dtype.kind == 'unsigned')}int{dtype.bits}_t"
+    return {DType.f32: "float", DType.bool: "_Bool"}.get(dtype)
+
+
 def scalar(dtype: DType, address: str) -> str:
     """An integer or bool element as a C integer."""
     if dtype is DType.bool:
@@ -146,6 +153,20 @@ _ON_FLOATS: dict[Op, str] = {
     **{op: f"tw_{op.name}({{0}})" for op in _HELPERS},
 }
 _ON_BOOLS: dict[Op, str] = {ew.MAXIMUM: "{0} | {1}", ew.MINIMUM: "{0} & {1}"}
+ON_SCALARS: dict[Op, str] = {
+    **_EVERYWHERE,
+    ew.NOT: "!{0}",
+    ew.WHERE: "{0} ? {1} : {2}",
+    ew.MAXIMUM: "{0} != {0} || {0} > {1} ? {0} : {1}",
+    ew.MINIMUM: "{0} != {0} || {0} < {1} ? {0} : {1}",
+    ew.CMP_EQ: "{0} == {1}",
+    ew.CMP_NE: "{0} != {1}",
+    ew.CMP_LT: "{0} < {1}",
+    ew.CMP_LE: "{0} <= {1}",
+    ew.CMP_GT: "{0} > {1}",
+    ew.CMP_GE: "{0} >= {1}",
+}
+"""The ops that plain C has, on values of a `scalar_type`."""
 
 
 def apply(op: Op, dtype: DType, operand_dtype: DType, args: Sequence[str]) -> str:

@@ -29,11 +29,14 @@ from tilewright.backends.cuda.packed import emit_in_pairs, emit_join, emit_sprea
 from tilewright.backends.cuda.pipeline import Pipeline, prefetched
 from tilewright.backends.cuda.products import emit_fmas, emit_mma, hoist_left_operand
 from tilewright.backends.cuda.reductions import emit_reduction
+from tilewright.backends.cuda.scans import emit_scan
 from tilewright.backends.cuda.scatters import emit_scatter
+from tilewright.backends.cuda.sorts import emit_sort
 from tilewright.backends.cuda.values import Registers, Values
 from tilewright.cost.work import Load
 from tilewright.errors import InternalError
 from tilewright.ir import LOOP, READ_INDEX, REQUIRE, DType, Node, Region, Value
+from tilewright.ir.indexing import AxisKind
 from tilewright.layout.threads import ThreadLayout
 from tilewright.lower.buffers import Guard, walked
 from tilewright.ops import elementwise as ew
@@ -41,6 +44,7 @@ from tilewright.ops.bits import JOIN, SPREAD
 from tilewright.ops.gather import CHECK_READ, GATHER, IndexCheck
 from tilewright.ops.generate import FILL
 from tilewright.ops.reduce import Reduction
+from tilewright.ops.scan import SCAN
 from tilewright.ops.slicing import INSERT
 from tilewright.ops.unfold import FOLD, UNFOLD
 from tilewright.sym import Int, Var
@@ -84,6 +88,10 @@ class BodyWriter:
             elif not node.results:
                 if node not in self.checked_ahead:
                     self.statement(node)
+            elif node.op.along is AxisKind.SCANNED:
+                held = (emit_scan if node.op is SCAN else emit_sort)(self.values, node)
+                for result, registers in zip(node.results, held, strict=True):
+                    self.values.hold(result, registers)
             elif self.is_eager(node):
                 self.values.hold(node.result, self.compute(node, region))
             self.defined(node.results)

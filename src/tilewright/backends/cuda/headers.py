@@ -22,7 +22,7 @@ def _mma(dtype: DType, into: DType) -> str:
 
 @functools.cache
 def _helpers() -> Helpers:
-    names = ("base", "convert", "memory", "math", "packed", "matrix")
+    names = ("base", "convert", "memory", "math", "packed", "matrix", "sort")
     common = (header(f"{name}.cuh") for name in names)
     instructions = (_mma(*dtypes) for dtypes in MMA.accumulators.items())
     return Helpers([*common, *instructions, header("hopper.cuh")], _DEFINED.findall)

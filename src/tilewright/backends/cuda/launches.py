@@ -38,6 +38,7 @@ from tilewright.ir import READ_INDEX, DType, Node, Region
 from tilewright.lower import host, kernels
 from tilewright.lower.buffers import Buffer, Frame, View
 from tilewright.lower.kernels import KernelTable, Nesting, nest_launch
+from tilewright.lower.ordered import OrderedNest
 from tilewright.ops.gather import CHECK_READ, GATHER
 from tilewright.schedule.decisions import Decisions
 from tilewright.sym import Int, Var, VarKind
@@ -142,7 +143,9 @@ class _Former:
         )
         name = self.table.name(compute.span, compute.result or kind)
         shown = compute._replace(nest=default.nest)
-        choices = kernels.choose(self.decisions, kind, default, shown, context, pick)
+        choices = self.choices
+        if not isinstance(compute.nest, OrderedNest):
+            choices = kernels.choose(self.decisions, kind, default, shown, context, pick)
         compute, values = self.table.general(compute)
 
         def define() -> _Definition:

@@ -37,6 +37,7 @@ from tilewright.ops.elementwise import Elementwise
 from tilewright.ops.gather import GATHER
 from tilewright.ops.generate import FILL
 from tilewright.ops.reduce import Reduction
+from tilewright.ops.scan import SCAN
 from tilewright.ops.slicing import INSERT
 from tilewright.ops.unfold import UNFOLD
 from tilewright.ops.views import PERMUTE, WINDOW
@@ -242,6 +243,9 @@ class Layouts:
                 self._join(node.result, operand, seen_by(operand.type, node.result.type))
             if op is INSERT and node.operands[1].type.shape == node.result.type.shape:
                 self._join(node.result, node.operands[1], lambda dim: dim)
+        elif op is SCAN:
+            for other in (*node.operands, *node.results[1:]):
+                self._join(node.results[0], other, seen_by(other.type, node.results[0].type))
         elif isinstance(op, Reduction):
             dims = node.attrs["dims"]
             self._smaller[node.operands[0]].append(

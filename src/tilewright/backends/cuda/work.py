@@ -20,6 +20,7 @@ from tilewright.backends.cuda.program import kernel_of
 from tilewright.cost.writer import WorkWriter
 from tilewright.errors import Span
 from tilewright.ir import BRANCH, LOOP, READ_INDEX, Count, Node, Region, TensorType, Value
+from tilewright.ir.indexing import AxisKind
 from tilewright.lower import host
 from tilewright.lower.buffers import View
 from tilewright.ops.elementwise import Elementwise
@@ -118,7 +119,7 @@ class _Walker:
             w.store(waits, attrs["view"], node.operands[0].type, attrs["guards"])
         elif counts := _counts(node):
             w.overheads = self.overheads
-            return [w.compute(MATMUL if op is PRODUCT else op, waits, counts, node.result.name)]
+            return [w.compute(MATMUL if op is PRODUCT else op, waits, counts, node.results[0].name)]
         return waits
 
 
@@ -138,5 +139,6 @@ def _counts(node: Node) -> list[Count]:
         shape = (*capacity(result), capacity(left)[-1])
         space = TensorType(left.dtype, shape, (*result.extents, left.extents[-1]))
         return [Count("matmul" if left.dtype.is_float else "integer", space, 2)]
-    counts = node.op.work(node).counts if isinstance(node.op, Elementwise | Reduction) else ()
+    computes = isinstance(node.op, Elementwise | Reduction) or node.op.along is AxisKind.SCANNED
+    counts = node.op.work(node).counts if computes else ()
     return [c._replace(space=replace(c.space, shape=capacity(c.space))) for c in counts]

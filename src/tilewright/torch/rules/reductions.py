@@ -2,12 +2,16 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Sequence
 from typing import Any
 
 from tilewright import sym
 from tilewright.ir import DType, Value
 from tilewright.ops import elementwise as ew
 from tilewright.ops import norms, ranking, scan
+from tilewright.ops.gather import index_dtype
+from tilewright.ops.generate import positions
 from tilewright.ops.reduce import reduce
 from tilewright.sym import Int
 from tilewright.torch.rules.table import OpCall, axes, axis, computed_in, rule
@@ -72,6 +76,38 @@ def _variance(cx: OpCall, x: Value, dims: Any, correction: float | None, keepdim
 def _cumsum(cx: OpCall, x: Value, dim: int) -> Value:
     x = cx.cast(cx.cast(cx.lifted(x), cx.out.dtype), computed_in(cx.out.dtype))
     return scan.cumsum(cx.b, x, dim)
+
+
+@rule("cumprod")
+def _cumprod(cx: OpCall, x: Value, dim: int) -> Value:
+    x = cx.cast(cx.cast(cx.lifted(x), cx.out.dtype), computed_in(cx.out.dtype))
+    product: Value = scan.scan(cx.b, functools.partial(ew.MUL, cx.b), x, dim)
+    return product
+
+
+def _running_extreme(name: str, beats: ew.Elementwise) -> None:
+    @rule(name)
+    def build(cx: OpCall, x: Value, dim: int) -> list[Value]:
+        """The last of equals wins, and NaN beats any number."""
+        b, x = cx.b, cx.lifted(x)
+        x = cx.cast(x, DType.u8) if x.type.dtype is DType.bool else x
+
+        def later(best: Sequence[Value], new: Sequence[Value]) -> list[Value]:
+            wins = ew.OR(b, beats(b, new[0], best[0]), ew.isnan(b, new[0]))
+            return [ew.where(b, wins, *pair) for pair in zip(new, best, strict=True)]
+
+        places = positions(b, x.type, axis(x, dim), index_dtype(x.type.extents[dim]))
+        return [*scan.scan(b, later, (x, places), dim)]
+
+
+_running_extreme("cummax", ew.CMP_GE)
+_running_extreme("cummin", ew.CMP_LE)
+
+
+@rule("sort sort.stable")
+def _sort(cx: OpCall, x: Value, dim: int, descending: bool, stable: bool = True) -> Sequence[Value]:
+    """PyTorch makes `argsort` of this."""
+    return ranking.sort(cx.b, cx.lifted(x), dim, descending)
 
 
 @rule("topk")

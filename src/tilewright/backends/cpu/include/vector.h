@@ -274,3 +274,28 @@ TW_INLINE void tw_store_turned(void *to, int64_t pitch, tw_vf rows[TW_LANES]) {
   tw_add_pairs(r_, TW_LANES / 2) tw_add_pairs(r_, TW_LANES / 4)               \
   tw_add_pairs(r_, TW_LANES / 8) tw_add_pairs(r_, TW_LANES / 16)              \
   r_[0]; })
+
+#define tw_earlier_lane(lane, distance) ((lane) < (distance) ? (lane) : (lane) - (distance))
+
+#define tw_last_lane(lane, unused) (TW_LANES - 1)
+
+/* A bit for each lane of a bool. */
+TW_INLINE uint64_t tw_lane_bits(tw_vi x) {
+#if TW_AVX512
+  uint16_t bits;
+  __asm__("vpmovd2m %1, %0" : "=k"(bits) : "v"(x));
+#elif TW_AVX2
+  uint32_t bits;
+  __asm__("vmovmskps %1, %0" : "=r"(bits) : "x"(x));
+#else
+  uint32_t bits = 0;
+  TW_UNROLL for (int lane = 0; lane < TW_LANES; lane++) bits |= x[lane] & 1 << lane;
+#endif
+  return bits;
+}
+
+/* Integers in the order of the floats, with both zeros equal and every NaN on top. */
+TW_INLINE tw_vi tw_float_key(tw_vf x) {
+  const tw_vi size = (tw_vi)x & INT32_MAX, sign = (tw_vi)x >> 31;
+  return tw_select(size > 0x7f800000, tw_splat(tw_vi, INT32_MAX), (size ^ sign) - sign);
+}

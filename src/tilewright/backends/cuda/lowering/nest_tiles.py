@@ -3,20 +3,38 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 from tilewright import sym
-from tilewright.backends.cuda.lowering.tile_sizes import elementwise_tile, matmul_tile, usual
+from tilewright.backends.cuda.lowering.tile_sizes import (
+    elementwise_tile,
+    matmul_tile,
+    ordered_tile,
+    usual,
+)
 from tilewright.backends.cuda.lowering.tiles import GUARDED, TAKE, Chip, Choices, TileBuilder
 from tilewright.errors import InternalError
-from tilewright.ir import BRANCH, LOOP, REQUIRE, DType, TensorType, Value
+from tilewright.ir import BRANCH, LOOP, REQUIRE, Attrs, DType, TensorType, Value
 from tilewright.lower import host
 from tilewright.lower.buffers import Buffer, Guard, View
 from tilewright.lower.contraction import Contraction, find_matmul
-from tilewright.lower.nest import AFTER, CONSTANT, INDEX, LOAD, STORE, Access, Nest, Term
+from tilewright.lower.nest import (
+    AFTER,
+    CONSTANT,
+    INDEX,
+    LOAD,
+    STORE,
+    Access,
+    Nest,
+    Scattering,
+    Term,
+)
+from tilewright.lower.ordered import OrderedNest, result_number
 from tilewright.ops import elementwise as ew
 from tilewright.ops import reduce, shapes
 from tilewright.ops.bits import spread
+from tilewright.ops.scan import SCAN
 from tilewright.ops.slicing import INSERT
 from tilewright.sym import Int, Var, VarKind
 from tilewright.sym.sums import Range
@@ -45,6 +63,9 @@ class NestTiling(NamedTuple):
 def tiling_of(nest: Nest, chip: Chip, choices: Choices = _DEFAULTS) -> NestTiling:
     """A tile of a matmul spans the longest loop of each group, and one trip of the others."""
     nest = nest.coalesced()
+    if isinstance(nest, OrderedNest):  # a block walks along a scan, as it does along a reduction
+        walked = (nest.axis,) * (nest.ordered[0].op is SCAN)
+        return NestTiling(replace(nest, reduced=walked), ordered_tile(nest))
     if (matmul := find_matmul(nest)) is None:
         return NestTiling(nest, [*(choices.sizes or elementwise_tile(nest))])
     groups = (matmul.rows, matmul.columns, matmul.depth)
@@ -168,6 +189,8 @@ class _Tile:
                 value, self.type(value.type.dtype, frozenset(nest.kept), self.dims)
             )
             return self.b.scatter(self.view(nest.out, self.dims), nest.scatter, value, *indices)
+        if isinstance(nest, OrderedNest):
+            return self.scan(nest) if nest.reduced else self.sort(nest)
         if matmul:
             self.multiply(matmul.factors)
         pending = [] if matmul else nest.reductions
@@ -177,10 +200,44 @@ class _Tile:
             pending = [term for term in pending if term not in ready]
 
         def store(_: Sequence[Value]) -> list[Value]:
-            self.store(self.value(nest.root), nest.out)
+            value = self.value(nest.root)
+            if nest.root.op is not STORE or len(nest.root.args) == 1:
+                self.store(value, nest.out)
             return []
 
         self.walk([axis for axis in self.walked if axis in nest.out.axes], [], store)
+
+    def scan(self, nest: OrderedNest) -> None:
+        args, attrs = nest.ordered[0].args, {**nest.attrs, "dim": self.dims.index(nest.axis)}
+
+        def step(carries: Sequence[Value]) -> Sequence[Value]:
+            operands = [*map(self.value, args), *carries]
+            own = attrs | {"resumes": sym.positive(self.starts[nest.axis])}
+            return self.finish(nest, operands, own, [x.type for x in operands])[len(args) :]
+
+        types = (self.type(x.dtype, frozenset(nest.kept), self.dims) for x in args if self.walked)
+        self.walk(self.walked, [self.b.fill(0, type) for type in types], step)
+
+    def sort(self, nest: OrderedNest) -> None:
+        """Each tile of a long row is sorted by itself."""
+        x, axis, start = self.value(*nest.ordered[0].args), nest.axis, self.starts[nest.axis]
+        if (k := nest.attrs.get("k")) is not None:
+            self.sizes = [*self.sizes]
+            self.sizes[axis] = max(1, min(self.sizes[axis], sym.upper_bound(k)))
+            extents = (
+                sym.minimum(n, start + k) if at == axis else n for at, n in enumerate(nest.extents)
+            )
+            self.nest = replace(nest, extents=tuple(extents))
+        types = [self.type(to, frozenset(nest.kept), self.dims) for to in (x.type.dtype, DType.i64)]
+        self.finish(nest, [x], {**nest.attrs, "dim": self.dims.index(axis), "start": start}, types)
+
+    def finish(
+        self, nest: OrderedNest, operands: Sequence[Value], attrs: Attrs, types: list[TensorType]
+    ) -> Sequence[Value]:
+        results = self.b.append(nest.ordered[0].op, operands, attrs, types).results
+        self.values.update((term, results[result_number(term)]) for term in nest.ordered)
+        self.store(self.value(nest.root), nest.out)
+        return results
 
     def store(self, value: Value, out: Access) -> None:
         type = self.type(out.dtype, out.axes | {*self.nest.kept}, self.dims)
@@ -327,6 +384,12 @@ class _Tile:
         if isinstance(op, reduce.Reduction):
             return b.emit(op, self.spread(term), dims=self.reduced_dims)
         operands = [*map(self.value, term.args)]
+        if op is STORE and access and len(operands) > 1:
+            assert not isinstance(term.value, float)
+            how = Scattering((term.value,), (int(term.args[1].dtype.highest),), None, "unique")
+            value = b.stretch(operands[0], operands[1].type)
+            b.scatter(self.view(access, self.dims), how, value, operands[1])
+            return value
         if op is STORE and access:
             self.store(operands[0], access)
         if op in (STORE, AFTER):

@@ -6,6 +6,7 @@ import functools
 from collections.abc import Sequence
 
 from tilewright import sym
+from tilewright.backends.cuda.lowering.long_axes import spread_long_axes
 from tilewright.backends.cuda.lowering.nest_tiles import tiling_of
 from tilewright.backends.cuda.lowering.tile_sizes import usual
 from tilewright.backends.cuda.lowering.tiles import Chip
@@ -28,6 +29,7 @@ _ROW_BYTES = 128
 
 
 def reshape_nests(program: host.HostProgram, chip: Chip, *, aligns: bool) -> host.HostProgram:
+    program = spread_long_axes(program, chip)
     program = merge_siblings(program, lambda nest: default_parts(nest.coalesced(), chip) == 1)
     program = host.with_computes(program, _aligned) if aligns else program
     return program._replace(body=_gather_small_loops(program.body))

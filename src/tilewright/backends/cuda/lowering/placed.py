@@ -17,7 +17,7 @@ from tilewright.backends.cuda.lowering.tiles import (
     TileProgram,
     global_view,
 )
-from tilewright.ir import DType, Node, Region, Value
+from tilewright.ir import Attrs, DType, Node, Region, Value
 from tilewright.ir.rewrite import Rewriter
 from tilewright.layout import MeshAxis
 from tilewright.lower import host
@@ -27,6 +27,7 @@ from tilewright.ops import elementwise as ew
 from tilewright.ops import views
 from tilewright.ops.generate import EMPTY, FILL, IOTA
 from tilewright.ops.matmul import MATMUL
+from tilewright.ops.scan import SCAN
 from tilewright.ops.scatter import SCATTER, Scatter
 from tilewright.ops.slicing import INSERT
 from tilewright.ops.views import permute
@@ -126,7 +127,9 @@ class _Converter(Rewriter):
 
     def rewrite(self, node: Node, operands: list[Value]) -> Sequence[Value]:
         b, op, attrs = self.b, node.op, node.attrs
-        if not node.results:
+        if op is SCAN:
+            return self.scan(operands, attrs)
+        if len(node.results) != 1:
             return super().rewrite(node, operands)
         type = node.result.type
         if matmul := self.sums.get(node):
@@ -144,6 +147,19 @@ class _Converter(Rewriter):
         if "resident" in attrs and (self.reloads or not global_view(operands[0])):
             return [views.window(b, operands[0], type)]
         return [b.emit(op, *operands, **attrs)]
+
+    def scan(self, operands: list[Value], attrs: Attrs) -> list[Value]:
+        """That of a tile runs forwards, in the dtypes that it combines."""
+        b, dim = self.b, attrs["dim"]
+
+        def turned(x: Value) -> Value:
+            starts = [n - 1 if at == dim else 0 for at, n in enumerate(x.type.extents)]
+            steps = [-1 if at == dim else 1 for at in range(x.type.rank)]
+            return views.window(b, x, x.type, starts, steps) if attrs["reverse"] else x
+
+        wide = map(b.cast, map(turned, operands), attrs["combine"].dtypes)
+        results = b.emit_all(SCAN, *wide, dim=dim, combine=attrs["combine"])
+        return [turned(b.cast(y, x.type.dtype)) for x, y in zip(operands, results, strict=True)]
 
 
 def held_in_memory(

@@ -3,18 +3,23 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 from tilewright import sym
 from tilewright.backends.cuda.lowering.tiles import Chip
 from tilewright.cost.tiles import Gemm, default_tile
 from tilewright.ir import DType
 from tilewright.lower.nest import Access, Nest
+from tilewright.lower.ordered import OrderedNest
+from tilewright.ops.scan import SCAN
 from tilewright.schedule.streaming import Tiles
 from tilewright.sym import Int
 
 _MAP_ELEMENTS = 2048
 _PASS_ELEMENTS = 4096
 _LONGEST_HELD_ROW = 16384
+_SORTED_RUN = 2048
+"""What a block sorts of a longer row."""
 _LINE_BYTES = 128
 _USUAL_SIZE = 4096
 """What a symbolic size is taken to be, if it may be that large."""
@@ -61,6 +66,19 @@ def elementwise_tile(nest: Nest) -> list[int]:
     for axis in order:
         room = _MAP_ELEMENTS * tile[axis] // math.prod(tile)
         tile[axis] = max(tile[axis], _fitted(nest.extents[axis], room))
+    return tile
+
+
+def ordered_tile(nest: OrderedNest) -> list[int]:
+    """A scan is cut as a reduction would be. A sort takes whole rows, or runs of long ones."""
+    axis, extents = nest.axis, [*nest.extents]
+    row = max(2, sym.upper_bound(extents[axis]))
+    extents[axis] = row = row if row <= 2 * _SORTED_RUN else _SORTED_RUN
+    if nest.ordered[0].op is SCAN:
+        return elementwise_tile(replace(nest, extents=tuple(extents), reduced=(axis,)))
+    tile = [row if at == axis else 1 for at in range(len(extents))]
+    for other in (at for at in _innermost_first(nest.out) if at != axis):
+        tile[other] = _fitted(extents[other], _SORTED_RUN // math.prod(tile))
     return tile
 
 

@@ -1,0 +1,55 @@
+"""Scans and sorts under the simulator: in a tile, along a long axis, and in placed kernels."""
+
+import numpy as np
+import pytest
+from gpus import A100, simulate
+from op_harness import draw, program, same
+from test_ranking import check_sorted, with_ties
+from test_scans import affine, recurrence
+
+from tilewright import DimVar, Mesh, Tensor, ceildiv, func, tf
+
+H200 = "nvidia.h200_sxm"
+
+
+@pytest.mark.parametrize(
+    ("target", "shape", "axis", "reverse", "launches"),
+    [(A100, (1, 8300), 1, False, 3), (H200, (300, 5), 0, True, 1)],
+)
+def test_a_scan_along_many_tiles(target, shape, axis, reverse, launches):
+    def body(a, x):
+        return tf.scan(affine, (a, x), axis, reverse)[1]
+
+    f = simulate(program(body, (shape, "i32"), (shape, "i32")), target)
+    a, x = draw("i32", *shape) | 1, draw("i32", *shape, seed=1)
+    same(f(a, x), recurrence(a, x, axis, reverse)[1])
+    assert len(f.kernels) == launches
+
+
+@pytest.mark.parametrize(("target", "dtype", "k"), [(A100, "f32", 4200), (H200, "u64", 3)])
+def test_a_long_row_is_sorted_in_runs_that_one_launch_merges(target, dtype, k):
+    f = simulate(program(lambda x: tf.topk(x, k), ((1, 4200), dtype)), target)
+    x = np.where(draw("bool", 1, 4200), with_ties(dtype, 1, 4200), draw(dtype, 1, 4200))
+    check_sorted(f(x), x, 1, True, k)
+    assert len(f.kernels) == 2
+
+
+def test_clipped_tiles_of_a_placed_kernel():
+    n = DimVar("n", 1, 99)
+
+    @func
+    def placed(x: Tensor[(n, 3), "f16"]):
+        values, places = tf.empty(Tensor[(n, 3), "f16"]), tf.empty(Tensor[(n, 3), "i64"])
+        with Mesh(("cta",), (ceildiv(n, 40),), ("block",)) as g:
+            top = g.block * 40
+            ordered, order = tf.sort(x[top : top + 40], 0)
+            values[top : top + 40] = ordered
+            places[top : top + 40] = tf.scan(lambda a, b: a + b, order, 0, reverse=True)
+        return values, places
+
+    f, x = simulate(placed, H200), with_ties("f16", 3, 57).T.copy()
+    values, places = f(x)
+    assert len(f.counts.launches) == 1
+    for part in (slice(40), slice(40, 57)):
+        order = -np.diff(places[part], axis=0, append=0)
+        check_sorted((values[part], order), x[part], 0, False)
