@@ -127,7 +127,7 @@ class _Aligner(Rewriter):
         elif node.op is BRANCH:
             regions, shifts = self.branch(node, given)
         else:
-            shifts = self.through(node, given)
+            shifts = self.through(node, given) if node.results else []
         results = self.clone(node, operands, attrs, regions)
         self.shifts.update(zip(results, shifts, strict=True))
         return results

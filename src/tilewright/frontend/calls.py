@@ -19,6 +19,7 @@ from tilewright.frontend.programs import Func, topologies_of
 from tilewright.frontend.source import ByIdentity, spelt_out
 from tilewright.frontend.statements import Returned
 from tilewright.frontend.tensor_types import fits, show, solve_dims
+from tilewright.frontend.texts import Text
 from tilewright.frontend.values import Index, Known, TileIndex, Tracer, lift, unwrap
 from tilewright.ir import CALL, DType, Function, Param, TensorType, Value, trees
 from tilewright.ir.builder import Scope
@@ -205,7 +206,7 @@ def _specialise(
 
     def inside(name: str, leaf: Any) -> Any:
         if not isinstance(leaf, Tracer):
-            return named(leaf, name)
+            return str(leaf) if isinstance(leaf, Text) else named(leaf, name)
         is_const = name in specs and specs[name].is_const
         params.append(Param(name, is_const, definition.span_of(name)))
         scope.params += (Value(leaf.value.type, name),)

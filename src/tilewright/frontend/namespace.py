@@ -13,6 +13,7 @@ from tilewright.frontend import layouts, operators, placements, ranges
 from tilewright.frontend.context import current, is_tracing
 from tilewright.frontend.locate import MissingAttribute
 from tilewright.frontend.mesh import axes_of
+from tilewright.frontend.texts import print_values
 from tilewright.frontend.values import (
     Condition,
     Coordinate,
@@ -140,7 +141,7 @@ _ADAPTED: dict[str, Callable[..., Any]] = {"scan": _scan, "reshard": _reshard}
 OPS = {name: expose(name, op) for name, op in (CATALOG | _ADAPTED).items()}
 OPS.update({name: _with_subscript(OPS[name]) for name in ("set_at", "add_at")})
 OPS.update(insert_slice=_with_windows(OPS["insert_slice"]), tile=ranges.tile, ceildiv=ceildiv)
-OPS.update(meshcoord=_mesh_coordinate, schedule=_schedule)
+OPS.update(meshcoord=_mesh_coordinate, schedule=_schedule, print=print_values)
 
 
 class _Namespace:

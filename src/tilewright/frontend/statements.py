@@ -13,6 +13,7 @@ from tilewright.frontend.expressions import Evaluator
 from tilewright.frontend.locate import located
 from tilewright.frontend.mesh import Mesh, OpenMesh, view_of
 from tilewright.frontend.slots import Unbound
+from tilewright.frontend.texts import Text, require_showing
 from tilewright.frontend.unsupported import refuse
 from tilewright.frontend.values import Operators, Tracer, unwrap_index
 from tilewright.ir import MESH, Value, trees
@@ -142,10 +143,13 @@ class Statements(Evaluator):
     def _Assert_(self, node: ast.Assert) -> None:
         _, holds = self.condition(node.test)
         if holds != 1:
-            text = str(self.evaluate(node.msg)) if node.msg else ast.unparse(node.test)
-            message = f"assertion failed: {text}".replace("{", "{{").replace("}", "}}")
+            text = self.evaluate(node.msg) if node.msg else ast.unparse(node.test)
+            message = f"assertion failed: {text!s}".replace("{", "{{").replace("}", "}}")
+            remedy = "pass arguments for which it holds"
             self.at(node)
-            self.b.require(holds, message, help="pass arguments for which it holds")
+            if isinstance(text, Text) and isinstance(node.msg, ast.JoinedStr):
+                require_showing(holds, text, remedy)
+            self.b.require(holds, message, help=remedy)
 
     def _if(self, node: ast.If, pending: deque[_Statement]) -> Returned | None:
         test, holds = self.condition(node.test)

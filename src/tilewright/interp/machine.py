@@ -24,7 +24,7 @@ from tilewright.ir import (
     Region,
     Value,
 )
-from tilewright.ir.control import control_axes, failure
+from tilewright.ir.control import PRINT, control_axes, failure, write_line
 from tilewright.layout import MeshAxis
 from tilewright.lazy import Array, np
 from tilewright.ops.blocks import ASSEMBLE
@@ -175,6 +175,9 @@ class Machine:
         if op is REQUIRE:
             if not self.number(attrs["condition"]):
                 raise failure(node, [*map(self.number, attrs["values"])])
+            return []
+        if op is PRINT:
+            write_line(node, [*map(self.number, attrs["values"])])
             return []
         if op is ASSEMBLE:
             return operands

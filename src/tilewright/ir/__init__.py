@@ -1,7 +1,7 @@
 """The program as data: types, nodes, regions, and the tools that build, print and check them."""
 
 from tilewright.ir.builder import Builder
-from tilewright.ir.control import BRANCH, CALL, LOOP, MESH, READ_INDEX, REQUIRE
+from tilewright.ir.control import BRANCH, CALL, LOOP, MESH, PRINT, READ_INDEX, REQUIRE
 from tilewright.ir.dtypes import DType
 from tilewright.ir.interface import Interface
 from tilewright.ir.nodes import Attrs, Evaluate, Function, Node, Op, Param, Region, Value
@@ -16,6 +16,7 @@ __all__ = [
     "CALL",
     "LOOP",
     "MESH",
+    "PRINT",
     "READ_INDEX",
     "REQUIRE",
     "Attrs",

@@ -2,7 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import itertools
+import string
+import struct
+from collections.abc import Iterator, Sequence
 
 from tilewright.errors import ExecutionError
 from tilewright.ir.nodes import Attrs, Node, Op
@@ -42,16 +45,47 @@ REQUIRE = Statement("require")
 the remedy. An `implied` check follows from the other nodes, so it does not tell programs apart."""
 
 
+MOST_VALUES = 7
+"""Of a check."""
+
+PRINT = Statement("print")
+"""Writes its `message`, with `values` in it, as a line of standard output."""
+
+
+def fields(message: str) -> Iterator[tuple[str, int | None, str]]:
+    """Each run of text, and the position and the `printf` format of the value after it, if any.
+    Values have 64 bits. With a format for floats, those are the bits of an f32."""
+    unnamed = itertools.count()
+    for text, name, spec, _ in string.Formatter().parse(message):
+        yield text, None if name is None else int(name or next(unnamed)), spec or "d"
+
+
+def _formatted(message: str, values: Sequence[int]) -> str:
+    line = ""
+    for text, at, spec in fields(message):
+        line += text
+        if at is not None and spec[-1] in "efg":
+            line += f"%{spec}" % struct.unpack("f", struct.pack("i", values[at]))
+        elif at is not None:
+            line += f"%{spec}" % (values[at] % (1 << 64) if spec[-1] in "ux" else values[at])
+    return line
+
+
 def failure(check: Node, values: Sequence[int]) -> ExecutionError:
     """What a failed `REQUIRE` raises. Values that its message has no place for are left out."""
-    message = check.attrs["message"].format(*values)
+    message = _formatted(check.attrs["message"], values)
     return ExecutionError(message, span=check.span, help=check.attrs["help"])
 
 
-def is_parallel(node: Node) -> bool:
-    return node.op is LOOP and bool(node.attrs.get("parallel"))
+def write_line(node: Node, values: Sequence[int]) -> None:
+    """Runs a `PRINT`."""
+    print(_formatted(node.attrs["message"], values), flush=True)
 
 
 def control_axes(node: Node) -> frozenset[MeshAxis]:
     """The mesh axes whose units take different paths through a loop or a branch."""
     return varying_axes(map(node.attrs.get, ("start", "stop", "step", "until", "condition")))
+
+
+def is_parallel(node: Node) -> bool:
+    return node.op is LOOP and bool(node.attrs.get("parallel"))

@@ -17,6 +17,7 @@ from tilewright.errors import InternalError, Span
 from tilewright.ir import (
     BRANCH,
     LOOP,
+    PRINT,
     READ_INDEX,
     REQUIRE,
     Function,
@@ -273,6 +274,8 @@ class _Block:
             self.statements.append(host.Read(node.attrs["var"], self.views[node.operands[0]]))
         elif node.op is REQUIRE:
             self.statements.append(host.Check(node))
+        elif node.op is PRINT:
+            self.statements.append(host.Print(node))
         elif node.op is START:
             self.start(node)
         elif node.op is WAIT:

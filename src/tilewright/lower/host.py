@@ -169,6 +169,10 @@ class Check(NamedTuple):
     require: Node
 
 
+class Print(NamedTuple):
+    node: Node
+
+
 class Start(NamedTuple):
     """Begins a collective. Until its `Wait`, nothing writes its source or touches its target."""
 
@@ -195,7 +199,7 @@ class Wait(NamedTuple):
     span: Span | None
 
 
-Statement: TypeAlias = Compute | Grid | Launch | For | If | Read | Check | Start | Wait
+Statement: TypeAlias = Compute | Grid | Launch | For | If | Read | Check | Print | Start | Wait
 
 
 class HostProgram(NamedTuple):

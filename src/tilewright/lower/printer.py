@@ -101,6 +101,8 @@ class _Printer:
             ends = statement.source, statement.target
             source, target = (f"{self.name(view.buffer)}[{view.offset}:]" for view in ends)
             add(depth, f"start {statement.collective}: {source} -> {target}", statement.span)
+        elif isinstance(statement, host.Print):
+            add(depth, f"print {statement.node.attrs['message']!r}", statement.node.span)
         elif isinstance(statement, host.Wait):
             add(depth, f"wait for {self.name(statement.target)}", statement.span)
         else:

@@ -98,8 +98,8 @@ def _expressions(statement: host.Statement) -> Sequence[object]:
         return statement[1:4]
     if isinstance(statement, host.Start | host.Wait):
         return [*statement.variables] if isinstance(statement, host.Start) else []
-    if isinstance(statement, host.Check):
-        return [*statement.require.variables]
+    if isinstance(statement, host.Check | host.Print):
+        return [*statement[0].variables]
     return [statement.condition if isinstance(statement, host.If) else statement.source]
 
 

@@ -166,6 +166,8 @@ class _Assembler:
         lists = [split_operands(operand[1:-1]) for operand in call.operands if operand[0] == "("]
         if names == ["__assertfail"]:
             return self.add(scope, call, "trap", [])
+        if names == ["vprintf"] and lists and len(lists[-1]) == 2:
+            return self.add(scope, call, "vprintf", [f"[{name}]" for name in lists[-1]])
         function = self.program.functions.get(",".join(names))
         if function is None or function.body is None:
             raise Unsupported(

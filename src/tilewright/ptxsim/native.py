@@ -31,6 +31,7 @@ _FILES = (
     "shadow.c",
     "memory.c",
     "access.c",
+    "print.c",
     "warp.c",
     "barrier.c",
     "matrix.c",

@@ -6,7 +6,7 @@ from __future__ import annotations
 from collections import ChainMap
 from collections.abc import Hashable, Sequence
 
-from tilewright.ir import Function, Node, Region, Value
+from tilewright.ir import PRINT, Function, Node, Region, Value
 from tilewright.ir.rewrite import Rewriter
 from tilewright.ops.collectives import START, WAIT
 from tilewright.ops.gather import IndexCheck
@@ -30,7 +30,7 @@ class _Merger(Rewriter):
         self.known = self.known.parents
 
     def rewrite(self, node: Node, operands: list[Value]) -> Sequence[Value]:
-        if node.regions or node.op.is_update or node.op in (EMPTY, START, WAIT):
+        if node.regions or node.op.is_update or node.op in (EMPTY, START, WAIT, PRINT):
             return super().rewrite(node, operands)
         source = operands[0].node if node.op.is_view else None
         if source and source.op is FILL:

@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 
 from tilewright import sym
-from tilewright.ir import BRANCH, LOOP, READ_INDEX, REQUIRE, Function, Node, Region, Value
+from tilewright.ir import BRANCH, LOOP, PRINT, READ_INDEX, REQUIRE, Function, Node, Region, Value
 from tilewright.ir.control import is_parallel
 from tilewright.ir.rewrite import Rewriter
 from tilewright.ops.bits import JOIN, SPREAD
@@ -25,7 +25,7 @@ from tilewright.ops.writes import writes_to
 
 _VIEWS = (EXPAND, PERMUTE, RESHAPE, WINDOW)
 _MOVES = (GATHER, INSERT, UNFOLD, FOLD, SPREAD, JOIN)
-_OTHERS = (*_VIEWS, *_MOVES, MATMUL, EMPTY, FILL, IOTA, READ_INDEX, REQUIRE, LOOP, BRANCH)
+_OTHERS = (*_VIEWS, *_MOVES, MATMUL, EMPTY, FILL, IOTA, READ_INDEX, REQUIRE, PRINT, LOOP, BRANCH)
 
 
 def mark_tiles(function: Function, most_elements: int) -> Function:

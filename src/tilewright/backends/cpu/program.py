@@ -21,6 +21,7 @@ from typing import Any, NamedTuple
 
 from tilewright import sym
 from tilewright.backends import c_text
+from tilewright.backends.abi.spelling import printing
 from tilewright.backends.base import Code
 from tilewright.backends.cpu import spelling
 from tilewright.backends.cpu.body import Pointer
@@ -205,6 +206,8 @@ class ProgramWriter:
             return [self.declare(statement.var, spelling.scalar(dtype, address))]
         if isinstance(statement, host.Start | host.Wait):
             return self.stop(statement)
+        if isinstance(statement, host.Print):
+            return [printing(statement.node, self.number, "tw_print")]
         assert isinstance(statement, host.Check)
         attrs = statement.require.attrs
         self.checks.append(statement.require)
@@ -324,7 +327,8 @@ class ProgramWriter:
 
 
 def _is_straight(statement: host.Statement) -> bool:
-    return not host.blocks(statement) and not isinstance(statement, host.Start | host.Wait)
+    is_apart = isinstance(statement, host.Start | host.Wait | host.Print)
+    return not host.blocks(statement) and not is_apart
 
 
 def _levels(loop: host.For) -> list[host.For]:

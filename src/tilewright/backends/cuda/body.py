@@ -6,6 +6,7 @@ import functools
 from collections import Counter
 from collections.abc import Iterable, Sequence
 
+from tilewright.backends.abi.spelling import printing
 from tilewright.backends.cuda import moves, spelling
 from tilewright.backends.cuda.code import Status
 from tilewright.backends.cuda.gathers import emit_gather, emit_index_check
@@ -35,7 +36,7 @@ from tilewright.backends.cuda.sorts import emit_sort
 from tilewright.backends.cuda.values import Registers, Values
 from tilewright.cost.work import Load
 from tilewright.errors import InternalError
-from tilewright.ir import LOOP, READ_INDEX, REQUIRE, DType, Node, Region, Value
+from tilewright.ir import LOOP, PRINT, READ_INDEX, REQUIRE, DType, Node, Region, Value
 from tilewright.ir.indexing import AxisKind
 from tilewright.layout.threads import ThreadLayout
 from tilewright.lower.buffers import Guard, walked
@@ -137,6 +138,8 @@ class BodyWriter:
             array = self.values.array(value, layout)
             access = TileAccess(code, moves.Place(view), value.type, layout, attrs["guards"])
             access.store(array, once=attrs["once"])
+        elif node.op is PRINT:
+            code.line(f"if ({code.text(code.tid)} == 0) {printing(node, code.text, 'printf')}")
         elif node.op is REQUIRE:
             status, tid = code.name(self.status.buffer), code.text(code.tid)
             given = [status, tid, str(self.status.number(node)), *map(code.text, attrs["values"])]

@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Collection, Iterable, Sequence
 
 from tilewright import sym
-from tilewright.backends.abi.spelling import failure, number
+from tilewright.backends.abi.spelling import failure, number, printing
 from tilewright.backends.abi.wrapper import CParam, DeviceHooks, Sources, Wrapper
 from tilewright.backends.c_text import block, break_if
 from tilewright.backends.cuda.headers import header
@@ -102,6 +102,8 @@ class _Launcher:
             attrs = step.require.attrs
             report = failure(step.require, [*map(self.number, attrs["values"])])
             return [f"if (!({self.number(attrs['condition'])})) {report}"]
+        if isinstance(step, host.Print):
+            return [printing(step.node, self.number, "printf", "abi_real")]
         assert isinstance(step, Read)
         return self.read(step)
 

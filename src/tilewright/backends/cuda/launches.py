@@ -35,6 +35,7 @@ from tilewright.backends.cuda.program import CudaKernel, SourceLine
 from tilewright.backends.cuda.shared import SharedTile
 from tilewright.errors import ArgumentError, Span
 from tilewright.ir import READ_INDEX, DType, Node, Region
+from tilewright.ir.control import MOST_VALUES
 from tilewright.lower import host, kernels
 from tilewright.lower.buffers import Buffer, Frame, View
 from tilewright.lower.kernels import KernelTable, Nesting, nest_launch
@@ -43,7 +44,7 @@ from tilewright.ops.gather import CHECK_READ, GATHER
 from tilewright.schedule.decisions import Decisions
 from tilewright.sym import Int, Var, VarKind
 
-_VALUE_WORDS = 8
+_VALUE_WORDS = 1 + MOST_VALUES
 """Room for a failed check's number and its values. The indices follow."""
 
 
@@ -79,6 +80,8 @@ def _needed_by_host(body: Sequence[host.Statement]) -> set[Var]:
             needed |= _needed_by_host(statement.body)
         elif isinstance(statement, host.Start):
             needed |= statement.variables
+        elif isinstance(statement, host.Print):
+            needed |= statement.node.variables
         elif isinstance(statement, host.If):
             arms = [*statement.then, *statement.otherwise]
             needed |= sym.free_vars([statement.condition]) | _needed_by_host(arms)
@@ -168,7 +171,8 @@ class _Former:
         span, choices = grid.loop.span, self.mesh_choices(grid, grid.loop, context)
         *_, last = grid.loop.regions[0].walk()  # the first line may be a helper's
         is_own = not (span and last.span and span.scope != last.span.scope)
-        name = self.table.name(span if is_own else last.span, grid.loop.results[0].name or "mesh")
+        label = next((x.name for x in grid.loop.results), "") or "mesh"
+        name = self.table.name(span if is_own else last.span, label)
 
         def define(reloads: bool = False) -> _Definition:
             program = held_in_tiles(grid, self.chip, choices, reloads=reloads)
@@ -291,7 +295,7 @@ def _trusts_an_index(node: Node) -> bool:
         return (var.lo, var.hi) != (dtype.lowest, dtype.highest)
     if node.op in (TAKE, GATHER):
         return not (maker := node.operands[1].node) or maker.op is not CHECK_READ
-    return "scatter" in node.attrs
+    return "scatter" in node.attrs or "until" in node.attrs  # on garbage, a loop may never end
 
 
 def _mesh_launches(

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from tilewright.ptxsim.encoding import BARRIER, COMBINE, FEATURE, FLAG, SHUFFLE, VOTE, Type
+from tilewright.ptxsim.encoding import BARRIER, COMBINE, FEATURE, FLAG, SHUFFLE, SPACE, VOTE, Type
 from tilewright.ptxsim.opcodes.form import (
     ABSENT,
     ADDRESS,
@@ -37,6 +37,12 @@ def _branch_indexed(op: Opcode) -> Form:
 @decodes("exit trap")
 def _stop(op: Opcode) -> Form:
     return Form(op.name)
+
+
+@decodes("vprintf")
+def _print(op: Opcode) -> Form:
+    """A call of the function of that name. The operands are its parameters."""
+    return Form("print", (), (ADDRESS, ADDRESS), space=SPACE["local"])
 
 
 @decodes("nanosleep")

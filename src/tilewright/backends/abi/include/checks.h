@@ -3,6 +3,7 @@
 #include <stdarg.h>
 #include <stdio.h>
 #include <stdlib.h>
+#include <string.h>
 
 #ifdef __FAST_MATH__
 #error "-ffast-math would change this program's results"
@@ -23,6 +24,12 @@ static inline abi_int abi_floordiv(abi_int a, abi_int b) {
   return b == 0 ? 0 : a / b - (a % b != 0 && (a < 0) != (b < 0));
 }
 static inline abi_int abi_mod(abi_int a, abi_int b) { return b ? a - abi_floordiv(a, b) * b : 0; }
+
+static inline double abi_real(int32_t bits) {
+  float real;
+  memcpy(&real, &bits, sizeof real);
+  return real;
+}
 
 enum { ABI_MOST_AXES = 32 };
 

@@ -64,3 +64,8 @@ static int tw_fail(tw_context *cx, int64_t check, int count, const int64_t *valu
 /* The room for a temporary: whole cache lines, and a few more, so that equal indices of two
  * tensors do not fall in one cache set. */
 TW_INLINE int64_t tw_slot(int64_t bytes) { return (bytes + 127) / 128 * 128 + (bytes >= 4096) * 384; }
+
+#include <stdio.h>
+#define tw_print(...) (printf(__VA_ARGS__), fflush(stdout))
+
+#define tw_real(bits) ((union { int32_t i; float f; }){bits}.f)

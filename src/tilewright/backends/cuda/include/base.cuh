@@ -48,6 +48,8 @@ template <class To, class From> TW_INLINE To tw_bit_cast(const From& from) {
   return to;
 }
 
+TW_INLINE double tw_real(int bits) { return __int_as_float(bits); }
+
 TW_INLINE void tw_order() { asm volatile("" ::: "memory"); }
 
 // The first failure of a call leaves its check's number, and the values for its message.

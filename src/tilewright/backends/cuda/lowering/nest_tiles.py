@@ -15,7 +15,7 @@ from tilewright.backends.cuda.lowering.tile_sizes import (
 )
 from tilewright.backends.cuda.lowering.tiles import GUARDED, TAKE, Chip, Choices, TileBuilder
 from tilewright.errors import InternalError
-from tilewright.ir import BRANCH, LOOP, REQUIRE, Attrs, DType, TensorType, Value
+from tilewright.ir import BRANCH, LOOP, Attrs, DType, TensorType, Value
 from tilewright.lower import host
 from tilewright.lower.buffers import Buffer, Guard, View
 from tilewright.lower.contraction import Contraction, find_matmul
@@ -115,9 +115,10 @@ class NestTiler:
             elif isinstance(statement, host.Read):
                 b.read(statement.var, self.view(statement.source))
             else:
-                assert isinstance(statement, host.Check)
-                b.span = statement.require.span
-                b.append(REQUIRE, (), statement.require.attrs, ())
+                assert isinstance(statement, host.Check | host.Print)
+                (node,) = statement
+                b.span = node.span
+                b.append(node.op, (), node.attrs, ())
 
 
 class _Tile:

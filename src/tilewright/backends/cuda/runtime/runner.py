@@ -12,7 +12,7 @@ from tilewright import sym
 from tilewright.backends.base import Communicate
 from tilewright.backends.cuda.program import CudaCode
 from tilewright.backends.cuda.runtime.packing import PackedLaunch, resolve
-from tilewright.ir.control import failure
+from tilewright.ir.control import failure, write_line
 from tilewright.lazy import Array
 from tilewright.lower import host
 from tilewright.lower.host import Check, Read, Start, Wait
@@ -76,7 +76,7 @@ class Runner:
         buffers = [*self.program.arguments, *self._temporaries]
         self._slots = {buffer: slot for slot, buffer in enumerate(buffers)}
         self._names = [buffer.name for buffer in self._temporaries]
-        self._reads = any(isinstance(step, Read) for step in host.walk(self.program.body))
+        self._reads = any(isinstance(x, Read | host.Print) for x in host.walk(self.program.body))
         self._communicates = bool(host.communication(self.program.body))
         self._uses_status = code.uses_status
         self._can_fail = self._uses_status and bool(self.program.checks)
@@ -183,6 +183,8 @@ class Runner:
                 attrs = step.require.attrs
                 if not sym.evaluate(attrs["condition"], values):
                     raise failure(step.require, [sym.evaluate(n, values) for n in attrs["values"]])
+            elif isinstance(step, host.Print):
+                write_line(step.node, [sym.evaluate(n, values) for n in step.node.attrs["values"]])
             else:
                 assert isinstance(step, Read | Start | Wait)
                 yield _OnHost(step, {} if isinstance(step, Read) else dict(values))
