@@ -25,6 +25,7 @@ from tilewright.ir.numerics import convert
 from tilewright.lazy import Array
 from tilewright.ops.blocks import ASSEMBLE
 from tilewright.ops.matmul import Matmul
+from tilewright.ops.messages import prints
 from tilewright.ops.reduce import MEAN, Reduction
 from tilewright.ops.slicing import INSERT
 from tilewright.schedule.inline import inline
@@ -72,7 +73,8 @@ class _Rewriter:
 
     def region(self, region: Region) -> Region:
         deferred = self.deferred(region)
-        groups = {node: _group(node, deferred) for node in region.nodes if node not in deferred}
+        run = (node for node in region.nodes if node not in deferred and not prints(node))
+        groups = {node: _group(node, deferred) for node in run}
         runs = collections.Counter(node for group in groups.values() for node in group)
         repeated = {node for node, count in runs.items() if count > 1}
         nodes = tuple(self.node(group, repeated) for group in groups.values())

@@ -4,23 +4,28 @@ from __future__ import annotations
 
 import argparse
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from tilewright.cli import common, options
 from tilewright.cli.common import UsageError
-from tilewright.errors import ArgumentError, plural
+from tilewright.errors import ArgumentError, plural, render
 
 if TYPE_CHECKING:
     from tilewright.checking.compare import Verdict
+    from tilewright.checking.probes import Finding
     from tilewright.checking.reference import Reference
     from tilewright.ir import Function
     from tilewright.lazy import Array
 
 HELP = "compare the compiled program with the interpreter"
 
+_NO_LINE = (
+    "no line differs once each is stored, on one device, with the default schedule and unbound "
+    "weights: suspect fusion, the schedule, or a copy"
+)
 _BOUNDS = {
     "allclose": ("atol", "rtol"),
     "cosine": ("min",),
@@ -98,8 +103,10 @@ def run(args: argparse.Namespace) -> int:
             for at, actual in enumerate(results)
         ]
         passed = all(test["passed"] for output in outputs for test in output["tests"])
+        findings = [] if expected else _findings(args, function, reference, outputs, tests)
         runs.append(
             {"dims": sizes, "passed": passed, "random": reference.drawn, "outputs": outputs}
+            | {"findings": [{"at": x.span and str(x.span), "message": x.text} for x in findings]}
             | options.counted(compiled)
         )
         if args.json != "-":
@@ -108,6 +115,7 @@ def run(args: argparse.Namespace) -> int:
             how = f"simulated for {target.name}" if args.simulate else "compiled"
             print(f"check {options.title(function, sizes)}: {how} against {against}{drawn}")
             print("".join(map(_describe, outputs)), end="")
+            print("".join(f"{render('note', x.text, x.span)}\n" for x in findings), end="")
             print(options.describe_counts(runs[-1]), end="", flush=True)
 
     passed = all(each["passed"] for each in runs)
@@ -180,17 +188,61 @@ def _read_expected(specs: Sequence[str], entry: Function) -> tuple[list[Array], 
 def _output(
     at: int, actual: Array, expected: Array, reference: Reference, tests: Sequence[_Test]
 ) -> dict[str, Any]:
-    from tilewright.checking import compare
-
     chosen = [test for test in tests if test.result in (None, at)]
-    if actual.shape != expected.shape:
-        verdicts = [compare.Verdict("shape", False, {}, note=f"expected shape {expected.shape}")]
-    elif chosen:
-        verdicts = [compare.by_name(test.name, actual, expected, test.bounds) for test in chosen]
-    else:
-        verdicts = [reference.judge(at, actual, expected)]
+    verdicts = _verdicts(at, actual, expected, reference, chosen)
     dtype = options.dtype_name(actual)
     return {"dtype": dtype, "shape": [*actual.shape], "tests": [*map(_to_dict, verdicts)]}
+
+
+def _verdicts(
+    at: int, actual: Array, expected: Array, reference: Reference, tests: Sequence[_Test]
+) -> list[Verdict]:
+    from tilewright.checking import compare
+
+    if actual.shape != expected.shape:
+        return [compare.Verdict("shape", False, {}, note=f"expected shape {expected.shape}")]
+    chosen = [compare.by_name(test.name, actual, expected, test.bounds) for test in tests]
+    return chosen or [reference.judge(at, actual, expected)]
+
+
+def _parts(test: Mapping[str, Any]) -> bool:
+    """Whether a verdict is that the two results differ."""
+    return not (test["passed"] or test["test"] == "nan_inf" or "inconclusive" in test["note"])
+
+
+def _findings(
+    args: argparse.Namespace,
+    function: Function,
+    reference: Reference,
+    outputs: Sequence[Mapping[str, Any]],
+    tests: Sequence[_Test],
+) -> list[Finding]:
+    """The first NaN of the interpreter's, and the first line at which compiled code parts."""
+    from tilewright.checking import probes
+    from tilewright.frontend.imported import Given
+
+    arguments = reference.arguments
+    found = [probes.first_nan(function, arguments) if probes.has_nan(reference.results) else None]
+    failed = {x["test"] for output in outputs for x in output["tests"] if _parts(x)}
+    plain = argparse.Namespace(**vars(args) | {"schedule": "default", "devices": None})
+
+    def run(probed: Function) -> list[Array]:
+        compiled, inputs = options.compile_for(plain, Given(probed), probed, {}, arguments)
+        return options.as_list(compiled(*inputs))
+
+    def failure(own: Reference, at: int, actual: Array) -> Verdict | None:
+        verdicts = _verdicts(
+            at, actual, own.results[at], own, [x for x in tests if x.name in failed]
+        )
+        return next((verdict for verdict in verdicts if _parts(vars(verdict))), None)
+
+    try:
+        if failed:
+            first = probes.first_difference(function, arguments, run, failure)
+            found.append(first or probes.Finding(None, _NO_LINE))
+    except Exception as error:  # the verdict stands, whatever becomes of the search
+        found.append(probes.Finding(None, f"the search for the first wrong line failed: {error}"))
+    return [*filter(None, found)]
 
 
 def _to_dict(verdict: Verdict) -> dict[str, Any]:

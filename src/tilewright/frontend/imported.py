@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from dataclasses import replace
 from typing import Any, Self
 
 from tilewright.errors import ArgumentError
@@ -27,3 +28,13 @@ class Imported(ABC):
             f"`{self.name}` holds a graph of another library, which cannot be pickled",
             help="pickle the model, or the function that `compile` or `interpret` makes of this",
         )
+
+
+class Given(Imported):
+    """A function that is IR already, with no open dimension."""
+
+    def __init__(self, function: Function) -> None:
+        self.name, self._function = function.name, replace(function, choices=(), warnings=())
+
+    def build(self, dims: EntryDims) -> Function:
+        return self._function

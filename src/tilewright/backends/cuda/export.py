@@ -35,7 +35,7 @@ def sources(name: str, function: Function, donated: Collection[int], code: CudaC
     program, words = code.program, sym.upper_bound(code.status.bytes) // 8
     wrapper = Wrapper(name, function, donated, program.aliases, program.dims, _DEVICE)
     parts = [
-        f'#include "{name}.h"',
+        f'#include <stdio.h>\n\n#include "{name}.h"',
         # Only what the header declares is visible, so that a process can link several programs.
         "namespace {\nnamespace kernels {\n"
         + code.source.replace('extern "C" __global__', "__global__")

@@ -1,0 +1,61 @@
+"""`check` names the line at which a NaN appears, or at which compiled code goes wrong."""
+
+from pathlib import Path
+
+import numpy as np
+import pytest
+from commands import tilewright
+
+from tilewright.backends.cpu import spelling as cpu
+from tilewright.backends.cuda import spelling as cuda
+from tilewright.ops import elementwise as ew
+
+pytestmark = pytest.mark.usefixtures("scratch")
+
+PROGRAM = """\
+from tilewright import Mesh, Tensor, func, tf, tile
+
+@func
+def step(x):
+    return tf.round(x) * 2
+
+@func
+def main(x: Tensor[(3, 10), "f32"]):
+    x = tf.tanh(x) * 4
+    with Mesh(("cta",), layout=(3,), names=("b",)) as m:
+        carry = tf.zeros(())
+        for t in tile(10, 4):
+            part = x[m.b, t] + carry
+            tf.print("part", t)
+            if m.b == 1 and t > 0:
+                part = step(part)
+            carry = tf.sum(part) / 8
+            x[m.b, t] = part
+    return tf.exp(x / 9)
+"""
+
+
+@pytest.mark.parametrize("options", [[], ["--simulate", "--target", "nvidia.h200_sxm"]])
+def test_the_first_wrong_line_is_named_with_its_trip_and_unit(options, monkeypatch, request):
+    if options:
+        request.getfixturevalue("nvrtc")
+    Path("prog.py").write_text(PROGRAM)
+    monkeypatch.setitem(cpu._ON_FLOATS, ew.ROUND, "tw_ceil({0})")
+    monkeypatch.setitem(cuda._FORMS, ew.ROUND, "ceilf({})")
+    monkeypatch.setenv("TILEWRIGHT_CACHE_DIR", "spoiled")
+    status, out, _ = tilewright("check", "prog.py:main", *options)
+    assert status == 1 and out.endswith("FAILED\n")
+    assert "prog.py:5:12: note: the compiled program first parts" in out
+    assert "in trip 1 of line 12, in the unit b=1, `part` at [" in out
+
+
+def test_the_first_nan_is_named():
+    Path("prog.py").write_text(PROGRAM.replace("tf.round(x) * 2", "tf.sqrt(x - 9)"))
+    (run,) = tilewright("check", "prog.py:main", "--json").json()["runs"]
+    assert run["findings"] == [
+        {"at": "prog.py:5:12", "message": "the first NaN appears here, in `sqrt`"}
+    ]
+    Path("prog.py").write_text(PROGRAM)
+    assert "note" not in tilewright("check", "prog.py:main").out
+    np.save("x.npy", np.full((3, 10), [*range(9), np.nan], "f4"))
+    assert "the argument `x` holds a NaN" in tilewright("check", "prog.py:main", "-i", "x.npy").out
