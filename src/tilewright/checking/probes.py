@@ -93,7 +93,7 @@ class _Probe(NamedTuple):
 def _probes(region: Region, path: tuple[Node, ...] = ()) -> Iterator[_Probe]:
     """Of each value that is computed, and has a name or is the last of its line."""
     nodes = [x for x in region.nodes if x.regions or (x.operands and x.results and x.span)]
-    nodes = [x for x in nodes if not x.op.is_view and x.op is not INSERT]
+    nodes = [x for x in nodes if not (x.op.is_view or x.op.is_update)]
     for node, after in itertools.zip_longest(nodes, nodes[1:]):
         for inner in node.regions:
             yield from _probes(inner, (*path, node))
