@@ -1,90 +1,40 @@
 """Runs each kernel of `tilewright.kernels` on the GPU, and matmul and attention as plain math too.
-It checks each, and times it beside PyTorch (cuBLAS, fused attention) and, if installed, Triton.
+It checks each, and times it beside PyTorch and, if installed, Triton.
 
-Everything is f16, and is checked against PyTorch in f32. The sides take turns, each allocates its
-result, and CUDA events time each call after a flush of the L2 cache. With --simulate there is no
-GPU and no timing: the checks run at small sizes, Triton's in its own interpreter.
+Everything is f16 unless its row says otherwise, and is checked against PyTorch in f32. The sides
+take turns, each allocates its result, and CUDA events time each call after a flush of the L2 cache.
+With --simulate there is no GPU and no timing: the checks run at small sizes, Triton's in its own
+interpreter.
 """
 
 import argparse
 import functools
+import importlib.metadata
 import importlib.util
-import math
 import os
 import statistics
 import sys
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import Any
 
+import gpu_cases
+import gpu_model_cases
 import torch
-import torch.nn.functional as F
+from gpu_cases import Case
 from timing import duration, print_header, print_row
 
 import tilewright as tw
-from tilewright import backends, kernels, tf
-from tilewright.backends.cuda.lowering.tile_sizes import attention_tiles, matmul_tile
+from tilewright import backends, kernels
 from tilewright.backends.cuda.lowering.tiles import Chip
 from tilewright.backends.cuda.runtime import timing
 from tilewright.backends.cuda.runtime.device import current_device
+from tilewright.ir.trees import leaves
 
-M, N, K, BATCH, LENGTH = (tw.DimVar(name, 1, 1 << 16) for name in (*"mnk", "batch", "length"))
-EPS = 1e-6
 TOLERANCE = 5e-3
-"""Ten roundings of f16, as a share of an element plus the root mean square of its row."""
+"""Ten roundings of f16, as a share of an element plus the root mean square of its row. A result
+in bf16 has eight times that."""
 SMALLEST_F16 = 2.0**-24
-
-# Each list ends with the size that is simulated.
-MATMULS = [(1024,) * 3, (4096,) * 3, (8192,) * 3, (999, 3999, 777), (130, 136, 72)]
-BATCHED = [(100, 32, 32, 32), (64, 512, 512, 128), (3, 33, 40, 24)]
-ROWS = [(16384, 1024), (8192, 4096), (5, 200)]
-ATTENTION = [(4, 1024, 32, 8, 128), (2, 4096, 32, 8, 128), (1, 150, 2, 1, 64)]
-DECODE = [(1, 32768, 32, 8, 128), (32, 4096, 32, 8, 128), (2, 150, 4, 2, 64)]
-
-
-class Case(NamedTuple):
-    name: str
-    sizes: str
-    program: Any
-    dims: dict[str, int]
-    shapes: list[tuple[int, ...]]
-    pytorch: Callable[..., torch.Tensor]
-    triton: Callable[..., torch.Tensor]
-    """It takes the module of Triton kernels, then the tensors."""
-    flops: int = 0
-    """None are given for a kernel that memory bounds."""
-
-
-def attend(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
-    """Causal, or for one query over the whole cache. There the heads that share keys become
-    the rows of one head, so that the cache is read once."""
-    batch, length, heads, width = q.shape
-    k, v = k.transpose(1, 2), v.transpose(1, 2)
-    if length == 1:
-        rows = q.view(batch, k.shape[1], -1, width)
-        return F.scaled_dot_product_attention(rows, k, v).reshape(q.shape)
-    if q.dtype == torch.float32:  # only this way does f32 avoid holding every logit
-        k, v = (x.repeat_interleave(heads // x.shape[1], 1) for x in (k, v))
-    options = {"is_causal": True, "enable_gqa": k.shape[1] != heads}
-    return F.scaled_dot_product_attention(q.transpose(1, 2), k, v, **options).transpose(1, 2)
-
-
-@tw.func
-def plain_matmul(a: tw.Tensor[(M, K), "f16"], b: tw.Tensor[(K, N), "f16"]):
-    return a @ b
-
-
-def plain_attention(heads: int, kv_heads: int, width: int) -> Any:
-    queries, cache = (tw.Tensor[(BATCH, LENGTH, n, width), "f16"] for n in (heads, kv_heads))
-
-    @tw.func
-    def attention(q: queries, k: cache, v: cache):
-        k, v = (tf.repeat_interleave(x, heads // kv_heads, 2) for x in (k, v))
-        q, k, v = (tf.transpose(x, (0, 2, 1, 3)) for x in (q, k, v))
-        scores = tf.matmul(q, k, b_layout="NK", out_dtype="f32") * width**-0.5
-        scores = tf.where(tf.arange(LENGTH)[:, None] >= tf.arange(LENGTH), scores, -math.inf)
-        return tf.transpose(tf.cast(tf.softmax(scores), "f16") @ v, (0, 2, 1, 3))
-
-    return attention
+DEVICE = "cuda"
 
 
 def copy_bandwidth(seconds: float) -> float:
@@ -95,98 +45,41 @@ def copy_bandwidth(seconds: float) -> float:
 
 
 def cases(are_small: bool, chip: Chip) -> Iterator[Case]:
-    """A placed kernel gets the tiles that the compiler would pick for plain math."""
-
-    def each(sizes: list[tuple[int, ...]]) -> list[tuple[int, ...]]:
-        return sizes[-1:] if are_small else sizes[:-1]
-
-    for m, n, k in each(MATMULS):
-        tiles = matmul_tile((m, n, k), 1, tw.DType.f16, chip)
-        for name, program in (("matmul", kernels.matmul(tiles=tiles)), ("a @ b", plain_matmul)):
-            yield Case(
-                name,
-                f"{m} × {n} × {k}",
-                program,
-                {"m": m, "n": n, "k": k},
-                [(m, k), (k, n)],
-                torch.matmul,
-                lambda peers, a, b: peers.matmul(a, b),
-                2 * m * n * k,
-            )
-    for batch, m, n, k in each(BATCHED):
-        tiles = matmul_tile((m, n, k), batch, tw.DType.f16, chip)
-        yield Case(
-            "batched_matmul",
-            f"{batch} × {m} × {n} × {k}, B transposed",
-            kernels.batched_matmul(tiles=tiles, b_layout="NK"),
-            {"batch": batch, "m": m, "n": n, "k": k},
-            [(batch, m, k), (batch, n, k)],
-            lambda a, b: a @ b.mT,
-            lambda peers, a, b: peers.matmul(a, b.mT),
-            2 * batch * m * n * k,
-        )
-    for rows, width in each(ROWS):
-        yield Case(
-            "softmax",
-            f"{rows} × {width}",
-            kernels.softmax(width),
-            {"rows": rows},
-            [(rows, width)],
-            lambda x: torch.softmax(x, -1),
-            lambda peers, x: peers.softmax(x),
-        )
-        yield Case(
-            "rms_norm",
-            f"{rows} × {width}",
-            kernels.rms_norm(width, eps=EPS),
-            {"rows": rows},
-            [(rows, width), (width,)],
-            lambda x, gain: F.rms_norm(x, gain.shape, gain, EPS),
-            lambda peers, x, gain: peers.rms_norm(x, gain, EPS),
-        )
-    tiles = attention_tiles(chip, tw.DType.f16, 128)
-    for name, make, sizes in (
-        ("attention", functools.partial(kernels.attention, tiles=tiles), ATTENTION),
-        ("attention as plain math", plain_attention, ATTENTION),
-        ("decode", kernels.decode, DECODE),
-    ):
-        for batch, length, heads, kv_heads, width in each(sizes):
-            is_decode = name == "decode"
-            cache = (batch, length, kv_heads, width)
-            options = {"splits": max(1, 2 * chip.units // (batch * kv_heads))} if is_decode else {}
-            yield Case(
-                name,
-                f"{batch} × {length}, {heads}/{kv_heads} heads of {width}",
-                make(heads, kv_heads, width, **options),
-                {"batch": batch, "length": length},
-                [(batch, 1 if is_decode else length, heads, width), cache, cache],
-                attend,
-                lambda peers, *tensors, name=name: getattr(peers, name.split()[0])(*tensors),
-                0 if is_decode else 2 * batch * heads * length * (length + 1) * width,
-            )
+    yield from gpu_cases.cases(are_small, chip)
+    yield from gpu_model_cases.cases(are_small)
 
 
-def error_of(result: torch.Tensor, exact: torch.Tensor) -> float:
-    """The largest share of its tolerance that an element uses."""
-    scale = exact.abs() + exact.square().mean(-1, keepdim=True).sqrt()
-    shares = (result.float() - exact).abs() / (TOLERANCE * scale + SMALLEST_F16)
+def error_of(result: torch.Tensor, exact: torch.Tensor, is_cancelling: bool = False) -> float:
+    """The largest share of its tolerance that an element uses. Integers must be equal."""
+    if not exact.is_floating_point():
+        return 0.0 if torch.equal(result.long(), exact.long()) else torch.inf
+    scale = exact.abs() + exact.square().mean(None if is_cancelling else -1, keepdim=True).sqrt()
+    tolerance = TOLERANCE * (8 if result.dtype is torch.bfloat16 else 1)
+    shares = (result.float() - exact).abs() / (tolerance * scale + SMALLEST_F16)
     return shares.nan_to_num(nan=torch.inf).max().item()
 
 
 def measure(case: Case, args: argparse.Namespace, peers: Any) -> tuple[bool, list[str]]:
     """Whether our kernel is right, and the cells of its row."""
-    where = "cpu" if args.simulate else "cuda"
-    tensors = [torch.randn(shape, device=where).half() for shape in case.shapes]
-    exact = case.pytorch(*(tensor.float() for tensor in tensors))
-    ours = tw.compile(case.program, args.target, case.dims, simulate=args.simulate)
-    sides = [ours, case.pytorch, *([functools.partial(case.triton, peers)] if peers else [])]
-    calls = [functools.partial(side, *tensors) for side in sides]
-    errors = [error_of(call(), exact) for call in calls]
+    with torch.device("cpu" if args.simulate else DEVICE):
+        tensors = case.inputs()
+        widened = (x.float() if x.is_floating_point() else x for x in tensors)
+        exact, prepared = leaves(case.pytorch(*case.ahead(*widened))), case.ahead(*tensors)
+    options = {"donate": case.donate, "simulate": args.simulate}
+    ours = tw.compile(case.program, args.target, case.dims, **options)
+    calls = [
+        functools.partial(ours, *map(torch.clone, tensors)),
+        functools.partial(case.pytorch, *prepared),
+        *([functools.partial(case.triton, peers, *map(torch.clone, tensors))] if peers else []),
+    ]
+    results = [leaves(call()) for call in calls]
+    judge = functools.partial(error_of, is_cancelling=case.is_cancelling)
+    errors = [max(map(judge, own, exact)) for own in results]
     cells = [f"{'ok' if error <= 1 else 'WRONG'} ({error:.2f})" for error in errors]
     if args.simulate or errors[0] > 1:
         return errors[0] <= 1, cells
     times = [*map(statistics.median, timing.sample(current_device(), calls, args.seconds))]
-    moved = sum(tensor.nbytes for tensor in tensors) + exact.nbytes // 2
+    moved = sum(tensor.nbytes for tensor in (*tensors, *results[0])) - case.unread
     rate = f"{case.flops / times[0] / 1e12:.1f} TFLOP/s"
     cells[0] += f", {duration(times[0])}, "
     cells[0] += rate if case.flops else f"{moved / times[0] / 1e9:.0f} GB/s"
@@ -215,7 +108,7 @@ def main() -> int:
         sys.exit("error: this PyTorch cannot use the GPU\n  help: install a build for CUDA 13")
     peers = importlib.import_module("gpu_peers") if importlib.util.find_spec("triton") else None
     sides = [f"Tilewright {tw.__version__}", f"PyTorch {torch.__version__}"]
-    sides += [f"Triton {peers.triton.__version__}"] if peers else []
+    sides += [f"Triton {importlib.metadata.version('triton')}"] if peers else []
 
     print(f"{place}, for the target {args.target.name}.")
     if not args.simulate:

@@ -36,8 +36,7 @@ def test_one_wrong_element_fails_the_check(script, torch, fault):
 
 def test_a_timed_row(script, torch, mock, monkeypatch):
     """The mock's clock gives a kernel 250 µs, and the peer is given twice that."""
-    randn = torch.randn
-    monkeypatch.setattr(torch, "randn", lambda shape, device: randn(shape))
+    monkeypatch.setattr(script, "DEVICE", "cpu")
 
     def peer(x):
         mock.enqueue(1, lambda _: setattr(mock, "milliseconds", mock.milliseconds + 0.5), 0)

@@ -1,23 +1,14 @@
-"""Triton kernels for gpu_kernels.py, each tuned over a few configurations at its first call."""
+"""Products, rows and attention on dense tensors."""
 
 import math
-import os
 
 import torch
 import triton
 import triton.language as tl
 
-_LOG2_E = math.log2(math.e)
+from gpu_peers.search import tuned
 
-
-def tuned(names: str, choices: list[tuple[int, ...]], key: list[str]):
-    """A choice gives the named constants, then the warps and the stages. Triton's interpreter
-    cannot time anything, so it takes the last."""
-    configs = [
-        triton.Config(dict(zip(names.split(), sizes, strict=True)), warps, stages)
-        for *sizes, warps, stages in choices
-    ]
-    return triton.autotune(configs[-1:] if os.environ.get("TRITON_INTERPRET") else configs, key)
+LOG2_E = math.log2(math.e)
 
 
 @tuned(
@@ -99,7 +90,7 @@ def rms_norm(x: torch.Tensor, gain: torch.Tensor, eps: float) -> torch.Tensor:
 
 
 @triton.jit
-def _absorb(logits, values, peak, denom, numer):
+def absorb(logits, values, peak, denom, numer):
     higher = tl.maximum(peak, tl.max(logits, 1))
     mass, fade = tl.exp2(logits - higher[:, None]), tl.exp2(peak - higher)
     numer = tl.dot(mass.to(values.dtype), values, numer * fade[:, None])
@@ -136,13 +127,13 @@ def _attention(
     numer = tl.zeros((BM, D), tl.float32)
     for start in range(0, top, BN):
         keys, values = tl.load(k + shared + start * KV * D), tl.load(v + shared + start * KV * D)
-        peak, denom, numer = _absorb(tl.dot(query, keys.T) * scale, values, peak, denom, numer)
+        peak, denom, numer = absorb(tl.dot(query, keys.T) * scale, values, peak, denom, numer)
     for start in range(top, top + BM, BN):
         at = start + tl.arange(0, BN)
         keys = tl.load(k + shared + start * KV * D, at[:, None] < n, 0.0)
         values = tl.load(v + shared + start * KV * D, at[:, None] < n, 0.0)
         logits = tl.where(at[None, :] <= rows, tl.dot(query, keys.T) * scale, -float("inf"))
-        peak, denom, numer = _absorb(logits, values, peak, denom, numer)
+        peak, denom, numer = absorb(logits, values, peak, denom, numer)
     tl.store(o + own, numer / denom[:, None], rows < n)
 
 
@@ -152,7 +143,7 @@ def attention(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor
     def grid(tiles):
         return triton.cdiv(n, tiles["BM"]), batch * heads
 
-    _attention[grid](q, k, v, o, n, _LOG2_E / math.sqrt(width), heads, k.shape[2], width)
+    _attention[grid](q, k, v, o, n, LOG2_E / math.sqrt(width), heads, k.shape[2], width)
     return o
 
 
@@ -185,14 +176,14 @@ def _decode(
         keys = tl.load(k + offsets, at[:, None] < n, 0.0)
         values = tl.load(v + offsets, at[:, None] < n, 0.0)
         logits = tl.where(at[None, :] < n, tl.dot(query, keys.T) * scale, -float("inf"))
-        peak, denom, numer = _absorb(logits, values, peak, denom, numer)
+        peak, denom, numer = absorb(logits, values, peak, denom, numer)
     slots = heads * tl.num_programs(0) + split
     tl.store(parts + slots[:, None] * D + features, numer / denom[:, None], is_head[:, None])
     tl.store(logs + slots, peak + tl.log2(denom), is_head)
 
 
 @triton.jit
-def _combine(parts, logs, o, splits, MOST: tl.constexpr, D: tl.constexpr):
+def combine(parts, logs, o, splits, MOST: tl.constexpr, D: tl.constexpr):
     slots, features = tl.program_id(0) * splits + tl.arange(0, MOST), tl.arange(0, D)
     is_used = tl.arange(0, MOST) < splits
     own = tl.load(logs + slots, is_used, -float("inf"))
@@ -206,10 +197,10 @@ def _combine(parts, logs, o, splits, MOST: tl.constexpr, D: tl.constexpr):
 def decode(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, most: int = 16) -> torch.Tensor:
     o, (batch, n, kv_heads, width), heads = torch.empty_like(q), k.shape, q.shape[2]
     stretch = triton.cdiv(n, most * 128) * 128
-    splits, scale = triton.cdiv(n, stretch), _LOG2_E / math.sqrt(width)
+    splits, scale = triton.cdiv(n, stretch), LOG2_E / math.sqrt(width)
     parts = q.new_empty((batch * heads, splits, width), dtype=torch.float32)
     logs = q.new_empty((batch * heads, splits), dtype=torch.float32)
     sizes = (n, stretch, scale, heads, kv_heads, width)
     _decode[(splits, batch * kv_heads)](q, k, v, parts, logs, *sizes)
-    _combine[(batch * heads,)](parts, logs, o, splits, most, width)
+    combine[(batch * heads,)](parts, logs, o, splits, most, width)
     return o
