@@ -6,12 +6,13 @@ import difflib
 
 from tilewright.ir import Function, print_function
 from tilewright.pipeline.workload import Workload
-from tilewright.schedule.decisions import trace_of
+from tilewright.schedule.decisions import Replay, trace_of, unmet_wishes
 from tilewright.schedule.trace import Trace
 
 
 def in_full(workload: Workload, trace: Trace) -> str:
-    return str(trace_of(workload.replay(trace).sites))
+    sites = workload.replay(trace).sites
+    return str(trace_of(sites, is_strict=not unmet_wishes(sites)))
 
 
 def step_by_step(workload: Workload, trace: Trace) -> str:
@@ -36,8 +37,8 @@ def step_by_step(workload: Workload, trace: Trace) -> str:
 
 
 def _after(workload: Workload, trace: Trace) -> tuple[str, str]:
-    """The tensor IR after its last pass, and the generated source."""
+    """The tensor IR after its last pass, and the generated source. A step may need later ones."""
     stages: list[object] = []
-    program = workload.replay(trace, lambda _, stage: stages.append(stage)).program
+    program = workload.lower(Replay(trace), lambda _, stage: stages.append(stage)).program
     last = next(stage for stage in reversed(stages) if isinstance(stage, Function))
     return print_function(last), workload.backend.generate(program).source

@@ -19,7 +19,7 @@ from tilewright.lower.contraction import is_plain_matmul
 from tilewright.lower.families import generalized
 from tilewright.lower.nest import Nest
 from tilewright.ops.gather import IndexCheck
-from tilewright.schedule.decisions import Decisions, Picker
+from tilewright.schedule.decisions import Decisions, Picker, Site
 from tilewright.sym import Int, Var, VarKind
 
 _T = TypeVar("_T")
@@ -72,9 +72,9 @@ def choose(
     subject: Any,
     work: host.Compute | Span | None,
     context: Nesting,
-    define: Callable[[Picker], _T],
-) -> _T:
-    """The choices of one kernel. `work` is its nest or, for a grid of blocks, its line."""
+    define: Callable[[Picker], object],
+) -> Site:
+    """The site of one kernel's choices. `work` is its nest or, for a grid of blocks, its line."""
     identity: Hashable = len(decisions.sites)
     title, span = "a grid of blocks", work.span if isinstance(work, host.Compute) else work
     if isinstance(work, host.Compute):
@@ -84,8 +84,7 @@ def choose(
     site = decisions.site(kind, identity, title, define, subject)
     site.runs += context.runs
     site.span, site.is_threaded = site.span or span, context.is_threaded
-    choices: _T = site.result
-    return choices
+    return site
 
 
 def _node_parts(node: Node) -> Sequence[Any] | None:

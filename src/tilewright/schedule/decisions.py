@@ -102,11 +102,18 @@ class Site:
     """One thread runs it, while others run it too."""
     picks: list[tuple[Question, Option]] = field(default_factory=list)
     result: Any = None
+    unmet: dict[str, str] = field(default_factory=dict)
+    """Why its kernels do not honour a choice, by the choice's name. Their writers find that."""
+
+    @property
+    def wishes(self) -> dict[str, Option]:
+        """The picks that are not the compiler's own, by their labels."""
+        return {q.label: value for q, value in self.picks if value != q.default}
 
     def answered(self, answer: Answer) -> Site:
         picker = Picker(self.name, answer)
         result = self.define(picker)
-        return replace(self, picks=picker.picks, result=result)
+        return replace(self, picks=picker.picks, result=result, unmet={})
 
 
 class Decisions:
@@ -142,21 +149,31 @@ class Decisions:
         return result
 
 
-def trace_of(sites: Iterable[Site]) -> Trace:
+def unmet_wishes(sites: Iterable[Site]) -> dict[str, str]:
+    """Why each is not honoured, by its label."""
+    return {
+        label: reason
+        for site in sites
+        for name, reason in site.unmet.items()
+        if (label := f"{site.name}.{name}") in site.wishes
+    }
+
+
+def trace_of(sites: Iterable[Site], *, is_strict: bool = False) -> Trace:
     """Every choice that could have been made otherwise."""
     steps: list[Step] = []
     for site in sites:
         open_picks = [(q, value) for q, value in site.picks if any(x != value for x in q.legal[:2])]
         for at, (question, value) in enumerate(open_picks):
             steps.append(Step(site.name, question.name, value, heading=site.title * (at == 0)))
-    return Trace(steps)
+    return Trace(steps, is_strict)
 
 
 class Replay:
     """Answers as a trace says, and refuses a step that the program or the target does not allow."""
 
     def __init__(self, trace: Trace) -> None:
-        self._steps = trace.steps
+        self._steps, self._is_strict = trace.steps, trace.is_strict
         self._unused = {step.label: step for step in trace.steps}
 
     def __call__(self, question: Question) -> Option:
@@ -169,7 +186,7 @@ class Replay:
         return value
 
     def finish(self, sites: Sequence[Site]) -> None:
-        """Refuses a step that nothing asked for."""
+        """Refuses a step that nothing asked for, or that its kernel could not honour."""
         names = {site.name: [question.name for question, _ in site.picks] for site in sites}
         for step in self._unused.values():
             if step.site not in names:
@@ -177,6 +194,12 @@ class Replay:
                 raise self._refusal(step, reason, choose_from(step.site, names))
             reason = f"`{step.site}` has no choice `{step.name}` after the other steps"
             raise self._refusal(step, reason, choose_from(step.name, names[step.site]))
+        # 0.1.0 listed every choice of a site, whether or not its kernel honoured them.
+        given = {step.label for step in self._steps}
+        listed = (x for x in sites if all(q.label in given for q, _ in x.picks if q.usual[1:]))
+        unmet = unmet_wishes(sites if self._is_strict else {*sites}.difference(listed))
+        for step in (step for step in self._steps if step.label in unmet):
+            raise self._refusal(step, unmet[step.label], "leave it out, to let the compiler choose")
 
     def _tile(self, step: Step, question: Question) -> int:
         assert isinstance(step.value, tuple)

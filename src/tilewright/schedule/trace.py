@@ -20,6 +20,7 @@ from tilewright.files import decoded
 
 VERSION = 1
 HEADER = "tilewright schedule"
+_STRICT = "# strict: a choice that cannot be honoured is refused"
 
 Option: TypeAlias = int | str
 
@@ -49,11 +50,13 @@ class Step(NamedTuple):
 class Trace:
     """Two traces are equal if they make the same choices in the same order."""
 
-    def __init__(self, steps: Iterable[Step] = ()) -> None:
+    def __init__(self, steps: Iterable[Step] = (), is_strict: bool = False) -> None:
         self.steps = tuple(steps)
+        self.is_strict = is_strict
+        """Without this mark, a site whose every choice is listed may leave some unmet."""
 
     def __str__(self) -> str:
-        lines = [f"{HEADER} {VERSION}"]
+        lines = [f"{HEADER} {VERSION}", *[_STRICT] * self.is_strict]
         for step in self.steps:
             lines += ["", f"# {' '.join(step.heading.split())}"] * bool(step.heading)
             lines.append(str(step))
@@ -88,7 +91,7 @@ def parse(text: str, file: str = "<schedule>") -> Trace:
                 notes=[f"the first is at {first.span}"],
                 help="remove one of the two lines",
             )
-    return Trace(steps.values())
+    return Trace(steps.values(), bool(re.search(r"^#\s*strict\b", text, re.MULTILINE)))
 
 
 def _check_header(code: str, span: Span) -> None:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from queue import SimpleQueue
@@ -18,6 +18,7 @@ from tilewright.lazy import Array
 from tilewright.pipeline.workload import Workload
 from tilewright.runtime import cache
 from tilewright.runtime.memory import dense_copy, is_dense
+from tilewright.schedule.decisions import trace_of, unmet_wishes
 from tilewright.tuning.harness import Data
 from tilewright.tuning.space import Candidate
 from tilewright.tuning.worker import Failure, Worker, describe
@@ -41,6 +42,12 @@ class Entry:
     key: str
     code: Code | None = None
     failure: Failure | None = None
+    unmet: Collection[str] = ()
+    """The labels of the wishes that its code does not honour."""
+
+    @property
+    def schedule(self) -> str:
+        return str(trace_of(self.candidate.sites, is_strict=not self.unmet))
 
 
 def _plain_bounds(reference: Reference) -> list[tuple[float, float]] | None:
@@ -88,14 +95,17 @@ class Bench:
     def entry(self, candidate: Candidate) -> Entry:
         """Lowers it. Any exception is the candidate's failure, not the search's."""
         try:
-            code = self._backend.generate(self._workload.replay(candidate.trace).program)
+            program, sites = self._workload.replay(candidate.trace)
+            code = self._backend.generate(program)
         except Exception as error:
             failure = Failure("failed", describe(error))
             return Entry(candidate, cache.key_of(str(candidate.trace)), failure=failure)
         shapes = [
             (launch.threads, launch.shared_bytes) for launch in code.launches if launch.threads
         ]
-        return Entry(candidate, cache.key_of(code.source, shapes or 0), code)
+        return Entry(
+            candidate, cache.key_of(code.source, shapes or 0), code, unmet=unmet_wishes(sites)
+        )
 
     def build(self, entries: Sequence[Entry]) -> None:
         idle: SimpleQueue[Worker] = SimpleQueue()

@@ -81,7 +81,7 @@ class Search:
             ]
             barren = 0 if self._round(METHODS[method](self.space, tried, rng)) else barren + 1
         winner, seconds, default_seconds = self._prove() if self.is_predicted else self._finals()
-        record = Record(str(winner.candidate.trace), seconds, default_seconds, self.is_predicted)
+        record = Record(winner.schedule, seconds, default_seconds, self.is_predicted)
         self.database.set_record(self.task.key, record)
         return Tuned(
             self.task.name,
@@ -99,6 +99,13 @@ class Search:
             return self.space.fitted(wishes_of(trace.parse(schedule)))
         except TilewrightError:
             return None
+
+    def _entry(self, candidate: Candidate) -> Entry:
+        """Without the wishes that its code cannot honour, so that they cost no trial."""
+        entry = self.bench.entry(candidate)
+        kept = {label: x for label, x in candidate.wishes.items() if label not in entry.unmet}
+        plainer = self.space.fitted(kept) if len(kept) < len(candidate.wishes) else None
+        return self._entry(plainer) if plainer else entry
 
     @property
     def _elapsed(self) -> float:
@@ -121,7 +128,7 @@ class Search:
         )
         if self.default_seconds != known and self.is_predicted:  # the model or the target changed
             for key, (trial, candidate) in self.past.items():
-                if trial.seconds and candidate and (entry := self.bench.entry(candidate)).code:
+                if trial.seconds and candidate and (entry := self._entry(candidate)).code:
                     self.past[key] = _Past(trial._replace(seconds=self._time(entry)), candidate)
         self._note(default, self.default_seconds)
 
@@ -134,7 +141,7 @@ class Search:
                 break
             if candidate.identity not in self.lowered:
                 self.lowered.add(candidate.identity)
-                if (entry := self.bench.entry(candidate)).key not in self.past:
+                if (entry := self._entry(candidate)).key not in self.past:
                     entries.setdefault(entry.key, entry)
         self.bench.build([*entries.values()])
         for entry in entries.values():
@@ -154,7 +161,7 @@ class Search:
 
     def _note(self, entry: Entry, outcome: float | Failure) -> None:
         """Commits a trial before anything else happens."""
-        trial = Trial(str(entry.candidate.trace), entry.key, OK, None, self.is_predicted)
+        trial = Trial(entry.schedule, entry.key, OK, None, self.is_predicted)
         if isinstance(outcome, Failure):
             trial = trial._replace(status=outcome.status, note=outcome.note)
         else:
@@ -176,7 +183,7 @@ class Search:
             self.default.key,
             *(key for key, past in self.past.items() if not past.trial.seconds),
         }
-        for entry in map(self.bench.entry, filter(None, candidates)):
+        for entry in map(self._entry, filter(None, candidates)):
             if entry.key not in seen:
                 seen.add(entry.key)
                 self.bench.build([entry])

@@ -47,8 +47,7 @@ class Candidate(NamedTuple):
 
     @property
     def wishes(self) -> dict[str, Option]:
-        picks = (pick for site in self.sites for pick in site.picks)
-        return {question.label: value for question, value in picks if value != question.default}
+        return {label: value for site in self.sites for label, value in site.wishes.items()}
 
     @property
     def identity(self) -> frozenset[tuple[str, Option]]:

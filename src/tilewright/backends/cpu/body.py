@@ -36,6 +36,8 @@ class KernelText(NamedTuple):
     """The values of the fields of `@_args`. A check stands for its number."""
     helpers: Mapping[str, str]
     """The functions that it shares with other kernels."""
+    unmet: Mapping[str, str] = {}
+    """The choices that it could not honour, by their names in a schedule, and why."""
 
 
 class Beyond(str):
@@ -70,6 +72,7 @@ class Body:
         self.overrides: dict[Term, Callable[[], str]] = {}
         """Terms that are not computed where they are used, and how to fetch each."""
         self.helpers: dict[str, str] = {}
+        self.unmet: dict[str, str] = {}
         self.streamed: list[Access] = []
         """The stores that go around the caches if the C variable `streams` says so."""
         self._scopes = [_Scope({}, FULL)]
@@ -348,7 +351,7 @@ class Body:
             ),
             *c_text.block("static int @(tw_context *cx, @_args *args)", [*unpack, *launch]),
         ]
-        return KernelText("\n".join(lines), list(self._arguments), self.helpers)
+        return KernelText("\n".join(lines), list(self._arguments), self.helpers, self.unmet)
 
 
 def load(bits: int, address: str, step: str, lanes: str) -> str:

@@ -5,12 +5,12 @@ from __future__ import annotations
 import functools
 from collections.abc import Mapping
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tilewright import sym
 from tilewright.backends.cpu.body import Body, KernelText
 from tilewright.backends.cpu.choices import MatmulChoices, SweepChoices, for_sweep
-from tilewright.backends.cpu.costs import transposed_loads
+from tilewright.backends.cpu.costs import NEVER_THREADED, transposed_loads
 from tilewright.backends.cpu.isa import Isa
 from tilewright.backends.cpu.matmul.product import Product, find_product
 from tilewright.backends.cpu.matmul.thin import ThinKernel
@@ -59,7 +59,8 @@ def form_kernels(
             pick_choices, kernel=form, isa=isa, threads=threads, context=context
         )
         shown = compute._replace(nest=product.nest if product else nest)
-        choices = kernels.choose(decisions, kind, form, shown, context, define)
+        site = kernels.choose(decisions, kind, form, shown, context, define)
+        choices = site.result
         compute, values = table.general(compute)
         if values:
             product = find_product(compute.nest, isa.lanes) if product else None
@@ -68,6 +69,10 @@ def form_kernels(
             form = product.transposed() if choices.transposes else product
             if packs and choices.packs_weights:
                 form = weights.bind(form, choices.tile_vectors * isa.lanes)
+        if context.is_threaded and choices.thread_cycles != NEVER_THREADED:
+            site.unmet["threads"] = "it runs in a parallel loop, each trip of which has one thread"
+        for variant in _variants(form, isa, choices) if site.wishes else ():
+            site.unmet.update(variant.text.unmet)
         return launch(compute, subject, form, choices, kind, values)
 
     def launch(
@@ -102,9 +107,13 @@ class KernelVariant(NamedTuple):
 
 
 def write_kernel(kernel: NestKernel, isa: Isa) -> list[KernelVariant]:
-    if isinstance(kernel.form, Product):
-        return _matmul_variants(kernel.form, isa, kernel.choices)
-    return [KernelVariant(1, "", _sweep(kernel.form, isa, kernel.choices))]
+    return _variants(kernel.form, isa, kernel.choices)
+
+
+def _variants(form: Nest | Product, isa: Isa, choices: Any) -> list[KernelVariant]:
+    if isinstance(form, Product):
+        return _matmul_variants(form, isa, choices)
+    return [KernelVariant(1, "", _sweep(form, isa, choices))]
 
 
 def _sweep(nest: Nest, isa: Isa, choices: SweepChoices) -> KernelText:
@@ -114,6 +123,8 @@ def _sweep(nest: Nest, isa: Isa, choices: SweepChoices) -> KernelText:
         return ordered_kernel(nest, isa, choices)
     body = Body(nest, isa, choices.vector_axis)
     body.streamed = streamable(nest, choices)
+    if choices.stream_bytes and not body.streamed:
+        body.unmet["streams"] = "it needs a whole result of f32 that the kernel does not read"
     if transposed_loads(nest, choices.vector_axis, isa)[1]:
         return transpose_kernel(body, choices)
     writer = RowKernel if choices.vector_axis in nest.reduced else StripKernel

@@ -257,7 +257,7 @@ class ProgramWriter:
 
     def call(self, variant: KernelVariant, launch: host.Launch) -> str:
         """Kernels whose sizes and places are all arguments share one function."""
-        _, suffix, (source, arguments, helpers) = variant
+        _, suffix, (source, arguments, helpers, _) = variant
         if source not in self.kernel_names:
             self.functions.update(helpers)
             self.kernel_names[source] = name = c_text.symbol(

@@ -99,6 +99,8 @@ class RowKernel:
         is_long = sym.upper_bound(nest.extents[self.axis]) >= self.choices.ways * body.isa.lanes
         ways = self.choices.ways if is_long and not keep and len(nest.terms) <= 16 else 1
         ways = min(ways, 2) if any(is_costly(x) for term in group for x in term.walk()) else ways
+        if ways < self.choices.ways:
+            body.unmet["accumulators"] = f"the kernel's other work leaves registers for {ways}"
         wide = [total for total in totals if total.rounds and sweep.most_summed(nest) > _F32_RUN]
         for total in totals:
             names = ", ".join(f"{total.name}_{way} = {total.identity}" for way in range(ways))

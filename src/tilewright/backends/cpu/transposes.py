@@ -21,6 +21,8 @@ def transpose_kernel(body: Body, choices: SweepChoices) -> KernelText:
     nest, across = body.nest, body.vector_axis
     down, loads = transposed_loads(nest, across, body.isa)
     band = max(choices.band, _LINE // min(load.dtype.itemsize for load in loads))
+    if band > choices.band:
+        body.unmet["band"] = f"a transpose takes whole cache lines, of {band} rows"
     pitch, length, rows = choices.strip + 16, body.extent(across), body.extent(down)
     areas = {load: f"turned{at}" for at, load in enumerate(loads)}
     starts, size = sweep.carve(dict.fromkeys(areas.values(), str(band * pitch)), "float")

@@ -45,7 +45,7 @@ class Draft:
         self, program: TileProgram, chip: Chip, indices: Indices, most_stages: int, status: Status
     ) -> None:
         self.program, self.chip, self.status, choices = program, chip, status, program.choices
-        self.original = program
+        self.original, self.most_stages = program, most_stages
         threads = choices.warps * WARP if choices.warps else choose_threads(program.body, chip)
         self.code = code = KernelCode(1 if program.per_thread else threads, indices, choices)
         indices.local(program.block)

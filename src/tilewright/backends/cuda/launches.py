@@ -33,6 +33,7 @@ from tilewright.backends.cuda.lowering.tiles import (
 )
 from tilewright.backends.cuda.program import CudaKernel, SourceLine
 from tilewright.backends.cuda.shared import SharedTile
+from tilewright.backends.cuda.unmet import unmet_choices
 from tilewright.errors import ArgumentError, Span
 from tilewright.ir import READ_INDEX, DType, Node, Region
 from tilewright.ir.control import MOST_VALUES
@@ -41,7 +42,7 @@ from tilewright.lower.buffers import Buffer, Frame, View
 from tilewright.lower.kernels import KernelTable, Nesting, nest_launch
 from tilewright.lower.ordered import OrderedNest
 from tilewright.ops.gather import CHECK_READ, GATHER
-from tilewright.schedule.decisions import Decisions
+from tilewright.schedule.decisions import Decisions, Site
 from tilewright.sym import Int, Var, VarKind
 
 _VALUE_WORDS = 1 + MOST_VALUES
@@ -70,6 +71,7 @@ class _Definition(NamedTuple):
     """The temporaries of the blocks, with their bytes."""
     overflow: Sequence[SharedTile] = ()
     """If it does not fit in shared memory, its tiles there."""
+    unmet: Mapping[str, str] = {}
 
 
 def _needed_by_host(body: Sequence[host.Statement]) -> set[Var]:
@@ -146,9 +148,10 @@ class _Former:
         )
         name = self.table.name(compute.span, compute.result or kind)
         shown = compute._replace(nest=default.nest)
-        choices = self.choices
+        site = Site(kind, "a scan or a sort has no choices", pick, result=self.choices)
         if not isinstance(compute.nest, OrderedNest):
-            choices = kernels.choose(self.decisions, kind, default, shown, context, pick)
+            site = kernels.choose(self.decisions, kind, default, shown, context, pick)
+        choices: Choices = site.result
         compute, values = self.table.general(compute)
 
         def define() -> _Definition:
@@ -163,55 +166,59 @@ class _Former:
             program = TileProgram(block, tiling.count, b.finish(), choices, notes=(str(tiling),))
             return self.define(program, name)
 
-        definition, renaming = self.find(compute, choices, define)
+        definition, renaming = self.find(compute, site, define)
         made = [nest_launch(compute, name, values, each, renaming) for each in definition.kernels]
         return self.launch(definition, made)
 
     def grid_kernel(self, grid: host.Grid, context: Nesting) -> list[host.Statement]:
-        span, choices = grid.loop.span, self.mesh_choices(grid, grid.loop, context)
+        span, site = grid.loop.span, self.mesh_site(grid, grid.loop, context)
         *_, last = grid.loop.regions[0].walk()  # the first line may be a helper's
         is_own = not (span and last.span and span.scope != last.span.scope)
         label = next((x.name for x in grid.loop.results), "") or "mesh"
         name = self.table.name(span if is_own else last.span, label)
 
         def define(reloads: bool = False) -> _Definition:
-            program = held_in_tiles(grid, self.chip, choices, reloads=reloads)
+            program = held_in_tiles(grid, self.chip, site.result, reloads=reloads)
             found = self.define(program, name)
             has_residents = any("resident" in node.attrs for node in program.body.walk())
             return define(reloads=True) if found.overflow and has_residents else found
 
-        definition, renaming = self.find(grid, choices, define)
+        definition, renaming = self.find(grid, site, define)
         if definition.overflow:
+            why = "its tiles do not fit in shared memory, so another kernel takes its place"
+            site.unmet.update((question.name, why) for question, _ in site.picks)
             return self.statements(in_memory(grid, self.chip), context)
         return self.launch(definition, _mesh_launches(definition, name, span, renaming))
 
     def loop_kernel(self, loop: host.For, context: Nesting) -> list[host.Statement]:
-        choices = self.mesh_choices(loop, None, context)
+        site = self.mesh_site(loop, None, context)
         span = next((x.span for x in host.walk(loop.body) if isinstance(x, host.Compute)), None)
         name = self.table.name(span, "mesh")
 
         def define() -> _Definition:
-            program, memory = held_in_memory(loop, self.chip, choices)
+            program, memory = held_in_memory(loop, self.chip, site.result)
             return self.define(program, name)._replace(memory=memory)
 
-        definition, renaming = self.find(loop, choices, define)
+        definition, renaming = self.find(loop, site, define)
         for slot, size in definition.memory.items():
             # Each block has a part of it, so the loop's own slot is too small to stand for it.
             renaming[slot] = Buffer(slot.name, [size])
             self.slots.append(renaming[slot])
         return self.launch(definition, _mesh_launches(definition, name, span, renaming))
 
-    def mesh_choices(self, work: host.Statement, loop: Node | None, context: Nesting) -> Choices:
+    def mesh_site(self, work: host.Statement, loop: Node | None, context: Nesting) -> Site:
         pick = functools.partial(space.pick_for_mesh, loop=loop, chip=self.chip, base=self.choices)
         return kernels.choose(
             self.decisions, "mesh", work, loop.span if loop else None, context, pick
         )
 
     def find(
-        self, work: host.Statement, choices: Choices, define: Callable[[], _Definition]
+        self, work: host.Statement, site: Site, define: Callable[[], _Definition]
     ) -> tuple[_Definition, dict[Any, Any]]:
         words = {var: view.offset for var, view in self.on_device.items()}
-        return self.table.find((work, choices, self.may_stop), define, words)
+        found, renaming = self.table.find((work, site.result, self.may_stop), define, words)
+        site.unmet.update(found.unmet)
+        return found, renaming
 
     def scalar_kernel(self, statements: Sequence[host.Statement]) -> list[host.Statement]:
         b = TileBuilder(self.chip)
@@ -259,7 +266,7 @@ class _Former:
         stems = zip(drafts, (name, f"{name}_unaligned"), strict=False)
         made = [draft.finished(functools.partial(self.symbol, stem)) for draft, stem in stems]
         rests: Int = sum(sym.mod(var, ASSUMED_MULTIPLE) for var in assumed)
-        return _Definition(made, sym.equal(rests, 0))
+        return _Definition(made, sym.equal(rests, 0), unmet=unmet_choices(drafts[0]))
 
     def symbol(self, stem: str, lines: Sequence[SourceLine]) -> str:
         """Kernels whose text differs only in its names share one, whatever their grids."""

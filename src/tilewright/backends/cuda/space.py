@@ -209,17 +209,20 @@ def _for_matmul(pick: Picker, tiling: NestTiling, chip: Chip, base: Choices) -> 
 
 
 def _for_async_mma(pick: Picker, chip: Chip, choices: Choices) -> Choices:
-    """Each of these gives way where the kernel's shape does not allow it."""
+    """Only the kernel's writer finds whether its shape allows these: see `unmet.py`."""
 
-    def switch(name: str) -> bool | None:
-        return {"yes": True, "no": False}.get(str(pick.option(name, AUTO, (AUTO, "no", "yes"))))
+    def switch(name: str, off: str = "no", on: str = "yes", tries_on: bool = True) -> bool | None:
+        usual = (AUTO, off, on) if tries_on else (AUTO, off)
+        return {on: True, off: False}.get(pick.option(name, AUTO, (AUTO, off, on), usual))
 
     architecture = chip.architecture
     if not (wide := architecture.async_mma):
         return choices
-    if pick.option("instruction", wide.name, (wide.name, MMA.name)) == MMA.name:
-        return replace(choices, wgmma=False)
-    if not (architecture.has_tma and pick.flag("tma", True)):
-        return replace(choices, tma=False)
+    choices = replace(choices, wgmma=switch("instruction", MMA.name, wide.name, tries_on=False))
+    if choices.wgmma is False:
+        return choices
+    choices = replace(choices, tma=architecture.has_tma and switch("tma", tries_on=False))
+    if choices.tma is False:
+        return choices
     choices = replace(choices, persistent=switch("persistent"))
     return replace(choices, cluster=switch("cluster") if architecture.has_clusters else None)

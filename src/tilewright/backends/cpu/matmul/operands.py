@@ -63,6 +63,8 @@ class Operands:
         place = self.in_place(term, product.row, "row")
         if place and place.step == "1" and not copies:
             return place
+        if not copies:
+            body.unmet["packs_left"] = "its rows are not runs of 32-bit words"
         jumps = any(load.access and load.access.jumps for load in loads(term))
         if jumps or product.step(term, product.row) != 1 or product.step(term, product.depth) == 1:
             return self.rows(term, to, pitch, "row", "high")

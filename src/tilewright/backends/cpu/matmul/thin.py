@@ -119,6 +119,8 @@ class ThinKernel:
     def prefetch(self, right: Term, at: Mapping[int, str]) -> None:
         source = self.product.source(right)
         if not self.choices.thin_lookahead or source is None:
+            if self.choices.thin_fans_out:
+                self.body.unmet["fans_out"] = "with a `lookahead` of 0, nothing is fetched ahead"
             return
         if self.choices.thin_fans_out and self.product.is_one_run(right):
             self.body.add(f"tw_fan_out({self.body.position(source, {})});")
@@ -145,6 +147,8 @@ class ThinKernel:
         is_packed = is_in_panels(product.source(right))
         vectors = _power_of_two(most if is_packed else min(most, 2))
         band = "deep" if is_packed else self.choices.thin_band
+        if is_packed:
+            body.unmet["band"] = "a packed weight is read through its whole depth at once"
         if sym.lower_bound(product.nest.extents[product.depth]) < 1:
             body.add(f"if (deep <= 0) __builtin_memset({sums}, 0, 4 * {self.areas[sums]});")
         with body.block(f"for (int64_t top = 0; top < deep; top += {band})"):

@@ -135,7 +135,11 @@ class TiledKernel:
         place = self.operands.in_place(term, product.column, "column")
         is_fit = self.has_whole_vectors and not self.choices.packs_right
         if place and place.pitch == "1" and (is_fit or is_in_panels(term.access)):
+            if self.choices.packs_right:
+                self.body.unmet["packs_right"] = "the weight is packed before the first call"
             return place
+        if not self.choices.packs_right:
+            self.body.unmet["packs_right"] = "its rows are not whole vectors of 32-bit words"
         panels = self.area(f"panels{at}", "block_width * panel_words")
         spare = self.area("spare", f"{FULL} * panel_words") if group > 1 else ""
         self.operands.panels(term, panels, spare, self.wide)

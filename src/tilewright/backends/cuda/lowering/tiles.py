@@ -78,14 +78,13 @@ class Chip:
 
 @dataclass(frozen=True)
 class Choices:
-    """What a schedule fixes. The compiler picks whatever is None."""
+    """What a schedule asks for. The compiler picks whatever is None."""
 
     tile: tuple[int, int, int] | None = None
     """M, N and K of an unplaced matmul."""
     warps: int | None = None
     stages: int | None = None
     wgmma: bool | None = None
-    """This and the next three give way where the architecture or a shape does not allow them."""
     tma: bool | None = None
     """A producer warp loads the tiles through TMA."""
     persistent: bool | None = None
