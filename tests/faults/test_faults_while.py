@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 import pytest
-from gpus import on_every_build
+from gpus import A100, on_every_build, simulate
 from programs import close, normal
 
 import tilewright as tw
@@ -109,6 +109,13 @@ def test_a_loop_of_products_ends_early(build):
     out = build(early_products)(a, b, np.array([64, 999], "i4"))
     a[:64, 128:] = 0
     close(out, a.astype("f8") @ b, 1e-3)
+
+
+@pytest.mark.parametrize("target", [A100, "nvidia.h200_sxm"])
+def test_its_loads_run_ahead_and_land_before_it_ends(target):
+    f = simulate(early_products, target)
+    assert max(launch.kernel.stages for launch in f.kernels) > 1
+    assert "tw_wait_for_copies<0>();" in f.source
 
 
 @func

@@ -330,5 +330,5 @@ class BodyWriter:
             if "until" in node.attrs:
                 code.line(f"if ({code.text(node.attrs['until'])}) break;")
         self.depth -= repeats
-        if isinstance(pipeline, ConsumerLoop):
+        if pipeline:
             pipeline.finish()

@@ -40,7 +40,7 @@ def loads_ahead(values: Values, loop: Node, written: set[Buffer]) -> dict[Value,
     """The loads that can run ahead, each with its `address_slice`: their addresses follow from the
     loop's variable and from memory that the kernel does not write."""
     var, (body,) = loop.attrs["var"], loop.regions
-    if "until" in loop.attrs or any(node.op is LOOP for node in body.walk()):
+    if any(node.op is LOOP for node in body.walk()):
         return {}
     found: dict[Value, set[Node]] = {}
     for node in body.nodes:
@@ -49,7 +49,9 @@ def loads_ahead(values: Values, loop: Node, written: set[Buffer]) -> dict[Value,
         if node.op in (GLOBAL, GATHER, RESHAPE) and _is_wanted(values, loop, node):
             nodes = address_slice([_load_of(node.result)], body, written) or set()
             is_chained = any(x in found for each in nodes for x in each.operands)
-            if any(var in each.variables for each in nodes) and not is_chained:
+            # Past the trip that ends a loop, an index may be anything.
+            is_safe = "until" not in loop.attrs or nodes == {node}
+            if any(var in each.variables for each in nodes) and is_safe and not is_chained:
                 found[node.result] = nodes
     return found
 
@@ -137,6 +139,11 @@ class Pipeline:
         self.code.line(
             f"{free} = {ready}, {ready} = {ready} == {self.stages - 1} ? 0 : {ready} + 1;"
         )
+
+    def finish(self) -> None:
+        if "until" in self.attrs:  # copies for trips that never came may be under way
+            self.code.line("tw_wait_for_copies<0>();")
+            self.code.line(self.code.barrier, is_barrier=True)
 
     def _is_steady(self, index: Value) -> bool:
         """Whether every trip has these indices, and there is a trip to check them for."""

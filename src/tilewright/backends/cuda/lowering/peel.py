@@ -50,7 +50,6 @@ def _gains(loop: Node) -> bool:
     return (
         isinstance(step, int)
         and step > 1
-        and "until" not in loop.attrs
         and any(node.op is PRODUCT for node in nodes)
         and "until" not in loop.attrs
         and not any(node.regions for node in nodes)
