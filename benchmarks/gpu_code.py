@@ -88,17 +88,22 @@ CASES = [
 ]
 
 
-def main_loop(sass):
-    """The instructions of the first innermost loop that uses tensor cores."""
+def matrix_loops(sass):
+    """The instructions of each innermost loop that uses tensor cores."""
     rows = re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?)\s*;", sass)
     code = {int(address, 16): text for address, text in rows}
-    loops = []
+    last = -1
     for end, text in code.items():
         jump = re.search(r"\bBRA\b.*0x([0-9a-f]+)", text)
-        if jump and (start := int(jump[1], 16)) <= end:
+        if jump and last < (start := int(jump[1], 16)) <= end:
             body = [text for address, text in code.items() if start <= address <= end]
-            loops += [body] * any(map(MATRIX.search, body))
-    return loops[0]
+            if any(map(MATRIX.search, body)):
+                last = end
+                yield body
+
+
+def main_loop(sass):
+    return next(matrix_loops(sass))
 
 
 def function_of(sass, name):
