@@ -4,7 +4,7 @@ from pathlib import Path
 
 import numpy as np
 import pytest
-from commands import tilewright
+from commands import tilewright, write_program
 
 from tilewright.backends.cpu import spelling as cpu
 from tilewright.backends.cuda import spelling as cuda
@@ -47,6 +47,17 @@ def test_the_first_wrong_line_is_named_with_its_trip_and_unit(options, monkeypat
     assert status == 1 and out.endswith("FAILED\n")
     assert "prog.py:5:12: note: the compiled program first parts" in out
     assert "in trip 1 of line 12, in the unit b=1, `part` at [" in out
+
+
+def test_a_loop_with_no_bound_leaves_the_tolerance_tight():
+    source = write_program("""
+    def main(x: Tensor[(8,), "f32"]):
+        while tf.amax(x) > 0.1:
+            x = x / 3
+        return x
+    """)
+    (run,) = tilewright("check", source, "--json").json()["runs"]
+    assert run["passed"] and run["outputs"][0]["tests"][0]["figures"]["rtol"] < 1e-4
 
 
 def test_the_first_nan_is_named():

@@ -47,6 +47,7 @@ def placed(x: Tensor[(2, 3), "f32"]):
         tf.print("block", tf.sum(own, 1))
         if m.lane == 5:
             tf.print("lane")
+    tf.print("after")
     return x
 
 
@@ -59,7 +60,8 @@ def test_each_unit_prints_its_own(build, capfd):
     ]
     lines += ["[row=0] block [0]=6", "[row=1] block [0]=24"]
     lines += ["[row=0, lane=5] lane", "[row=1, lane=5] lane"]
-    assert sorted(capfd.readouterr().out.splitlines()) == sorted(lines)
+    *printed, last = capfd.readouterr().out.splitlines()
+    assert sorted(printed) == sorted(lines) and last == "after"
 
 
 @func

@@ -46,6 +46,7 @@ class Dataflow(Generic[Fact]):
     def _node(self, node: Node, operands: list[Fact]) -> list[Fact]:
         if node.op is LOOP:
             trips = typical(trip_count(*(node.attrs[key] for key in ("start", "stop", "step"))))
+            trips = min(trips, _UNKNOWN_SIZE) if "until" in node.attrs else trips
             first = self.region(node.regions[0], operands) if trips else operands
             if trips <= 1:
                 return first

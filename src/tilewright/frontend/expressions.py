@@ -19,7 +19,7 @@ from tilewright.frontend.locate import located
 from tilewright.frontend.programs import Func
 from tilewright.frontend.ranges import tile
 from tilewright.frontend.slots import Unbound
-from tilewright.frontend.texts import Field, Text, is_open
+from tilewright.frontend.texts import Text, formatted
 from tilewright.frontend.unsupported import refuse
 from tilewright.frontend.values import (
     Condition,
@@ -195,9 +195,7 @@ class Evaluator:
     def _FormattedValue(self, node: ast.FormattedValue) -> Any:
         conversion = f"!{chr(node.conversion)}" if node.conversion >= 0 else ""
         spec = self.evaluate(node.format_spec) if node.format_spec else ""
-        if is_open(value := self.evaluate(node.value)):
-            return Field(value, spec)
-        return f"{{0{conversion}:{{1}}}}".format(value, spec)
+        return formatted(self.evaluate(node.value), conversion, spec)
 
     def _Attribute(self, node: ast.Attribute) -> Any:
         owner = self.evaluate(node.value)

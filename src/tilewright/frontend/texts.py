@@ -38,11 +38,12 @@ class Text(str):
         return text if any(isinstance(x, Field) for x in flat) else str(text)
 
 
-def is_open(value: object) -> bool:
-    """Whether only a run can tell it."""
-    return isinstance(value, Tracer) or (
-        isinstance(value, Index) and not isinstance(value.value, int)
-    )
+def formatted(value: Any, conversion: str = "", spec: str = "") -> str | Field:
+    """A part of an f-string: text, unless only a run can tell the value."""
+    is_open = isinstance(value, Index) and not isinstance(value.value, int)
+    if is_open or isinstance(value, Tracer):
+        return Field(value, spec)
+    return f"{{0{conversion}:{{1}}}}".format(value, spec)
 
 
 def print_values(*values: Any) -> None:
@@ -89,7 +90,7 @@ def _parts(values: Sequence[Any], separator: str) -> Iterator[str | Field]:
         elif isinstance(value, Text):
             yield from value.parts
         else:
-            yield Field(value) if is_open(value) else str(value)
+            yield formatted(value, "!s")
 
 
 def _local(x: Any) -> Any:

@@ -69,3 +69,7 @@ SHOW = Show("show")
 
 def prints(node: Node) -> bool:
     return node.op is SHOW and "condition" not in node.attrs
+
+
+def holds_print(node: Node) -> bool:
+    return prints(node) or any(prints(x) for region in node.regions for x in region.walk())

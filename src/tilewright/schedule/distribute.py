@@ -20,6 +20,7 @@ from tilewright.ops import views
 from tilewright.ops.blocks import ASSEMBLE
 from tilewright.ops.collectives import COMMUNICATING
 from tilewright.ops.generate import EMPTY, FILL, Generator
+from tilewright.ops.messages import holds_print
 from tilewright.ops.slicing import INSERT
 from tilewright.ops.writes import accumulates, writes_to
 from tilewright.schedule.accumulation import IN_ORDER, Accumulation, separate_sums
@@ -100,7 +101,7 @@ class _Distributor(Rewriter):
             alone = involved and runs_alone(node, self.axis)
             chains = self.chains(node, region, group) if alone else {}
             waits = any(value in group.shared and value not in chains for value in node.inputs)
-            if waits or (involved and not alone) or node.op in COMMUNICATING:
+            if waits or (not alone and (involved or holds_print(node))) or node.op in COMMUNICATING:
                 self.close(group)
                 group, chains = _Group(), {}
             if not involved:

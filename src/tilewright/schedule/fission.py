@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from tilewright.ir import LOOP, Builder, Function, Node, Region, Value
 from tilewright.ir.control import is_parallel
 from tilewright.ir.rewrite import Rewriter, Substituter
+from tilewright.ops.messages import holds_print
 from tilewright.schedule.prune import prune
 
 _Writers = dict[Node, list[int]]
@@ -52,7 +53,7 @@ def _runs(loop: Node, body: Region) -> list[_Writers]:
         runs[-1][node] = places
     writers = [node for run in runs for node in run]
     has_units = any(is_parallel(x) and _level(x) == level for x in writers)
-    return runs if has_units and len(writers) > 1 else []
+    return runs if has_units and len(writers) > 1 and not holds_print(loop) else []
 
 
 class _Splitter(Rewriter):

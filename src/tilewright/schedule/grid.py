@@ -13,7 +13,7 @@ from tilewright.ir import LOOP, Function, Node, Region, Value
 from tilewright.ir.control import is_parallel
 from tilewright.ir.rewrite import Rewriter
 from tilewright.ops.generate import EMPTY, FILL
-from tilewright.ops.messages import prints
+from tilewright.ops.messages import holds_print
 from tilewright.ops.slicing import INSERT
 from tilewright.ops.views import PERMUTE, pad_rank
 from tilewright.ops.writes import inserts_to, writes_to
@@ -83,7 +83,7 @@ def _nested(body: Region, starts: Sequence[Value]) -> _Nested | None:
     before = [node for node in body.nodes[:at] if not set(node.results) & set(inner.operands)]
     if any(set(node.inputs) & {*body.params, *inner.operands} for node in before):
         return None
-    if any(map(prints, Region((), tuple(before), ()).walk())):  # each inner unit would repeat it
+    if any(map(holds_print, before)):  # each inner unit would repeat it
         return None
     params = [Value(carried[position].type, carried[position].name) for position in sorted(carried)]
     copier = _Restacker(inner.regions[0], stacked)
