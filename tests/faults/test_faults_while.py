@@ -56,9 +56,8 @@ def jumps(x: Vector, n: Count):
     return total, seen, at, x, steps + last
 
 
-@on_every_build
-def test_jumps_as_in_python(build):
-    f = build(jumps)
+def test_jumps_as_in_python(backend):
+    f = backend(jumps)
     for size, n in ((0, 1), (9, 3), (23, 6), (5, 16)):
         arrays = normal(size), np.array(n, "i4")
         for ours, theirs in zip(f(*arrays), as_python(jumps, *arrays), strict=True):

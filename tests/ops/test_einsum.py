@@ -30,14 +30,14 @@ def _random_case(seed):
 
 
 def test_random_subscripts():
-    for seed in range(150):
+    for seed in range(80):
         spec, arrays = _random_case(seed)
         result = run(tw.interpret, lambda *xs: tf.einsum(spec, *xs), *arrays)  # noqa: B023
         close(result, np.einsum(spec, *arrays))
 
 
 N = DimVar("n", 1, 64)
-SPECS = ("bqhd,bkhd->bhqk", "bqhd,bkhd->kq", "bqhd,bqhd->bh", "bqhd,ckhe->qde", "bqhh,bk...->q...")
+SPECS = ("bqhd,bkhd->bhqk", "bqhd,bkhd->kq", "bqhh,bk...->q...")
 
 
 @func

@@ -52,7 +52,9 @@ def draws(x: Tensor[(N, 7), "f32"], seed: Tensor[(), "i64"], rows: Tensor[(N, 1)
 @on_every_build
 def test_every_back_end_draws_the_same(build):
     shape, seed, rows = (5, 7), -0x123456789AB, np.arange(-2, 3, dtype="i4")[:, None]
-    bits, fine, coarse, normal, by_row = build(draws)(np.zeros(shape, "f4"), np.int64(seed), rows)
+    bits, fine, coarse, normal, by_row = build(draws, dims={"n": 5})(
+        np.zeros(shape, "f4"), np.int64(seed), rows
+    )
     assert bits.dtype == np.uint32 and np.array_equal(bits, words(shape, seed, 2**32 - 5))
     assert np.array_equal(fine, (words(shape, -3, seed) >> 8) / 2**24)
     assert np.array_equal(coarse.astype("f4"), (words(shape, 5) >> 24) / 2**8)
