@@ -10,6 +10,7 @@ from test_scans import affine, recurrence
 from tilewright import DimVar, Mesh, Tensor, ceildiv, func, tf
 
 H200 = "nvidia.h200_sxm"
+SMALL_CHIP = f'version = 1\nname = "small"\nextends = "{A100}"\n[chip]\nunits = 2\n'
 
 
 @pytest.mark.parametrize(
@@ -32,6 +33,28 @@ def test_a_long_row_is_sorted_in_runs_that_one_launch_merges(target, dtype, k):
     x = np.where(draw("bool", 1, 4200), with_ties(dtype, 1, 4200), draw(dtype, 1, 4200))
     check_sorted(f(x), x, 1, True, k)
     assert len(f.kernels) == 2
+
+
+def test_many_long_rows_are_filtered_first(tmp_path):
+    (small := tmp_path / "small.toml").write_text(SMALL_CHIP)
+    f = simulate(program(lambda x: tf.topk(x, 3, largest=False), ((2, 4130), "f16")), str(small))
+    x = np.stack([np.full(4130, np.nan, "f2"), -np.sort(draw("f16", 4130))])
+    x[0, -1] = np.inf
+    check_sorted(f(x), x, 1, False, 3)
+    assert f.kernels[0].summary == "minima"
+
+
+def test_rows_that_are_split_over_blocks_stay_there():
+    @func
+    def split(x: Tensor[(8, 20), "f32"]):
+        with Mesh(("cta",), (4,), ("block",)) as g:
+            best, _ = tf.topk(tf.reshard(x, (8 @ g.block, 20), "smem"), 4)
+            return tf.reshard(tf.scan(affine, (best, best))[1], (8, 4), "gmem")
+
+    f, x = simulate(split), draw("f32", 8, 20)
+    best = -np.sort(-x)[:, :4]
+    same(f(x), recurrence(best, best, 1)[1], 1e-5)
+    assert [kernel.blocks for kernel in f.kernels] == [4]
 
 
 def test_clipped_tiles_of_a_placed_kernel():

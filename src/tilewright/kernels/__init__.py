@@ -8,7 +8,10 @@ from tilewright.kernels.paged import latent_decode, paged_decode
 from tilewright.kernels.products import batched_matmul, matmul
 from tilewright.kernels.quantized import block_scaled_matmul, matmul_4bit
 from tilewright.kernels.ragged import block_sparse_attention, ragged_attention
+from tilewright.kernels.recurrent import selective_scan
+from tilewright.kernels.routing import route
 from tilewright.kernels.rows import rms_norm, softmax
+from tilewright.kernels.sampling import sample
 
 __all__ = [
     "attention",
@@ -26,5 +29,8 @@ __all__ = [
     "paged_decode",
     "ragged_attention",
     "rms_norm",
+    "route",
+    "sample",
+    "selective_scan",
     "softmax",
 ]

@@ -142,6 +142,12 @@ class ThreadLayout(NamedTuple):
         """Without the registers that would hold copies."""
         return self._replace(registers=tuple(d for d in self.registers if d.dim is not None))
 
+    def in_runs(self, dim: int | None) -> ThreadLayout:
+        """The same shares, with each thread's elements along `dim` side by side."""
+        own = [digit for digit in (*self.registers, *self.threads) if digit.dim == dim]
+        new = {digit: digit._replace(stride=count(own[:at])) for at, digit in enumerate(own)}
+        return ThreadLayout(*(tuple(new.get(digit, digit) for digit in side) for side in self))
+
     def run(self, dim: int | None, digits: Digits | None = None, start: int = 1) -> int:
         """How many consecutive elements along `dim` the first digits hold."""
         for digit in self.registers if digits is None else digits:

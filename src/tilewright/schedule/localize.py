@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from tilewright import sym
 from tilewright.ir import Function, Node, Op, Region, Storage, TensorType, Value
 from tilewright.ir.control import control_axes
-from tilewright.ir.indexing import IndexingMaps
+from tilewright.ir.indexing import AxisKind, IndexingMaps
 from tilewright.ir.rewrite import Rewriter
 from tilewright.layout import Layout, MeshAxis, varying_axes
 from tilewright.ops import reduce
@@ -88,6 +88,8 @@ class _Localizer(Rewriter):
         elif isinstance(node.op, Composite) and any(_declared(r.type) for r in node.results):
             self.nodes(primitives := expansion(node))
             parts = [self.parts[result] for result in primitives.results]
+        elif node.op.along is AxisKind.SCANNED and not isinstance(node.op, Composite):
+            parts = self.ordered(node)
         elif len(node.results) == 1 and (part := self.on_parts(node)):
             parts = [part]
         else:
@@ -161,6 +163,15 @@ class _Localizer(Rewriter):
         self.b.span = node.span
         results = self.b.append(node.op, inits, node.attrs, types, regions).results
         return [*map(_Part, results, cuts)]
+
+    def ordered(self, node: Node) -> list[_Part]:
+        """A scan or a sort keeps the cuts of its other axes."""
+        cuts = tuple(cut for cut in _declared(node.results[0].type) if cut.dim != node.attrs["dim"])
+        operands = [self.fit(operand, cuts) for operand in node.operands]
+        varies = self.axes.union(*(x.type.varies for x in operands))
+        types = node.op.infer([x.type for x in operands], node.attrs)
+        types = tuple(replace(type, layout=Layout(varies=varies)) for type in types)
+        return [_Part(x, cuts) for x in self.b.append(node.op, operands, node.attrs, types).results]
 
     def on_parts(self, node: Node) -> _Part | None:
         """The node as each unit's work on its part, or None if it needs whole operands."""

@@ -175,6 +175,7 @@ class Layouts:
         self._same: dict[Value, list[tuple[Value, Mapping]]] = defaultdict(list)
         self._smaller: dict[Value, list[tuple[Value, Mapping]]] = defaultdict(list)
         self._memory: dict[tuple[int, ...], list[View]] = defaultdict(list)
+        self._scanned: dict[tuple[int, ...], int] = {}
         nodes = list(body.walk())
         products = [node for node in nodes if node.op is PRODUCT]
         by_rows = len(products) > 1 or any(isinstance(node.op, Reduction) for node in nodes)
@@ -217,7 +218,8 @@ class Layouts:
         run = min(run, max(1, self.code.choices.vector_bytes // type.dtype.itemsize))
         while run > 1 and (run * threads > math.prod(shape) or run >= 2 * shape[order[0]]):
             run //= 2
-        return blocked(shape, order, run, threads)
+        layout, scanned = blocked(shape, order, run, threads), self._scanned.get(shape)
+        return layout if scanned in (None, *order[:1]) else layout.in_runs(scanned)
 
     def _link(self, node: Node) -> None:
         op = node.op
@@ -244,6 +246,7 @@ class Layouts:
             if op is INSERT and node.operands[1].type.shape == node.result.type.shape:
                 self._join(node.result, node.operands[1], lambda dim: dim)
         elif op is SCAN:
+            self._scanned[capacity(node.results[0].type)] = node.attrs["dim"]
             for other in (*node.operands, *node.results[1:]):
                 self._join(node.results[0], other, seen_by(other.type, node.results[0].type))
         elif isinstance(op, Reduction):

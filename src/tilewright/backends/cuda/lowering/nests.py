@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Sequence
+from dataclasses import replace
 
 from tilewright import sym
-from tilewright.backends.cuda.lowering.long_axes import spread_long_axes
+from tilewright.backends.cuda.lowering.long_scans import LongScan
+from tilewright.backends.cuda.lowering.long_sorts import LongSort
 from tilewright.backends.cuda.lowering.nest_tiles import tiling_of
 from tilewright.backends.cuda.lowering.tile_sizes import usual
 from tilewright.backends.cuda.lowering.tiles import Chip
@@ -16,7 +18,9 @@ from tilewright.lower.buffers import Frame
 from tilewright.lower.contraction import find_matmul
 from tilewright.lower.merge import merge_siblings
 from tilewright.lower.nest import LOAD, Access, Nest, Term
+from tilewright.lower.ordered import OrderedNest
 from tilewright.lower.split import legal_parts
+from tilewright.ops.scan import SCAN
 from tilewright.schedule import fuse
 from tilewright.sym import Int, Var, VarKind
 
@@ -29,10 +33,28 @@ _ROW_BYTES = 128
 
 
 def reshape_nests(program: host.HostProgram, chip: Chip, *, aligns: bool) -> host.HostProgram:
-    program = spread_long_axes(program, chip)
+    program = _spread_long_axes(program, chip)
     program = merge_siblings(program, lambda nest: default_parts(nest.coalesced(), chip) == 1)
     program = host.with_computes(program, _aligned) if aligns else program
     return program._replace(body=_gather_small_loops(program.body))
+
+
+def _spread_long_axes(program: host.HostProgram, chip: Chip) -> host.HostProgram:
+    def spread(body: Sequence[host.Statement], frame: Frame, units: int) -> list[host.Statement]:
+        new: list[host.Statement] = []
+        for statement in body:
+            if isinstance(statement, host.Compute) and isinstance(statement.nest, OrderedNest):
+                kind = LongScan if statement.nest.ordered[0].op is SCAN else LongSort
+                new += kind(statement, statement.nest, frame).statements(chip, units)
+            elif isinstance(statement, host.For) and statement.frame:  # one block runs its body
+                own = replace(statement.frame, slots=[*statement.frame.slots])
+                new.append(statement._replace(body=spread(statement.body, own, 0), frame=own))
+            else:
+                new.append(host.with_blocks(statement, lambda block: spread(block, frame, units)))
+        return new
+
+    frame = replace(program.frame, slots=[*program.frame.slots])
+    return program._replace(body=spread(program.body, frame, chip.units), frame=frame)
 
 
 def in_memory(grid: host.Grid, chip: Chip) -> list[host.Statement]:
