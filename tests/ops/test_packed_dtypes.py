@@ -200,6 +200,15 @@ def test_pytorch_passes_its_packed_floats(torch):
         assert_array_equal(f(w.view(torch.float4_e2m1fn_x2)), E2M1[codes(w.numpy())])
 
 
+def test_pytorchs_view_as_another_dtype_is_compiled(torch):
+    def fields(x):
+        return (x.view(torch.int16) >> 3).view(torch.int64) + 1
+
+    x = torch.from_numpy(draw("f32", 3, 8))
+    compiled = torch.compile(fields, backend="tilewright", options={"strict": True})
+    assert torch.equal(compiled(x), fields(x))
+
+
 @pytest.mark.parametrize(
     ("message", "body"),
     [

@@ -95,7 +95,7 @@ class CudaBackend(Backend):
         return Chip(*(int(self.target.get(*x)) for x in (*figures, ("chip.block_threads", 1024))))
 
     def passes(self, function: Function, options: Options, decisions: Decisions) -> Sequence[Pass]:
-        chip, name = self.chip, self.target.name
+        chip, name, aligns = self.chip, self.target.name, options.matmul_strategy is None
 
         def place(function: Function) -> Function:
             return distribute(localize(function), Accumulation(2 * chip.units, has_atomics=True))
@@ -118,9 +118,9 @@ class CudaBackend(Backend):
             Pass.of(mark_tiles, _LARGEST_TILE),
             Pass.of(fuse.fuse, nests.FUSIONS),
             Pass.of(bufferize, (), options.donated),
-            Pass.of(nests.reshape_nests, chip, aligns=options.matmul_strategy is None),
+            Pass.of(nests.reshape_nests, chip, aligns=aligns),
             Pass.of(split_reductions, decisions, functools.partial(nests.default_parts, chip=chip)),
-            Pass.of(form_kernels, decisions, chip, choices, name),
+            Pass.of(form_kernels, decisions, chip, choices, name, aligns),
         )
 
     def generate(self, program: host.HostProgram) -> CudaCode:

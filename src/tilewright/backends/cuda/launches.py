@@ -22,6 +22,7 @@ from tilewright.backends.cuda.kernel import fit_kernel
 from tilewright.backends.cuda.lowering.narrow import stops
 from tilewright.backends.cuda.lowering.nest_tiles import NestTiler, tiling_of
 from tilewright.backends.cuda.lowering.nests import in_memory
+from tilewright.backends.cuda.lowering.padding import pad_grid
 from tilewright.backends.cuda.lowering.placed import held_in_memory, held_in_tiles
 from tilewright.backends.cuda.lowering.tiles import (
     TAKE,
@@ -50,10 +51,17 @@ _VALUE_WORDS = 1 + MOST_VALUES
 
 
 def form_kernels(
-    program: host.HostProgram, decisions: Decisions, chip: Chip, choices: Choices, target: str
+    program: host.HostProgram,
+    decisions: Decisions,
+    chip: Chip,
+    choices: Choices,
+    target: str,
+    aligns: bool,
 ) -> host.HostProgram:
-    """`choices` are the defaults of every kernel. `target` is the chip's name, for errors."""
+    """`choices` are the defaults of every kernel. `target` is the chip's name, for errors. If it
+    `aligns`, a grid's products may read padded copies of their operands."""
     former = _Former(program, decisions, chip, choices, target)
+    former.aligns = aligns
     body = former.statements(program.body, Nesting())
     former.status.buffer.sizes.append(8 * (_VALUE_WORDS + len(former.on_device)))
     frame = Frame([*program.frame.slots, *former.slots])
@@ -102,6 +110,7 @@ class _Former:
         self.decisions, self.chip, self.choices, self.target = decisions, chip, choices, target
         self.table = KernelTable(program, offsets=True)
         self.slots: list[Buffer] = []
+        self.aligns = False
         self.status = Status()
         self.on_host = _needed_by_host(program.body)
         self.on_device: dict[Var, View] = {}
@@ -132,7 +141,7 @@ class _Former:
 
     def statement(self, statement: host.Statement, context: Nesting) -> list[host.Statement]:
         if isinstance(statement, host.Compute):
-            return self.nest_kernel(statement, context)
+            return self.nest_kernel(statement, context, self.decisions)
         if isinstance(statement, host.Grid):
             return self.grid_kernel(statement, context)
         if isinstance(statement, host.For) and statement.frame:
@@ -140,7 +149,9 @@ class _Former:
         inside = functools.partial(self.statements, context=context.inside(statement))
         return [host.with_blocks(statement, inside)]
 
-    def nest_kernel(self, compute: host.Compute, context: Nesting) -> list[host.Statement]:
+    def nest_kernel(
+        self, compute: host.Compute, context: Nesting, decisions: Decisions
+    ) -> list[host.Statement]:
         default = tiling_of(compute.nest, self.chip)
         kind = kernels.kind_of(default.nest, bool(default.product))
         pick = functools.partial(
@@ -150,7 +161,7 @@ class _Former:
         shown = compute._replace(nest=default.nest)
         site = Site(kind, "a scan or a sort has no choices", pick, result=self.choices)
         if not isinstance(compute.nest, OrderedNest):
-            site = kernels.choose(self.decisions, kind, default, shown, context, pick)
+            site = kernels.choose(decisions, kind, default, shown, context, pick)
         choices: Choices = site.result
         compute, values = self.table.general(compute)
 
@@ -171,7 +182,26 @@ class _Former:
         return self.launch(definition, made)
 
     def grid_kernel(self, grid: host.Grid, context: Nesting) -> list[host.Statement]:
-        span, site = grid.loop.span, self.mesh_site(grid, grid.loop, context)
+        """Its padded copies are no sites of a schedule, so that the others keep their numbers."""
+        site, frame = self.mesh_site(grid, grid.loop, context), Frame()
+        padded = pad_grid(grid, frame) if self.aligns else None
+        is_always = padded is not None and padded.condition == 1
+        launches = self.grid_launches(padded.grid if padded and is_always else grid, site)
+        if launches is None:
+            why = "its tiles do not fit in shared memory, so another kernel takes its place"
+            site.unmet.update((question.name, why) for question, _ in site.picks)
+            return self.statements(in_memory(grid, self.chip), context)
+        if not padded or not (
+            wide := launches if is_always else self.grid_launches(padded.grid, site)
+        ):
+            return launches
+        self.slots += frame.slots
+        copies = [x for copy in padded.copies for x in self.nest_kernel(copy, context, Decisions())]
+        return copies + wide if is_always else [host.If(padded.condition, copies + wide, launches)]
+
+    def grid_launches(self, grid: host.Grid, site: Site) -> list[host.Statement] | None:
+        """None if its tiles do not fit on the chip."""
+        span = grid.loop.span
         *_, last = grid.loop.regions[0].walk()  # the first line may be a helper's
         is_own = not (span and last.span and span.scope != last.span.scope)
         label = next((x.name for x in grid.loop.results), "") or "mesh"
@@ -185,9 +215,7 @@ class _Former:
 
         definition, renaming = self.find(grid, site, define)
         if definition.overflow:
-            why = "its tiles do not fit in shared memory, so another kernel takes its place"
-            site.unmet.update((question.name, why) for question, _ in site.picks)
-            return self.statements(in_memory(grid, self.chip), context)
+            return None
         return self.launch(definition, _mesh_launches(definition, name, span, renaming))
 
     def loop_kernel(self, loop: host.For, context: Nesting) -> list[host.Statement]:

@@ -8,8 +8,8 @@ from typing import Any
 
 from tilewright import sym
 from tilewright.ir import DType, TensorType, Value
+from tilewright.ops import bits, generate, join, slicing, views
 from tilewright.ops import elementwise as ew
-from tilewright.ops import generate, join, slicing, views
 from tilewright.ops.specs import is_index
 from tilewright.ops.unfold import UNFOLD, Walk
 from tilewright.sym import Int
@@ -41,6 +41,11 @@ def _copy(cx: OpCall, target: Value, source: Value, *_: Any) -> Value:
 @rule("view _unsafe_view unsqueeze squeeze squeeze.dim squeeze.dims")
 def _view(cx: OpCall, x: Value, *_: Any) -> Value:
     return cx.reshape(x, cx.out.shape)
+
+
+@rule("view.dtype")
+def _view_as(cx: OpCall, x: Value, _: Any) -> Value:
+    return bits.retyped(cx.b, x, cx.out.dtype)
 
 
 @rule("expand")
