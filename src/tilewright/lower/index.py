@@ -10,7 +10,7 @@ from tilewright.ir import DType, Node, TensorType, Value
 from tilewright.lower.buffers import View, walked
 from tilewright.lower.nest import CONSTANT, INDEX, LOAD, Access, Jump, Nest, Scattering, Term
 from tilewright.ops import elementwise as ew
-from tilewright.ops.bits import JOIN, SPREAD, unsigned
+from tilewright.ops.bits import JOIN, NIBBLE, SPREAD, unsigned
 from tilewright.ops.gather import GATHER, IndexCheck
 from tilewright.ops.generate import FILL, IOTA
 from tilewright.ops.matmul import MATMUL
@@ -21,6 +21,7 @@ from tilewright.ops.unfold import FOLD, UNFOLD
 from tilewright.ops.views import RESHAPE
 from tilewright.schedule.kernel import AxisMap, Domain, operand_maps
 from tilewright.sym import Int
+from tilewright.sym.bounds import alignment
 
 
 def copy_nest(source: View, target: View, type: TensorType) -> Nest:
@@ -60,6 +61,8 @@ def kernel_nest(kernel: Node, inputs: Sequence[View], out: View) -> Nest:
             )
         elif node.op is SPREAD:
             made = _spread(node, args[0], views[node.operands[0]], own[node.attrs["dim"]])
+        elif node.op is NIBBLE:
+            made = Term(NIBBLE, dtype, (args[0], _in_words(args[0], args[1], space.extents)))
         elif node.op is JOIN:
             made = _joined(node, views[node.operands[0]], own, loops)
         elif node.op is ew.REINTERPRET and _is_read_as(args[0], dtype):
@@ -142,6 +145,25 @@ def _spread(node: Node, load: Term, view: View, axis: int | None) -> Term:
     )
     strides = tuple(0 if at == axis else stride for at, stride in enumerate(access.strides))
     return replace(load, access=access._replace(strides=strides, jumps=(jump,)))
+
+
+def _in_words(position: Term, load: Term, extents: Sequence[Int]) -> Term:
+    """Bytes that repeat for their nibbles, as whole words that do, which need no shuffle."""
+    access, counter = load.access, position.access
+    if load.dtype is not DType.u8 or not access or not access.jumps:
+        return load
+    ((own, count, stride),), steps = access.jumps, (access.offset, *map(access.step, access.axes))
+    is_whole = all(sym.is_multiple(extents[axis], 8) for axis in own.axes)
+    counts_alike = counter and counter._replace(dtype=own.dtype) == own
+    if (
+        (count, stride) != (2, 1)
+        or not (is_whole and counts_alike)
+        or any(alignment(x) % 4 for x in steps)
+    ):
+        return load
+    strides = tuple(x if x is None else sym.floordiv(x, 4) for x in access.strides)
+    words = Access(access.buffer, DType.u32, sym.floordiv(access.offset, 4), strides)
+    return Term(LOAD, DType.u32, access=words._replace(jumps=(Jump(own, 8, 1),)))
 
 
 def _joined(node: Node, view: View, axes: AxisMap, loops: int) -> Term:

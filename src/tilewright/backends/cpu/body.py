@@ -16,6 +16,7 @@ from tilewright.ir import DType, Node
 from tilewright.lower.buffers import Buffer
 from tilewright.lower.nest import AFTER, CONSTANT, INDEX, LOAD, STORE, Access, Jump, Nest, Term
 from tilewright.ops import elementwise as ew
+from tilewright.ops.bits import NIBBLE
 from tilewright.sym import Int
 
 FULL = "TW_LANES"
@@ -208,9 +209,18 @@ class Body:
             return self._checked(term, args[0])
         if term.op is AFTER:
             return args[1]
+        if term.op is NIBBLE and self._counts_lanes(term.args[0]):
+            args[0] = "tw_lanes"  # so that the shifts are constants
         expression = spelling.apply(term.op, term.dtype, term.args[-1].dtype, args)
         is_product = term.dtype is DType.f32 and term.op in (ew.MUL, ew.SQUARE)
         return f"tw_keep({expression})" if is_product and self._uses[term] > 1 else expression
+
+    def _counts_lanes(self, term: Term) -> bool:
+        """Whether it is each lane's number, plus a multiple of 8."""
+        ramp, axis = term.access if term.op is INDEX else None, self.vector_axis
+        if ramp is None or ramp.axes != {axis}:
+            return False
+        return (ramp.offset, ramp.step(axis), self.isa.lanes % 8) == (0, 1, 0)
 
     def _ramp(self, term: Term) -> str:
         assert term.access is not None

@@ -176,8 +176,8 @@ def apply(op: Op, dtype: DType, operand_dtype: DType, args: Sequence[str]) -> st
     if op is ew.REINTERPRET:
         return decode(dtype, args[0] if dtype.bits >= 32 else encode(operand_dtype, args[0]))
     if op is NIBBLE:
-        shifted = f"(tw_v32){args[1]} >> (tw_v32)(({args[0]} & {operand_dtype.bits // 4 - 1}) << 2)"
-        return f"tw_nibble_{dtype}({shifted})"
+        above = f"(~({args[0]} & {operand_dtype.bits // 4 - 1}) & 7) << 2"
+        return f"tw_nibble_{dtype}((tw_v32){args[1]} << (tw_v32)({above}))"
     value = compute(op, operand_dtype, args)
     return value if op in ew.EXACT else narrowed(dtype, value)
 

@@ -106,20 +106,25 @@ TW_INLINE tw_vf tw_round_f4e2m1(tw_vf x) {
   return tw_with_sign(tw_round_digits(tw_at_most(tw_float(6), tw_abs(x)), 1, 1.0f), x);
 }
 
-/* The low four bits of each lane. */
-TW_INLINE tw_vi tw_nibble_u8(tw_v32 x) { return (tw_vi)(x & 15); }
+/* The top four bits of each lane. */
+TW_INLINE tw_vi tw_nibble_u8(tw_v32 x) { return (tw_vi)(x >> 28); }
 
-TW_INLINE tw_vi tw_nibble_i8(tw_v32 x) { return (tw_vi)(x << 28) >> 28; }
+TW_INLINE tw_vi tw_nibble_i8(tw_v32 x) { return (tw_vi)x >> 28; }
 
 TW_INLINE tw_vf tw_nibble_f4e2m1(tw_v32 x) {
+  tw_vf size;
 #if TW_AVX512
-  tw_vf values = {0, .5f, 1, 1.5f, 2, 3, 4, 6, -0.f, -.5f, -1, -1.5f, -2, -3, -4, -6};
-  __asm__("vpermps %0, %1, %0" : "+v"(values) : "v"(x));
-  return values;
+  const tw_vf values = {0, .5f, 1, 1.5f, 2, 3, 4, 6, -0.f, -.5f, -1, -1.5f, -2, -3, -4, -6};
+  __asm__("vpermps %2, %1, %0" : "=v"(size) : "v"(x >> 28), "v"(values));
+  return size;
+#elif TW_AVX2
+  const tw_vf sizes = {0, .5f, 1, 1.5f, 2, 3, 4, 6};
+  __asm__("vpermps %2, %1, %0" : "=x"(size) : "x"(x >> 28), "x"(sizes));
 #else
-  tw_vf normal = (tw_vf)(((x & 7) << 22) + (126 << 23)); /* it has 0.5 and 0.75 for 0 and 0.5 */
-  return (tw_vf)((tw_v32)tw_at_most(normal, normal * 2 - 1) | x >> 3 << 31);
+  size = (tw_vf)((x >> 6 & 7 << 22) + (126 << 23)); /* it has 0.5 and 0.75 for 0 and 0.5 */
+  size = tw_at_most(size, size * 2 - 1);
 #endif
+  return (tw_vf)((tw_v32)size | (x & 0x80000000));
 }
 
 /* An exponent alone: 0 is 2^-127 and 255 is NaN. */

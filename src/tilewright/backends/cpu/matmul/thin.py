@@ -129,13 +129,16 @@ class ThinKernel:
 
     def in_line(self, right: Term) -> int:
         """The vectors in a cache line, or at most four."""
-        source = self.product.source(right)
-        return max(1, min(4, _LINE // (self.lanes * source.dtype.itemsize))) if source else 1
+        if (source := self.product.source(right)) is None:
+            return 1
+        elements = _LINE // source.dtype.itemsize * source.repeats(self.body.vector_axis)
+        return max(1, min(4, elements // self.lanes))
 
     def lookahead(self, right: Term, axis: int, least: int) -> int:
         """How many steps along `axis` a fetch runs ahead."""
         source = self.product.source(right)
         stride = sym.upper_bound(source.pitch(axis)) * source.dtype.itemsize if source else 0
+        stride //= source.repeats(axis) if source else 1
         return max(least, self.choices.thin_lookahead // max(1, abs(stride)))
 
     def across_columns(self, left: Matrix, right: Term, sums: str) -> None:

@@ -52,7 +52,7 @@ def pad_grid(grid: host.Grid, frame: Frame) -> PaddedGrid | None:
     reads: dict[Value, Int] = {}
     for value, count in _operand_reads([grid.loop], grid.inputs, 1):
         reads[value] = reads.get(value, 0) + count
-    loads, odd, worth = {}, [], []
+    loads, odd, worth = {}, list[Int](), list[Int]()
     for value, view in ((x, grid.inputs[x]) for x in reads if 1 in grid.inputs[x].strides):
         term = Term(LOAD, view.dtype, access=Access(*view))
         is_odd = _is_odd(value.type.extents, term)
