@@ -68,6 +68,14 @@ def _sums(node: Node, chip: Chip) -> int:
     return elements(node.result.type) * (1 + is_doubled)
 
 
+def _region_sums(region: Region, chip: Chip) -> int:
+    """Those of its products, or of one and the carry that it is scaled and added to."""
+    products = [node for node in region.nodes if node.op is PRODUCT]
+    apart = (x for x in region.params if len(products) == 1 and len(products[0].operands) == 2)
+    beside = sum(elements(x.type) for x in apart if x.type.shape == products[0].result.type.shape)
+    return max(sum(_sums(node, chip) for node in products), 2 * beside)
+
+
 def _live_words(region: Region) -> int:
     """The most registers that its computed tiles take between two nodes, over all threads."""
     live, most = set(region.params), 0
@@ -103,7 +111,7 @@ def choose_threads(body: Region, chip: Chip) -> int:
     largest = max((min(elements(x.type), most.get(x, math.inf)) for x in values), default=1)
     threads = max(min(at_least(largest / 16), 256), at_least(largest / 32))
     if any(node.op is PRODUCT for node in body.walk()):
-        held = max(sum(_sums(node, chip) for node in region.nodes) for region in _regions(body))
+        held = max(_region_sums(region, chip) for region in _regions(body))
         # Past `_MOST_FOR_SUMS`, threads only share the same registers out, and each needs its own.
         for_sums = min(at_least(held / _ACCUMULATORS), _MOST_FOR_SUMS)
         threads = max(min(at_least(largest / 8), 128), at_least(largest / _ACCUMULATORS), for_sums)
