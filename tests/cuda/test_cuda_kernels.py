@@ -84,7 +84,8 @@ def test_decode(compiler):
     assert len(f.kernels) >= 2
 
 
-SLOW_TO_BUILD = {"attention_backward", "gated_delta"}  # their own tests build them for one chip
+# Their own tests build them for one chip.
+SLOW_TO_BUILD = {"attention_backward", "gated_delta", "matmul_4bit"}
 INDIRECT = "paged_decode latent_decode grouped_matmul ragged_attention block_sparse_attention"
 
 

@@ -45,13 +45,17 @@ def test_matmul_4bit(target, format, dtype, m, n, k):
     zeros = rng.integers(16, size=scales.shape, dtype=np.uint8) * (format == "u4")
     more = {"u4": [zeros], "nvfp4": [0.375]}.get(format, [])
     weights = (table[codes] - zeros.repeat(group, 1)) * scales.astype(float).repeat(group, 1)
-    f = compiler(target)(kernels.matmul_4bit(n, k, format, dtype, group), dims={"m": m})
+    program = kernels.matmul_4bit(n, k, format, dtype, group)
+    f = compiler(target)(program, dims={"m": m})
     y = f(x, codes[:, ::2] | codes[:, 1::2] << 4, scales, *more)
     expected = x.astype(float) @ weights.T * (0.375 if format == "nvfp4" else 1)
     close(y, expected, np.abs(expected).max() * (1e-3 if dtype == "f16" else 8e-3))
     if target != "cpu":
         assert {"prmt.b32", "lop3.b32", f"fma.rn.{dtype}x2"} <= opcodes(f)
         assert any("wgmma" in name for name in opcodes(f)) == (target == H200 and m > 16)
+    if target == A100:
+        cost = tw.analyze(program, dims={"m": m}, target=target, stage="scheduled").to_dict()
+        assert cost["totals"]["gmem_read_bytes"] == f.counts.global_read_bytes
 
 
 @pytest.mark.parametrize(("target", "k"), [("cpu", 300), (A100, 304), (H200, 400)])

@@ -18,10 +18,21 @@ from tilewright.backends.cuda.values import Registers, Values
 from tilewright.cost.work import Load
 from tilewright.ir import Builder, Node, Value
 from tilewright.ir.rewrite import Substituter
+from tilewright.layout.threads import WARP, Digit, ThreadLayout, count
 from tilewright.lower.buffers import Buffer
 from tilewright.sym import Int, Var
 
 _FEW_REGISTERS, _MOST_REGISTERS = 8, 32
+_QUAD = (Digit(2), Digit(2))
+
+
+def _shared_out(layout: ThreadLayout) -> ThreadLayout:
+    """Four neighbouring threads that want the same elements load a quarter each."""
+    threads, registers = layout
+    halves = [digit for digit in registers[-2:] if digit.size == 2 and digit.dim is not None]
+    if threads[:2] != _QUAD or count(threads) % WARP or len(halves) < 2:
+        return layout
+    return ThreadLayout((*halves, *threads[2:]), registers[:-2])
 
 
 class Lookahead:
@@ -44,21 +55,26 @@ class Lookahead:
             moves = loop.attrs["var"] in node.variables and not unknown & node.variables
             is_loose = value not in taken and value not in layouts.staged
             is_broadcast = layout and any(digit.dim is None for digit in layout.threads)
-            if layout and moves and is_loose and is_broadcast and layout.size <= min(room, largest):
-                room -= layout.size
+            size = _shared_out(layout).size if layout else 0
+            if moves and is_loose and is_broadcast and size <= min(room, largest):
+                room -= size
                 array = self.arrays[node] = self.code.indices.fresh(f"next_{values.name(value)}")
-                self.code.line(f"{spelling.stored_type(value.type.dtype)} {array}[{layout.size}];")
+                self.code.line(f"{spelling.stored_type(value.type.dtype)} {array}[{size}];")
         self._load(loop.attrs["start"])
 
     def begin_trip(self) -> None:
         values, log = self.values, self.code.loads
         for node, array in self.arrays.items():
             value, layout = node.result, values.layouts.of(node.result)
-            name, dtype = values.name(value), value.type.dtype
+            name, dtype, loaded = values.name(value), value.type.dtype, _shared_out(layout)
+            if loaded != layout:
+                part, array = array, self.code.indices.fresh(f"{name}_quad")
+                self.code.line(f"{spelling.stored_type(dtype)} {array}[{layout.size}];")
+                self.code.line(f"tw_gather_quad({array}, {part});")
             own = values.compute(name, dtype, layout.size, values.elements(array))
             values.hold(value, Registers(own, layout))
             log.at = node
-            log.note(Load(node.attrs["view"], value.type))
+            log.note(Load(node.attrs["view"], value.type), loaded)
         self._load(self.attrs["var"] + self.attrs["step"])
 
     def _load(self, at: Int) -> None:
@@ -71,8 +87,6 @@ class Lookahead:
         with code.block(f"if ({code.text(at)} {toward} {code.text(self.attrs['stop'])})"):
             code.line(f"const {TYPES[bits_of(var)]} {code.indices.local(ahead)} = {code.text(at)};")
             for node, array in self.arrays.items():
-                place, layout = (
-                    Place(later(node.attrs["view"])),
-                    self.values.layouts.of(node.result),
-                )
+                place = Place(later(node.attrs["view"]))
+                layout = _shared_out(self.values.layouts.of(node.result))
                 TileAccess(code, place, later(node.result.type), layout).load(array)

@@ -114,3 +114,14 @@ template <int PENDING> TW_INLINE void tw_wait_for_copies() {
 template <class T> TW_INLINE T tw_shuffle(T x, int distance) {
   return (T)__shfl_xor_sync(0xffffffff, +x, distance);
 }
+
+// The parts of four neighbouring threads, end to end. They move a word at a time.
+template <class T, int N> TW_INLINE void tw_gather_quad(T* whole, const T (&part)[N]) {
+  constexpr int WORDS = (sizeof part + 3) / 4;
+  unsigned own[WORDS] = {}, other[WORDS];
+  memcpy(own, part, sizeof part);
+  TW_EACH(lane, 4) {
+    TW_EACH(i, WORDS) other[i] = __shfl_sync(0xffffffff, own[i], lane, 4);
+    memcpy(whole + lane * N, other, sizeof part);
+  }
+}
