@@ -199,6 +199,12 @@ def zero(dtype: DType) -> float:
     return -0.0 if dtype.is_float else 0
 
 
+def added(b: Builder, x: Value, sums: Value) -> Value:
+    """`x` plus sums that may be of a wider dtype, rounded once."""
+    total = b.emit(ew.ADD, b.emit(ew.CAST, x, dtype=sums.type.dtype), sums)
+    return views.window(b, b.emit(ew.CAST, total, dtype=x.type.dtype), x.type)
+
+
 def check_summable(op: str, dtype: DType) -> None:
     shapes.check_kind(op, dtype, shapes.NUMBERS)
     if dtype.is_float and dtype.bits < 16:

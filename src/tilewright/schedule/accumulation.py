@@ -22,7 +22,7 @@ from tilewright.ops import elementwise as ew
 from tilewright.ops import gather, views
 from tilewright.ops.generate import IOTA, fill
 from tilewright.ops.reduce import SUM
-from tilewright.ops.scatter import SCATTER, Scatter, summed_in, zero
+from tilewright.ops.scatter import SCATTER, Scatter, added, summed_in, zero
 from tilewright.ops.slicing import INSERT
 from tilewright.ops.writes import accumulates, writes_to
 from tilewright.schedule.prune import prune
@@ -105,8 +105,7 @@ class _Separator(Rewriter):
             del self.copies[node.operands[at]], self.copies[node.results[at]]
             with self.on_units(results[at].type.varies):
                 total = SUM(self.b, results[at], [*range(len(counts))])
-                whole = (0,) * total.type.rank, (1,) * total.type.rank
-                results[at] = Scatter(target, total, (), (), *whole, ew.ADD, True).emit(self.b)
+                results[at] = added(self.b, target, total)
         return results
 
     def counts(self, type: TensorType, axes: frozenset[MeshAxis], busy: int) -> dict[MeshAxis, int]:

@@ -18,7 +18,7 @@ from tilewright.ops import gather, views
 from tilewright.ops.composite import repeat
 from tilewright.ops.generate import EMPTY, fill, positions
 from tilewright.ops.reduce import SUM
-from tilewright.ops.scatter import SCATTER, Scatter, summed_in, zero
+from tilewright.ops.scatter import SCATTER, Scatter, added, summed_in, zero
 from tilewright.schedule.expand import expand
 from tilewright.sym import Int
 
@@ -127,6 +127,9 @@ class ScatterResolver(Rewriter):
             rest = self.only(scatter, ew.CMP_EQ(b, slots, self.numbers(slots)))
         zeros = fill(b, like.unplaced(), zero(like.dtype))
         sums = add(Scatter.along(dim, zeros, slots, update, combine=ew.ADD, checked=False))
+        is_whole = sums.type.extents == target.extents and set(scatter.steps) == {1}
+        if is_whole and not (rest.dims or self.in_grid):
+            return added(b, scatter.target, sums)
         return rest._replace(
             update=sums if target.dtype.is_float else ew.as_dtype(b, sums, target.dtype)
         ).emit(b)
