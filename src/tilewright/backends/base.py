@@ -18,6 +18,7 @@ from tilewright.schedule.decisions import Decisions, Site
 from tilewright.schedule.distribute import distribute
 from tilewright.schedule.expand import expand
 from tilewright.schedule.fuse import Fusions, fuse
+from tilewright.schedule.gathers import unflatten_gathers
 from tilewright.schedule.inline import inline
 from tilewright.schedule.overwrite import drop_overwritten
 from tilewright.schedule.packing import fold_packing
@@ -148,16 +149,31 @@ class Backend(abc.ABC):
         By default, a kernel is a fused loop nest, or a parallel loop of them."""
         return (
             *map(Pass.of, (inline, distribute)),
-            *self.to_primitives(order_scatters),
+            *self.to_primitives(),
             Pass.of(fuse, Fusions()),
             Pass.of(bufferize, options.bound, options.donated),
             Pass.of(form_kernels),
         )
 
     @staticmethod
-    def to_primitives(*own: Callable[[Function], Function]) -> Iterator[Pass]:
+    def to_primitives(
+        *own: Callable[[Function], Function],
+        scatters: Callable[[Function], Function] = order_scatters,
+    ) -> Iterator[Pass]:
         """The passes that leave only primitives. Its `own` run before those are simplified."""
-        return map(Pass.of, (fold_packing, expand, *own, simplify, drop_overwritten, stack_rows))
+        return map(
+            Pass.of,
+            (
+                fold_packing,
+                expand,
+                scatters,
+                unflatten_gathers,
+                *own,
+                simplify,
+                drop_overwritten,
+                stack_rows,
+            ),
+        )
 
     def require_device(self) -> None:
         """Raises if this machine cannot run the code."""

@@ -49,13 +49,18 @@ class Indexed(Op):
 
 class Gather(Indexed):
     """Slice `i` along `dim` is slice `index[i]` of the first operand. With `in_range`, the
-    indices are known to be so, and compiled code does not check them."""
+    indices are known to be so, and compiled code does not check them. Only just before fusion does
+    an index have several axes, which then all take the place of `dim`."""
 
     linear: Sequence[Container[int]] = ((0,),)
 
     def infer(self, operands: Sequence[TensorType], attrs: Attrs) -> tuple[TensorType, ...]:
         table, index = operands
         dim = attrs["dim"]
+        if index.rank != 1:
+            pairs = (table.shape, index.shape), (table.extents, index.extents)
+            shape, extents = ((*own[:dim], *new, *own[dim + 1 :]) for own, new in pairs)
+            return (TensorType(table.dtype, shape, extents),)
         kept = table.layout.moved(lambda at: None if at == dim else at)
         layout = kept.join([kept, index.layout.moved(lambda _: dim)])
         return (replace(table.resized(dim, *shapes.axis_of(index, 0)), layout=layout),)
@@ -68,8 +73,9 @@ class Gather(Indexed):
 
     def indexing(self, node: Node) -> IndexingMaps:
         (table, index), dim = (x.type for x in node.operands), node.attrs["dim"]
-        kept = {at: at for at in range(table.rank) if at != dim}
-        return IndexingMaps([keeping(table, kept), keeping(index, {0: dim})])
+        kept = {at: at + (at > dim) * (index.rank - 1) for at in range(table.rank) if at != dim}
+        along = {at: dim + at for at in range(index.rank)}
+        return IndexingMaps([keeping(table, kept), keeping(index, along)])
 
 
 class IndexCheck(ew.Elementwise):

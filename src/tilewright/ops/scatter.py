@@ -72,6 +72,14 @@ class Scatter(NamedTuple):
     def emit(self, b: Builder) -> Value:
         return b.emit(SCATTER, self.target, self.update, *self.indices, **self.attrs)
 
+    def with_checks(self, b: Builder) -> Scatter:
+        """Whichever kernel computes its indices then checks them."""
+        if not self.checked:
+            return self
+        pairs = zip(self.indices, self.limits, strict=True)
+        indices = tuple(b.emit(gather.CHECK_WRITE, index, extent=limit) for index, limit in pairs)
+        return self._replace(indices=indices, checked=False)
+
     def by(self, b: Builder, indices: Mapping[int, Value]) -> Scatter:
         """With these indices, by axis. They broadcast to the leading axes of the update, whose
         other axes are those of the target that have no index."""

@@ -17,7 +17,7 @@ from tilewright.lazy import Array
 from tilewright.ops import blocks, shapes, specs, views
 from tilewright.ops.advanced_indexing import spread_of, take
 from tilewright.ops.elementwise import unify
-from tilewright.ops.gather import gather_axis, require_in_range
+from tilewright.ops.gather import checked, gather_axis
 from tilewright.ops.offsets import Side, require_inside
 from tilewright.ops.subscripts import AxisSlice, TileWindow, as_index, cut, cut_type
 from tilewright.sym import Int
@@ -148,8 +148,7 @@ def subscript(b: Builder, x: Value, index: Any) -> Value:
     if len(indices) > 1:
         indices = {dim: blocks.settle(b, index) for dim, index in indices.items()}
         spread = spread_of(indices)
-        for dim, index in indices.items():
-            require_in_range(b, index, x.type.extents[dim])
+        indices = {dim: checked(b, index, x.type.extents[dim]) for dim, index in indices.items()}
         found = take(b, blocks.settle(b, x), cuts, indices)
         if skipped := selection.skipped.get("skipped"):
             own = (count for dim, count in enumerate(skipped) if dim not in indices)

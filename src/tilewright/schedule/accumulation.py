@@ -19,7 +19,7 @@ from tilewright.ir.control import control_axes
 from tilewright.ir.rewrite import Rewriter
 from tilewright.layout import Layout, MeshAxis, MeshView, varying_axes
 from tilewright.ops import elementwise as ew
-from tilewright.ops import gather, views
+from tilewright.ops import views
 from tilewright.ops.generate import IOTA, fill
 from tilewright.ops.reduce import SUM
 from tilewright.ops.scatter import SCATTER, Scatter, added, summed_in, zero
@@ -150,9 +150,8 @@ class _Separator(Rewriter):
     def listed(self, scatter: Scatter, banded: frozenset[MeshAxis]) -> Value:
         """The units along `banded` keep to their own windows, and share their entries of a list."""
         b, target, update = self.b, scatter.target, scatter.update
-        indices, rank = dict(zip(scatter.dims, scatter.indices, strict=True)), target.type.rank
-        for index, limit in zip(scatter.indices, scatter.limits, strict=True):
-            gather.require_in_range(b, index, limit)
+        scatter, rank = scatter.with_checks(b), target.type.rank
+        indices = dict(zip(scatter.dims, scatter.indices, strict=True))
         moving = [
             varying_axes(pair) for pair in zip(scatter.offsets, update.type.extents, strict=True)
         ]

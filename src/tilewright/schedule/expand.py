@@ -10,7 +10,7 @@ from tilewright.ops import elementwise as ew
 from tilewright.ops import views
 from tilewright.ops.bits import NIBBLE, cast_in_byte
 from tilewright.ops.composite import Composite
-from tilewright.ops.gather import CHECK_READ, GATHER, checked, require_in_range
+from tilewright.ops.gather import CHECK_READ, GATHER, checked
 from tilewright.ops.generate import Generator
 from tilewright.ops.reduce import Reduction
 from tilewright.ops.reshard import RESHARD
@@ -59,13 +59,7 @@ class _Expander(Rewriter):
                 index = checked(b, operands[1], operands[0].type.extents[node.attrs["dim"]])
             operands[1:] = self.splice(scope.close([index]), ())
         if op is SCATTER:
-            scatter = Scatter.of(node, operands)
-            with b.region() as scope:
-                for index, limit in zip(scatter.indices, scatter.limits, strict=True):
-                    if scatter.checked:
-                        require_in_range(b, index, limit)
-            self.splice(scope.close(()), ())
-            return [scatter._replace(checked=False, shared=frozenset(), copies=()).emit(b)]
+            return [Scatter.of(node, operands)._replace(shared=frozenset(), copies=()).emit(b)]
         attrs = {key: value for key, value in node.attrs.items() if key not in _PLACEMENT_ATTRS}
         types = [self.retype(result.type) for result in node.results]
         if isinstance(op, Generator):

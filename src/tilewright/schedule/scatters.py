@@ -32,6 +32,13 @@ def order_scatters(function: Function) -> Function:
     return ScatterResolver().run(function)
 
 
+class _Checker(Rewriter):
+    def rewrite(self, node: Node, operands: list[Value]) -> Sequence[Value]:
+        if node.op is SCATTER:
+            return [Scatter.of(node, operands).with_checks(self.b).emit(self.b)]
+        return super().rewrite(node, operands)
+
+
 class ScatterResolver(Rewriter):
     def __init__(self) -> None:
         super().__init__()
@@ -39,7 +46,7 @@ class ScatterResolver(Rewriter):
 
     def run(self, function: Function) -> Function:
         has_scatter = any(node.op is SCATTER for node in function.walk())
-        return expand(super().run(function)) if has_scatter else function
+        return expand(_Checker().run(super().run(function))) if has_scatter else function
 
     def rewrite(self, node: Node, operands: list[Value]) -> Sequence[Value]:
         if node.op is SCATTER:
@@ -78,9 +85,9 @@ class ScatterResolver(Rewriter):
         return self.b.append(BRANCH, [target], {"condition": holds}, [target.type], arms).result
 
     def keys(self, scatter: Scatter) -> Value:
-        """One number for each position, and -1 for a slice that is dropped."""
+        """One number for each position, and -1 for a slice that is dropped. It checks them."""
         b, keys, inside = self.b, None, None
-        for index, limit in zip(scatter.indices, scatter.limits, strict=True):
+        for index, limit in zip(scatter.with_checks(b).indices, scatter.limits, strict=True):
             wide = ew.as_dtype(b, index, DType.i64)
             own = ew.AND(b, ew.CMP_GE(b, wide, 0), ew.CMP_LT(b, wide, limit))
             keys = ew.ADD(b, ew.MUL(b, keys, limit), wide) if keys else wide
@@ -108,7 +115,8 @@ class ScatterResolver(Rewriter):
     def only(self, scatter: Scatter, kept: Value) -> Scatter:
         """Without the other slices. Those that are `kept` repeat no position."""
         first = ew.where(self.b, kept, ew.as_dtype(self.b, scatter.indices[0], DType.i64), -1)
-        return scatter._replace(indices=(first, *scatter.indices[1:]), unique=True, atomic=False)
+        indices = (first, *scatter.indices[1:])
+        return scatter._replace(indices=indices, unique=True, atomic=False, checked=False)
 
     def by_sums(self, scatter: Scatter, add: Callable[[Scatter], Value]) -> Value:
         """Has `add` sum the slices into zeros of 32 bits or more, and adds each sum once. Unless
@@ -126,7 +134,7 @@ class ScatterResolver(Rewriter):
             slots, like = self.last(scatter), update.type
             rest = self.only(scatter, ew.CMP_EQ(b, slots, self.numbers(slots)))
         zeros = fill(b, like.unplaced(), zero(like.dtype))
-        sums = add(Scatter.along(dim, zeros, slots, update, combine=ew.ADD, checked=False))
+        sums = add(Scatter.along(dim, zeros, slots, update, combine=ew.ADD, checked=rest.checked))
         is_whole = sums.type.extents == target.extents and set(scatter.steps) == {1}
         if is_whole and not (rest.dims or self.in_grid):
             return added(b, scatter.target, sums)
@@ -158,7 +166,7 @@ class ScatterResolver(Rewriter):
 
             update = views.pad_rank(b, own(scatter.update, dim), copies.type.rank)
             each = Scatter.along(
-                dim + 1, copies, own(index, 0), update, combine=ew.ADD, checked=False
+                dim + 1, copies, own(index, 0), update, combine=ew.ADD, checked=scatter.checked
             )
             return [each._replace(offsets=(part, *scatter.offsets)).emit(b)]
 

@@ -34,7 +34,6 @@ from tilewright.schedule.decisions import Decisions, Site, ladder
 from tilewright.schedule.distribute import distribute
 from tilewright.schedule.inline import inline
 from tilewright.schedule.prologues import expose_prologues
-from tilewright.schedule.scatters import order_scatters
 from tilewright.sym import Int
 from tilewright.target import Target
 from tilewright.target.cpu import estimated_target
@@ -80,7 +79,7 @@ class CpuBackend(Backend):
         )
         return (
             *map(Pass.of, (inline, distribute)),
-            *self.to_primitives(order_scatters, expose_prologues),
+            *self.to_primitives(expose_prologues),
             Pass.of(streaming.stream, streams, decisions),
             Pass.of(fuse.fuse, fuse.Fusions(prologues=True, siblings=True)),
             Pass.of(bufferize, options.bound, options.donated, prepares=True, shares_slots=False),

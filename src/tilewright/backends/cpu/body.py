@@ -12,7 +12,7 @@ from tilewright import sym
 from tilewright.backends import c_text
 from tilewright.backends.cpu import spelling
 from tilewright.backends.cpu.isa import Isa
-from tilewright.ir import DType, Node
+from tilewright.ir import DType, Node, Op
 from tilewright.lower.buffers import Buffer
 from tilewright.lower.nest import AFTER, CONSTANT, INDEX, LOAD, STORE, Access, Jump, Nest, Term
 from tilewright.ops import elementwise as ew
@@ -20,6 +20,7 @@ from tilewright.ops.bits import NIBBLE
 from tilewright.sym import Int
 
 FULL = "TW_LANES"
+_ON_ELEMENTS: dict[Op, str] = {ew.ADD: " + ", ew.SUB: " - ", ew.MUL: " * ", ew.CAST: " "}
 
 
 class Pointer(NamedTuple):
@@ -184,13 +185,29 @@ class Body:
         return scope.values[term]
 
     def element(self, term: Term) -> str:
-        """An integer term as a C integer: that of the C variable `lane`, if the lanes differ."""
-        lane = "lane" if self.vector_axis in self.nest.axes[term] else "0"
-        access = term.access if term.op is LOAD and not term.args else None
-        if access is None or access.guards or access.jumps or term in self.overrides:
-            return f"(int64_t){self.value(term)}[{lane}]"
-        moves = f" + {lane} * {self.number(access.step(self.vector_axis))}" * (lane != "0")
-        return f"(int64_t){spelling.scalar(term.dtype, self.position(access) + moves)}"
+        """An integer term as an `int64_t`: that of the C variable `lane`, if the lanes differ.
+        An index is used one lane at a time, so its arithmetic and its check are done that way."""
+        if self.vector_axis not in self.nest.axes[term]:
+            return f"(int64_t){self.value(term)}[0]"
+        access, dtype = term.access, term.dtype
+        is_own = dtype.is_integer and term not in self.overrides
+        own = f"(int64_t)({'u' * (dtype.kind == 'unsigned')}int{dtype.bits}_t)"
+        is_read = term.op in (LOAD, INDEX) and not term.args
+        if is_own and is_read and access and not (access.guards or access.jumps):
+            place = f"{self.position(access)} + lane * {self.number(access.step(self.vector_axis))}"
+            return f"{own}*({place})" if access.buffer else f"{own}({place})"
+        if is_own and self._uses[term] == 1 and all(arg.dtype.is_integer for arg in term.args):
+            if term.check:
+                assert not isinstance(term.value, float)
+                given = (
+                    self.element(term.args[0]),
+                    self._check_number(term),
+                    self.number(term.value),
+                )
+                return f"tw_checked_element({', '.join(given)})"
+            if sign := _ON_ELEMENTS.get(term.op):
+                return f"{own}({sign.join(map(self.element, term.args))})"
+        return f"(int64_t){self.value(term)}[lane]"
 
     def _compute(self, term: Term) -> str:
         if term.op is CONSTANT:
@@ -246,16 +263,19 @@ class Body:
             return f"tw_gather(tw_v{bits}, {address}, {self.lanes})"
         for index in term.args:
             moves = axis in self.nest.axes[index]
-            place = f"(int64_t){self.value(index)}[{'lane' if moves else 0}]"
-            address += f" + {place} * {self.number(term.value)}"
+            address += f" + {self.element(index)} * {self.number(term.value)}"
             if moves:
                 address += f" + lane * (int64_t){self.number(step)}" * (step != 0)
-                return f"tw_gather(tw_v{bits}, {address}, {self.lanes})"
+                return f"{'tw_gather_whole' if self.lanes == FULL else 'tw_gather'}(tw_v{bits}, {address}, {self.lanes})"
         return load(bits, address, self.number(step), self.lanes)
+
+    def _check_number(self, term: Term) -> str:
+        assert term.check is not None
+        return self._arguments.setdefault(term.check, f"n{len(self._arguments)}")
 
     def _checked(self, term: Term, index: str) -> str:
         assert term.check is not None and not isinstance(term.value, float)
-        number = self._arguments.setdefault(term.check, f"n{len(self._arguments)}")
+        number = self._check_number(term)
         last = self.number(sym.minimum(term.value - 1, int(term.dtype.highest)))
         lanes = self.lanes if self.vector_axis in self.nest.axes[term] else "1"
         given = f"{index}, {last}, {lanes}, {number}, {self.number(term.value)}"

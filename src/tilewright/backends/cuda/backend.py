@@ -112,7 +112,7 @@ class CudaBackend(Backend):
         choices = replace(self.choices, warps=self.choices.warps or _declared_warps(function, chip))
         return (
             *(Pass.of(inline), Pass.of(place), Pass("form_grids", grids)),
-            *self.to_primitives(parallelize_scatters),
+            *self.to_primitives(scatters=parallelize_scatters),
             Pass.of(note_doubts),
             Pass.of(streaming.stream, streams, decisions),
             Pass.of(mark_tiles, _LARGEST_TILE),

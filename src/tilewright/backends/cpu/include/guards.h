@@ -35,3 +35,9 @@ TW_INLINE tw_v32 tw_load_between(const uint32_t *p, int64_t first, int64_t last)
       if ((uint64_t)(v)[lane] >= (uint64_t)(extent))                                            \
         return tw_fail(cx, check, 2, (int64_t[]){(v)[lane], extent});                           \
   v; })
+
+#define tw_checked_element(index, check, extent) ({                                              \
+  const int64_t index_ = (index);                                                                \
+  if (__builtin_expect((uint64_t)index_ >= (uint64_t)(extent), 0))                               \
+    return tw_fail(cx, check, 2, (int64_t[]){index_, extent});                                   \
+  index_; })

@@ -182,6 +182,10 @@ TW_INLINE void tw_end_streams(int streams) {
 #define tw_gather(type, address, n) \
   ({ type v_ = {0}; for (int lane = 0; lane < (n); lane++) v_[lane] = *(address); v_; })
 
+/* Unrolled, the lanes meet in registers. Through memory, the load would wait for the stores. */
+#define tw_gather_whole(type, address, n) \
+  ({ type v_ = {0}; TW_UNROLL for (int lane = 0; lane < (n); lane++) v_[lane] = *(address); v_; })
+
 #define tw_scatter(address, v, n) for (int lane = 0; lane < (n); lane++) *(address) = (v)[lane]
 
 /* An operand that may stay in memory. Clang would always put it there. */

@@ -67,32 +67,32 @@ class _Parallelizer(ScatterResolver):
         starts = [start if at == dim else 0 for at in range(x.type.rank)]
         return views.window(self.b, x, x.type.resized(dim, size, extent), starts)
 
-    def both_ways(self, x: Value, other: Value | None = None) -> tuple[Value, Value]:
+    def both_ways(self, x: Value) -> tuple[Value, Value]:
         """A vector as a column, and as a row."""
-        return views.permute(self.b, x, [0, None]), views.permute(self.b, other or x, [None, 0])
+        return views.permute(self.b, x, [0, None]), views.permute(self.b, x, [None, 0])
 
     def last(self, scatter: Scatter) -> Value:
         b, terms = self.b, sym.upper_bound(count(scatter))
         if terms**2 > _CHEAP_PAIRS + _PAIRS_PER_ELEMENT * sym.lower_bound(space(scatter)):
             return super().last(scatter)
-        keys = self.keys(scatter)
-        numbers = self.numbers(keys)
+        numbers = self.numbers(scatter.indices[0])
+        column, row = zip(*map(self.both_ways, scatter.indices), strict=True)
+        keys = self.keys(scatter._replace(indices=column))
 
-        def among(others: Value, places: Value) -> Value:
-            own, other = self.both_ways(keys, others)
-            return MAX(b, ew.where(b, ew.CMP_EQ(b, own, other), places, -1), 1)
+        def among(places: Value, *indices: Value) -> Value:
+            others = self.keys(scatter._replace(indices=indices, checked=False))
+            is_same = ew.AND(b, ew.CMP_EQ(b, keys, others), ew.CMP_GE(b, keys, 0))
+            return MAX(b, ew.where(b, is_same, places, -1), 1)
 
         def step(at: Int, last: Value) -> Sequence[Value]:
-            run = (
-                self.part(x, 0, at * _COMPARED_AT_ONCE, _COMPARED_AT_ONCE) for x in (keys, numbers)
-            )
+            start, size = at * _COMPARED_AT_ONCE, _COMPARED_AT_ONCE
+            run = (self.part(x, x.type.rank - 1, start, size) for x in (numbers, *row))
             return [ew.MAXIMUM(b, last, among(*run))]
 
         if self.in_grid:  # all the pairs would be the block's largest tile
-            (last,) = repeat(b, sym.ceildiv(count(scatter), _COMPARED_AT_ONCE), [numbers], step)
-        else:
-            last = among(keys, numbers)
-        return ew.where(b, ew.CMP_LT(b, keys, 0), -1, last)
+            trips = sym.ceildiv(count(scatter), _COMPARED_AT_ONCE)
+            return repeat(b, trips, [fill(b, numbers.type.unplaced(), -1)], step)[0]
+        return among(numbers, *row)
 
     def last_table(self, keys: Value, table: TensorType) -> Value:
         start = Scatter.along(0, fill(self.b, table, -1), keys, self.numbers(keys), checked=False)
@@ -118,11 +118,12 @@ class _Parallelizer(ScatterResolver):
         update = views.permute(
             b, scatter.update, [*range(dim + 1), None, *range(dim + 1, type.rank)]
         )
-        spread = Scatter.along(dim, fill(b, like, zero(type.dtype)), index, update, checked=False)
-        spread = spread._replace(
-            indices=(ew.MOD(b, self.numbers(index), copies), index), dims=(dim, dim + 1)
-        )
-        return merge(b, spread._replace(combine=merge.combine, atomic=True).emit(b), dim)
+        turn = ew.ADD(b, self.numbers(index), int(merge is MAX))  # one for both would be stored
+        indices = ew.MOD(b, turn, copies), index
+        whole = (0,) * like.rank, (1,) * like.rank
+        spread = Scatter(fill(b, like, zero(type.dtype)), update, indices, (dim, dim + 1), *whole)
+        spread = spread._replace(combine=merge.combine, atomic=True, checked=scatter.checked)
+        return merge(b, spread.emit(b), dim)
 
     def in_fixed_point(self, scatter: Scatter) -> Value:
         """Each element's terms are scaled by the largest of them, to as many bits as let all of
@@ -134,7 +135,8 @@ class _Parallelizer(ScatterResolver):
             like = TensorType(
                 terms.type.dtype, scatter.target.type.shape, scatter.target.type.extents
             )
-            return self.atomically(scatter._replace(target=fill(b, like, 0), update=terms), merge)
+            own = scatter._replace(update=terms, checked=scatter.checked and merge is MAX)
+            return self.atomically(own._replace(target=fill(b, like, 0)), merge)
 
         def power_of_two(exponent: Value) -> Value:
             normal = ew.SHIFT_LEFT(b, ew.clamp(b, exponent, 1, 253), 23)
@@ -201,7 +203,7 @@ class _Parallelizer(ScatterResolver):
                 return [scalar(following, place), ew.ADD(b, total, term)]
 
             def add(_: Int, target: Value) -> Sequence[Value]:
-                head = self.one_slice(tile._replace(target=target), first)
+                head = self.one_slice(tile._replace(target=target, checked=False), first)
                 start = [scalar(following, first), ew.widened(b, head.update)]
                 return [head._replace(update=repeat(b, length - 1, start, step)[1]).emit(b)]
 
