@@ -183,3 +183,15 @@ def cache_write(count):
             return tf.insert_slice(tf.reshard(cache, (10 @ m.rank, 3)), new, (4, 0))
 
     return write
+
+
+def scattered(count):
+    @func
+    def scattered(x: Tensor[(count, 2, 4), "f32"], at: Tensor[(count, 2), "i64"]):
+        total, placed = tf.ones((5, 4)), tf.ones((2 * count + 1, 4))
+        with line(count) as m:
+            total[at[m.rank]] += x[m.rank]
+            placed[m.rank :: count + 1] = x[m.rank]
+        return total, placed
+
+    return scattered

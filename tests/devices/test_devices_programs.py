@@ -142,3 +142,11 @@ def test_cuda_code_between_the_collectives(ranks, nvrtc):
         2, call, programs.with_blocks, x, w, simulate=True, overlap=2, batched=True, native=True
     )
     all_close(outcomes, softmax(x @ w))
+
+
+def test_devices_scatter_into_one_tensor(ranks):
+    x, at = normal(3, 2, 4), np.array([[0, 4], [4, 4], [2, 0]])
+    total, placed = np.ones((5, 4)), np.ones((7, 4))
+    np.add.at(total, at, x)
+    placed[:3], placed[4:] = x[:, 0], x[:, 1]
+    all_close(ranks(3, call, programs.scattered, x, at), total, placed)
