@@ -342,7 +342,7 @@ class _OpsWriter(GraphWriter):
         elif axis and x.shape[0].value and self.chance(0.4):
             first, second = (self.indices((count,), n) for n in (x.shape[0], size))
             shape = (count, *x.shape[1:axis], *x.shape[axis + 1 :])
-            return self.let(f"{x}[{first}, {':, ' * (axis - 1)}{second}]", shape, x.dtype, x.bound)
+            return self.let(f"{x}[{first}, {':, ' * (axis - 1)}{second}]", shape, x.dtype)
         elif self.chance(0.5):
             text = f"{x}[{':, ' * axis}{self.indices((count,), size)}]"
         else:
