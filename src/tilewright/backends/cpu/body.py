@@ -266,7 +266,8 @@ class Body:
             address += f" + {self.element(index)} * {self.number(term.value)}"
             if moves:
                 address += f" + lane * (int64_t){self.number(step)}" * (step != 0)
-                return f"{'tw_gather_whole' if self.lanes == FULL else 'tw_gather'}(tw_v{bits}, {address}, {self.lanes})"
+                gather = "tw_gather_whole" if self.lanes == FULL else "tw_gather"
+                return f"{gather}(tw_v{bits}, {address}, {self.lanes})"
         return load(bits, address, self.number(step), self.lanes)
 
     def _check_number(self, term: Term) -> str:
