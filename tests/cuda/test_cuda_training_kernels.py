@@ -34,7 +34,7 @@ def attention_gradients(q, k, v, do, causal):
 
 @pytest.mark.parametrize(
     ("target", "causal", "tiles"),
-    [(None, True, (32, 48)), (A100, False, (32, 16)), (H200, True, (64, 32))],
+    [(None, True, (32, 48)), (A100, False, (32, 16)), (H200, True, (64, 64))],
 )
 def test_attention_backward(target, causal, tiles):
     dtype, name, tolerance = (np.float16, "f16", 6e-3) if target else (np.float32, "f32", 2e-5)
@@ -114,5 +114,6 @@ def test_each_is_two_kernels_of_wgmma_that_do_not_spill(name):
     assert len(code.launches) == 2
     assert "mma.sync" not in binary.ptx
     assert "a producer warp loads by TMA" in code.kernels[1].notes
+    assert name == "gated_delta" or "lse_map" in code.source
     for kernel in code.kernels:
         assert not resources(binary, kernel, load_target(H200)).spill_store_bytes

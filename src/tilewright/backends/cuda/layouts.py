@@ -118,11 +118,11 @@ def choose_threads(body: Region, chip: Chip) -> int:
     if wide := chip.architecture.async_mma:
         products = [n for n in body.walk() if n.op is PRODUCT and _takes_tensor_cores(n, chip)]
 
-        def refusals(threads: int) -> int:
-            return sum(isinstance(warpgroup_fragments(n, threads, wide), str) for n in products)
-
-        if refusals(wide.threads) < refusals(threads) and spare_registers(body, wide.threads) >= 0:
-            threads = wide.threads
+        # A second warpgroup would cut the columns, which the next product sums over.
+        is_chain = not all(global_view(node.operands[0]) for node in products)
+        is_low = all(wide.rows // 2 < capacity(n.result.type)[-2] <= wide.rows for n in products)
+        if is_chain and is_low and spare_registers(body, wide.threads) >= 0:
+            threads = min(threads, wide.threads)
         for node in products:
             groups = (capacity(node.result.type)[-2] + wide.rows // 2 - 1) // wide.rows
             threads = max(threads, min(2, groups) * wide.threads)  # two keep the tensor cores busy

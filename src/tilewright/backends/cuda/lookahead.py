@@ -35,6 +35,11 @@ def _shared_out(layout: ThreadLayout) -> ThreadLayout:
     return ThreadLayout((*halves, *threads[2:]), registers[:-2])
 
 
+def most_held_ahead(loop: Node, threads: int) -> int:
+    """The registers of one load. It takes them twice: for this trip, and for the next."""
+    return max(_FEW_REGISTERS, spare_registers(loop.regions[0], threads) // 2)
+
+
 class Lookahead:
     def __init__(
         self, values: Values, loop: Node, taken: Collection[Value], written: Collection[Buffer]
@@ -43,8 +48,7 @@ class Lookahead:
         self.values, self.code, self.attrs = values, values.code, loop.attrs
         self.arrays: dict[Node, str] = {}
         layouts, unknown, room = values.layouts, set(), _MOST_REGISTERS
-        # A load takes its registers twice: for this trip, and for the next.
-        largest = max(_FEW_REGISTERS, spare_registers(loop.regions[0], self.code.threads) // 2)
+        largest = most_held_ahead(loop, self.code.threads)
         for node in loop.regions[0].nodes:
             if stops(node):  # it may be all that keeps a later load in bounds
                 break

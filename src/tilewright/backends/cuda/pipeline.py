@@ -13,6 +13,7 @@ from tilewright import sym
 from tilewright.backends.cuda import moves
 from tilewright.backends.cuda.gathers import Gather
 from tilewright.backends.cuda.indices import TYPES, bits_of
+from tilewright.backends.cuda.lookahead import most_held_ahead
 from tilewright.backends.cuda.lowering.narrow import stops
 from tilewright.backends.cuda.lowering.tiles import GLOBAL, capacity, global_view
 from tilewright.backends.cuda.moves import Place
@@ -64,7 +65,8 @@ def _load_of(value: Value) -> Node:
 
 
 def _is_wanted(values: Values, loop: Node, node: Node) -> bool:
-    """A product's operand is, and in a loop that asks for it, any large tile with wide rows."""
+    """A product's operand is, and in a loop that asks for it, any tile with wide rows that is
+    large, or that registers cannot hold a trip early."""
     value, load = node.result, _load_of(node.result)
     is_staged, size = value in values.layouts.staged, value.type.dtype.itemsize
     shape, room = capacity(load.results[0].type), capacity(value.type)
@@ -80,7 +82,10 @@ def _is_wanted(values: Values, loop: Node, node: Node) -> bool:
     if is_staged and load.op is GLOBAL:
         return True
     view = global_view(value if load.op is GLOBAL else load.operands[0])
-    if view is None or (math.prod(shape) * size < _LEAST_BYTES and not is_staged):
+    is_small = math.prod(shape) * size < _LEAST_BYTES and not is_staged
+    if view is None or (
+        is_small and values.layouts.of(value).size <= most_held_ahead(loop, values.code.threads)
+    ):
         return False
     inner = moves.order_of(view, shape)[0]
     run = moves.aligned_run(values.code.indices, view, shape, inner)

@@ -57,6 +57,8 @@ def tma_loops(
                 if view is None:
                     raise Unsuitable("its rows are gathered")
                 box = box_of(view, value.type, staged, inside, values.code.indices)
+                # A vector's panel is the first of a swizzle's eight rows, which stays in order.
+                staged[0].rows = max(8, staged[0].rows)
                 loads.append(TmaLoad(value, *staged[:2], box))
             except Unsuitable as reason:
                 if value in values.layouts.staged:

@@ -60,7 +60,7 @@ def _follow(ring: Ring, region: Region, statement: Callable[[Node], None]) -> No
             ):
                 _follow(ring, inner, statement)
                 if loads := ring.loops.get(node):
-                    size = sum(load.tile.rows * load.tile.pitch for load in loads)
+                    size = sum(load.box.map.box[1] * load.tile.pitch for load in loads)
                     code.line(f"ring.wait_until_empty({size});")
                     for load in loads:
                         _copy(ring, load)

@@ -71,13 +71,15 @@ def box_of(
     dims = sorted(
         (d for d, n in enumerate(room) if n > 1), key=lambda dim: within.strides[dim] != 1
     )
-    if len(dims) != 2 or view.strides[dims[0]] != 1 or tile.panel < 2 * _GRAIN:
+    is_vector = len(dims) == 1 and not stores
+    if len(dims) != 2 - is_vector or view.strides[dims[0]] != 1 or tile.panel < 2 * _GRAIN:
         raise Unsuitable("it is not a matrix with contiguous rows of 32 bytes or more")
-    if room[dims[1]] > _LONGEST_BOX or room[dims[1]] % 8 or room[dims[0]] * size != tile.pitch:
+    columns, *others = ((view.strides[dim], room[dim], type.extents[dim]) for dim in dims)
+    rows = others[0] if others else (_GRAIN // size, 1, 1)
+    if rows[1] > _LONGEST_BOX or (others and rows[1] % 8) or columns[1] * size != tile.pitch:
         raise Unsuitable("its rows are not 8 to 256, in eights")
     if any(dim not in dims and not sym.proves_le(1, n) for dim, n in enumerate(type.extents)):
         raise Unsuitable("it may be empty")
-    columns, rows = ((view.strides[dim], room[dim], type.extents[dim]) for dim in dims)
     axes, offset = [_axis(*columns, inside)], view.offset
     if _ends_at_data(*rows[1:], inside):
         *ragged, offset = _ragged(*rows, offset, inside, size)
