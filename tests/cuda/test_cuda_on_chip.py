@@ -185,3 +185,16 @@ def test_four_products_in_a_loop_take_8_warps_and_do_not_spill():
     (kernel,) = code.kernels
     assert kernel.threads == 8 * 32 + 128  # and the producer's
     assert not resources(binary, kernel, load_target(H200)).spill_store_bytes
+
+
+def test_a_loop_shorter_than_its_step_is_not_peeled():
+    @func
+    def short(a: Tensor[(64, 48), "f16"], b: Tensor[(48, 64), "f16"]):
+        with Mesh(("cta",), (1,), ("unit",)) as m:
+            total = tf.zeros(Tensor[(64, 64), "f32", "rmem"])
+            for k in tile(48, 128):
+                total += tf.matmul(a[m.unit * 64 :, k] * 2, b[k], out_dtype="f32")
+            return tf.insert_slice(tf.empty(Tensor[(64, 64), "f32"]), total, (m.unit * 64, 0))
+
+    a, b = normal(64, 48, dtype=np.float16), normal(48, 64, dtype=np.float16)
+    close(simulate(short, H200)(a, b), 2 * a.astype(float) @ b, 1e-4)

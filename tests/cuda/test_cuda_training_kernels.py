@@ -106,6 +106,7 @@ def test_gated_delta_step_updates_its_state_in_place(target):
     close(o, expected[0], 1e-3)
     close(state, expected[1], 1e-5)
     assert np.shares_memory(state, arguments[-1])
+    assert len(f.kernels) == 1
 
 
 @pytest.mark.parametrize("name", ["attention_backward", "gated_delta"])

@@ -57,7 +57,8 @@ def attention_backward(
             grad = tf.reshard(do[g.item, own, g.head], "smem")
             delta = tf.sum(tf.cast(o[g.item, own, g.head], "f32") * tf.cast(grad, "f32"), 1)
             deltas[g.item, g.head, own] = delta
-            peak, total = lse[g.item, g.head, own, None] * _LOG2_E, tf.zeros(sums)
+            peak = tf.reshard(lse[g.item, g.head, own], "smem")[:, None] * _LOG2_E
+            total = tf.zeros(sums)
             clear = top // step * step if causal else LENGTH
             runs = [(0, clear, False), (clear, min(top + height, LENGTH), True)]
             for start, stop, masks in runs[: 1 + causal]:

@@ -367,6 +367,16 @@ class _Block:
         why = f"`{node.op.name}` writes to memory"
         self.statements.append(host.Compute(nest, self.span, node.op.name, why, node.op.name))
 
+    def overwritten_input(self, loop: Node, at: int) -> View | None:
+        """The place that a new result is wished in, if the loop is the last to read what lies
+        there, and each unit reads only what it replaces."""
+        init, wish = loop.operands[at], self.wishes.get(loop.results[at])
+        if not (wish and init.node and init.node.op is EMPTY) or self.readers(wish.buffer):
+            return None
+        olds = {x for x in loop.inputs if self.views[x].buffer is wish.buffer}
+        is_same = all(self.views[x] == wish and x not in loop.operands for x in olds)
+        return wish if olds and is_same and reads_own_windows(loop, at, olds) else None
+
     def control(self, node: Node) -> None:
         attrs = node.attrs
         bounds = [attrs[key] for key in ("start", "stop", "step")] if node.op is LOOP else []
@@ -374,6 +384,10 @@ class _Block:
         carries: list[View] = []
         unread: list[View] = []  # by a loop that is to stay parallel
         for at, (init, result) in enumerate(zip(node.operands, node.results, strict=True)):
+            if wish := self.overwritten_input(node, at):
+                carries.append(wish)
+                self.hold(result, wish)
+                continue
             is_read = may_skip or any(r.params[at] in r.last_uses for r in node.regions)
             view = self.views[init]
             sharers = [value for value in node.inputs if self.views[value].buffer is view.buffer]

@@ -13,7 +13,7 @@ from tilewright.ir import Function, Node, Region, Storage, Value
 from tilewright.ir.rewrite import Rewriter
 from tilewright.ops.packing import PAD
 from tilewright.ops.reshard import RESHARD
-from tilewright.ops.views import WINDOW
+from tilewright.ops.views import PERMUTE, WINDOW
 
 _WORTH_SHARING = 1.5
 """A tile in registers goes through shared memory if it would else be loaded this many times."""
@@ -36,6 +36,8 @@ def _is_resident(tile: Value, readers: Sequence[Node], region: Region) -> bool:
     # `wgmma` needs to know the order of an 8-bit float's tile, which only a load gives.
     if sym.free_vars(type.shape) or (type.dtype.is_float and type.dtype.bits < 16):
         return False
+    if type.storage is Storage.smem and type.rank == 1 and any(x.op is PERMUTE for x in readers):
+        return True  # each thread of a row would else load its own copy
     if not (slices := [node for node in readers if _is_slice(node)]):
         return False
     if type.storage is Storage.smem:

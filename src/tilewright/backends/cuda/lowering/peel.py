@@ -49,7 +49,7 @@ def _gains(loop: Node) -> bool:
     var, step, nodes = loop.attrs["var"], loop.attrs["step"], loop.regions[0].nodes
     return (
         isinstance(step, int)
-        and step > 1
+        and 1 < step <= sym.upper_bound(loop.attrs["stop"] - loop.attrs["start"])
         and any(node.op is PRODUCT for node in nodes)
         and "until" not in loop.attrs
         and not any(node.regions for node in nodes)
