@@ -131,10 +131,12 @@ def gated_delta_step(
             ("cta",), (BATCH, heads, ceildiv(value_width, slab)), ("item", "head", "slab")
         ) as m:
             own = slice(m.slab * slab, (m.slab + 1) * slab)
-            query = tf.cast(q[m.item, 0, m.head // group, :, None], "f32")
-            key = tf.cast(k[m.item, 0, m.head // group, :, None], "f32")
+            query = tf.reshard(q[m.item, 0, m.head // group], "smem")[:, None]
+            key = tf.reshard(k[m.item, 0, m.head // group], "smem")[:, None]
+            value = tf.reshard(v[m.item, 0, m.head, own], "smem")[None]
             held = tf.reshard(state[m.item, m.head, :, own], "rmem") * tf.exp(g[m.item, 0, m.head])
-            error = tf.cast(v[m.item, 0, m.head, own], "f32") - tf.sum(key * held, 0)
+            query, key, value = (tf.cast(x, "f32") for x in (query, key, value))
+            error = value - tf.sum(key * held, 0)
             held += key * (error * beta[m.item, 0, m.head])
             o[m.item, 0, m.head, own] = tf.cast(tf.sum(query * held, 0) * scale, dtype)
             state[m.item, m.head, :, own] = held

@@ -30,7 +30,7 @@ from tilewright.ir import (
 from tilewright.ir.indexing import AxisKind
 from tilewright.lower import host
 from tilewright.lower.buffers import Buffer, Frame, View, apply_view, invert_view
-from tilewright.lower.in_place import reads_own_windows
+from tilewright.lower.in_place import carried_operand, pair_donations, reads_own_windows
 from tilewright.lower.index import copy_nest, kernel_nest
 from tilewright.lower.ordered import ordered_nest
 from tilewright.ops.collectives import START, WAIT
@@ -58,7 +58,7 @@ def bufferize(
         for at, (p, v) in enumerate(zip(function.params, body.params, strict=True))
     ]
     results = [Buffer("result") for _ in body.results]
-    aliases = _pair_donations(body, donated)
+    aliases = pair_donations(body, donated)
     homes = [params[aliases[at]] if at in aliases else own for at, own in enumerate(results)]
 
     def dense(buffers: Sequence[Buffer], values: Sequence[Value]) -> list[View]:
@@ -103,31 +103,8 @@ def _is_worth_preparing(kernel: Node, inputs: Sequence[View]) -> bool:
     return own <= 2 * sum(others) + _SMALL_BYTES
 
 
-def _carried_operand(value: Value) -> Value | None:
-    """The operand whose memory a result takes over, where it can."""
-    node = value.node
-    if node and (node.op in (LOOP, BRANCH, START, WAIT) or final_update(node)):
-        return node.operands[node.results.index(value)]
-    return None
-
-
 def _runs_backwards(view: View) -> bool:
     return any(sym.lower_bound(stride) < 0 for stride in view.strides)
-
-
-def _pair_donations(body: Region, donated: Collection[int]) -> dict[int, int]:
-    """A donated parameter holds the result that updates it, or else one of its type."""
-    pairs: dict[int, int] = {}
-    for by_descent in (True, False):
-        for at, result in enumerate(body.results):
-            origin = result
-            while earlier := _carried_operand(origin):
-                origin = earlier
-            for position in sorted(set(donated).difference(pairs.values())):
-                param = body.params[position]
-                if param is origin if by_descent else param.type.same_elements(result.type):
-                    pairs.setdefault(at, position)
-    return pairs
 
 
 @dataclass
@@ -174,7 +151,7 @@ class _Block:
         self.wishes.update(zip(self.region.results, targets, strict=True))
         for node in reversed(self.region.nodes):
             for result in node.results:
-                wish, source = self.wishes.get(result), _carried_operand(result)
+                wish, source = self.wishes.get(result), carried_operand(result)
                 if wish and node.op.is_view:
                     wish, source = invert_view(node, wish), node.operands[0]
                 if wish and source:

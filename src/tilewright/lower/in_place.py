@@ -1,16 +1,41 @@
-"""Finds the grids that may write a tensor while they read it, as in `x[m.b] = x[m.b] * 2`."""
+"""Which results take over memory: of a donated parameter, or of a tensor that their grid reads as
+it writes, as in `x[m.b] = x[m.b] * 2`."""
 
 from __future__ import annotations
 
-from collections.abc import Set
+from collections.abc import Collection, Set
 
 from tilewright import sym
-from tilewright.ir import LOOP, Node, Value
+from tilewright.ir import BRANCH, LOOP, Node, Region, Value
 from tilewright.layout import varying_axes
+from tilewright.ops.collectives import START, WAIT
 from tilewright.ops.matmul import MATMUL
 from tilewright.ops.slicing import INSERT
 from tilewright.ops.views import WINDOW
 from tilewright.schedule.kernel import final_update
+
+
+def carried_operand(value: Value) -> Value | None:
+    """The operand whose memory a result takes over, where it can."""
+    node = value.node
+    if node and (node.op in (LOOP, BRANCH, START, WAIT) or final_update(node)):
+        return node.operands[node.results.index(value)]
+    return None
+
+
+def pair_donations(body: Region, donated: Collection[int]) -> dict[int, int]:
+    """A donated parameter holds the result that updates it, or else one of its type."""
+    pairs: dict[int, int] = {}
+    for by_descent in (True, False):
+        for at, result in enumerate(body.results):
+            origin = result
+            while earlier := carried_operand(origin):
+                origin = earlier
+            for position in sorted(set(donated).difference(pairs.values())):
+                param = body.params[position]
+                if param is origin if by_descent else param.type.same_elements(result.type):
+                    pairs.setdefault(at, position)
+    return pairs
 
 
 def reads_own_windows(loop: Node, at: int, olds: Set[Value], outer: tuple[Node, ...] = ()) -> bool:
