@@ -237,6 +237,14 @@ class Driver:
         self.wait(device=self.contexts[-1])
         del self.memory[address]
 
+    @api(P, c_size_t, c_uint)
+    def cuMemHostAlloc(self, out, size, flags):
+        self.cuMemAlloc(out, size)
+
+    @api(P)
+    def cuMemFreeHost(self, address):
+        self.cuMemFree(address)
+
     @api(P, c_size_t, P)
     def cuMemAllocAsync(self, out, size, stream):
         if not size:

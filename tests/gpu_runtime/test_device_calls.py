@@ -346,6 +346,36 @@ def test_a_graph_is_built_while_others_synchronize_or_capture(mock, fake_torch, 
     assert_array_equal(out.numpy(), 4 * ramp(70))
 
 
+def test_a_deferred_check_is_raised_later_and_no_call_waits(mock, fake_torch, torch):
+    square, pair = tw.Tensor[(3, 3), "f32"], tw.Tensor[(2,), "i64"]
+
+    @tw.func
+    def chained(x: square, i: pair):
+        best = tw.tf.argmax(x * x[i[0]], 0)  # it is left unwritten if `i[0]` is out of range
+        return best, x[best], x[i, 1]
+
+    fake_torch.stream = STREAM
+    f = tw.compile(chained, target="cuda", checks="deferred")
+    x, good = fake_torch.cuda(torch.arange(9.0).view(3, 3)), fake_torch.cuda(torch.tensor([1, 2]))
+    *_, column = f(x, good)
+    f(x, fake_torch.cuda(torch.tensor([1, 1 << 40])))
+    f(x, good)
+    assert not mock.ran
+    mock.wait()
+    assert column.tolist() == [4, 7]
+    with pytest.raises(tw.ExecutionError, match=r"(?s)index 1099511627776 is out.*earlier call"):
+        f(x, good)
+    _, replay = capture(mock, lambda: f(x, good))
+    replay()
+    f.synchronize()
+    good[0] = 5
+    replay()
+    with pytest.raises(tw.ExecutionError, match="index 5 is out of range"):
+        f.synchronize()
+    with pytest.raises(tw.ArgumentError, match="checks"):
+        tw.compile(chained, checks="later")
+
+
 def test_a_check_that_fails_in_a_replay_stops_the_device(mock, fake_torch, torch):
     from mock_driver import Refusal
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import pkgutil
 from typing import TYPE_CHECKING, Any
 
-from tilewright.errors import ArgumentError
+from tilewright.errors import ArgumentError, one_of
 from tilewright.target import Target, load_target
 
 if TYPE_CHECKING:
@@ -25,9 +25,11 @@ def find(
     threads: int | None = None,
     isa: str | None = None,
     simulate: bool = False,
+    checks: str = "immediate",
 ) -> Backend:
     """The back end for these options of `compile`. It does not need the hardware to be there."""
-    settings = threads, isa, bool(simulate)
+    one_of(("immediate", "deferred"), checks, "value of `checks`", ArgumentError)
+    settings = threads, isa, bool(simulate), checks == "deferred"
     if is_present(target):
         return _create(target or _BY_KIND["gpu" if simulate else "cpu"], None, *settings)
     chip = load_target(target)

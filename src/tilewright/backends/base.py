@@ -48,6 +48,7 @@ class Settings(NamedTuple):
     threads: int | None = None
     isa: str | None = None
     simulate: bool = False
+    defers_checks: bool = False
 
 
 @dataclass(frozen=True)

@@ -59,6 +59,7 @@ def compile(
     schedule: Any = None,
     devices: Any = None,
     overlap: bool | int = True,
+    checks: str = "immediate",
 ) -> Any:
     """Compiles a @func or a @module to a function of arrays.
 
@@ -70,11 +71,13 @@ def compile(
     parameters whose memory a call may overwrite. `threads` and `isa` default to what the host has.
     `matmul_strategy` forces "pack", "pad" or "mask" on each matmul that the program does not place.
     `schedule` is a schedule's text or file, or "default"; without it, a tuned one is looked up.
+    With `checks="deferred"`, a call on a GPU does not wait for its checks: a later call or
+    `synchronize()` raises one that failed.
 
     `devices` runs the program's `gpu` level on the ranks of a ProcessGroup, of a DeviceMesh, or
     with True of the default group. `overlap` is then False, True, or a number of chunks.
     """
-    backend = backends.find(target, threads, isa, simulate)
+    backend = backends.find(target, threads, isa, simulate, checks)
     if backends.is_present(target):
         backend.require_device()
     if devices is not None and devices is not False:
@@ -98,6 +101,7 @@ def compile(
         threads=threads,
         isa=isa,
         simulate=simulate,
+        checks=checks,
         matmul_strategy=matmul_strategy,
         schedule=schedule if schedule in (None, DEFAULT) else load(schedule),
     )

@@ -120,6 +120,9 @@ class Runnable:
         buffers = [view if is_dense(view) else dense_copy(view) for view in views]
         return self._run_through_copies(args, views, buffers, outs, sizes, kind)
 
+    def synchronize(self) -> None:
+        """Waits until its calls have finished, and raises any check that they deferred."""
+
     def __reduce__(self) -> tuple[Any, ...]:
         assert self.recipe, "the driver gives one to each function that it hands out"
         return self.recipe(self._signature.function, self._signature.weights, self.kind)

@@ -59,7 +59,7 @@ class CpuBackend(Backend):
 
     @classmethod
     def create(cls, target: Target | None, settings: Settings) -> CpuBackend:
-        threads, isa, simulate = settings
+        threads, isa, simulate, _ = settings
         if simulate:
             raise SettingsError(
                 "only code for a GPU is simulated, and the target is `cpu`",

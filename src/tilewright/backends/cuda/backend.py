@@ -62,6 +62,7 @@ _LARGEST_TILE = 1 << 16
 @dataclass(frozen=True)
 class CudaBackend(Backend):
     simulate: bool = False
+    defers_checks: bool = False
     choices: Choices = field(default_factory=Choices)
     """What holds for every kernel, unless a schedule says otherwise."""
 
@@ -87,7 +88,7 @@ class CudaBackend(Backend):
                 f"{name} is sm_{capability}, and code is generated for sm_{oldest} and later",
                 help="use the target `cpu`, or simulate a newer GPU with `--simulate`",
             )
-        return cls(target, settings.simulate)
+        return cls(target, settings.simulate, settings.defers_checks)
 
     @property
     def chip(self) -> Chip:
@@ -136,7 +137,9 @@ class CudaBackend(Backend):
     ) -> Runnable:
         from tilewright.backends.cuda.compiled import OnGpu, Simulated
 
-        return (Simulated if self.simulate else OnGpu)(code, function, weights, kind, donated)
+        return (Simulated if self.simulate else OnGpu)(
+            code, function, weights, kind, donated, self.defers_checks
+        )
 
     def require_device(self) -> None:
         from tilewright.backends.cuda.runtime.api import driver

@@ -34,7 +34,9 @@ class _ForGpu(Runnable):
         weights: Mapping[int, Array],
         kind: ArrayKind,
         donated: frozenset[int],
+        defers_checks: bool = False,
     ) -> None:
+        self._defers_checks = defers_checks
         self.source, self.kernels = code.source, code.launches
         self._code, self._binary = code, nvrtc.compile(code.source, code.architecture)
         self._runner = Runner(code, [parameter.name for parameter in function.params], donated)
@@ -66,13 +68,16 @@ class OnGpu(_ForGpu):
 
     def _load(self, weights: Mapping[int, Array]) -> Engine:
         runner = self._runner
-        self._loader = loader = Loader(self._code, self._binary.cubin, weights)
+        self._loader = loader = Loader(self._code, self._binary.cubin, weights, self._defers_checks)
 
         def run(buffers: list[Array], dims: tuple[int, ...]) -> None:
             with DeviceQueue(loader, current_device(), LEGACY_STREAM) as queue:
                 runner.run_on_host_arrays(queue, buffers, dims, queue.loaded.weights)
 
         return run
+
+    def synchronize(self) -> None:
+        self._loader.synchronize()
 
     @functools.cached_property
     def _on_device(self) -> DeviceCall:

@@ -11,6 +11,7 @@ from tilewright.backends.cuda.program import CudaCode
 from tilewright.backends.cuda.runtime import nvrtc
 from tilewright.backends.cuda.runtime.api import tensor_map
 from tilewright.backends.cuda.runtime.arrays import OWN, DeviceKind
+from tilewright.backends.cuda.runtime.deferred import DeferredChecks
 from tilewright.backends.cuda.runtime.device import Allocation, Cubin, Device
 from tilewright.backends.cuda.runtime.graphs import Graphs
 from tilewright.backends.cuda.runtime.packing import PackedLaunch
@@ -24,7 +25,7 @@ class DeviceProgram:
     """A program on one device."""
 
     def __init__(
-        self, code: CudaCode, cubin: bytes, weights: Mapping[int, Array], on: Stream
+        self, code: CudaCode, cubin: bytes, weights: Mapping[int, Array], defers: bool, on: Stream
     ) -> None:
         on.refuse_capture(
             "it is the first on this GPU, and must load the program",
@@ -39,6 +40,7 @@ class DeviceProgram:
             k.symbol: self._module.function(k.symbol, k.shared_bytes) for k in code.kernels
         }
         self.graphs = Graphs(device)
+        self.deferred = DeferredChecks(code, device) if defers and code.program.checks else None
         support(device)
         self._memory = {at: Allocation(device, array.nbytes) for at, array in weights.items()}
         self.weights = {at: self._memory[at].address for at in sorted(weights)}
@@ -71,8 +73,10 @@ def architecture_for(code: CudaCode, device: Device) -> str:
 class Loader:
     """Puts a program on each device at its first call there."""
 
-    def __init__(self, code: CudaCode, cubin: bytes, weights: Mapping[int, Array]) -> None:
-        self._load = functools.partial(DeviceProgram, code, cubin, weights)
+    def __init__(
+        self, code: CudaCode, cubin: bytes, weights: Mapping[int, Array], defers: bool = False
+    ) -> None:
+        self._load = functools.partial(DeviceProgram, code, cubin, weights, defers)
         self._loaded: dict[Device, DeviceProgram] = {}
         self._lock = threading.Lock()
 
@@ -84,6 +88,13 @@ class Loader:
                 self._loaded[stream.device] = self._load(stream)
                 weakref.finalize(self, tidy).atexit = False
             return self._loaded[stream.device]
+
+    def synchronize(self) -> None:
+        for device, loaded in [*self._loaded.items()]:
+            with device:
+                device.cu.cuCtxSynchronize()
+            if loaded.deferred:
+                loaded.deferred.raise_any()
 
 
 class DeviceQueue(Stream, Queue):
@@ -98,6 +109,8 @@ class DeviceQueue(Stream, Queue):
     def _begin(self) -> None:
         super()._begin()
         self.loaded = self._loader.on(self)
+        if self.loaded.deferred and not self.is_capturing:
+            self.loaded.deferred.raise_any()
         if self.is_capturing:
             self.device.releases.keep_for_capture(self.loaded, self.handle)
 
@@ -120,6 +133,10 @@ class DeviceQueue(Stream, Queue):
                 self.send(launch)
 
     def defer_check(self, status: int) -> bool:
+        if (deferred := self.loaded.deferred) and not self.waits_at_end:
+            words = [status, deferred.address, deferred.count]
+            self.launch_on_words(support(self.device).report_if_failed, 1, 1, words)
+            return True
         if self.is_capturing:
             self.launch_on_words(support(self.device).trap_if_failed, 1, 1, [status])
         return self.is_capturing

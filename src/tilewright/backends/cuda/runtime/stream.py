@@ -35,6 +35,7 @@ class Support:
         self._module = Cubin(device, nvrtc.compile(source, f"sm_{device.capability}").cubin)
         self.copy = self._module.function("tw_copy")
         self.trap_if_failed = self._module.function("tw_trap_if_failed")
+        self.report_if_failed = self._module.function("tw_report_if_failed")
 
 
 support = functools.cache(Support)

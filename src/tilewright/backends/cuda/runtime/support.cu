@@ -29,3 +29,11 @@ extern "C" __global__ void tw_copy(char *to, const char *from, i64 count, i64 wi
 extern "C" __global__ void tw_trap_if_failed(const i64 *status) {
   if (*status) asm volatile("trap;");
 }
+
+// Leaves a failed check in the host's memory, unless one is still there. Its number goes last.
+extern "C" __global__ void tw_report_if_failed(const i64 *status, volatile i64 *host, i64 count) {
+  if (!*status || *host) return;
+  for (i64 at = 1; at < count; at++) host[at] = status[at];
+  __threadfence_system();
+  *host = *status;
+}
