@@ -81,6 +81,18 @@ def test_the_kernel_that_reads_makes_the_check(backend):
         assert line in caught.value.span.text
 
 
+def test_a_scalar_argument_is_read_and_checked_by_the_kernel_that_uses_it(backend):
+    @func
+    def row(x: Table, i: Tensor[(), "i32"]):
+        return x[i] * 2
+
+    f = backend(row)
+    close(f(X, np.int32(63)), X[63] * 2)
+    assert len(getattr(f, "kernels", "a")) == 1
+    with pytest.raises(tw.ExecutionError, match="index 64 is out of range"):
+        f(X, np.int32(64))
+
+
 def test_an_assertion_bounds_only_what_follows_it():
     @func
     def asserted(x: Table, i: Tensor[(4,), "i32"]):

@@ -1,15 +1,15 @@
 """Turns each statement of a host program that has work into the launch of a CUDA kernel.
 
-An index that is read from a tensor stays on the device, in the status words, unless the host needs
-it to choose what to launch. So most programs never wait for the device, and can run as a graph.
+An index that is read from a tensor stays on the device, in its argument or in the status words,
+unless the host needs it to choose what to launch. So most programs never wait for the device, and
+can run as a graph.
 """
 
 from __future__ import annotations
 
 import functools
-import itertools
 import re
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tilewright import sym
@@ -44,10 +44,13 @@ from tilewright.lower.kernels import KernelTable, Nesting, nest_launch
 from tilewright.lower.ordered import OrderedNest
 from tilewright.ops.gather import CHECK_READ, GATHER
 from tilewright.schedule.decisions import Decisions, Site
+from tilewright.schedule.grid import grid_loops
 from tilewright.sym import Int, Var, VarKind
 
 _VALUE_WORDS = 1 + MOST_VALUES
 """Room for a failed check's number and its values. The indices follow."""
+_MOST_DIRECT = 8
+"""Each index that kernels read for themselves is a part of what tells all of them apart."""
 
 
 def form_kernels(
@@ -98,6 +101,24 @@ def _needed_by_host(body: Sequence[host.Statement]) -> set[Var]:
     return needed
 
 
+def _written(statement: host.Statement) -> Collection[Buffer]:
+    if isinstance(statement, host.Compute):
+        return statement.nest.written
+    if isinstance(statement, host.Grid):
+        return [view.buffer for view in statement.outputs]
+    return [statement.target.buffer] if isinstance(statement, host.Start) else ()
+
+
+def _surely_runs(statement: host.Statement) -> bool:
+    """Whether it is a kernel with at least one block."""
+    sizes: Sequence[Int] = [0]
+    if isinstance(statement, host.Compute):
+        sizes = statement.nest.extents
+    elif isinstance(statement, host.Grid):
+        sizes = [loop.attrs["stop"] for loop in grid_loops(statement.loop)]
+    return all(sym.lower_bound(size) > 0 for size in sizes)
+
+
 class _Former:
     def __init__(
         self,
@@ -114,6 +135,12 @@ class _Former:
         self.status = Status()
         self.on_host = _needed_by_host(program.body)
         self.on_device: dict[Var, View] = {}
+        self.inputs = {*program.arguments}.difference(*map(_written, host.walk(program.body)))
+        self.inputs -= {program.arguments[at] for at in program.aliases.values()}
+        self.direct: list[host.Read] = []
+        """The indices that each kernel reads for itself, where the caller left them."""
+        self.checks: list[host.Statement] = []
+        """Those that the next kernel begins with."""
         self.may_stop = False
         """A kernel so far may stop at a check, and leave its results unwritten."""
         self.symbols: dict[str, str] = {}
@@ -124,6 +151,10 @@ class _Former:
     def stays_on_device(self, statement: host.Statement) -> bool:
         if isinstance(statement, host.Read) and statement.var not in self.on_host:
             word = self.word(len(self.on_device), statement.source.dtype)
+            buffer, _, offset, _ = statement.source
+            is_fixed = buffer in self.inputs and isinstance(offset, int)
+            if is_fixed and len(self.direct) < _MOST_DIRECT and statement.var not in self.on_device:
+                self.direct.append(statement)
             self.on_device.setdefault(statement.var, word)
             return True
         return isinstance(statement, host.Check) and not statement.require.variables.isdisjoint(
@@ -132,12 +163,18 @@ class _Former:
 
     def statements(self, body: Sequence[host.Statement], context: Nesting) -> list[host.Statement]:
         new: list[host.Statement] = []
-        for on_device, group in itertools.groupby(body, self.stays_on_device):
-            if on_device:
-                new += self.scalar_kernel(list(group))
-            else:
-                new += (made for statement in group for made in self.statement(statement, context))
-        return new
+        scalars: list[host.Statement] = []
+        for statement in body:
+            if self.stays_on_device(statement):
+                scalars += [statement] * (statement not in self.direct)
+                continue
+            if all(isinstance(x, host.Check) for x in scalars) and _surely_runs(statement):
+                self.checks = scalars
+            elif scalars:
+                new += self.scalar_kernel(scalars)
+            new += self.statement(statement, context)
+            self.checks, scalars = [], []
+        return new + (self.scalar_kernel(scalars) if scalars else [])
 
     def statement(self, statement: host.Statement, context: Nesting) -> list[host.Statement]:
         if isinstance(statement, host.Compute):
@@ -183,14 +220,19 @@ class _Former:
 
     def grid_kernel(self, grid: host.Grid, context: Nesting) -> list[host.Statement]:
         """Its padded copies are no sites of a schedule, so that the others keep their numbers."""
-        site, frame = self.mesh_site(grid, grid.loop, context), Frame()
+        frame = Frame()
         padded = pad_grid(grid, frame) if self.aligns else None
+        if padded and (checks := self.checks):  # they must precede the copies
+            self.checks = []
+            return self.scalar_kernel(checks) + self.grid_kernel(grid, context)
+        site = self.mesh_site(grid, grid.loop, context)
         is_always = padded is not None and padded.condition == 1
         launches = self.grid_launches(padded.grid if padded and is_always else grid, site)
         if launches is None:
             why = "its tiles do not fit in shared memory, so another kernel takes its place"
             site.unmet.update((question.name, why) for question, _ in site.picks)
-            return self.statements(in_memory(grid, self.chip), context)
+            checks, self.checks = self.checks, []
+            return self.statements([*checks, *in_memory(grid, self.chip)], context)
         if not padded or not (
             wide := launches if is_always else self.grid_launches(padded.grid, site)
         ):
@@ -244,7 +286,8 @@ class _Former:
         self, work: host.Statement, site: Site, define: Callable[[], _Definition]
     ) -> tuple[_Definition, dict[Any, Any]]:
         words = {var: view.offset for var, view in self.on_device.items()}
-        found, renaming = self.table.find((work, site.result, self.may_stop), define, words)
+        opening = (self.may_stop, self.direct[:], self.checks)
+        found, renaming = self.table.find((work, site.result, opening), define, words)
         site.unmet.update(found.unmet)
         return found, renaming
 
@@ -267,20 +310,21 @@ class _Former:
 
     def on_the_device(self, program: TileProgram) -> TileProgram:
         """Makes a program fetch the indices that it needs, and walk more units than a grid has."""
-        count, nodes = program.count, list(program.body.walk())
+        b = TileBuilder(self.chip)
+        checks = b.enclosed(NestTiler(b, self.choices).statements, self.checks).nodes
+        count, nodes = program.count, [*checks, *program.body.walk()]
         needs = sym.free_vars([count]).union(*(node.variables for node in nodes))
         needs -= {node.attrs["var"] for node in nodes if "var" in node.attrs}
         fetched = [var for var in self.on_device if var in needs]
         is_gated = self.may_stop and (bool(fetched) or any(map(_trusts_an_index, nodes)))
         self.may_stop = self.may_stop or any(map(stops, nodes))
-        b = TileBuilder(self.chip)
         b.span = next((node.span for node in nodes if node.span), None)
         if sym.free_vars([count]) & {*fetched} or sym.upper_bound(count) > MOST_BLOCKS:
             blocks = sym.minimum(sym.static_bound(count), 32 * self.chip.units)
             program = strided(program, blocks)
         for var in fetched:
-            b.read(var, self.on_device[var])
-        b.scope.nodes += program.body.nodes
+            b.read(var, dict(self.direct).get(var) or self.on_device[var])
+        b.scope.nodes += [*checks, *program.body.nodes]
         return program._replace(body=b.scope.close(()), is_gated=is_gated)
 
     def define(self, program: TileProgram, name: str) -> _Definition:
