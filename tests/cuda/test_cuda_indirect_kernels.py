@@ -24,9 +24,9 @@ def compiled(program, target):
     return tw.compile(program) if target == "cpu" else simulate(program, target)
 
 
-def assert_pipelined(f, target, *, by_tma=True):
+def assert_pipelined(f, target):
     if target != "cpu":
-        wanted = "cp.async.bulk.tensor" if by_tma and target == H200 else "cp.async.wait_group"
+        wanted = "cp.async.bulk.tensor" if target == H200 else "cp.async.wait_group"
         assert any(opcode.startswith(wanted) for opcode in opcodes(f))
 
 
@@ -52,13 +52,13 @@ def in_pages(sequences, page):
 
 
 def test_paged_decode(target):
-    page, lengths = 16 if target == H200 else 128, [300, 0, 64, 1]
-    f = compiled(kernels.paged_decode(4, 2, 32, page=page, splits=2), target)
-    q = half(len(lengths), 1, 4, 32)
-    ks, vs = ([half(n, 2, 32, seed=seed) for n in lengths] for seed in (1, 2))
+    page, lengths = 128 if target == H200 else 16, [300, 0, 64, 1]
+    f = compiled(kernels.paged_decode(4, 2, 64, page=page, splits=2), target)
+    q = half(len(lengths), 1, 4, 64)
+    ks, vs = ([half(n, 2, 64, seed=seed) for n in lengths] for seed in (1, 2))
     (k, table), (v, _) = in_pages(ks, page), in_pages(vs, page)
     close(f(q, k, v, table, i32(lengths)), [*map(attend, q, ks, vs)], 3e-3)
-    assert_pipelined(f, target, by_tma=False)
+    assert_pipelined(f, target)
     with pytest.raises(tw.ExecutionError, match="a length must be from 0"):
         f(q, k, v, table, i32([385, 0, 0, 0]))
     table[0, 1] = 77

@@ -50,10 +50,11 @@ def grouped_matmul(
             assert 0 <= first <= ROWS and 0 <= end <= ROWS, "the offsets must be within the rows"
             top, side = first + skipped * height, g.column * width
             if top < end:
+                own = x[:end][top : top + height]
                 total = tf.zeros(Tensor[(height, width), "f32", "rmem"])
                 if expert < experts:
                     for at in tile(k, depth):
-                        left = tf.reshard(x[top : top + height, at], "smem")
+                        left = tf.reshard(own[:, at], "smem")
                         right = tf.reshard(w[expert, side : side + width, at], "smem")
                         total += tf.matmul(left, right, b_layout="NK", out_dtype="f32")
                 y = tf.insert_slice(y, tf.cast(total, dtype)[: end - top], (top, side))

@@ -30,29 +30,30 @@ def ragged_attention(
     def ragged_attention(q: queries, k: cache, v: cache, offsets: starts):
         out = tf.empty(queries, zeroed=False)
         with Mesh(("cta",), (blocks, heads), ("block", "head")) as g:
-            own = blocks - 1 - g.block  # the longest rows of a sequence start first
-            item, skipped = _owner(offsets, own, height, ENDS - 2, 12)
+            number = blocks - 1 - g.block  # the longest rows of a sequence start first
+            item, skipped = _owner(offsets, number, height, ENDS - 2, 12)
             first, end = offsets[item], offsets[item + 1]
             assert 0 <= first <= TOKENS and 0 <= end <= TOKENS, "an offset is outside the tokens"
             assert end == TOKENS or item < ENDS - 2, "the last offset must be the number of tokens"
-            top = first + skipped * height
-            if top < end:
-                keys, values = k[:, g.head // group], v[:, g.head // group]
-                stop, unmasked = min(top + height, end), first + skipped * height // step * step
-                query = tf.reshard(q[top : top + height, g.head], "smem")
+            own = slice(first, end)
+            keys, values = k[own, g.head // group], v[own, g.head // group]
+            top, length = skipped * height, keys.shape[0]
+            if top < length:
+                query = tf.reshard(q[own, g.head][top : top + height], "smem")
                 peak, denom, numer = _nothing_seen(query)
-                for seen in tile(first, unmasked, step):
+                unmasked = keys[:top].shape[0] // step * step
+                for seen in tile(unmasked, step):
                     key, value = tf.reshard(keys[seen], "smem"), tf.reshard(values[seen], "smem")
                     logits = tf.matmul(query, key, b_layout="NK", out_dtype="f32")
                     peak, denom, numer = _absorb(logits, value, peak, denom, numer, scale)
-                for seen in tile(unmasked, stop, step):
+                for seen in tile(unmasked, min(top + height, length), step):
                     key, value = tf.reshard(keys[seen], "smem"), tf.reshard(values[seen], "smem")
                     logits = tf.matmul(query, key, b_layout="NK", out_dtype="f32")
                     is_past = tf.arange(height, top)[:, None] >= tf.arange(step, seen + 0)
                     logits = tf.where(is_past, logits, -math.inf)
                     peak, denom, numer = _absorb(logits, value, peak, denom, numer, scale)
-                mixed = tf.cast(numer * (1 / denom), dtype)[: end - top, None]
-                out = tf.insert_slice(out, mixed, (top, g.head, 0))
+                mixed = tf.cast(numer * (1 / denom), dtype)
+                out = tf.insert_slice(out, mixed[:, None], (first + top, g.head, 0))
             return out
 
     return ragged_attention

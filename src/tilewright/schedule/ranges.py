@@ -7,6 +7,7 @@ takes its range along, so what is computed from it needs fewer bits and less cli
 from __future__ import annotations
 
 import itertools
+import math
 import operator
 from collections import ChainMap
 from collections.abc import Callable, Iterator, Sequence
@@ -32,6 +33,7 @@ from tilewright.ops.gather import CHECK_READ, GATHER, IndexCheck
 from tilewright.ops.generate import EMPTY, FILL, IOTA
 from tilewright.ops.ranking import Sort
 from tilewright.sym import Int, Var
+from tilewright.sym.bounds import known_divisor
 
 Interval: TypeAlias = tuple[Int, Int]
 """Both ends are included, and are fixed for a whole call."""
@@ -49,17 +51,20 @@ def prove_ranges(function: Function) -> Function:
 class Narrower(Substituter):
     """Carries a variable's narrower range into all that follows, and drops the checks it proves."""
 
-    def rebind(self, var: Var, lo: Int, hi: Int) -> Var:
-        """A variable in place of this one, which is also from `lo` to `hi`."""
+    def rebind(self, var: Var, lo: Int, hi: Int, divisor: int = 1) -> Var:
+        """A variable in place of this one, which is also from `lo` to `hi` and has this divisor."""
         lo, hi = sym.maximum(self.changed(var.lo), lo), sym.minimum(self.changed(var.hi), hi)
-        new = Var(var.name, lo, hi, var.kind, multiple_of=var.multiple_of, follows=var.follows)
+        divisor = math.lcm(var.multiple_of, divisor)
+        new = Var(var.name, lo, hi, var.kind, multiple_of=divisor, follows=var.follows)
         self.bindings[var] = new
         return new
 
     def visit(self, node: Node) -> None:
         var = node.attrs.get("var")
         if var is not None and any(x in self.bindings for x in sym.free_vars([var.lo, var.hi])):
-            self.rebind(var, *self.changed((var.lo, var.hi)))
+            steps = (self.changed(node.attrs.get(key, 1)) for key in ("start", "step"))
+            lo, hi = self.changed((var.lo, var.hi))
+            self.rebind(var, lo, hi, math.gcd(*map(known_divisor, steps)))
         super().visit(node)
 
     def rewrite(self, node: Node, operands: list[Value]) -> Sequence[Value]:
@@ -92,8 +97,9 @@ class _Prover(Narrower):
             return [self.select(test, *pair) for pair in zip(*arms, strict=True)]
         if node.op is READ_INDEX:
             var, (lo, hi) = node.attrs["var"], self.range(operands[0])
-            if not (sym.proves_le(lo, var.lo) and sym.proves_le(var.hi, hi)):
-                self.rebind(var, lo, hi)
+            divisor = _divisor(operands[0], _DEEPEST)
+            if divisor > 1 or not (sym.proves_le(lo, var.lo) and sym.proves_le(var.hi, hi)):
+                self.rebind(var, lo, hi, divisor)
             self.scalars[self.changed(var)] = operands[0]
         if isinstance(node.op, IndexCheck):
             last = self.changed(node.attrs["extent"]) - 1
@@ -160,6 +166,19 @@ class _Prover(Narrower):
             lo, hi = self.range(small, depth)[0], self.range(large, depth)[1]
             yield small, (lo, hi - is_strict)
             yield large, (lo + is_strict, hi)
+
+
+def _divisor(value: Value, depth: int) -> int:
+    """A power of two that divides it, even if it has wrapped round."""
+    node, most = value.node, 1 << min(16, value.type.dtype.bits - 1)
+    if node is None or not depth or not value.type.dtype.is_integer:
+        return 1
+    if node.op is FILL:
+        return math.gcd(known_divisor(node.attrs["value"]), most)
+    parts = (_divisor(x, depth // 2) for x in node.operands)
+    if node.op is ew.MUL:
+        return min(math.prod(parts), most)
+    return min(parts) if node.op in (ew.ADD, ew.SUB, ew.MINIMUM, ew.MAXIMUM) else 1
 
 
 def _is_logic(branch: Node) -> bool:

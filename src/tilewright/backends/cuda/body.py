@@ -132,6 +132,7 @@ class BodyWriter:
             layout, shape = self.layouts.of(value), capacity(value.type)
             if not moves.is_coalesced(view, shape, layout):
                 is_alone = self.touches[view.buffer] == 1 and not self.depth and not attrs["guards"]
+                is_alone = is_alone and self.layouts.async_mma is not None  # which fences barriers
                 if self.ring and is_alone and store_box(self.values, node, self.inside):
                     return
                 layout = moves.natural_layout(code, view, shape)
@@ -143,9 +144,11 @@ class BodyWriter:
         elif node.op is REQUIRE:
             status, tid = code.name(self.status.buffer), code.text(code.tid)
             given = [status, tid, str(self.status.number(node)), *map(code.text, attrs["values"])]
-            condition = code.text(attrs["condition"])
+            condition = code.indices.test(attrs["condition"])
             stop = "" if "goes_on" in attrs else "return "
-            code.line(f"if (!({condition})) {stop}tw_fail({', '.join(given)});")
+            code.line(
+                f"if (__builtin_expect(!({condition}), 0)) {stop}tw_fail({', '.join(given)});"
+            )
         else:
             raise InternalError(f"{node!r} has no form in CUDA")
 

@@ -107,6 +107,14 @@ class Indices:
         width = bits_of(atom)
         return result if width == bits_of(*atom.args) else f"({TYPES[width]}){result}"
 
+    def test(self, condition: Int) -> str:
+        """A truth value, as the condition of an `if`."""
+        if isinstance(condition, Apply) and condition.function == "positive":
+            return f"{self.text(condition.args[0])} > 0"
+        if isinstance(condition, Apply) and condition.function == "min":
+            return " && ".join(map(self.test, condition.args))
+        return self.text(condition)
+
     def below(self, value: Int, limit: Int) -> list[str]:
         """The tests for `value < limit`, given that `value` is not negative."""
         if sym.proves_le(value + 1, limit):

@@ -54,9 +54,11 @@ class Draft:
         stages = (choices.stages, most_stages)
         self.writer = BodyWriter(Values(code, self.layouts), program.body, stages, status)
         has_room = block_threads(threads) <= chip.threads and most_stages > 1
-        async_mma = self.layouts.async_mma
-        if async_mma and chip.architecture.has_tma and choices.tma is not False and has_room:
-            self.add_producer(min(most_stages, choices.stages or _RING_STAGES))
+        async_mma, architecture = self.layouts.async_mma, chip.architecture
+        may_feed = architecture.async_mma and False not in (choices.tma, choices.wgmma)
+        if may_feed and architecture.has_tma and has_room and code.threads % WARPGROUP == 0:
+            # Without `wgmma`, a stage fewer leaves room for a second block, to cover the waits.
+            self.add_producer(min(most_stages, choices.stages or _RING_STAGES - (not async_mma)))
         ring = self.writer.ring
         code.barrier = f"tw_sync_consumers<{threads}>();" if ring else code.barrier
         code.barrier = (async_mma.fence if async_mma else "") + code.barrier
@@ -84,6 +86,7 @@ class Draft:
         is_even = all(sym.free_vars([loop.attrs["stop"]]).isdisjoint(writer.inside) for loop in fed)
         is_plain = is_even and not any(isinstance(node.op, Reduction) for node in nodes)
         units = self.chip.units // 2 * 2
+        is_plain = is_plain and self.layouts.async_mma is not None
         is_large = not sym.proves_le(program.count, units)
         # Clusters are not the default: on an H100 they measured 1 to 2% slower.
         may_pair = units and choices.cluster and self.chip.architecture.has_clusters
@@ -149,7 +152,7 @@ def _opening(
     else:
         lines = [f"const int {block} = blockIdx.x, tid = threadIdx.x;"]
         lines += (f"const int {v} = {code.text(value)};" for value, v in code.thread_values.items())
-        if code.helpers:  # the shuffle tells the compiler that a warp agrees on it
+        if code.helpers or code.tensor_maps:  # the shuffle tells the compiler that a warp agrees
             lines.append(f"const int warpgroup = __shfl_sync(0xffffffff, tid / {WARPGROUP}, 0);")
         if tiles:
             lines.append("extern __shared__ __align__(1024) char smem[];")

@@ -21,7 +21,7 @@ from tilewright.backends.cuda.pipeline import loads_ahead
 from tilewright.backends.cuda.shared import SWIZZLE_ALIGNMENT, SharedTile
 from tilewright.backends.cuda.slices import address_slice
 from tilewright.backends.cuda.values import Registers, Values
-from tilewright.ir import LOOP, Node, Region, Value
+from tilewright.ir import LOOP, READ_INDEX, Node, Region, Value
 from tilewright.layout.threads import ThreadLayout
 from tilewright.lower.buffers import Buffer, View
 from tilewright.ops.reduce import Reduction
@@ -38,11 +38,14 @@ class TmaLoad(NamedTuple):
 def tma_loops(
     values: Values, body: Region, inside: Collection[Var], written: set[Buffer]
 ) -> tuple[dict[Node, list[TmaLoad]], list[str]]:
-    """The loops around `wgmma` whose tiles TMA can load, and why not the others."""
+    """The loops whose tiles TMA can load, and why not the others. It serves those around `wgmma`,
+    and those that load through an index, whose reading the producer takes off the other warps."""
     fed, reasons = {}, []
     for loop in (node for node in body.walk() if node.op is LOOP):
-        products = (values.layouts.products.get(node) for node in loop.regions[0].nodes)
-        if not any(own and own.is_async for own in products):
+        products = [own for x in loop.regions[0].nodes if (own := values.layouts.products.get(x))]
+        ahead = loads_ahead(values, loop, written) if products else {}
+        is_indexed = any(node.op is READ_INDEX for nodes in ahead.values() for node in nodes)
+        if not (is_indexed or any(own.is_async for own in products)):
             continue
         if any(map(stops, loop.regions[0].walk())):
             reasons.append(
@@ -50,9 +53,10 @@ def tma_loops(
             )
             continue
         loads = []
-        for value in loads_ahead(values, loop, written):
+        for value in ahead:
             assert value.node is not None
             staged, view = values.tile_for(value), global_view(value)
+            staged[0].alignment = SWIZZLE_ALIGNMENT
             try:
                 if view is None:
                     raise Unsuitable("its rows are gathered")
@@ -125,10 +129,10 @@ class ConsumerLoop:
         self.taken = {load.value for load in self.loads}
         (body,), layouts = loop.regions, values.layouts
         products = [n for n in body.nodes if n.op is PRODUCT and layouts.products[n].is_async]
-        self.first, last = products[0], products[-1]
+        self.first, last = (products[0], products[-1]) if products else (loop, None)
         self.handoffs: list[Line] = []
         self.tiles: list[SharedTile] = []
-        self.carry = self._running_carry(values, body, last, carries)
+        self.carry = self._running_carry(values, body, last, carries) if last else ""
         has_pause = last is not self.first and any(isinstance(n.op, Reduction) for n in body.nodes)
         self.is_ping_pong = bool(self.carry) and has_pause and self.code.threads == 2 * WARPGROUP
         # Without ping-pong, the assembler may serialize a product that runs on past another.

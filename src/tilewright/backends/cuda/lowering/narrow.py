@@ -107,8 +107,10 @@ class _Narrower(Narrower):
             limits = [limit for limit in _limits(condition, var) if sym.is_static(limit[1])]
             lo = sym.maximum(var.lo, *(bound for sign, bound in limits if sign > 0))
             hi = sym.minimum(var.hi, *(bound for sign, bound in limits if sign < 0))
-            if (lo, hi) != (var.lo, var.hi) and sym.proves_le(lo, hi):
-                twins[var] = Var(var.name, lo, hi, var.kind, follows=var.follows)
+            is_narrower, step = (lo, hi) != (var.lo, var.hi), var.multiple_of
+            lo, hi = sym.ceildiv(lo, step) * step, sym.floordiv(hi, step) * step
+            if is_narrower and sym.proves_le(lo, hi):
+                twins[var] = Var(var.name, lo, hi, var.kind, multiple_of=step, follows=var.follows)
         self.bindings = {old: sym.substitute(now, twins) for old, now in self.bindings.items()}
         is_mended = twins.keys() <= self.may_clamp and sym.substitute(condition, twins) == 1
         # An implied check guards no access, since windows clip.
