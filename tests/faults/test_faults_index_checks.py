@@ -1,5 +1,7 @@
 """The check of an index costs no kernel of its own, and none at all where ranges prove it."""
 
+import operator
+
 import numpy as np
 import pytest
 from lowering import generated
@@ -7,6 +9,9 @@ from programs import close, normal
 
 import tilewright as tw
 from tilewright import DimVar, Mesh, Tensor, func, tf
+from tilewright.frontend import trace
+from tilewright.ops.gather import CHECK_READ
+from tilewright.schedule.expand import expand
 
 A100 = "nvidia.a100_sxm"
 Table, Index = Tensor[(64, 8), "f32"], Tensor[(37,), "i32"]
@@ -135,3 +140,40 @@ def test_a_schedule_that_names_the_kernel_of_a_check_still_applies(nvrtc):
     assert [kernel.threads for kernel in f.kernels] == [64, 128]
     with pytest.raises(tw.ArgumentError, match="no site `reduce9`"):
         tw.compile(pooled, target=A100, schedule="tilewright schedule 1\nreduce9.warps = 1")
+
+
+def test_no_proof_lets_a_bad_index_through():
+    """Random arithmetic on every `i8`, against tables just large enough and one element short."""
+    rng, every = np.random.default_rng(0), np.arange(-128, 128, dtype=np.int8)
+    steps = [
+        *(operator.add, operator.sub, operator.mul, operator.floordiv, operator.mod),
+        *(operator.and_, operator.or_, operator.xor, operator.rshift, tf.minimum, tf.maximum),
+        lambda a, b: tf.abs(a) - b,
+        lambda a, b: tf.where(a < b, a, 7),
+        lambda a, b: tf.where((a <= b) | (a > 90), 3, a),
+    ]
+    proved = 0
+    for _ in range(150):
+        picks = [(steps[rng.integers(len(steps))], int(rng.integers(-3, 70))) for _ in range(3)]
+
+        def index(i, picks=picks):
+            for step, number in picks:
+                i = step(i, number)
+            return i
+
+        @func
+        def computed(i: Tensor[(256,), "i8"]):
+            return index(i)
+
+        found = tw.interpret(computed)(every)
+        for size in {max(1, int(found.max()) + more) for more in (0, 1)}:
+            table, bytes_ = Tensor[(size,), "f32"], Tensor[(256,), "i8"]
+
+            @func
+            def read(x: table, i: bytes_):
+                return x[index(i)]
+
+            is_checked = any(node.op is CHECK_READ for node in expand(trace(read)).walk())
+            assert is_checked or 0 <= found.min() <= found.max() < size
+            proved += not is_checked
+    assert proved > 20

@@ -35,11 +35,10 @@ def ragged_attention(
             first, end = offsets[item], offsets[item + 1]
             assert 0 <= first <= TOKENS and 0 <= end <= TOKENS, "an offset is outside the tokens"
             assert end == TOKENS or item < ENDS - 2, "the last offset must be the number of tokens"
-            own = slice(first, end)
-            keys, values = k[own, g.head // group], v[own, g.head // group]
-            top, length = skipped * height, keys.shape[0]
+            keys, values = k[first:, g.head // group], v[first:, g.head // group]
+            top, length = skipped * height, end - first
             if top < length:
-                query = tf.reshard(q[own, g.head][top : top + height], "smem")
+                query = tf.reshard(q[first:end, g.head][top : top + height], "smem")
                 peak, denom, numer = _nothing_seen(query)
                 unmasked = keys[:top].shape[0] // step * step
                 for seen in tile(unmasked, step):
