@@ -23,7 +23,7 @@ from tilewright.torch.strides import is_view
 from tilewright.torch.translate import example
 
 _OWN_OPTIONS = ("freeze", "strict", "report")
-_COMPILE_OPTIONS = ("threads", "isa", "matmul_strategy", "target", "simulate")
+_COMPILE_OPTIONS = ("threads", "isa", "matmul_strategy", "target", "simulate", "checks")
 
 
 def backend(
