@@ -53,7 +53,6 @@ def test_matmul_4bit(target, format, dtype, m, n, k):
     if target != "cpu":
         assert {"prmt.b32", "lop3.b32", f"fma.rn.{dtype}x2"} <= opcodes(f)
         assert any("wgmma" in name for name in opcodes(f)) == (target == H200 and m > 16)
-    if target == A100:
         cost = tw.analyze(program, dims={"m": m}, target=target, stage="scheduled").to_dict()
         assert cost["totals"]["gmem_read_bytes"] == f.counts.global_read_bytes
 

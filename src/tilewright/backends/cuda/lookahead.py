@@ -6,6 +6,8 @@ Their rows are too short for a copy to shared memory, and a load where they are 
 from __future__ import annotations
 
 from collections.abc import Collection
+from contextlib import nullcontext
+from itertools import takewhile
 
 from tilewright import sym
 from tilewright.backends.cuda import spelling
@@ -26,13 +28,14 @@ _FEW_REGISTERS, _MOST_REGISTERS = 8, 32
 _QUAD = (Digit(2), Digit(2))
 
 
-def _shared_out(layout: ThreadLayout) -> ThreadLayout:
-    """Four neighbouring threads that want the same elements load a quarter each."""
+def _shared_out(layout: ThreadLayout) -> tuple[ThreadLayout, int]:
+    """Four neighbouring threads that want the same elements load them in parts; how many."""
     threads, registers = layout
-    halves = [digit for digit in registers[-2:] if digit.size == 2 and digit.dim is not None]
-    if threads[:2] != _QUAD or count(threads) % WARP or len(halves) < 2:
-        return layout
-    return ThreadLayout((*halves, *threads[2:]), registers[:-2])
+    halves = [*takewhile(lambda d: d.size == 2 and d.dim is not None, registers[:-3:-1])][::-1]
+    if threads[:2] != _QUAD or count(threads) % WARP or not halves:
+        return layout, 1
+    cut = len(halves)
+    return ThreadLayout((*halves, *threads[cut:]), registers[:-cut]), 2**cut
 
 
 def most_held_ahead(loop: Node, threads: int) -> int:
@@ -59,22 +62,23 @@ class Lookahead:
             moves = loop.attrs["var"] in node.variables and not unknown & node.variables
             is_loose = value not in taken and value not in layouts.staged
             is_broadcast = layout and any(digit.dim is None for digit in layout.threads)
-            size = _shared_out(layout).size if layout else 0
+            size = _shared_out(layout)[0].size if layout else 0
             if moves and is_loose and is_broadcast and size <= min(room, largest):
                 room -= size
                 array = self.arrays[node] = self.code.indices.fresh(f"next_{values.name(value)}")
-                self.code.line(f"{spelling.stored_type(value.type.dtype)} {array}[{size}];")
+                self.code.line(f"{spelling.stored_type(value.type.dtype)} {array}[{size}] = {{}};")
         self._load(loop.attrs["start"])
 
     def begin_trip(self) -> None:
         values, log = self.values, self.code.loads
         for node, array in self.arrays.items():
             value, layout = node.result, values.layouts.of(node.result)
-            name, dtype, loaded = values.name(value), value.type.dtype, _shared_out(layout)
-            if loaded != layout:
+            name, dtype, (loaded, parts) = values.name(value), value.type.dtype, _shared_out(layout)
+            if parts > 1:
+                loaded = loaded._replace(threads=loaded.threads[2:])
                 part, array = array, self.code.indices.fresh(f"{name}_quad")
                 self.code.line(f"{spelling.stored_type(dtype)} {array}[{layout.size}];")
-                self.code.line(f"tw_gather_quad({array}, {part});")
+                self.code.line(f"tw_gather_quad<{parts}>({array}, {part});")
             own = values.compute(name, dtype, layout.size, values.elements(array))
             values.hold(value, Registers(own, layout))
             log.at = node
@@ -92,5 +96,6 @@ class Lookahead:
             code.line(f"const {TYPES[bits_of(var)]} {code.indices.local(ahead)} = {code.text(at)};")
             for node, array in self.arrays.items():
                 place = Place(later(node.attrs["view"]))
-                layout = _shared_out(self.values.layouts.of(node.result))
-                TileAccess(code, place, later(node.result.type), layout).load(array)
+                layout, parts = _shared_out(self.values.layouts.of(node.result))
+                with code.block("if (tid % 4 < 2)") if parts == 2 else nullcontext():
+                    TileAccess(code, place, later(node.result.type), layout).load(array)

@@ -115,12 +115,12 @@ template <class T> TW_INLINE T tw_shuffle(T x, int distance) {
   return (T)__shfl_xor_sync(0xffffffff, +x, distance);
 }
 
-// The parts of four neighbouring threads, end to end. They move a word at a time.
-template <class T, int N> TW_INLINE void tw_gather_quad(T* whole, const T (&part)[N]) {
+// The parts that the first of four neighbouring threads hold, end to end. They move as words.
+template <int PARTS, class T, int N> TW_INLINE void tw_gather_quad(T* whole, const T (&part)[N]) {
   constexpr int WORDS = (sizeof part + 3) / 4;
   unsigned own[WORDS] = {}, other[WORDS];
   memcpy(own, part, sizeof part);
-  TW_EACH(lane, 4) {
+  TW_EACH(lane, PARTS) {
     TW_EACH(i, WORDS) other[i] = __shfl_sync(0xffffffff, own[i], lane, 4);
     memcpy(whole + lane * N, other, sizeof part);
   }
