@@ -31,7 +31,6 @@ from tilewright.ops import elementwise as ew
 from tilewright.ops import reduce
 from tilewright.ops.gather import CHECK_READ, GATHER, IndexCheck
 from tilewright.ops.generate import EMPTY, FILL, IOTA
-from tilewright.ops.ranking import Sort
 from tilewright.sym import Int, Var
 from tilewright.sym.bounds import known_divisor
 
@@ -121,8 +120,6 @@ class _Prover(Narrower):
         if value not in self.known:
             least, most = int(value.type.dtype.lowest), int(value.type.dtype.highest)
             found = self.exact(value.node, depth - 1) if value.node and depth else None
-            if value.node and isinstance(value.node.op, Sort) and value is value.node.results[1]:
-                found = _fixed(0, value.node.operands[0].type.extents[value.node.attrs["dim"]] - 1)
             fits = found and sym.proves_le(least, found[0]) and sym.proves_le(found[1], most)
             self.known[value] = found if found and fits else (least, most)
         return self.known[value]

@@ -73,7 +73,7 @@ class _ScanKernel:
         scratch, fields = str(len(states) * (8 * _STRIP + 384)), ["int64_t width, strips;"]
         return sweep.launch(body, choices, [*counts, "args->strips"], scratch, cut, fields)
 
-    def step(self, slot: str) -> None:
+    def step(self, slot: str, *, resumes: bool = False) -> None:
         """`carry` is the total of this run so far, and `base` that of the runs before."""
         body, at, places = self.body, self.body.index(self.axis), range(len(self.types))
         own = [body.name("x") for _ in places]
@@ -85,7 +85,8 @@ class _ScanKernel:
             triples = zip(self.combine.dtypes, own, self.combined(earlier, own), strict=True)
             mask = f"tw_first({1 << power})"
             self.assign(own, [spelling.select(dtype, mask, x, y) for dtype, x, y in triples])
-        with body.block(f"if ({at} & {self.run - 1})" if self.has_runs else f"if ({at})"):
+        follows = f"{at} & {self.run - 1}" if self.has_runs else "1" if resumes else at
+        with body.block(f"if ({follows})"):
             self.assign(own, self.combined(carry, own))
         if self.has_runs:
             with body.block(f"else if ({at} > {self.run})"):
@@ -164,7 +165,7 @@ class _ScalarScanKernel(_ScanKernel):
         body, rest = self.body, f"for (int64_t at = 1; at < {self.body.extent(self.axis)}; at++)"
         for start, index in (("", "0"), (f'_Pragma("GCC unroll 4") {rest}', "at")):
             with body.block(start, {self.axis: index}):
-                self.step("")
+                self.step("", resumes=bool(start))
 
     def place(self, access: Access | None) -> str:
         assert access is not None

@@ -20,7 +20,7 @@ from tilewright.backends.cuda.code import Status
 from tilewright.backends.cuda.indices import ASSUMED_MULTIPLE
 from tilewright.backends.cuda.kernel import fit_kernel
 from tilewright.backends.cuda.lowering.narrow import stops
-from tilewright.backends.cuda.lowering.nest_tiles import NestTiler, tiling_of
+from tilewright.backends.cuda.lowering.nest_tiles import NestTiler
 from tilewright.backends.cuda.lowering.nests import in_memory
 from tilewright.backends.cuda.lowering.padding import pad_grid
 from tilewright.backends.cuda.lowering.placed import held_in_memory, held_in_tiles
@@ -32,6 +32,7 @@ from tilewright.backends.cuda.lowering.tiles import (
     TileProgram,
     strided,
 )
+from tilewright.backends.cuda.lowering.tilings import tiling_of
 from tilewright.backends.cuda.program import CudaKernel, SourceLine
 from tilewright.backends.cuda.shared import SharedTile
 from tilewright.backends.cuda.unmet import unmet_choices
@@ -41,8 +42,10 @@ from tilewright.ir.control import MOST_VALUES
 from tilewright.lower import host, kernels
 from tilewright.lower.buffers import Buffer, Frame, View
 from tilewright.lower.kernels import KernelTable, Nesting, nest_launch
+from tilewright.lower.nest import STORE, Nest
 from tilewright.lower.ordered import OrderedNest
 from tilewright.ops.gather import CHECK_READ, GATHER
+from tilewright.ops.ranking import Sort
 from tilewright.schedule.decisions import Decisions, Site
 from tilewright.schedule.grid import grid_loops
 from tilewright.sym import Int, Var, VarKind
@@ -212,7 +215,7 @@ class _Former:
             block = Var("block", 0, tiling.count - 1, VarKind.COORDINATE)
             tiler.tile(tiling, block)
             program = TileProgram(block, tiling.count, b.finish(), choices, notes=(str(tiling),))
-            return self.define(program, name)
+            return self.define(program, name, assumes=not _sorts(compute.nest))
 
         definition, renaming = self.find(compute, site, define)
         made = [nest_launch(compute, name, values, each, renaming) for each in definition.kernels]
@@ -327,9 +330,9 @@ class _Former:
         b.scope.nodes += [*checks, *program.body.nodes]
         return program._replace(body=b.scope.close(()), is_gated=is_gated)
 
-    def define(self, program: TileProgram, name: str) -> _Definition:
+    def define(self, program: TileProgram, name: str, *, assumes: bool = True) -> _Definition:
         fit = functools.partial(fit_kernel, self.on_the_device(program), self.chip, self.status)
-        drafts = [fit(assumes=True)]
+        drafts = [fit(assumes=assumes)]
         assumed = drafts[0].code.indices.assumed
         if drafts[0].fits and assumed:
             drafts.append(fit(assumes=False))
@@ -375,6 +378,12 @@ def _trusts_an_index(node: Node) -> bool:
     if node.op in (TAKE, GATHER):
         return not (maker := node.operands[1].node) or maker.op is not CHECK_READ
     return "scatter" in node.attrs or "until" in node.attrs  # on garbage, a loop may never end
+
+
+def _sorts(nest: Nest) -> bool:
+    """Wider loads would not repay a second kernel that is so long to compile."""
+    merges = nest.root.op is STORE and len(nest.root.args) > 1
+    return merges or any(isinstance(term.op, Sort) for term in nest.terms)
 
 
 def _mesh_launches(

@@ -16,8 +16,8 @@ from tilewright import sym
 from tilewright.backends.cuda.architectures import BLOCK_REGISTERS, MMA
 from tilewright.backends.cuda.fragments import fragments
 from tilewright.backends.cuda.kernel import MOST_STAGES
-from tilewright.backends.cuda.lowering.nest_tiles import NestTiling
 from tilewright.backends.cuda.lowering.tiles import PRODUCT, Chip, Choices
+from tilewright.backends.cuda.lowering.tilings import NestTiling
 from tilewright.ir import LOOP, DType, Node, TensorType, Value
 from tilewright.layout.threads import WARP
 from tilewright.ops.matmul import MATMUL

@@ -10,7 +10,6 @@ from collections.abc import Iterator, Sequence
 
 from tilewright import sym
 from tilewright.backends.cuda import space
-from tilewright.backends.cuda.lowering.nest_tiles import NestTiling
 from tilewright.backends.cuda.lowering.placed import held_in_memory, held_in_tiles
 from tilewright.backends.cuda.lowering.tiles import (
     GLOBAL,
@@ -21,6 +20,7 @@ from tilewright.backends.cuda.lowering.tiles import (
     capacity,
     elements,
 )
+from tilewright.backends.cuda.lowering.tilings import NestTiling
 from tilewright.backends.cuda.moves import SECTOR, WIDEST
 from tilewright.cost import gpu
 from tilewright.cost.nests import distinct_bytes

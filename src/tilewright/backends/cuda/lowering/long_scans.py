@@ -7,8 +7,8 @@ from dataclasses import replace
 
 from tilewright import sym
 from tilewright.backends.cuda.lowering.long_axes import LongAxis, either, load_of, term_of
-from tilewright.backends.cuda.lowering.nest_tiles import tiling_of
 from tilewright.backends.cuda.lowering.tiles import Chip
+from tilewright.backends.cuda.lowering.tilings import tiling_of
 from tilewright.ir import DType
 from tilewright.lower import host
 from tilewright.lower.nest import CONSTANT, INDEX, Access, Term

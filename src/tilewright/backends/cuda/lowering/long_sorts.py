@@ -12,9 +12,9 @@ from dataclasses import replace
 
 from tilewright import sym
 from tilewright.backends.cuda.lowering.long_axes import Arm, LongAxis, either, load_of, term_of
-from tilewright.backends.cuda.lowering.nest_tiles import tiling_of
 from tilewright.backends.cuda.lowering.tile_sizes import ordered_tile
 from tilewright.backends.cuda.lowering.tiles import Chip
+from tilewright.backends.cuda.lowering.tilings import tiling_of
 from tilewright.ir import DType
 from tilewright.layout.threads import WARP
 from tilewright.lower import host

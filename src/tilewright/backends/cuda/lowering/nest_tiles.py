@@ -4,21 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
-from typing import NamedTuple
 
 from tilewright import sym
 from tilewright.backends.cuda.lowering.tile_sizes import (
-    elementwise_tile,
-    matmul_tile,
-    ordered_tile,
     usual,
 )
-from tilewright.backends.cuda.lowering.tiles import GUARDED, TAKE, Chip, Choices, TileBuilder
+from tilewright.backends.cuda.lowering.tiles import GUARDED, TAKE, Choices, TileBuilder
+from tilewright.backends.cuda.lowering.tilings import NestTiling, tiling_of
 from tilewright.errors import InternalError
 from tilewright.ir import BRANCH, LOOP, Attrs, DType, TensorType, Value
 from tilewright.lower import host
 from tilewright.lower.buffers import Buffer, Guard, View
-from tilewright.lower.contraction import Contraction, find_matmul
 from tilewright.lower.nest import (
     AFTER,
     CONSTANT,
@@ -26,7 +22,6 @@ from tilewright.lower.nest import (
     LOAD,
     STORE,
     Access,
-    Nest,
     Scattering,
     Term,
 )
@@ -34,49 +29,9 @@ from tilewright.lower.ordered import OrderedNest, result_number
 from tilewright.ops import elementwise as ew
 from tilewright.ops import reduce, shapes
 from tilewright.ops.bits import spread
-from tilewright.ops.scan import SCAN
 from tilewright.ops.slicing import INSERT
 from tilewright.sym import Int, Var, VarKind
 from tilewright.sym.sums import Range
-
-_DEFAULTS = Choices()
-
-
-class NestTiling(NamedTuple):
-    nest: Nest
-    sizes: list[int]
-    product: tuple[int, int] | None = None
-    """The loops along the rows and the columns of a tile of its `matmul`."""
-    matmul: Contraction | None = None
-
-    def tiles(self, axis: int) -> Int:
-        return sym.maximum(0, sym.ceildiv(self.nest.extents[axis], self.sizes[axis]))
-
-    @property
-    def count(self) -> Int:  # type: ignore[override]
-        return sym.product(map(self.tiles, self.nest.kept))
-
-    def __str__(self) -> str:
-        return "tiles of " + " × ".join(map(str, self.sizes))
-
-
-def tiling_of(nest: Nest, chip: Chip, choices: Choices = _DEFAULTS) -> NestTiling:
-    """A tile of a matmul spans the longest loop of each group, and one trip of the others."""
-    nest = nest.coalesced()
-    if isinstance(nest, OrderedNest):  # a block walks along a scan, as it does along a reduction
-        walked = (nest.axis,) * (nest.ordered[0].op is SCAN)
-        return NestTiling(replace(nest, reduced=walked), ordered_tile(nest))
-    if (matmul := find_matmul(nest)) is None:
-        return NestTiling(nest, [*(choices.sizes or elementwise_tile(nest))])
-    groups = (matmul.rows, matmul.columns, matmul.depth)
-    axes = [max(group, key=lambda axis: usual(nest.extents[axis])) for group in groups]
-    m, n, k = (nest.extents[axis] for axis in axes)
-    batches = sym.product(size for axis, size in enumerate(nest.extents) if axis not in axes)
-    dtype = max((operand.dtype for operand in matmul.operands), key=lambda dtype: dtype.bits)
-    tile = choices.tile or matmul_tile((m, n, k), batches, dtype, chip, len(matmul.factors))
-    along = dict(zip(axes, tile, strict=True))
-    sizes = [along.get(axis, 1) for axis in range(len(nest.extents))]
-    return NestTiling(nest, sizes, (axes[0], axes[1]), matmul)
 
 
 class NestTiler:

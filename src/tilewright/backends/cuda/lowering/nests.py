@@ -14,6 +14,7 @@ from tilewright.backends.cuda.lowering.nest_tiles import NestTiling, tiling_of
 from tilewright.backends.cuda.lowering.padding import pad_nest
 from tilewright.backends.cuda.lowering.tile_sizes import matmul_tile, usual
 from tilewright.backends.cuda.lowering.tiles import Chip
+from tilewright.backends.cuda.lowering.tilings import tiling_of
 from tilewright.cost.tiles import Gemm, tile_cost
 from tilewright.lower import host
 from tilewright.lower.bufferize import bufferize_grid
