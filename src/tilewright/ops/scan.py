@@ -28,13 +28,10 @@ from tilewright.lazy import Array, np
 from tilewright.ops import blocks, shapes, specs, views
 from tilewright.ops import elementwise as ew
 from tilewright.ops.composite import Composite
-from tilewright.ops.generate import FILL, positions
-from tilewright.ops.reduce import reduce
-from tilewright.ops.reshape import stretch, unsqueeze
+from tilewright.ops.generate import FILL
+from tilewright.ops.reshape import stretch
 
 _T = TypeVar("_T")
-_SHORT = 16
-"""Running sums of no more elements are a masked sum, which fuses with its neighbours."""
 
 
 class Step(NamedTuple):
@@ -59,10 +56,6 @@ class Combiner:
     dtypes: tuple[DType, ...]
     steps: tuple[Step, ...]
     results: tuple[int, ...]
-
-    @staticmethod
-    def of(op: ew.Elementwise, dtype: DType) -> Combiner:
-        return Combiner((running_dtype(dtype),), (Step(op, running_dtype(dtype), (0, 1)),), (2,))
 
     @property
     def rounds(self) -> bool:
@@ -157,14 +150,9 @@ class _CumulativeSum(Composite):
         return (Count.arithmetic(node.result.type),)
 
     def expand(self, b: Builder, operands: Sequence[Value], attrs: Attrs) -> Sequence[Value]:
-        (x,), dim = operands, attrs["dim"]
-        if sym.upper_bound(x.type.extents[dim]) > _SHORT:
-            combine = Combiner.of(ew.ADD, x.type.dtype)
-            return b.emit_all(SCAN, x, dim=dim, combine=combine, reverse=False)
-        terms, places = unsqueeze(b, x, dim + 1), positions(b, x.type, dim, DType.i32)
-        counted = ew.CMP_LE(b, unsqueeze(b, places, dim + 1), unsqueeze(b, places, dim))
-        sums = reduce(b, ew.where(b, counted, ew.widened(b, terms), 0), dim, False, "sum")
-        return [views.window(b, ew.as_dtype(b, sums, x.type.dtype), x.type)]
+        dtype = running_dtype(operands[0].type.dtype)
+        combine = Combiner((dtype,), (Step(ew.ADD, dtype, (0, 1)),), (2,))
+        return b.emit_all(SCAN, *operands, dim=attrs["dim"], combine=combine, reverse=False)
 
 
 SCAN = Scan("scan")

@@ -19,16 +19,17 @@ from tilewright.ops.scan import SCAN, Combiner, Step
 _RUN = 128
 """Floats are scanned in runs of this many steps, so that rounding errors do not pile up."""
 _STRIP = 1024
+_UNPOLLED = sweep.LONG_UNIT // _STRIP
 _SORT_WEIGHT = 16
 """About how many times longer a sort takes than a copy."""
 
 
 def ordered_kernel(nest: OrderedNest, isa: Isa, choices: SweepChoices) -> KernelText:
-    if nest.ordered[0].op is SCAN:
-        is_scalar = choices.vector_axis == nest.axis and _suits_scalars(nest)
-        kernel = _ScalarScanKernel if is_scalar else _ScanKernel
-        return kernel(Body(nest, isa, choices.vector_axis), nest).write(choices)
-    return _sort_kernel(Body(nest, isa, nest.axis), nest, choices)
+    if nest.ordered[0].op is not SCAN:
+        return _sort_kernel(Body(nest, isa, nest.axis), nest, choices)
+    if _suits_scalars(nest, choices.vector_axis, isa.lanes):
+        return _ScalarScanKernel(Body(nest, isa, nest.axis), nest).write(choices)
+    return _ScanKernel(Body(nest, isa, choices.vector_axis), nest).write(choices)
 
 
 class _ScanKernel:
@@ -85,7 +86,7 @@ class _ScanKernel:
             triples = zip(self.combine.dtypes, own, self.combined(earlier, own), strict=True)
             mask = f"tw_first({1 << power})"
             self.assign(own, [spelling.select(dtype, mask, x, y) for dtype, x, y in triples])
-        follows = f"{at} & {self.run - 1}" if self.has_runs else "1" if resumes else at
+        follows = "1" if resumes else f"{at} & {self.run - 1}" if self.has_runs else at
         with body.block(f"if ({follows})"):
             self.assign(own, self.combined(carry, own))
         if self.has_runs:
@@ -99,7 +100,7 @@ class _ScanKernel:
             with body.block(f"if ({at} >= {self.run})"):
                 self.assign(own, self.combined(base, own))
         self.store(own)
-        if sym.upper_bound(self.nest.extents[self.axis]) > sweep.LONG_UNIT // _STRIP:
+        if self.has_vectors and sym.upper_bound(self.nest.extents[self.axis]) > _UNPOLLED:
             with body.block(f"if (!(({at} + {self.run}) & {32 * self.run - 1}))"):
                 sweep.poll(body, str(32 * _RUN))
 
@@ -139,14 +140,18 @@ class _ScanKernel:
         self.body.store()
 
 
-def _suits_scalars(nest: OrderedNest) -> bool:
-    """A vector of 64-bit lanes is wider than a register, and compilers shuffle it in memory."""
+def _suits_scalars(nest: OrderedNest, across: int, lanes: int) -> bool:
+    """Where vectors would be short or strided. One of 64-bit lanes is also wider than a register,
+    and compilers shuffle it in memory."""
     combine: Combiner = nest.attrs["combine"]
     dtypes = {term.dtype for term in nest.terms} | {step.dtype for step in combine.steps}
     is_plain_c = all(step.op in spelling.ON_SCALARS or not step.args for step in combine.steps)
-    return (
-        is_plain_c and all(map(spelling.scalar_type, dtypes)) and any(x.bits > 32 for x in dtypes)
-    )
+    if not (is_plain_c and all(map(spelling.scalar_type, dtypes))):
+        return False
+    is_wide, most = any(x.bits > 32 for x in dtypes), sym.upper_bound(nest.extents[across])
+    if across == nest.axis:
+        return is_wide or most < 3 * lanes
+    return nest.out.step(across) != 1 or most <= (2 * lanes if is_wide else lanes // 2)
 
 
 class _ScalarScanKernel(_ScanKernel):
@@ -161,11 +166,19 @@ class _ScalarScanKernel(_ScanKernel):
         return spelling.ON_SCALARS[step.op].format(*args)
 
     def walk(self) -> None:
-        """The first element goes by itself, so that the loop tests nothing."""
-        body, rest = self.body, f"for (int64_t at = 1; at < {self.body.extent(self.axis)}; at++)"
-        for start, index in (("", "0"), (f'_Pragma("GCC unroll 4") {rest}', "at")):
-            with body.block(start, {self.axis: index}):
-                self.step("", resumes=bool(start))
+        """The first element of a run goes by itself, so that the inner loop tests nothing."""
+        body, length = self.body, self.body.extent(self.axis)
+        run = self.run if self.has_runs else _UNPOLLED
+        with body.block(f"for (int64_t top = 0; top < {length}; top += {run})"):
+            with body.block("", {self.axis: "top"}):
+                self.step("")
+            if sym.upper_bound(self.nest.extents[self.axis]) > _UNPOLLED:
+                sweep.poll(body, str(run))
+            rest = (
+                f"for (int64_t at = top + 1, stop = tw_min(top + {run}, {length}); at < stop; at++)"
+            )
+            with body.block(f'_Pragma("GCC unroll 4") {rest}', {self.axis: "at"}):
+                self.step("", resumes=True)
 
     def place(self, access: Access | None) -> str:
         assert access is not None
@@ -213,6 +226,8 @@ def _sort_kernel(body: Body, nest: OrderedNest, choices: SweepChoices) -> Kernel
             found = "(int64_t)best[at].at"
             for term, out in nest.stores:
                 value = found if term.value else f"*({body.position(source.access, {axis: found})})"
+                if not term.value and source.dtype.kind == "signed":  # the key is nearer
+                    value = f"{'~' * nest.attrs['largest']}best[at].key"
                 body.add(f"*({body.position(out)}) = {value};")
     eager = SweepChoices(axis, thread_cycles=choices.thread_cycles // _SORT_WEIGHT)
     return sweep.launch(body, eager, [*map(body.extent, outer)], size)

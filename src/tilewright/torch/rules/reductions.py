@@ -10,7 +10,6 @@ from tilewright import sym
 from tilewright.ir import DType, Value
 from tilewright.ops import elementwise as ew
 from tilewright.ops import norms, ranking, scan
-from tilewright.ops.gather import index_dtype
 from tilewright.ops.generate import positions
 from tilewright.ops.reduce import reduce
 from tilewright.sym import Int
@@ -96,7 +95,7 @@ def _running_extreme(name: str, beats: ew.Elementwise) -> None:
             wins = ew.OR(b, beats(b, new[0], best[0]), ew.isnan(b, new[0]))
             return [ew.where(b, wins, *pair) for pair in zip(new, best, strict=True)]
 
-        places = positions(b, x.type, axis(x, dim), index_dtype(x.type.extents[dim]))
+        places = positions(b, x.type, axis(x, dim), DType.i64)
         return [*scan.scan(b, later, (x, places), dim)]
 
 

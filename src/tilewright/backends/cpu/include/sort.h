@@ -2,33 +2,42 @@ typedef struct { int@_t key; uint@_t at; } tw_entry@;
 /* A stable sort of signed keys of @ bits, and the least few of them, both in linear time. */
 typedef int@_t tw_keys@ __attribute__((vector_size(4 * TW_LANES)));
 
-/* By insertion, or by a radix sort that skips the bytes in which all keys agree. Gives the one of
- * the two arrays that the entries end in, or null after an interrupt. */
+/* Each of a few entries counts those that precede it. More take a radix sort of the bits in which
+ * the keys differ. Gives the array that the entries end in, or null after an interrupt. */
 static tw_entry@ *tw_order@(tw_context *cx, tw_entry@ *from, tw_entry@ *to, int64_t n) {
-  if (n <= 40) {
-    for (int64_t next = 1, at; next < n; next++) {
-      const tw_entry@ entry = from[next];
-      for (at = next; at && from[at - 1].key > entry.key; at--) from[at] = from[at - 1];
-      from[at] = entry;
+  const int lanes = sizeof(tw_keys@) / (@ / 8);
+  if (n <= 12 * lanes) {
+    for (int first = 0; first < n; first += lanes) {
+      tw_keys@ own, later, ranks = {0};
+      TW_UNROLL for (int at = 0; at < lanes; at++) own[at] = from[first + at].key, later[at] = first + at;
+      for (int at = 0; at < n; at++, later -= 1)
+        ranks -= (own > from[at].key) | ((own == from[at].key) & (later > 0));
+      for (int at = 0; at < tw_min(lanes, n - first); at++) to[ranks[at]] = from[first + at];
     }
-    return from;
+    return to;
   }
-  uint@_t counts[@ / 8][256] = {0};
+  int@_t least = from->key, most = least, differing = 0;
   for (int64_t at = 0; at < n; at++) {
-    const uint@_t key = from[at].key;
-    TW_UNROLL for (int byte = 0; byte < @ / 8; byte++) counts[byte][key >> 8 * byte & 255]++;
+    const int@_t key = from[at].key;
+    least = tw_min(least, key), most = tw_max(most, key), differing |= key ^ from->key;
   }
-  TW_UNROLL for (int byte = 0; byte < @ / 8; byte++) {
-    uint@_t *const starts = counts[byte], start = 0;
-    if (starts[from->key >> 8 * byte & 255] == n) continue;
+  if (!differing) return from;
+  const int low = __builtin_ctzll(differing), high = 64 - __builtin_clzll((uint@_t)(most - least));
+  const int widest = tw_min(tw_max(63 - __builtin_clzll(n), 8), 11);
+  const int width = tw_ceildiv(high - low, tw_ceildiv(high - low, widest)), mask = (1 << width) - 1;
+  uint@_t starts[1 << 11], counts[1 << 11];
+  __builtin_memset(counts, 0, sizeof *counts << width);
+  for (int64_t at = 0; at < n; at++) counts[(uint@_t)(from[at].key - least) >> low & mask]++;
+  for (int shift = low; shift < high; shift += width) {
     if (TW_POLL(cx, 4 * n)) return 0;
-    for (int digit = 0, sign = byte == @ / 8 - 1 ? 128 : 0; digit < 256; digit++) {
-      const uint@_t count = starts[digit ^ sign];
-      starts[digit ^ sign] = start, start += count;
-    }
-    for (int64_t at = 0; at < n; at++) {
+    for (uint@_t digit = 0, start = 0; digit <= mask; digit++)
+      starts[digit] = start, start += counts[digit], counts[digit] = 0;
+    const int is_last = shift + width >= high;
+    for (int64_t at = 0; at < n; at++) { /* it counts the next digits on the way */
       const tw_entry@ entry = from[at];
-      to[starts[entry.key >> 8 * byte & 255]++] = entry;
+      const uint@_t digits = (uint@_t)(entry.key - least) >> shift;
+      to[starts[digits & mask]++] = entry;
+      if (!is_last) counts[digits >> width & mask]++;
     }
     tw_entry@ *const sorted = to;
     to = from, from = sorted;
@@ -63,7 +72,7 @@ static int@_t tw_bar@(const tw_keys@ *keys, int64_t vectors, int64_t k, tw_keys@
  * multiple of 64, and `from` and `to` for as many entries. */
 static tw_entry@ *tw_rank@(tw_context *cx, int@_t *keys, int64_t n, int64_t k, tw_entry@ *from, tw_entry@ *to) {
   int64_t count = 0;
-  if (2 * k > n || n < 16) {
+  if (2 * k > n || n <= 24) {
     for (; count < n; count++) from[count] = (tw_entry@){keys[count], count};
     return tw_order@(cx, from, to, n);
   }

@@ -10,11 +10,10 @@ from dataclasses import replace
 from tilewright import sym
 from tilewright.backends.cuda.lowering.long_scans import LongScan
 from tilewright.backends.cuda.lowering.long_sorts import LongSort
-from tilewright.backends.cuda.lowering.nest_tiles import NestTiling, tiling_of
 from tilewright.backends.cuda.lowering.padding import pad_nest
 from tilewright.backends.cuda.lowering.tile_sizes import matmul_tile, usual
 from tilewright.backends.cuda.lowering.tiles import Chip
-from tilewright.backends.cuda.lowering.tilings import tiling_of
+from tilewright.backends.cuda.lowering.tilings import NestTiling, tiling_of
 from tilewright.cost.tiles import Gemm, tile_cost
 from tilewright.lower import host
 from tilewright.lower.bufferize import bufferize_grid
