@@ -54,6 +54,16 @@ def test_units_add_into_the_same_and_into_overlapping_windows(build):
     assert count == (x > 0).sum()
 
 
+def test_narrow_sums_are_rounded_once(build):
+    @func
+    def ones(x: Tensor[(2,), "bf16"]):
+        with Mesh(("cta",), layout=(30, 20), names=("a", "b")) as m:
+            x += tf.cast(m.a + m.b, "bf16") * 0 + 1
+        return x
+
+    close(build(ones)(np.array([0, 8], tw.DType.bf16.numpy)), [600, 608], 0)
+
+
 def causal(atomic, dtype="f32"):
     @func
     def products(a: Tensor[(2, 70, 80), "f16"], b: Tensor[(2, 80, 16), "f16"]):

@@ -7,7 +7,8 @@ import pytest
 from op_harness import draw, program, refused, run, same
 
 import tilewright as tw
-from tilewright import DimVar, Tensor, func, tf
+from tilewright import DimVar, Tensor, frontend, func, tf
+from tilewright.checking.rounding import rounding_noise
 
 SIMULATED = functools.partial(tw.compile, target="nvidia.a100_sxm", simulate=True)
 N, ALL = DimVar("n", 0, 63), slice(None)
@@ -138,11 +139,30 @@ def test_scatters_use_the_whole_chip(op, table, terms):
     assert all(kernel["launches"] == 1 for kernel in kernels)
 
 
+def test_check_allows_for_the_order_of_a_sum():
+    scatter = program(tf.add_at, ((3,), "f32"), ((500,), "i32"), ((500,), "f32"))
+    (noise,) = rounding_noise(frontend.trace(scatter))
+    assert noise == pytest.approx(501**0.5 * 2**-24)
+
+
 def test_an_index_out_of_range_is_an_error(build):
     x, inside, outside = draw("f32", 3, 4), np.array([0, 2]), np.array([1, 4])
     for body in (lambda x, i, j: x[i, j], lambda x, i, j: tf.add_at(x, (i, j), 1)):
         with pytest.raises(tw.ExecutionError, match="index 4 is out of range"):
             run(build, body, x, inside, outside)
+
+
+@pytest.mark.parametrize("step", [2, -2])
+def test_a_strided_write_from_data_drops_nothing(step):
+    def write(x, at):
+        return tf.set_at(x, slice(at, at + 3 * step, step), 1)
+
+    x = np.zeros(14, np.float32)
+    assert run(tw.interpret, write, x, np.array(7)).nonzero()[0].tolist() == sorted(
+        range(7, 7 + 3 * step, step)
+    )
+    with pytest.raises(tw.ExecutionError, match="does not fit"):
+        run(tw.interpret, write, x, np.array(7 + 2 * step))
 
 
 def test_a_broken_promise_of_unique_indices_is_found():

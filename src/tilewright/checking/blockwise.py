@@ -112,7 +112,7 @@ class _Rewriter:
         if is_cut:
             node.op = op = _Blockwise(group, self.block, self.perturb, repeated)
             node.operands = op.inputs
-        elif self.perturb and inner_roundings(old) is not None:
+        elif self.perturb and not old.op.is_update and inner_roundings(old) is not None:
             node.op = _Perturbed(old, self.perturb)
         return node
 

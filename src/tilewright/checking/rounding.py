@@ -20,6 +20,7 @@ from tilewright.ops.conv import CONV2D
 from tilewright.ops.matmul import MATMUL
 from tilewright.ops.ranking import SORT, TOPK
 from tilewright.ops.scan import SCAN
+from tilewright.ops.scatter import INDEX_ADD, SCATTER
 
 _EXACT = (
     ew.MAXIMUM,
@@ -80,6 +81,11 @@ def inner_roundings(node: Node) -> int | None:
         return math.prod(map(typical, node.operands[1].type.extents[1:]))
     if op in (reduce.SUM, reduce.MEAN, reduce.PROD):
         return math.prod(typical(node.operands[0].type.extents[at]) for at in node.attrs["dims"])
+    if op is SCATTER and node.attrs["combine"]:
+        terms = [index.type.extents[0] for index in node.operands[2:3]]
+        return math.prod(map(typical, [*terms, *(axis.size for axis in node.attrs["shared"])]))
+    if op is INDEX_ADD:
+        return typical(node.operands[1].type.extents[0])
     is_scan = op is SCAN and node.attrs["combine"].rounds
     if is_scan or (isinstance(op, Composite) and op.work(node).counts):
         return _APPROXIMATION + max(map(typical, node.operands[0].type.extents), default=1)

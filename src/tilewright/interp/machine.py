@@ -19,12 +19,14 @@ from tilewright.ir import (
     MESH,
     READ_INDEX,
     REQUIRE,
+    DType,
     Function,
     Node,
     Region,
     Value,
 )
 from tilewright.ir.control import PRINT, control_axes, failure, write_line
+from tilewright.ir.numerics import convert
 from tilewright.layout import MeshAxis
 from tilewright.lazy import Array, np
 from tilewright.ops.blocks import ASSEMBLE
@@ -49,6 +51,10 @@ class _Race(NamedTuple):
     writers: dict[tuple[int, ...], Array]
     """For each copy of the tensor, which unit last wrote each element, counted from 1."""
 
+    @property
+    def is_sum(self) -> bool:
+        return bool(self.inserts) and all(map(accumulates, self.inserts))
+
 
 def run(function: Function, arguments: Sequence[Array], dims: Mapping[Var, int]) -> list[Array]:
     """The results of a function. They may be read-only, and may be views of the arguments."""
@@ -63,6 +69,12 @@ def _frozen(held: Any) -> Any:
         held = held.view()
         held.flags.writeable = False
     return held
+
+
+def _rounded(held: Any, dtype: DType) -> Any:
+    if isinstance(held, Spread):
+        return Spread(held.axis, [_rounded(part, dtype) for part in held.parts])
+    return convert(held, dtype)
 
 
 class Machine:
@@ -139,7 +151,10 @@ class Machine:
             for at in shared:
                 operands[at] = outcomes[-1][at]
         self.indices.pop(axis, None)
-        del self.races[before:]
+        ended, self.races[before:] = self.races[before:], []
+        for at, race in zip(shared, ended, strict=True):
+            if race.is_sum and not self.is_summing(race.inserts[0]):
+                operands[at] = _rounded(operands[at], node.results[at].type.dtype)
         if node.op is ASSEMBLE and axis in merged:
             return [np.concatenate([block for (block,) in outcomes], node.attrs["block"].dim)]
         return [
@@ -183,6 +198,9 @@ class Machine:
             return operands
         if node.regions:
             return [*map(_frozen, self.region(node.regions[0], [*map(_frozen, operands)]))]
+        if self.is_summing(node) and node.result.type.dtype.is_float:
+            target, *others = operands  # it stays in f32 until the last unit has added to it
+            return [op.compute(node, [target.astype(np.float32, copy=False), *others], self.number)]
         for race in self.races:
             if node in race.inserts and not accumulates(node):
                 self.claim(race, node, *operands)
@@ -192,6 +210,9 @@ class Machine:
             if (array.shape, array.dtype) != expected:
                 raise InternalError(f"{node!r} gave {array.dtype}{array.shape} for {value!r}")
         return results if op.is_update else [*map(_frozen, results)]
+
+    def is_summing(self, write: Node) -> bool:
+        return any(write in race.inserts and race.is_sum for race in self.races)
 
     def claim(self, race: _Race, node: Node, target: Array, update: Array, *at: Array) -> None:
         """Units that write different values to one element would race in compiled code."""

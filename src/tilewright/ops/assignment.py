@@ -60,7 +60,7 @@ def write(
     given = update.type.padded(len(order)).taking(back)
     sides = [Side(0, 1, 1, extent) for extent in x.type.extents]  # an index has its own check
     for at, dim in enumerate(rest, lead):
-        if isinstance(items[dim], slice | TileWindow) and cuts[dim].step > 0:
+        if isinstance(items[dim], slice | TileWindow):
             sides[dim] = _side(
                 b, items[dim], cuts[dim], shapes.axis_of(given, at), sides[dim].whole
             )
@@ -100,7 +100,11 @@ def _side(
 ) -> Side:
     """What an item assignment is to write along one axis, before the tensor clips it."""
     start, stop = unclipped(b, item, whole)
-    length = sym.ceildiv((whole if stop is None else stop) - start, window.step)
+    if window.step > 0:
+        length = sym.ceildiv((whole if stop is None else stop) - start, window.step)
+    else:
+        start = whole - 1 if item.start is None else start
+        length = sym.ceildiv(start - (-1 if stop is None else stop), -window.step)
     if value[0] == 1:
         given = length * value[1]
     else:

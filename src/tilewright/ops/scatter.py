@@ -137,7 +137,7 @@ def _scattered(scatter: Scatter, operands: Sequence[Array], number: Evaluate) ->
             combine.function.at(new, slots, update.astype(wide))
         else:
             new = combine.function(new, update.astype(wide))
-    result[where] = convert(new, dtype)
+    result[where] = new if new.dtype == result.dtype else convert(new, dtype)
     return result
 
 
