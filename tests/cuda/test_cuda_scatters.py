@@ -54,6 +54,22 @@ def test_units_add_into_the_same_and_into_overlapping_windows(build):
     assert count == (x > 0).sum()
 
 
+def test_a_loop_of_windows_stays_in_the_units_kernel():
+    @func
+    def sums(x: Tensor[(3, 1024, 300), "f32"]):
+        up = down = tf.ones((1024, 300))
+        with Mesh(("cta",), layout=(3,), names=("j",)) as m:
+            for rows in tile(1024, 16):
+                up[rows] += x[m.j, rows]
+                down[rows] -= x[m.j, rows]
+        return up, down
+
+    x = normal(3, 1024, 300)
+    close(np.stack(tw.compile(sums)(x)), [1 + x.sum(0), 1 - x.sum(0)])
+    cost = tw.analyze(sums, target=CHIPS["sm_90a"], stage="scheduled").to_dict()
+    assert all(kernel["launches"] == 1 for kernel in cost["kernels"])
+
+
 def test_narrow_sums_are_rounded_once(build):
     @func
     def ones(x: Tensor[(2,), "bf16"]):

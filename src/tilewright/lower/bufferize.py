@@ -30,7 +30,7 @@ from tilewright.ir import (
 from tilewright.ir.indexing import AxisKind
 from tilewright.lower import host
 from tilewright.lower.buffers import Buffer, Frame, View, apply_view, invert_view
-from tilewright.lower.in_place import carried_operand, pair_donations, reads_own_windows
+from tilewright.lower.in_place import carried_operand, pair_donations, reads_any, reads_own_windows
 from tilewright.lower.index import copy_nest, kernel_nest
 from tilewright.lower.ordered import ordered_nest
 from tilewright.ops.collectives import START, WAIT
@@ -390,17 +390,7 @@ class _Block:
         if node.op is BRANCH:
             self.statements.append(host.If(attrs["condition"], *bodies))
         else:
-            is_parallel = is_parallel and not _reads_any(bodies[0], unread)
+            is_parallel = is_parallel and not reads_any(bodies[0], unread)
             start, stop, step = bounds
             loop = host.For(attrs["var"], start, stop, step, bodies[0], is_parallel, frame)
             self.statements.append(loop._replace(until=attrs.get("until", 0)))
-
-
-def _reads_any(body: Sequence[host.Statement], views: Sequence[View]) -> bool:
-    return any(
-        statement.nest.reads(view.buffer)
-        if isinstance(statement, host.Compute)
-        else isinstance(statement, host.Read) and statement.source.buffer is view.buffer
-        for statement in host.walk(body)
-        for view in views
-    )

@@ -3,11 +3,13 @@ it writes, as in `x[m.b] = x[m.b] * 2`."""
 
 from __future__ import annotations
 
-from collections.abc import Collection, Set
+from collections.abc import Collection, Sequence, Set
 
 from tilewright import sym
 from tilewright.ir import BRANCH, LOOP, Node, Region, Value
 from tilewright.layout import varying_axes
+from tilewright.lower import host
+from tilewright.lower.buffers import View
 from tilewright.ops.collectives import START, WAIT
 from tilewright.ops.matmul import MATMUL
 from tilewright.ops.slicing import INSERT
@@ -78,4 +80,14 @@ def _is_inside(window: Node, insert: Node) -> bool:
     return all(
         sym.proves_le(offset, start) and sym.proves_le(start + count, offset + length)
         for (start, count), (offset, length) in zip(read, written, strict=True)
+    )
+
+
+def reads_any(body: Sequence[host.Statement], views: Sequence[View]) -> bool:
+    return any(
+        statement.nest.reads(view.buffer)
+        if isinstance(statement, host.Compute)
+        else isinstance(statement, host.Read) and statement.source.buffer is view.buffer
+        for statement in host.walk(body)
+        for view in views
     )

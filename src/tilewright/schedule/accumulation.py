@@ -8,7 +8,7 @@ How many copies there are follows from the sizes alone.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
 from typing import NamedTuple
@@ -27,10 +27,11 @@ from tilewright.ops.slicing import INSERT
 from tilewright.ops.writes import accumulates, writes_to
 from tilewright.schedule.prune import prune
 from tilewright.schedule.sharing import are_disjoint
-from tilewright.sym import Int
+from tilewright.sym import Int, VarKind
 
 _MOST_COPIED = 1 << 26
 """Elements, in all the copies of one tensor."""
+_LARGE = 1 << 18
 
 
 class Accumulation(NamedTuple):
@@ -65,6 +66,7 @@ class _Separator(Rewriter):
         self.control: frozenset[MeshAxis] = frozenset()
         self.copies: dict[Value, dict[MeshAxis, int]] = {}
         """The old values that now stand for copies, and how many there are along each axis."""
+        self.settled: set[Node] = set()
 
     @contextmanager
     def on_units(self, axes: frozenset[MeshAxis]) -> Iterator[None]:
@@ -79,33 +81,34 @@ class _Separator(Rewriter):
         return self.how.has_atomics and accumulates(write) and (write.attrs["atomic"] or is_exact)
 
     def rewrite(self, node: Node, operands: list[Value]) -> Sequence[Value]:
-        own = []
-        for at, old in enumerate(node.operands[: len(node.results)] if not self.control else ()):
+        targets, own = [*operands], {}
+        for at in range(0 if self.control else len(node.results)):
             writes = writes_to(node, at)
-            if old in self.copies or not writes or not all(map(accumulates, writes)):
+            if not writes or not all(map(accumulates, writes)) or writes[0] in self.settled:
                 continue
             shared = frozenset().union(*(write.attrs["shared"] for write in writes))
             meeting = frozenset(axis for axis in shared if not are_disjoint(writes, axis))
-            is_atomic, type = all(map(self.is_atomic, writes)), old.type
-            if not meeting or (is_atomic and type.dtype.bits >= 32):
-                continue
-            counts = {} if is_atomic else self.counts(type, meeting, _units(shared - meeting))
-            if _prefers_lists(writes, meeting) and (node.op is SCATTER or not _has_control(node)):
-                if node.op is SCATTER:
+            is_atomic, type = all(map(self.is_atomic, writes)), operands[at].type
+            if meeting and not (is_atomic and type.dtype.bits >= 32):
+                if node.op is SCATTER and (
+                    _is_irregular(node) or _is_sparse(node, shared - meeting)
+                ):
                     with self.on_units(node.axes | shared):
                         return [self.listed(Scatter.of(node, operands), shared - meeting)]
-            elif counts or type.dtype.bits < 32:
-                own.append((at, operands[at], counts))
-        for at, target, counts in own:
-            self.copies[node.operands[at]] = counts
-            with self.on_units(target.type.varies):
-                operands[at] = fill(self.b, _copied(target.type, counts), zero(target.type.dtype))
-        results = [*self.passed_on(node, operands)]
-        for at, target, counts in own:
-            del self.copies[node.operands[at]], self.copies[node.results[at]]
+                if any(map(_is_irregular, writes)) and not _has_control(node):
+                    continue  # each is listed where it stands
+                counts = {} if is_atomic else self.counts(type, meeting, _units(shared - meeting))
+                if counts or type.dtype.bits < 32:
+                    own[at] = counts
+                    with self.on_units(type.varies):
+                        operands[at] = fill(self.b, _copied(type, counts), zero(type.dtype))
+            self.settled.update(writes)
+        results = [*self.passed_on(node, operands, own)]
+        for at, counts in own.items():
+            del self.copies[node.results[at]]
             with self.on_units(results[at].type.varies):
                 total = SUM(self.b, results[at], [*range(len(counts))])
-                results[at] = added(self.b, target, total)
+                results[at] = added(self.b, targets[at], total)
         return results
 
     def counts(self, type: TensorType, axes: frozenset[MeshAxis], busy: int) -> dict[MeshAxis, int]:
@@ -117,14 +120,16 @@ class _Separator(Rewriter):
                 counts[axis], left = count, left // count
         return counts
 
-    def passed_on(self, node: Node, operands: list[Value]) -> Sequence[Value]:
-        """The node, on copies where it is given those."""
+    def passed_on(
+        self, node: Node, operands: list[Value], own: Mapping[int, dict[MeshAxis, int]]
+    ) -> Sequence[Value]:
+        """The node, on copies where it is given those. It starts the `own` ones, by position."""
         if not node.regions and node.op is not SCATTER:
             return super().rewrite(node, operands)
         for at, old in enumerate(node.operands[: len(node.results)]):
-            if old in self.copies and writes_to(node, at) is not None:
+            if (counts := own.get(at, self.copies.get(old))) is not None:
                 carriers = (node.results[at], *(region.params[at] for region in node.regions))
-                self.copies.update(dict.fromkeys(carriers, self.copies[old]))
+                self.copies.update(dict.fromkeys(carriers, counts))
         types = [*map(self.type_of, node.results)]
         if node.op is SCATTER:
             is_atomic = self.is_atomic(node) and types[0].dtype.bits >= 32
@@ -198,17 +203,16 @@ def _has_control(node: Node) -> bool:
     return any(control_axes(each) for each in (node, *inner) if each.regions)
 
 
-def _prefers_lists(writes: Sequence[Node], meeting: frozenset[MeshAxis]) -> bool:
-    """Whether indices place the terms, or all units together have few for each element."""
-    shared = frozenset().union(*(write.attrs["shared"] for write in writes))
-    terms = max(sym.upper_bound(write.operands[1].type.elements) for write in writes)
-    is_sparse = 8 * terms * _units(shared - meeting) < sym.upper_bound(
-        writes[0].result.type.elements
-    )
-    is_large = sym.upper_bound(writes[0].result.type.elements) > _MOST_COPIED >> 8
-    return any(write.attrs["dims"] for write in writes) or (
-        is_sparse and is_large and len(writes) == 1
-    )
+def _is_irregular(write: Node) -> bool:
+    """Whether data places its terms."""
+    data = (var for var in sym.free_vars(write.attrs["offsets"]) if var.kind is VarKind.DATA)
+    return bool(write.attrs["dims"] or varying_axes(data))
+
+
+def _is_sparse(write: Node, banded: frozenset[MeshAxis]) -> bool:
+    """Whether each copy of a large tensor would take terms at few of its elements."""
+    size, terms = (sym.upper_bound(x.type.elements) for x in write.operands[:2])
+    return size > max(_LARGE, 8 * terms * _units(banded))
 
 
 def _copied(type: TensorType, counts: dict[MeshAxis, int]) -> TensorType:
