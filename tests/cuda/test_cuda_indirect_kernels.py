@@ -124,5 +124,7 @@ def test_block_sparse_attention(target):
     close(f(q, k, v, chosen, counts)[0], expected, 3e-3)
     assert_pipelined(f, target)
     counts[0, 0, 2] = 9
-    with pytest.raises(tw.ExecutionError, match="index 4 is out of range for an axis of 4"):
+    with pytest.raises(tw.ExecutionError, match="a count must be"):
         f(q, k, v, chosen, counts)
+    with pytest.raises(tw.ExecutionError, match="index -32 is out of range"):
+        f(q, k, v, chosen, np.minimum(counts + 1, 4))

@@ -13,12 +13,11 @@ Table = Tensor[(BATCH, DimVar("slots", 1, 1 << 16)), "i32"]
 Lengths = Tensor[(BATCH,), "i32"]
 
 
-@func
-def _stretch(length, room, split, splits, step):
+def _stretch(length: Any, room: Any, split: Any, splits: int, step: int) -> tuple[Any, Any]:
     """The positions of one split, which start at a whole step."""
-    assert 0 <= length <= room, "a length must be from 0 to the positions that the table has"
-    steps = ceildiv(length, splits * step)
-    return split * steps * step, min((split + 1) * steps * step, length)
+    length = tf.arange(room)[:length].shape[0]  # as an index, whose bounds the analyzer follows
+    stretch = ceildiv(length, splits * step) * step
+    return split * stretch, tf.minimum((split + 1) * stretch, length)
 
 
 def _partials(splits: int, heads: int, width: int) -> Any:
@@ -56,7 +55,9 @@ def paged_decode(
     def paged_decode(q: queries, k: cache, v: cache, table: Table, lengths: Lengths):
         numers, peaks, denoms = _partials(splits, heads, width)
         with Mesh(("cta",), (BATCH, splits, kv_heads), ("item", "split", "head")) as g:
-            start, stop = _stretch(lengths[g.item], table.shape[1] * page, g.split, splits, step)
+            length, room = lengths[g.item], table.shape[1] * page
+            assert 0 <= length <= room, "a length must be from 0 to the positions of the table"
+            start, stop = _stretch(length, room, g.split, splits, step)
             first = g.head * group
             query = tf.reshard(q[g.item, 0, first : first + group], "smem")
             peak, denom, numer = _nothing_seen(query)
@@ -96,7 +97,9 @@ def latent_decode(
     def latent_decode(q: queries, kv: cache, table: Table, lengths: Lengths):
         numers, peaks, denoms = _partials(splits, heads, latent)
         with Mesh(("cta",), (BATCH, splits, heads // group), ("item", "split", "head")) as g:
-            start, stop = _stretch(lengths[g.item], table.shape[1] * page, g.split, splits, step)
+            length, room = lengths[g.item], table.shape[1] * page
+            assert 0 <= length <= room, "a length must be from 0 to the positions of the table"
+            start, stop = _stretch(length, room, g.split, splits, step)
             first = g.head * group
             query = tf.reshard(q[g.item, 0, first : first + group], "smem")
             peak, denom, numer = _nothing_seen(query[:, :latent])

@@ -36,11 +36,11 @@ def ragged_attention(
             assert 0 <= first <= TOKENS and 0 <= end <= TOKENS, "an offset is outside the tokens"
             assert end == TOKENS or item < ENDS - 2, "the last offset must be the number of tokens"
             keys, values = k[first:, g.head // group], v[first:, g.head // group]
-            top, length = skipped * height, end - first
+            top, length = keys[: skipped * height].shape[0], end - first
             if top < length:
                 query = tf.reshard(q[first:end, g.head][top : top + height], "smem")
                 peak, denom, numer = _nothing_seen(query)
-                unmasked = keys[:top].shape[0] // step * step
+                unmasked = top // step * step
                 for seen in tile(unmasked, step):
                     key, value = tf.reshard(keys[seen], "smem"), tf.reshard(values[seen], "smem")
                     logits = tf.matmul(query, key, b_layout="NK", out_dtype="f32")
@@ -84,7 +84,9 @@ def block_sparse_attention(
             query = tf.reshard(q[g.item, top : top + height, g.head], "smem")
             peak, denom, numer = _nothing_seen(query)
             peak = tf.maximum(peak, -1e38)  # so that a wholly masked tile adds 0, and not NaN
-            for at in range(counts[g.item, g.head, block]):
+            count = counts[g.item, g.head, block]
+            assert 0 <= count <= own.shape[0], "a count must be from 0 to the length of its list"
+            for at in range(own[:count].shape[0]):
                 start = own[at] * step
                 _ = keys[start]  # a tile that is not there is an error, where a slice would clip
                 seen = slice(start, start + step)
