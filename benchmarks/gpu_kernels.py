@@ -60,12 +60,12 @@ def error_of(result: torch.Tensor, exact: torch.Tensor, is_cancelling: bool = Fa
 
 
 def measure(case: Case, args: argparse.Namespace, peers: Any) -> tuple[bool, list[str]]:
-    """Whether our kernel is right, and the cells of its row."""
+    """Whether our kernel is right, and the cells of its row. No side waits for a check."""
     with torch.device("cpu" if args.simulate else DEVICE):
         tensors = case.inputs()
         widened = (x.float() if x.is_floating_point() else x for x in tensors)
         exact, prepared = leaves(case.pytorch(*case.ahead(*widened))), case.ahead(*tensors)
-    options = {"donate": case.donate, "simulate": args.simulate}
+    options = {"donate": case.donate, "simulate": args.simulate, "checks": "deferred"}
     ours = tw.compile(case.program, args.target, case.dims, **options)
     calls = [
         functools.partial(ours, *map(torch.clone, tensors)),

@@ -13,7 +13,8 @@ import torch
 import torch.nn.functional as F
 from gpu_cases import Case, attend
 
-from tilewright import kernels
+import tilewright as tw
+from tilewright import kernels, tf
 
 PAGE, TILES = 64, (128, 64)
 
@@ -250,6 +251,84 @@ def delta(batch: int, length: int, heads: int, key_heads: int, width: int) -> Ca
     )
 
 
+def selective(batch: int, length: int, channels: int) -> Case:
+    def inputs():
+        u, b, c = (normal(batch, length, n) for n in (channels, 16, 16))
+        delta, a = torch.rand(batch, length, channels).half() / 8, -torch.rand(channels, 16) - 0.1
+        return u, delta, a, b, c, torch.randn(channels), torch.randn(batch, channels, 16)
+
+    def pytorch(u, delta, a, b, c, d, state):
+        results = []
+        for at in range(length):
+            step, x = delta[:, at, :, None].float(), u[:, at, :, None]
+            state = torch.addcmul((step * a).exp() * state, step * x, b[:, at, None])
+            results.append((state * c[:, at, None]).sum(2))
+        return (torch.stack(results, 1) + d * u).to(u.dtype), state
+
+    return Case(
+        "selective_scan",
+        f"{batch} × {length} × {channels}, 16 states",
+        kernels.selective_scan(channels, 16, "f16"),
+        {"batch": batch, "length": length},
+        inputs,
+        pytorch,
+        lambda peers, *tensors: peers.selective_scan(*tensors),
+    )
+
+
+def routing(tokens: int, experts: int, k: int) -> Case:
+    def pytorch(logits):
+        best, chosen = logits.topk(k)
+        ordered, order = chosen.flatten().sort(stable=True)
+        counter = torch.arange(max(len(order), experts + 1), device=logits.device)
+        rows = torch.empty_like(order).scatter_(0, order, counter[: len(order)]).view(tokens, k)
+        offsets = torch.searchsorted(ordered, counter[: experts + 1])
+        return best.softmax(1), rows, order // k, offsets
+
+    return Case(
+        "route",
+        f"{tokens} to {k} of {experts}, f32",
+        kernels.route(experts, k),
+        {"tokens": tokens},
+        lambda: [torch.rand(tokens, experts).argsort(1) / 32],  # no two of a row are equal
+        pytorch,
+        lambda peers, logits: peers.route(logits, k),
+    )
+
+
+def sampling(batch: int, vocabulary: int, k: int) -> Case:
+    @tw.func
+    def draw(seed: tw.Tensor[(batch,), "i64"], offset: tw.Tensor[(batch,), "i64"]):
+        return tf.uniform((batch,), seed, offset - tf.arange(batch))
+
+    def inputs():
+        settings = torch.rand(2, batch) / 2 + 0.5
+        counters = torch.randint(1 << 20, (2, batch))
+        return torch.randn(batch, vocabulary), *map(torch.clone, (*settings, *counters))
+
+    def drawn(logits, temperature, top_p, *counters):
+        points = tw.interpret(draw)(*(x.cpu().numpy() for x in counters))
+        return logits, temperature[:, None], top_p[:, None], torch.tensor(points)[:, None]
+
+    def pytorch(logits, temperature, top_p, point):
+        best, ids = logits.topk(k)
+        mass = (best / temperature).softmax(1)
+        so_far = mass.cumsum(1)
+        total = so_far.masked_fill(so_far - mass >= top_p, 0).amax(1, keepdim=True)
+        return ids.gather(1, torch.searchsorted(so_far, point * total))[:, 0]
+
+    return Case(
+        "sample",
+        f"{batch} × {vocabulary}, top {k}, f32",
+        kernels.sample(vocabulary, k),
+        {"batch": batch},
+        inputs,
+        pytorch,
+        lambda peers, *tensors: peers.sample(*tensors, k),
+        ahead=drawn,
+    )
+
+
 SIZES = [
     (paged, [(64, 4096, 32, 8, 128), (3, 150, 4, 2, 64)]),
     (paged, [(64, 4096, 128, 1, 576, 512), (2, 150, 16, 1, 80, 64)]),
@@ -261,6 +340,9 @@ SIZES = [
     (grouped, [(128, 1024, 1536, 2048, "bf16"), (4, 150, 72, 64, "f16")]),
     (delta, [(4, 4096, 32, 16, 128), (1, 100, 2, 1, 32)]),
     (delta, [(64, 1, 32, 16, 128), (2, 1, 2, 1, 32)]),
+    (selective, [(8, 4096, 4096), (1, 43, 32)]),
+    (routing, [(8192, 128, 8), (70, 8, 2)]),
+    (sampling, [(64, 151_936, 50), (3, 300, 5)]),
 ]
 """Each list ends with the size that is simulated."""
 

@@ -31,13 +31,18 @@ TARGET = "nvidia.h200_sxm"
 _WIDE = (128, 256, 64, 8, 3)
 RIVALS = [
     (models.paged, (64, 4096, 32, 8, 128), (2, 4096, 8, 2, 128), (8, 64, 4, 3)),
-    (models.four_bit, (1, 14336, 4096), (1, 14336, 1024), (16, 64, 128, 1, 4, 4)),
+    (models.four_bit, (1, 14336, 4096), (1, 14336, 4096), (16, 64, 128, 1, 4, 4)),
     (models.four_bit, (4096, 4096, 4096), (768, 256, 512), (256, 128, 64, 1, 8, 3)),
     (models.grouped, (128, 1024, 1536, 2048, "f16"), (4, 400, 256, 512, "f16"), _WIDE),
     (models.backward, (4, 4096, 32, 8, 128), (1, 512, 4, 1, 128), (128, 64, 8, 3)),
 ]
 """The sizes that are compiled, those that are run, and Triton's tiles, warps and stages."""
-STREAMS = [(models.delta, (2, 1, 32, 16, 128))]
+STREAMS = [
+    (models.delta, (2, 1, 32, 16, 128)),
+    (models.selective, (1, 256, 256)),
+    (models.routing, (8192, 128, 8)),
+    (models.sampling, (4, 151_936, 50)),
+]
 """Other kernels that memory bounds, at the sizes that are run."""
 _SHAPE = re.compile(r"HGMMA\.64x(\d+)x16|HMMA\.16816")
 

@@ -103,3 +103,41 @@ def gated_delta_step(q, k, v, g, beta, state, choice):
         num_warps=warps,
     )
     return o, state
+
+
+@triton.jit
+def _then(decay, gain, later_decay, later_gain):
+    return decay * later_decay, gain * later_decay + later_gain
+
+
+@triton.jit
+def _selective_scan(
+    u, delta, a, b, c, d, state, y, after, n,
+    C: tl.constexpr, S: tl.constexpr, BT: tl.constexpr, BC: tl.constexpr, STAGES: tl.constexpr,
+):  # fmt: skip
+    item, channels = tl.program_id(1), tl.program_id(0) * BC + tl.arange(0, BC)
+    cells, steps = channels[:, None] * S + tl.arange(0, S), tl.arange(0, BT)[:, None]
+    rate, skip = tl.load(a + cells) * 1.4426950408889634, tl.load(d + channels)
+    held = tl.load(state + item * C * S + cells)
+    for start in tl.range(0, n, BT, num_stages=STAGES):
+        own, exists = item * n + start + steps, start + steps < n
+        x = tl.load(u + own * C + channels, exists, 0.0).to(tl.float32)
+        dt = tl.load(delta + own * C + channels, exists, 0.0).to(tl.float32)
+        into = tl.load(b + own * S + tl.arange(0, S), exists, 0.0)[:, None, :]
+        out = tl.load(c + own * S + tl.arange(0, S), exists, 0.0)[:, None, :]
+        decay, gain = tl.exp2(dt[:, :, None] * rate), (dt * x)[:, :, None] * into
+        gain = tl.where(steps[:, :, None] == 0, decay * held + gain, gain)
+        _, history = tl.associative_scan((decay, gain), 0, _then)
+        tl.store(y + own * C + channels, tl.sum(history * out, 2) + skip * x, exists)
+        held = tl.sum(tl.where(steps[:, :, None] == BT - 1, history, 0.0), 0)
+    tl.store(after + item * C * S + cells, held)
+
+
+@searched((1, 128, 4, 8), (4, 64, 4, 4), (8, 128, 8, 3), (16, 32, 4, 3), (8, 16, 2, 3))
+def selective_scan(u, delta, a, b, c, d, state, choice):
+    (step, width, warps, stages), (batch, n, _) = choice, u.shape
+    y, after = torch.empty_like(u), torch.empty_like(state)
+    _selective_scan[(len(a) // width, batch)](
+        u, delta, a, b, c, d, state, y, after, n, *a.shape, step, width, stages, num_warps=warps
+    )
+    return y, after
