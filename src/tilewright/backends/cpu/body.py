@@ -277,9 +277,10 @@ class Body:
     def _checked(self, term: Term, index: str) -> str:
         assert term.check is not None and not isinstance(term.value, float)
         number = self._check_number(term)
+        if self.vector_axis not in self.nest.axes[term]:
+            return f"(tw_checked_element({index}[0], {number}, {self.number(term.value)}), {index})"
         last = self.number(sym.minimum(term.value - 1, int(term.dtype.highest)))
-        lanes = self.lanes if self.vector_axis in self.nest.axes[term] else "1"
-        given = f"{index}, {last}, {lanes}, {number}, {self.number(term.value)}"
+        given = f"{index}, {last}, {self.lanes}, {number}, {self.number(term.value)}"
         return f"tw_checked(tw_above{max(32, term.dtype.bits)}, {given})"
 
     def _lane_range(self, access: Access) -> tuple[str, str]:
