@@ -216,6 +216,7 @@ class _Writer:
         if depth <= 0 or not axes:
             return self.fit(self.loaded(axes, dtype), dtype, most)
         kinds = [self.combined, self.reduced, self.looped] * 2 + [self.branched, self.turned]
+        kinds += [self.ordered]
         kinds += [self.cut, self.reshaped, self.inserted, self.gathered, self.masked, self.joined]
         kinds += [self.unpacked] + [self.product] * (len(axes) > 1) * (8 if self.is_tidy else 4)
         kinds += [self.looped] * self.is_tidy * (2 if self.indent > 2 else 24)
@@ -309,6 +310,18 @@ class _Writer:
         text = f"tf.{op}({x.name}, {tuple(dims)}, {keeps})"
         text = text if op == "sum" else f"tf.clamp({text}, -{bound}, {bound})"
         return self.define(f"{x.name} - {text}" if keeps else text, axes, dtype, bound + x.bound)
+
+    def ordered(self, axes, dtype, depth):
+        at, backward = self.random.randrange(len(axes)), self.chance(0.5)
+        dtype = "f32" if dtype[0] != "i" else "i32"
+        x = self.tile(axes, dtype, depth, 512)
+        text, bound = self.random.choice([
+            (f"tf.cumsum({x.name}, {at})", x.bound * axes[at].size),
+            (f"tf.scan(tf.maximum, {x.name}, {at}, {backward})", x.bound),
+            (f"tf.sort({x.name}, {at}, {backward})[0]", x.bound),
+            (f'tf.cast(tf.sort({x.name}, {at}, {backward})[1], "{dtype}")', axes[at].size),
+        ])  # fmt: skip
+        return self.define(text, axes, dtype, bound)
 
     def unpacked(self, axes, dtype, depth):
         *outer, last = axes
