@@ -214,11 +214,12 @@ class _Writer:
         if known and self.chance(0.5 if depth <= 0 else 0.1):
             return self.fit(self.transposed(self.random.choice(known), axes), dtype, most)
         if depth <= 0 or not axes:
-            return self.fit(self.loaded(axes, dtype), dtype, most)
+            is_part = axes and self.chance(0.1)
+            return self.fit((self.sliced if is_part else self.loaded)(axes, dtype), dtype, most)
         kinds = [self.combined, self.reduced, self.looped] * 2 + [self.branched, self.turned]
         kinds += [self.ordered]
         kinds += [self.cut, self.reshaped, self.inserted, self.gathered, self.masked, self.joined]
-        kinds += [self.unpacked] + [self.product] * (len(axes) > 1) * (8 if self.is_tidy else 4)
+        kinds += [self.unpacked, self.padded] + [self.product] * (len(axes) > 1) * (8 if self.is_tidy else 4)
         kinds += [self.looped] * self.is_tidy * (2 if self.indent > 2 else 24)
         return self.fit(self.random.choice(kinds)(axes, dtype, depth - 1), dtype, most)
 
@@ -353,6 +354,26 @@ class _Writer:
         index = "1::2" if strides else f"{start} : {start} + {size}"
         return self.define(f"{x.name}[{':, ' * at}{index}]", axes, dtype, x.bound)
 
+    def sliced(self, axes, dtype):
+        """A part of a tile in shared memory, which a store reads too."""
+        at, start = self.random.randrange(len(axes)), self.random.choice([0, 3, 16, 32, 64])
+        if axes[at].window:
+            return self.loaded(axes, dtype)
+        stop = start + axes[at].size
+        x = self.loaded(_put(axes, at, _Axis(stop + self.random.choice([0, 5, 64]))), dtype)
+        x = self.define(f'tf.reshard({x.name}, "smem")', x.axes, dtype, x.bound)
+        self.store(0, x)
+        return self.define(f"{x.name}[{':, ' * at}{start}:{stop}]", axes, dtype, x.bound)
+
+    def padded(self, axes, dtype, depth):
+        at = self.random.randrange(len(axes))
+        size = self.random.randint(1, axes[at].size)
+        before = self.random.randint(0, axes[at].size - size)
+        x = self.tile(_put(axes, at, _Axis(size)), dtype, depth)
+        widths = _put([(0, 0)] * len(axes), at, (before, axes[at].size - size - before))
+        text = f"tf.pad({x.name}, {widths}, {self.random.randint(0, 1)})"
+        return self.define(text, axes, dtype, max(1, x.bound))
+
     def reshaped(self, axes, dtype, depth):
         count = math.prod(_sizes(axes))
         rows = self.random.choice([n for n in range(1, 201) if count % n == 0])
@@ -456,12 +477,13 @@ class _Writer:
                     self.store(depth - 1)
         return carry._replace(bound=_FOLDED)
 
-    def store(self, depth):
+    def store(self, depth, x=None):
         """A new result, in which each block and trip has a place of its own."""
         axes = []
         for _ in range(self.random.choice([2] * (12 if self.is_tidy else 4) + [1, 3])):
             axes.insert(0, self.axis(axes))
-        x = self.tile(axes, self.random.choice([*_EXACT_UP_TO, "f32", "f16", "f16"]), depth)
+        x = x or self.tile(axes, self.random.choice([*_EXACT_UP_TO, "f32", "f16", "f16"]), depth)
+        axes = x.axes
         places = [(c.count, c.text) for c in self.counters if c.axis not in axes]
         places += [(axis.total or axis.size, axis.start) for axis in axes]
         shape, offsets = zip(*places, strict=True)
