@@ -219,7 +219,9 @@ class _Writer:
         kinds = [self.combined, self.reduced, self.looped] * 2 + [self.branched, self.turned]
         kinds += [self.ordered]
         kinds += [self.cut, self.reshaped, self.inserted, self.gathered, self.masked, self.joined]
-        kinds += [self.unpacked, self.padded] + [self.product] * (len(axes) > 1) * (8 if self.is_tidy else 4)
+        kinds += [self.unpacked, self.padded] + [self.product] * (len(axes) > 1) * (
+            8 if self.is_tidy else 4
+        )
         kinds += [self.looped] * self.is_tidy * (2 if self.indent > 2 else 24)
         return self.fit(self.random.choice(kinds)(axes, dtype, depth - 1), dtype, most)
 

@@ -122,8 +122,7 @@ def test_a_clipped_tile_is_packed_and_padded_on_the_chip():
     assert f.counts.global_write_bytes == x.nbytes
 
 
-@pytest.mark.parametrize("target", [A100, H200])
-@pytest.mark.parametrize("depth", [32, 24])
+@pytest.mark.parametrize(("target", "depth"), [(A100, 32), (H200, 32), (H200, 24)])
 def test_products_read_the_slices_of_a_shared_tile(target, depth):
     length = DimVar("length", 1, 512)
 

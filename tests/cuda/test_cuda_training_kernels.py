@@ -42,7 +42,7 @@ def test_attention_backward(target, causal, tiles):
     k, v = (normal(2, 104, 2, 32, seed=seed, dtype=dtype) for seed in (2, 3))
     o, lse, expected = attention_gradients(q, k, v, do, causal)
     found = o.astype(dtype), lse.astype(np.float32)
-    if target != A100:
+    if target != H200:
         forward = kernels.attention(4, 2, 32, name, causal=causal, tiles=tiles, with_lse=True)
         found = compiled(forward, target, dims={"length": 104})(q, k, v)
         close(found[1], lse, 1e-4)

@@ -101,3 +101,19 @@ def test_every_trial_of_a_search_is_honoured(nvrtc, tmp_path):
     assert not tuned.failures
     assert all("stages = auto" in trial.schedule for trial in tuned.trials)
     assert parse(tuned.schedule).is_strict
+
+
+def test_a_listing_of_the_first_release_may_name_a_kernel_that_is_fused_away():
+    @func
+    def scaled(x: Tensor[(4, 64), "f32"], w: Tensor[(64,), "f32"]):
+        y = tf.empty(Tensor[(4, 64), "f32"])
+        with Mesh(("cta",), (4,), ("b",)) as m:
+            y[m.b] = x[m.b] * (w + 1)
+        return y
+
+    steps = ["# add over 64, line 6", "map0.loop0 = 64", "map0.warps = auto"]
+    steps += ["# a grid of blocks, line 6", "mesh0.warps = 2", "mesh0.vector_bytes = 16"]
+    (kernel,) = lowered(scaled, A100, *steps).kernels
+    assert kernel.threads == 64
+    with pytest.raises(tw.ArgumentError, match="has no site `map0`"):
+        lowered(scaled, A100, "# strict", *steps)

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from tilewright import frontend, pipeline
 from tilewright.backends.base import Backend, Code, Options
 from tilewright.errors import ArgumentError, TilewrightWarning, render
-from tilewright.ir import Function
+from tilewright.ir import MESH, Function
 from tilewright.layout.mesh import Axes
 from tilewright.lazy import Array
 from tilewright.lower.host import HostProgram
@@ -140,12 +140,14 @@ class Workload:
         try:
             return self._replay(trace, observe)
         except ArgumentError:
-            if not any(isinstance(x.op, Indexed) or x.op.positions for x in self.function.walk()):
+            ops = {node.op for node in self.function.walk()}
+            may_differ = any(op is MESH or isinstance(op, Indexed) or op.positions for op in ops)
+            if trace.is_strict or not may_differ:
                 raise
             found = Trace()
             for _ in range(2):  # the splits decide which kernels there are
                 found = realigned(trace, self.lower(Replay(found)).sites)
-            titled = {step.site for step in trace.steps if step.heading}
+            titled = {step.site for step in trace.steps if step.comment}
             if not found.steps or any(step.site not in titled for step in trace.steps):
                 raise
             return self._replay(found, observe)
@@ -159,7 +161,8 @@ class Workload:
     def code(self, trace: Trace) -> Code:
         """It has what it takes to run, and comes from the cache if any process has made it."""
         with BUILDING:
-            key = (self._chosen(Decisions(Replay(trace))), self.options, str(trace))
+            text = str(trace), [step.comment for step in trace.steps]
+            key = (self._chosen(Decisions(Replay(trace))), self.options, text)
             return cached(key, lambda: self.backend.generate(self.replay(trace).program))
 
     def _chosen(self, decisions: Decisions) -> Function:

@@ -1,5 +1,5 @@
 """Finds the sites of a stored schedule by their titles, where the compiler has come to make other
-kernels for a program's indices, and so numbers the sites differently."""
+kernels for a program's indices or meshes, and so numbers the sites differently."""
 
 from __future__ import annotations
 
@@ -13,8 +13,8 @@ from tilewright.schedule.trace import Trace
 def realigned(trace: Trace, sites: Sequence[Site]) -> Trace:
     """The steps of each site that is still there, under its present name."""
     names: dict[str, str] = {}
-    for step in (step for step in trace.steps if step.heading):
-        ops, place = _described(step.site, step.heading)
+    for step in (step for step in trace.steps if step.comment):
+        ops, place = _described(step.site, step.comment)
         for site in (site for site in sites if site.name not in names.values()):
             own_ops, own_place = _described(site.name, site.title)
             if place == own_place and ops <= own_ops:

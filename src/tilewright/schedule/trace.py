@@ -36,7 +36,9 @@ class Step(NamedTuple):
     """A tuple holds the factors of a loop, outermost first."""
     span: Span | None = None
     heading: str = ""
-    """The comment above it: for a site's first step, the site's title."""
+    """A comment to print above it."""
+    comment: str = ""
+    """The one that was read above it: for a site's first step, the site's title."""
 
     @property
     def label(self) -> str:
@@ -83,7 +85,7 @@ def parse(text: str, file: str = "<schedule>") -> Trace:
     steps: dict[str, Step] = {}
     for code, span in lines[1:]:
         before, _, comment = rows[span.line - 2].partition("#")
-        step = _step(code, span)._replace(heading="" if before.strip() else comment.strip())
+        step = _step(code, span)._replace(comment="" if before.strip() else comment.strip())
         if (first := steps.setdefault(step.label, step)) is not step:
             raise ArgumentError(
                 f"`{step.label}` is chosen twice",

@@ -218,11 +218,13 @@ def _for_async_mma(pick: Picker, chip: Chip, choices: Choices) -> Choices:
     architecture = chip.architecture
     if not (wide := architecture.async_mma):
         return choices
-    choices = replace(choices, wgmma=switch("instruction", MMA.name, wide.name, tries_on=False))
-    if choices.wgmma is False:
+    if (wgmma := switch("instruction", MMA.name, wide.name, tries_on=False)) is not None:
+        choices = replace(choices, wgmma=wgmma)
+    if wgmma is False:
         return choices
-    choices = replace(choices, tma=architecture.has_tma and switch("tma", tries_on=False))
-    if choices.tma is False:
+    if (tma := architecture.has_tma and switch("tma", tries_on=False)) is not None:
+        choices = replace(choices, tma=tma)
+    if tma is False:
         return choices
     choices = replace(choices, persistent=switch("persistent"))
     return replace(choices, cluster=switch("cluster") if architecture.has_clusters else None)
