@@ -57,7 +57,7 @@ def selective_scan(
             for seen in tile(LENGTH, chunk):
                 loaded = [tf.reshard(x[g.item, seen, own], "smem") for x in (u, delta)]
                 loaded += [tf.reshard(x[g.item, seen], "smem") for x in (b, c)]
-                for at in list(range(0, chunk, step)):
+                for at in range(0, chunk, step):
                     x, *others = (tf.cast(whole[at : at + step], "f32") for whole in loaded)
                     mixed, held = _advance(held, rate, x, *others)
                     start = (g.item, seen + at, own.start)
