@@ -28,8 +28,7 @@ def find(
     checks: str = "immediate",
 ) -> Backend:
     """The back end for these options of `compile`. It does not need the hardware to be there."""
-    one_of(("immediate", "deferred"), checks, "value of `checks`", ArgumentError)
-    settings = threads, isa, bool(simulate), checks == "deferred"
+    settings = threads, isa, bool(simulate), checks
     if is_present(target):
         return _create(target or _BY_KIND["gpu" if simulate else "cpu"], None, *settings)
     chip = load_target(target)
@@ -60,6 +59,8 @@ def target_of(target: Any) -> Target:
 def _create(name: str, target: Target | None, *settings: Any) -> Backend:
     from tilewright.backends.base import Settings  # with the passes, which `analyze` does without
 
+    *others, checks = settings
+    one_of(("immediate", "deferred"), checks, "value of `checks`", ArgumentError)
     kind = pkgutil.resolve_name(entry) if isinstance(entry := REGISTRY[name], str) else entry
-    backend: Backend = kind.create(target, Settings(*settings))
+    backend: Backend = kind.create(target, Settings._make((*others, checks == "deferred")))
     return backend

@@ -46,6 +46,7 @@ def analyze(
     schedule: Any = None,
     devices: int | None = None,
     overlap: bool | int = True,
+    checks: str = "immediate",
 ) -> Analysis:
     """Counts, memory, roofline and predicted time. A dimension that `dims` leaves out stays open,
     and counts are then formulas. The target defaults to the program's own, and else to this CPU.
@@ -80,7 +81,7 @@ def analyze(
     if stage == "scheduled":
         from tilewright.pipeline.workload import prepare
 
-        backend = backends.for_target(chip, threads, isa, simulate)
+        backend = backends.for_target(chip, threads, isa, simulate, checks)
         backend = backend.shared_by(count) if count and not threads else backend
         given = (dims, arrays, donate, matmul_strategy)
         workload = prepare(program, backend, *given, bound=names, devices=count, overlap=overlap)
