@@ -22,6 +22,7 @@ from tilewright.frontend.inputs import Lengths
 from tilewright.frontend.locate import locating, running_span
 from tilewright.frontend.mesh import hardware_units
 from tilewright.frontend.programs import Func, Method, Program, topologies_of
+from tilewright.frontend.scratch import shared_scratch
 from tilewright.frontend.values import Tracer, unwrap
 from tilewright.ir import Function, Interface, Param, Value, trees
 from tilewright.layout import LEVELS, Topology
@@ -169,10 +170,11 @@ def _finish(
         )
     units = hardware_units(tracing.declared, tracing.used)
     plain = {param.name: param.name for param, _ in params if param.name not in context.weights}
+    body = b.scope.close(results)
     return Function(
         function.name,
         tuple(param for param, _ in params),
-        b.scope.close(results),
+        body,
         definition.span(definition.tree),
         returns_tuple=trees.structure(returned) is not None,
         dims=tracing.dims.open,
@@ -180,7 +182,7 @@ def _finish(
         topologies=tuple(
             Topology(level, sym.maximum(1, units[level])) for level in LEVELS if level in units
         ),
-        warnings=tuple(b.warnings),
+        warnings=tuple(b.warnings | shared_scratch(body) if units else b.warnings),
         interface=_interface(names or plain, returned),
     )
 
@@ -215,7 +217,8 @@ def _result(b: TracingBuilder, name: str, item: Any, spec: TensorSpec | None) ->
         raise ProgramError(
             f"the result of `{name}` differs from unit to unit along {listed}",
             help="write each unit's part into one gmem tensor with `tf.insert_slice`, or combine "
-            "it with a value that is split along that axis",
+            "it with a value that is split along that axis; to sum the parts, add them to a gmem "
+            "tensor with `tf.add_at`",
         )
     x = blocks.settle(b, unwrap(calls.as_tensor(item, spec, f"the result of `{name}`")))
     x = x if spec and spec.partial else b.finished(x)

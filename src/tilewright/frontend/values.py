@@ -303,7 +303,8 @@ def _in_scope(traced: Tracer) -> Value:
         if not b.knows(axis):
             raise ProgramError(
                 f"{name} differs from unit to unit along `{axis}`, and is used outside that mesh",
-                help="inside the mesh, write each unit's part into one tensor with `insert_slice`",
+                help="inside the mesh, write each unit's part into one gmem tensor with "
+                "`insert_slice`, or add it to one with `add_at`",
             )
     return traced.value
 

@@ -50,10 +50,13 @@ def inserts_to(node: Node, at: int) -> list[Node]:
 def is_placed_by_data(writes: Sequence[Node], axis: MeshAxis) -> bool:
     """Whether it is one write, for which each unit reads its own positions. The language then
     promises that the units keep apart through all the trips of a loop."""
-    if len(writes) != 1 or accumulates(write := writes[0]):
-        return False
+    return len(writes) == 1 and not accumulates(writes[0]) and axis in axes_of_data(writes[0])
+
+
+def axes_of_data(write: Node) -> frozenset[MeshAxis]:
+    """Those along which an insert or a scatter takes its positions from data that varies."""
     data = (var for var in sym.free_vars(write.attrs["offsets"]) if var.kind is VarKind.DATA)
-    return axis in varying_axes(data).union(*(index.type.varies for index in write.operands[2:]))
+    return varying_axes(data).union(*(index.type.varies for index in write.operands[2:]))
 
 
 def accumulates(write: Node) -> bool:
