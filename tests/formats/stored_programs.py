@@ -65,3 +65,16 @@ def looped(x: Tensor[(64, 256), "f32"]):
         with Mesh(("cta",), (8,), ("row",)) as grid:
             x[8 * step + grid.row, :] = x[8 * step + grid.row, :] * 2.0
     return x
+
+
+Rows, Picks = Tensor[(64, 96), "f32"], Tensor[(64,), "i64"]
+
+
+@func
+def scanned(x: Rows, at: Picks):
+    return tf.amax(tf.cumsum(x, 1), 1)
+
+
+@func
+def ranked(x: Rows, at: Picks):
+    return tf.amax(tf.topk(tf.index_add(x, at, tf.index_select(x, at)), 8)[0], 1)

@@ -178,3 +178,11 @@ def test_a_caller_of_an_old_header_links_a_new_library(tmp_path):
     subprocess.run(build, check=True)
     printed = subprocess.run([caller], check=True, capture_output=True, text=True).stdout
     assert printed == "31 302 64 605 8 9\nargument `count` must be i32\n"
+
+
+@pytest.mark.parametrize("name", ["scanned", "ranked"])
+def test_a_listing_finds_its_last_kernel_where_those_before_it_have_changed(name):
+    listing = parse((OLD / f"{name}.txt").read_text())
+    workload = prepare(getattr(stored_programs, name), backends.find("nvidia.a100_sxm"))
+    last = workload.replay(listing).sites[-1]
+    assert {question.name: value for question, value in last.picks}["warps"] == 2

@@ -15,6 +15,7 @@ from tilewright.layout.mesh import Axes
 from tilewright.lazy import Array
 from tilewright.lower.host import HostProgram
 from tilewright.ops.gather import Indexed
+from tilewright.ops.scan import CUMSUM
 from tilewright.pipeline.cache import cached
 from tilewright.runtime import arrays, signature
 from tilewright.schedule.decisions import Answer, Decisions, Picker, Replay, Site
@@ -141,7 +142,9 @@ class Workload:
             return self._replay(trace, observe)
         except ArgumentError:
             ops = {node.op for node in self.function.walk()}
-            may_differ = any(op is MESH or isinstance(op, Indexed) or op.positions for op in ops)
+            may_differ = {MESH, CUMSUM} & ops or any(
+                isinstance(x, Indexed) or x.positions for x in ops
+            )
             if trace.is_strict or not may_differ:
                 raise
             found = Trace()
