@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -10,9 +9,7 @@ from tilewright import sym
 from tilewright.ir import LOOP, Node
 from tilewright.lazy import Array, np
 from tilewright.sym import Int, Var
-
-_LARGEST = 1 << 40
-"""Larger sizes are not listed, so that sums and small multiples of them stay within 64 bits."""
+from tilewright.sym.arrays import evaluate_each
 
 
 class Write(NamedTuple):
@@ -67,7 +64,7 @@ def listed(write: Write, known: Mapping[Var, int], most: int) -> Windows | None:
         return None
 
     def at_each(value: Int) -> Array:
-        return np.broadcast_to(_evaluate(value, values), (count,))
+        return np.broadcast_to(evaluate_each(value, values), (count,))
 
     def keep(rows: Array) -> None:
         nonlocal count
@@ -95,24 +92,3 @@ def listed(write: Write, known: Mapping[Var, int], most: int) -> Windows | None:
     except OverflowError:
         return None
     return Windows(starts, starts + extents, values)
-
-
-def _evaluate(value: Int, values: Mapping[Var, Array]) -> Any:
-    if isinstance(value, Var):
-        return values[value]
-    if isinstance(value, sym.Apply):
-        args = [_evaluate(arg, values) for arg in value.args]
-        if value.function == "positive":
-            return 1 * (args[0] > 0)
-        name = {"min": "minimum", "max": "maximum", "floordiv": "floor_divide"}
-        with np.errstate(divide="ignore"):
-            return functools.reduce(getattr(np, name.get(value.function, value.function)), args)
-    total: Any = 0
-    for monomial, term in sym.terms_of(value).items():
-        for atom in monomial:
-            factor = _evaluate(atom, values)
-            if np.max(np.abs(term) * np.abs(factor, dtype=float), initial=0) > _LARGEST:
-                raise OverflowError
-            term = term * factor
-        total = total + term
-    return total
