@@ -176,6 +176,7 @@ def test_what_is_refused():
     refused("does not take bool", lambda x, i: tf.set_at(x, i > 0, 1), x, i)
     refused("cannot broadcast", lambda x, i: tf.set_at(x, i, x), x, i)
     refused("does not take bool", lambda x, i: tf.add_at(x > 0, i, True), x, i)
+    refused(r"x\[tf.stack\(\[0, 2\]\)\]", lambda x: x[[0, 2]], x)
 
 
 def test_an_empty_slice_can_be_sliced_again():

@@ -64,7 +64,9 @@ def as_index(b: Builder, value: Any, what: str = "an index") -> Int:
     if not specs.is_index(value):
         raise ProgramError(
             f"{what} must be an integer, not {specs.describe(value)}",
-            help="use an integer, a loop variable or an integer scalar; divide with `//`",
+            help="to take several positions, index by a tensor, as in `x[tf.stack([0, 2])]`"
+            if isinstance(value, list)
+            else "use an integer, a loop variable or an integer scalar; divide with `//`",
         )
     return value if isinstance(value, sym.Sym) else int(value)
 
