@@ -70,3 +70,33 @@ def test_the_first_nan_is_named():
     assert "note" not in tilewright("check", "prog.py:main").out
     np.save("x.npy", np.full((3, 10), [*range(9), np.nan], "f4"))
     assert "the argument `x` holds a NaN" in tilewright("check", "prog.py:main", "-i", "x.npy").out
+
+
+GAPS = """\
+from tilewright import Mesh, Tensor, func, tf
+
+@func
+def plain(x: Tensor[(4,), "f32"]):
+    y = tf.empty((9,), zeroed=False)
+    y[::2][:4] = x
+    return y
+
+@func
+def placed(x: Tensor[(4,), "i32"]):
+    y = tf.empty((9,), dtype="i32", zeroed=False)
+    with Mesh(("cta",), layout=(4,), names=("b",)) as m:
+        y[m.b] = x[m.b]
+    return tf.maximum(y, 0)
+"""
+
+
+@pytest.mark.parametrize("options", [[], ["--simulate", "--target", "nvidia.a100_sxm"]])
+@pytest.mark.parametrize(("name", "line"), [("plain", 5), ("placed", 11)])
+def test_a_gap_in_a_tensor_that_is_not_zeroed_is_the_programs(name, line, options, request):
+    if options:
+        request.getfixturevalue("nvrtc")
+    Path("prog.py").write_text(GAPS)
+    status, out, err = tilewright("check", f"prog.py:{name}", *options)
+    assert status != 0 and f"prog.py:{line}:9: " in out + err
+    assert "is never written" in err if options else "may be unwritten" in out
+    assert "suspect fusion" not in out and "generated code is at fault" not in err

@@ -26,7 +26,7 @@ from tilewright.ir import LOOP, MESH, Function, Node, Region, TensorType, Value,
 from tilewright.ir.rewrite import Rewriter
 from tilewright.layout import MeshAxis
 from tilewright.lazy import Array
-from tilewright.ops.generate import EMPTY, FILL
+from tilewright.ops.generate import EMPTY, FILL, promises
 from tilewright.ops.messages import prints
 from tilewright.ops.slicing import INSERT
 from tilewright.ops.views import PERMUTE
@@ -70,6 +70,20 @@ def first_nan(function: Function, arguments: Mapping[str, Array]) -> Finding | N
         return Finding(node.span, f"the first NaN appears here, in `{node.op.name}`")
     given = (param for param in function.params if has_nan([arguments[param.name]]))
     return next((Finding(x.span, f"the argument `{x.name}` holds a NaN") for x in given), None)
+
+
+def unwritten(function: Function, results: Sequence[Array]) -> list[Finding]:
+    """Each `tf.empty` that is not zeroed, if the interpreter's results may show a gap in it."""
+    integers = (x for x in results if x.dtype.kind in "iu")
+    if not (lines := promises(function)) or not (
+        has_nan(results) or any((x == np.iinfo(x.dtype).max).any() for x in integers)
+    ):
+        return []
+    text = (
+        "part of this tensor may be unwritten: the interpreter has NaN or the largest integer "
+        "there, and compiled code has whatever the memory held"
+    )
+    return [Finding(line, text) for line in lines]
 
 
 class _Probe(NamedTuple):

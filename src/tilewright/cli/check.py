@@ -238,8 +238,9 @@ def _findings(
 
     try:
         if failed:
+            gaps = probes.unwritten(function, reference.results)
             first = probes.first_difference(function, arguments, run, failure)
-            found.append(first or probes.Finding(None, _NO_LINE))
+            found += [*gaps, first] if gaps or first else [probes.Finding(None, _NO_LINE)]
     except Exception as error:  # the verdict stands, whatever becomes of the search
         found.append(probes.Finding(None, f"the search for the first wrong line failed: {error}"))
     return [*filter(None, found)]

@@ -201,13 +201,15 @@ class Param:
 
 
 class Doubts(NamedTuple):
-    """Mistakes that only data can show, so that a simulator blames the program for them. Each
-    gives the line of an insert."""
+    """Mistakes that only data can show, so that a simulator blames the program for them. The
+    tables give the line of an insert."""
 
     overlaps: dict[Span | None, Span | None]
     """By the line of a grid whose windows are not proved apart."""
     gaps: dict[Span | None, Span | None]
     """By the line of a `tf.empty` that a grid may leave part of."""
+    promises: tuple[Span | None, ...] = ()
+    """The lines of the `tf.empty` tensors that are not zeroed."""
 
 
 @dataclass(frozen=True, eq=False)

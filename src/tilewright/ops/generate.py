@@ -7,12 +7,13 @@ from dataclasses import replace
 from typing import Any
 
 from tilewright import sym
-from tilewright.errors import ProgramError
+from tilewright.errors import ProgramError, Span
 from tilewright.ir import (
     Attrs,
     Builder,
     DType,
     Evaluate,
+    Function,
     Node,
     Op,
     Storage,
@@ -138,8 +139,15 @@ def empty(
 ) -> Value:
     """A tensor to write into. What is never written is 0, or if it is not `zeroed`, whatever the
     memory held. `buffers` has no effect."""
-    op = UNWRITTEN if specs.flag(zeroed, "`zeroed`") else EMPTY
-    return b.emit(op, type=type_of(type, dtype, DType.f32))
+    made = type_of(type, dtype, DType.f32)
+    if specs.flag(zeroed, "`zeroed`"):
+        return b.emit(UNWRITTEN, type=made)
+    return b.emit(EMPTY, type=made, promised=True)
+
+
+def promises(function: Function) -> tuple[Span | None, ...]:
+    """The line of each `tf.empty` that the program promises to fill."""
+    return tuple(dict.fromkeys(node.span for node in function.walk() if "promised" in node.attrs))
 
 
 def zeros(b: Builder, type: object, dtype: object = None) -> Value:

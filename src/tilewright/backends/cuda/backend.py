@@ -34,6 +34,7 @@ from tilewright.lazy import Array
 from tilewright.lower import host
 from tilewright.lower.bufferize import bufferize
 from tilewright.lower.split import split_reductions
+from tilewright.ops.generate import promises
 from tilewright.schedule import fuse, streaming
 from tilewright.schedule.accumulation import Accumulation
 from tilewright.schedule.capacity import check_shared_memory
@@ -245,7 +246,8 @@ class CudaBackend(Backend):
 
 def note_doubts(function: Function) -> Function:
     """It must come while every grid is the program's own."""
-    return replace(function, doubts=Doubts(unproved_grids(function), zeroed_for_grids(function)))
+    doubts = Doubts(unproved_grids(function), zeroed_for_grids(function), promises(function))
+    return replace(function, doubts=doubts)
 
 
 def _present() -> Target | None:

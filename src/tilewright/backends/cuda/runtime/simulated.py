@@ -153,7 +153,7 @@ class _Queue(Queue):
 
     def _gap(self, buffer: str, finding: str) -> ExecutionError | None:
         if buffer not in self._empties:
-            return None
+            return self._broken_promise(finding) if buffer else None
         made = self._empties[buffer]
         return ExecutionError(
             "the units of this mesh leave part of a `tf.empty` unwritten, and that part is used",
@@ -161,6 +161,19 @@ class _Queue(Queue):
             notes=[f"the tensor is made at {made}", f"the simulator found: {finding}"],
             help="cover the tensor, with `ceildiv(size, tile)` units along each axis; or start "
             "from `tf.zeros` if the rest is meant to be 0",
+        )
+
+    def _broken_promise(self, finding: str) -> ExecutionError | None:
+        if not (lines := self._code.program.doubts.promises):
+            return None
+        return ExecutionError(
+            "part of a `tf.empty` that is not zeroed is never written, and that part is used",
+            span=lines[0],
+            notes=[
+                *(f"or the one at {x}" for x in lines[1:]),
+                f"the simulator found: {finding}",
+            ],
+            help="write all of it, or leave out `zeroed=False`",
         )
 
     def _mistake(self, fault: ptxsim.Fault, kernel: Launch) -> ExecutionError | None:
