@@ -36,7 +36,7 @@ def test_the_selective_scan(target):
     shapes = [(2, 11, 20), (2, 11, 20), (20, 4), (2, 11, 4), (2, 11, 4), (20,), (2, 20, 4)]
     u, delta, a, b, c, d, state = (rng.standard_normal(shape, "f4") for shape in shapes)
     delta, a = np.abs(delta), -np.abs(a)
-    f = built(kernels.selective_scan(20, 4, "f32", tiles=(8, 4, 16)), target, batch=2, length=11)
+    f = built(kernels.selective_scan(20, 4, "f32", tiles=(4, 16)), target, batch=2, length=11)
     y, final = f(u, delta, a, b, c, d, state)
     for t in range(11):
         dt = delta[:, t, :, None].astype("f8")

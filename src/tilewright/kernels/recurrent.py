@@ -19,13 +19,13 @@ def _then(first: Any, second: Any) -> Any:
 
 @func
 def _advance(state, rate, u, delta, b, c):
-    """The outputs at a few positions, and the state after them."""
-    decay, gain = tf.exp2(delta[:, :, None] * rate), (delta * u)[:, :, None] * b[:, None]
+    """The outputs at a few positions, and the state after them. Axes are position, channel and
+    state."""
+    decay, gain = tf.exp2(delta * rate), delta * u * b
     at = tf.arange(Tensor[(u.shape[0],), "i32"])[:, None, None]
     gain = tf.where(at == 0, decay * state + gain, gain)
     _, history = tf.scan(_then, (decay, gain), 0)
-    last = tf.sum(tf.where(at == u.shape[0] - 1, history, 0), 0)
-    return tf.sum(history * c[:, None], 2), tf.where(u.shape[0] > 0, last, state)
+    return tf.sum(history * c, 2), tf.sum(tf.where(at == u.shape[0] - 1, history, 0), 0)
 
 
 def selective_scan(
@@ -33,11 +33,11 @@ def selective_scan(
     states: int = 16,
     dtype: str = "bf16",
     *,
-    tiles: tuple[int, int, int] = (32, 8, 128),
+    tiles: tuple[int, int] = (8, 128),
 ) -> Any:
     """`(y, state)` after a whole sequence. `delta` has been through its softplus. `tiles` are the
-    positions that a block loads at a time, those that it scans at a time, and its channels."""
-    chunk, step, width = tiles
+    positions that a block scans at a time, and its channels."""
+    step, width = tiles
     signal, mixers = (Tensor[(BATCH, LENGTH, n), dtype] for n in (channels, states))
     rates, skips = Tensor[(channels, states), "f32"], Tensor[(channels,), "f32"]
     memory = Tensor[(BATCH, channels, states), "f32"]
@@ -54,14 +54,12 @@ def selective_scan(
                 tf.reshard(state[g.item, own], "rmem"),
             )
             skip = tf.reshard(d[own], "rmem")
-            for seen in tile(LENGTH, chunk):
-                loaded = [tf.reshard(x[g.item, seen, own], "smem") for x in (u, delta)]
-                loaded += [tf.reshard(x[g.item, seen], "smem") for x in (b, c)]
-                for at in range(0, chunk, step):
-                    x, *others = (tf.cast(whole[at : at + step], "f32") for whole in loaded)
-                    mixed, held = _advance(held, rate, x, *others)
-                    start = (g.item, seen + at, own.start)
-                    y = tf.insert_slice(y, tf.cast(mixed + skip * x, dtype), start)
+            for seen in tile(LENGTH, step):
+                loaded = [tf.reshard(x[g.item, seen, own], "smem")[:, :, None] for x in (u, delta)]
+                loaded += [tf.reshard(x[g.item, seen], "smem")[:, None] for x in (b, c)]
+                x, *others = (tf.cast(each, "f32") for each in loaded)
+                mixed, held = _advance(held, rate, x, *others)
+                y[g.item, seen, own] = tf.cast(mixed + skip * x[:, :, 0], dtype)
             final[g.item, own] = held
         return y, final
 

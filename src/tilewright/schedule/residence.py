@@ -31,12 +31,20 @@ def _is_slice(node: Node) -> bool:
     return bool(moves) or node.result.type.shape != node.operands[0].type.shape
 
 
+def _is_broadcast(node: Node) -> bool:
+    """As in `x[:, None]`. A new first axis before a matrix is a product's batch."""
+    if node.op is not PERMUTE:
+        return False
+    old, new = node.operands[0].type, node.result.type
+    return old.rank == 1 or (new.rank > old.rank and new.shape[0] != 1)
+
+
 def _is_resident(tile: Value, readers: Sequence[Node], region: Region) -> bool:
     type, size = tile.type, sym.upper_bound(tile.type.elements)
     # `wgmma` needs to know the order of an 8-bit float's tile, which only a load gives.
     if sym.free_vars(type.shape) or (type.dtype.is_float and type.dtype.bits < 16):
         return False
-    if type.storage is Storage.smem and type.rank == 1 and any(x.op is PERMUTE for x in readers):
+    if type.storage is Storage.smem and any(map(_is_broadcast, readers)):
         return True  # each thread of a row would else load its own copy
     if not (slices := [node for node in readers if _is_slice(node)]):
         return False
