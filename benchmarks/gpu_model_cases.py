@@ -66,7 +66,7 @@ def paged(batch: int, longest: int, heads: int, kv_heads: int, width: int, laten
         triton,
         flops=2 * sum(lengths) * heads * (width + latent) if latent else 0,
         ahead=gathered,
-        unread=0 if latent else 4 * (batch * slots * PAGE - sum(lengths)) * kv_heads * width,
+        unread=(2 if latent else 4) * (batch * slots * PAGE - sum(lengths)) * kv_heads * width,
     )
 
 
