@@ -40,6 +40,7 @@ TABLES = [
     Table("open-sizes", "cpu_kernels.py", _PEERS),
     Table("weights", "cpu_extras.py", _PEERS),
     Table("ops", "ops_cpu.py --threads 1", _PEERS),
+    Table("plain-math", "plain_math.py", ("torch",)),
     Table("calls", "call_cost.py", ("torch",)),
     Table("mlp", "../examples/smollm2_mlp.py", ("torch", "huggingface_hub")),
     Table("llama", "llama.py speed --rounds 5 --llama-bench {llama_bench}", _MODEL),
