@@ -5,6 +5,7 @@ from __future__ import annotations
 import pkgutil
 from typing import TYPE_CHECKING, Any
 
+from tilewright.backends.settings import CHECKS, Settings
 from tilewright.errors import ArgumentError, one_of
 from tilewright.target import Target, load_target
 
@@ -28,22 +29,22 @@ def find(
     checks: str = "immediate",
 ) -> Backend:
     """The back end for these options of `compile`. It does not need the hardware to be there."""
-    settings = threads, isa, bool(simulate), checks
+    settings = Settings(threads, isa, bool(simulate), checks)
     if is_present(target):
-        return _create(target or _BY_KIND["gpu" if simulate else "cpu"], None, *settings)
+        return _create(target or _BY_KIND["gpu" if simulate else "cpu"], None, settings)
     chip = load_target(target)
     if not chip.is_gpu and chip.name not in REGISTRY:
         raise ArgumentError(
             f"cannot generate code for the target {chip.label}: it is not this CPU or a GPU",
             help="use the target `cpu`, `cuda` or one of NVIDIA's; `analyze` takes any target",
         )
-    return for_target(chip, *settings)
+    return for_target(chip, settings)
 
 
-def for_target(target: Target, *settings: Any) -> Backend:
+def for_target(target: Target, settings: Settings) -> Backend:
     """As `find`, and any CPU gets the code of this one, which is enough to price it."""
     is_own = target.name in REGISTRY and not target.file
-    return _create(target.name if is_own else _BY_KIND[target.kind], target, *settings)
+    return _create(target.name if is_own else _BY_KIND[target.kind], target, settings)
 
 
 def is_present(target: Any) -> bool:
@@ -56,11 +57,8 @@ def target_of(target: Any) -> Target:
     return find(target).target if is_present(target) and target != "cpu" else load_target(target)
 
 
-def _create(name: str, target: Target | None, *settings: Any) -> Backend:
-    from tilewright.backends.base import Settings  # with the passes, which `analyze` does without
-
-    *others, checks = settings
-    one_of(("immediate", "deferred"), checks, "value of `checks`", ArgumentError)
+def _create(name: str, target: Target | None, settings: Settings) -> Backend:
+    one_of(CHECKS, settings.checks, "value of `checks`", ArgumentError)
     kind = pkgutil.resolve_name(entry) if isinstance(entry := REGISTRY[name], str) else entry
-    backend: Backend = kind.create(target, Settings._make((*others, checks == "deferred")))
+    backend: Backend = kind.create(target, settings)
     return backend

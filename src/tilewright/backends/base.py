@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeAlias
 
+from tilewright.backends.settings import Settings
 from tilewright.errors import ArgumentError, one_of
 from tilewright.ir import Function
 from tilewright.layout import Topology
@@ -36,19 +37,6 @@ if TYPE_CHECKING:
     from tilewright.distributed.options import Devices
     from tilewright.runtime.arrays import ArrayKind
     from tilewright.runtime.call import Runnable
-
-
-class SettingsError(ArgumentError):
-    """A setting does not apply to the target."""
-
-
-class Settings(NamedTuple):
-    """The options of `compile` that say how a back end uses its target."""
-
-    threads: int | None = None
-    isa: str | None = None
-    simulate: bool = False
-    defers_checks: bool = False
 
 
 @dataclass(frozen=True)

@@ -156,7 +156,7 @@ def backend(args: argparse.Namespace, *, runs: bool = True) -> Backend:
     """The one that the options ask for. A device that is needed and missing is reported here,
     before any work."""
     from tilewright import backends
-    from tilewright.backends.base import SettingsError
+    from tilewright.backends.settings import SettingsError
 
     try:
         found = backends.find(args.target, args.threads, args.isa, runs and args.simulate)

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Any
 from tilewright import backends, frontend
 from tilewright.analysis import Analysis
 from tilewright.analysis.figures import DeviceFigures
+from tilewright.backends.settings import Settings
 from tilewright.errors import ArgumentError, ProgramError, Span, one_of
 from tilewright.ir import Function
 from tilewright.sym.memo import BUILDING
@@ -81,7 +82,7 @@ def analyze(
     if stage == "scheduled":
         from tilewright.pipeline.workload import prepare
 
-        backend = backends.for_target(chip, threads, isa, simulate, checks)
+        backend = backends.for_target(chip, Settings(threads, isa, simulate, checks))
         backend = backend.shared_by(count) if count and not threads else backend
         given = (dims, arrays, donate, matmul_strategy)
         workload = prepare(program, backend, *given, bound=names, devices=count, overlap=overlap)

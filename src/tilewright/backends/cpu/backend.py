@@ -13,13 +13,12 @@ from tilewright.backends.base import (
     Options,
     Pass,
     RankProgram,
-    Settings,
-    SettingsError,
 )
 from tilewright.backends.cpu.isa import FLAGS, Isa, find_isa, require_isa
 from tilewright.backends.cpu.kernels import form_kernels
 from tilewright.backends.cpu.matmul.product import is_sweep
 from tilewright.backends.cpu.program import CpuCode, ProgramWriter
+from tilewright.backends.settings import Settings, SettingsError
 from tilewright.errors import ArgumentError
 from tilewright.ir import Function
 from tilewright.lazy import Array

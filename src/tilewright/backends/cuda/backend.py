@@ -13,8 +13,6 @@ from tilewright.backends.base import (
     Options,
     Pass,
     RankProgram,
-    Settings,
-    SettingsError,
 )
 from tilewright.backends.cuda import usage, work
 from tilewright.backends.cuda.architectures import ARCHITECTURES
@@ -24,6 +22,7 @@ from tilewright.backends.cuda.lowering.scatters import parallelize_scatters
 from tilewright.backends.cuda.lowering.tile_sizes import attention_tiles
 from tilewright.backends.cuda.lowering.tiles import Chip, Choices
 from tilewright.backends.cuda.program import CudaCode, generate, kernel_of
+from tilewright.backends.settings import Settings, SettingsError
 from tilewright.cost.usage import Usage
 from tilewright.cost.writer import WorkWriter
 from tilewright.errors import ArgumentError
@@ -89,7 +88,7 @@ class CudaBackend(Backend):
                 f"{name} is sm_{capability}, and code is generated for sm_{oldest} and later",
                 help="use the target `cpu`, or simulate a newer GPU with `--simulate`",
             )
-        return cls(target, settings.simulate, settings.defers_checks)
+        return cls(target, settings.simulate, settings.checks == "deferred")
 
     @property
     def chip(self) -> Chip:
