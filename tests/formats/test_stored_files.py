@@ -186,3 +186,20 @@ def test_a_listing_finds_its_last_kernel_where_those_before_it_have_changed(name
     workload = prepare(getattr(stored_programs, name), backends.find("nvidia.a100_sxm"))
     last = workload.replay(listing).sites[-1]
     assert {question.name: value for question, value in last.picks}["warps"] == 2
+
+
+def test_a_listing_follows_its_titles_to_a_kernel_that_has_moved_or_grown():
+    workload = prepare(stored_programs.linear, backends.find("nvidia.a100_sxm"))
+    title = workload.replay(parse("tilewright schedule 1")).sites[-1].title
+
+    def picks(title, *steps):
+        site = workload.replay(parse("\n".join(["tilewright schedule 1", title, *steps]))).sites[-1]
+        return {question.name: value for question, value in site.picks}
+
+    assert picks(f"# {title}", "matmul3.rows = 24")["rows"] == 24
+    unfused = f"# {title.replace(', relu', '')}"
+    assert picks(unfused, "matmul0.rows = 24", "matmul0.gone = 1")["rows"] == 24
+    with pytest.raises(tw.ArgumentError, match="no choice `gone`"):
+        picks(f"# {title}", "matmul0.rows = 24", "matmul0.gone = 1")
+    with pytest.raises(tw.ArgumentError, match="no site `matmul3`"):
+        picks("# matmul over 1 × 2 × 3", "matmul3.rows = 24")

@@ -10,16 +10,14 @@ from typing import Any, NamedTuple
 from tilewright import frontend, pipeline
 from tilewright.backends.base import Backend, Code, Options
 from tilewright.errors import ArgumentError, TilewrightWarning, render
-from tilewright.ir import MESH, Function
+from tilewright.ir import Function
 from tilewright.layout.mesh import Axes
 from tilewright.lazy import Array
 from tilewright.lower.host import HostProgram
-from tilewright.ops.gather import Indexed
-from tilewright.ops.scan import CUMSUM
 from tilewright.pipeline.cache import cached
 from tilewright.runtime import arrays, signature
 from tilewright.schedule.decisions import Answer, Decisions, Picker, Replay, Site
-from tilewright.schedule.realign import realigned
+from tilewright.schedule.realign import has_moved, is_listing, realigned
 from tilewright.schedule.trace import Trace
 from tilewright.sym.memo import BUILDING, clear_memos
 
@@ -138,24 +136,22 @@ class Workload:
 
     def replay(self, trace: Trace, observe: pipeline.Observer | None = None) -> Lowered:
         """The default schedule is the empty trace."""
-        try:
+        if not is_listing(trace):
             return self._replay(trace, observe)
-        except ArgumentError:
-            ops = {node.op for node in self.function.walk()}
-            may_differ = {MESH, CUMSUM} & ops or any(
-                isinstance(x, Indexed) or x.positions for x in ops
-            )
-            if trace.is_strict or not may_differ:
-                raise
-            found = Trace()
-            for _ in range(2):  # the splits decide which kernels there are
-                found = realigned(trace, self.lower(Replay(found)).sites)
-            titled = {step.site for step in trace.steps if step.comment}
-            if not found.steps or any(step.site not in titled for step in trace.steps):
-                raise
-            return self._replay(found, observe)
+        refusal = None
+        try:
+            if not has_moved(trace, (lowered := self._replay(trace)).sites):
+                return self._replay(trace, observe) if observe else lowered
+        except ArgumentError as error:
+            refusal = error
+        found = Trace()
+        for _ in range(2):  # the splits decide which kernels there are
+            found = realigned(trace, self.lower(Replay(found)).sites)
+        if refusal and not found.steps:
+            raise refusal
+        return self._replay(found, observe)
 
-    def _replay(self, trace: Trace, observe: pipeline.Observer | None) -> Lowered:
+    def _replay(self, trace: Trace, observe: pipeline.Observer | None = None) -> Lowered:
         replay = Replay(trace)
         lowered = self.lower(replay, observe)
         replay.finish(lowered.sites)
