@@ -22,6 +22,7 @@ from tilewright.backends.cuda.runtime.api import has_gpu
 
 HERE = Path(__file__).parent
 _PEERS = ("torch", "threadpoolctl")
+_ENGINES = ("torch", "onnxscript", "onnxruntime", "openvino")
 _MODEL = ("torch", "transformers", "tokenizers", "gguf")
 
 
@@ -45,6 +46,8 @@ TABLES = [
     Table("mlp", "../examples/smollm2_mlp.py", ("torch", "huggingface_hub")),
     Table("llama", "llama.py speed --rounds 5 --llama-bench {llama_bench}", _MODEL),
     Table("llama-accuracy", "llama.py tokens perplexity simulated", (*_MODEL, "cuda")),
+    Table("engines", "engines.py", (*_ENGINES, "transformers")),
+    Table("engines-start", "engines.py --start", (*_ENGINES, "transformers")),
     Table("torch", "torch_models.py", ("torch", "transformers")),
     Table("torch-compile-time", "torch_models.py --compile-time", ("torch", "transformers")),
     Table("torch-generate", "torch_generate.py", ("torch", "transformers")),

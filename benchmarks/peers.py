@@ -1,14 +1,66 @@
-"""The compilers that the CPU suite is measured against. Each gives a call, ready to time."""
+"""The compilers and engines that we are measured against on the CPU. Each gives a call, ready to
+time. PyTorch is imported only where it is needed, since that takes seconds."""
+
+from __future__ import annotations
 
 import importlib.util
+import os
+import sys
 import timeit
 from collections.abc import Callable, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
-import torch
+
+if TYPE_CHECKING:
+    import torch
+
+# Both engines report their use by default. Without this module, OpenVINO takes a stub.
+sys.modules["openvino_telemetry"] = None
+os.environ["ORT_DISABLE_TELEMETRY"] = "1"
+
+
+def to_onnx(function: Callable, tensors: Sequence[torch.Tensor], path: Path) -> Path:
+    """By PyTorch's exporter, with its defaults. The weights go in the file."""
+    import torch
+
+    module, partial = as_module(function).eval(), path.with_suffix(f".{os.getpid()}.onnx")
+    torch.onnx.export(module, tuple(tensors), partial, external_data=False, verbose=False)
+    return partial.rename(path)
+
+
+def with_onnxruntime(path: Path, arrays: Sequence[np.ndarray], threads: int) -> Callable[[], list]:
+    """Its threads spin between the ops of a run, and stop when it ends."""
+    import onnxruntime
+
+    options = onnxruntime.SessionOptions()
+    options.intra_op_num_threads, options.inter_op_num_threads = threads, 1
+    options.add_session_config_entry("session.force_spinning_stop", "1")
+    session = onnxruntime.InferenceSession(path, options, providers=["CPUExecutionProvider"])
+    feed = {each.name: x for each, x in zip(session.get_inputs(), arrays, strict=True)}
+    return lambda: session.run(None, feed)
+
+
+def with_openvino(path: Path, arrays: Sequence[np.ndarray], threads: int) -> Callable[[], list]:
+    """In f32, for latency, and with no copy of its inputs or its results."""
+    import openvino
+
+    config = {
+        "INFERENCE_PRECISION_HINT": "f32",
+        "PERFORMANCE_HINT": "LATENCY",
+        "INFERENCE_NUM_THREADS": threads,
+    }
+    request = openvino.Core().compile_model(path, "CPU", config).create_infer_request()
+    return lambda: [*request.infer([*arrays], share_inputs=True, share_outputs=True).values()]
+
+
+ENGINES = {"onnxruntime": with_onnxruntime, "openvino": with_openvino}
 
 
 def with_inductor(function: Callable, tensors: Sequence[torch.Tensor]) -> Callable[[], object]:
+    import torch
+
     def forward(*arguments: torch.Tensor) -> object:
         return function(*arguments)
 
@@ -39,11 +91,12 @@ def _iree_build(
     function: Callable, tensors: Sequence[torch.Tensor], threads: int, data_tiling: str
 ) -> Callable[[], object]:
     """The arguments are on IREE's device beforehand, and the results stay there."""
+    import torch
     from iree import compiler, runtime
     from iree.compiler.extras.fx_importer import FxImporter
 
     importer = FxImporter()
-    importer.import_frozen_program(torch.export.export(_Module(function), tuple(tensors)))
+    importer.import_frozen_program(torch.export.export(as_module(function), tuple(tensors)))
     flags = [
         "--iree-hal-target-device=local",
         "--iree-hal-local-target-device-backends=llvm-cpu",
@@ -62,10 +115,15 @@ def _iree_build(
     return lambda: main(*arguments)
 
 
-class _Module(torch.nn.Module):
-    def __init__(self, function: Callable) -> None:
-        super().__init__()
-        self.function = function
+def as_module(function: Callable) -> torch.nn.Module:
+    import torch
 
-    def forward(self, *tensors: torch.Tensor) -> object:
-        return self.function(*tensors)
+    class Wrapper(torch.nn.Module):
+        def __init__(self) -> None:
+            super().__init__()
+            self.function = function
+
+        def forward(self, *tensors: torch.Tensor) -> object:
+            return self.function(*tensors)
+
+    return function if isinstance(function, torch.nn.Module) else Wrapper()
