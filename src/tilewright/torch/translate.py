@@ -13,7 +13,7 @@ from tilewright.ir import Builder, DType, Function, Param, TensorType, Value
 from tilewright.ops import elementwise as ew
 from tilewright.ops import views
 from tilewright.ops.reshape import reshape
-from tilewright.torch.reshapes import move_reshapes
+from tilewright.schedule.reshapes import move_reshapes
 from tilewright.torch.rules import RULES, OpCall
 from tilewright.torch.types import Declined, SymSizes, span_of
 

@@ -1,6 +1,6 @@
 """Moves reshapes out of the way of fusion.
 
-PyTorch flattens the operands of each matmul and restores the result's shape, and the scheduler
+Frameworks flatten the operands of each matmul and restore the result's shape, and the scheduler
 ends a kernel at a reshape. So a reshape moves down past elementwise ops, until it cancels with
 the next, and a batched matmul gets back the batch axes that were merged for it.
 """
