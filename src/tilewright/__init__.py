@@ -34,6 +34,7 @@ from tilewright.loader import load
 if TYPE_CHECKING:
     from tilewright.driver.analyze import analyze
     from tilewright.driver.compile import compile, interpret
+    from tilewright.driver.profile import profile
     from tilewright.torch import from_torch
     from tilewright.tuning.tune import tune
 
@@ -63,6 +64,7 @@ __all__ = [
     "interpret",
     "load",
     "module",
+    "profile",
     "tf",
     "tile",
     "tune",
@@ -73,6 +75,7 @@ _LAZY = {
     "compile": "driver.compile",
     "from_torch": "torch",
     "interpret": "driver.compile",
+    "profile": "driver.profile",
     "tune": "tuning.tune",
 }
 

@@ -31,10 +31,10 @@ LAYERS = (
     {"checking"},
     {"tuning"},
     {"ranks"},
+    {"report"},
     {"driver"},
     {"calibration", "compat", "torch"},
     {"loader"},
-    {"report"},
     {"cli"},
     {"__init__", "__main__"},
 )

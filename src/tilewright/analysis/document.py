@@ -10,6 +10,7 @@ from tilewright.analysis.cost import bound_unless, flops, in_bytes
 from tilewright.analysis.figures import Figures
 from tilewright.analysis.footprint import BufferReads
 from tilewright.analysis.kernels import KernelCost, Roofline, whole_ns
+from tilewright.analysis.modules import module_tree, scope_of
 from tilewright.analysis.nest import number
 from tilewright.analysis.sites import OpSite
 from tilewright.analysis.spans import ONCE, Record, SpanTree, place, tidy
@@ -49,7 +50,7 @@ def document(
     ]
     if figures.function.dims:
         result["formulas"] = {k: str(v) for k, v in records.headline(figures.cost).items()}
-        lists = {"functions": records.functions(figures, module, operands, {})}
+        lists: Record = {"functions": records.functions(figures, module, operands, {})}
     else:
         kernels = sorted(figures.kernels.values(), key=lambda kernel: -figures.time_of(kernel))
         numbers = {kernel: at for at, kernel in enumerate(kernels)}
@@ -60,6 +61,7 @@ def document(
         lists = {
             "functions": records.functions(figures, module, operands, tree.intervals),
             "kernels": [_kernel(figures, kernel) for kernel in kernels],
+            "modules": module_tree(figures),
         }
         blocks = next((kernel.blocks for kernel in kernels if kernel.is_placed), 1)
         result["wave"] = {"counted": min(blocks, figures.target.units), "declared": blocks}
@@ -229,6 +231,7 @@ def _kernel(figures: Figures, kernel: KernelCost) -> Record:
     }
     if dispatch:
         record |= {"ops": dispatch.launch.summary, "notes": list(dispatch.launch.notes)}
+        record["scope"] = scope_of(site)
         record["workspace_bytes"] = kernel.mean(dispatch.workspace_bytes)
         record["shared_bytes"] = kernel.peaks.get("smem", 0)
     if timing.blocks:

@@ -8,6 +8,7 @@ from typing import Any
 from tilewright.analysis import document, records
 from tilewright.analysis.advice import advise
 from tilewright.analysis.figures import DeviceFigures, Figures
+from tilewright.analysis.measured import Measured, add_times
 from tilewright.analysis.units import QUALIFIERS, show_bytes, show_time
 from tilewright.errors import ArgumentError, choose_from, render
 from tilewright.ir import Function
@@ -80,6 +81,11 @@ class Analysis:
             **document.document(self._figures, self.module, sections, level, operands),
             **({"devices": devices.report()} if devices else {}),
         }
+
+    def with_times(self, times: Mapping[str, Measured]) -> dict[str, Any]:
+        """`to_dict`, with the measured time of each launch, by its name."""
+        add_times(report := self.to_dict(), self._figures, times)
+        return report
 
     def __str__(self) -> str:
         figures = self._figures

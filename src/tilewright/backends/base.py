@@ -90,6 +90,12 @@ RankProgram: TypeAlias = Callable[[Sequence[Any], tuple[int, ...], Communicate],
 """Takes a dense PyTorch tensor for each argument and each result, and the dimensions."""
 
 
+LaunchTimes: TypeAlias = Sequence[Sequence[float]]
+"""Of one call: for each launch of a host program, its nanoseconds and how often it ran."""
+Recorder: TypeAlias = Callable[[tuple[int, ...], LaunchTimes], None]
+"""Gets the dimensions and the times of each call."""
+
+
 class Loaded(NamedTuple):
     """Code with its buffers, for the tuner."""
 
@@ -187,12 +193,32 @@ class Backend(abc.ABC):
         """As `load`, for one of several devices."""
         raise NotImplementedError
 
-    def work(self, function: Function, program: host.HostProgram, devices: int = 1) -> Function:
+    def load_timed(
+        self,
+        program: host.HostProgram,
+        function: Function,
+        weights: Mapping[int, Array],
+        kind: ArrayKind,
+        donated: frozenset[int],
+        record: Recorder,
+    ) -> Runnable:
+        """As `generate` and `load`, with a clock around each launch."""
+        raise ArgumentError(
+            f"kernels for {self.target.label} cannot be timed", help="choose another target"
+        )
+
+    def work(
+        self,
+        function: Function,
+        program: host.HostProgram,
+        devices: int = 1,
+        sizes: Mapping[Var, int] | None = None,
+    ) -> Function:
         """`program`, which is `function` lowered, in the form that the analyses take. Each of
-        the `devices` runs it."""
+        the `devices` runs it, at these `sizes` of its open dimensions."""
         from tilewright.cost.writer import WorkWriter
 
-        writer = WorkWriter(function, program, self.workspace_bytes(program))
+        writer = WorkWriter(function, program, self.workspace_bytes(program), sizes or {})
         with writer.on_each(devices):
             writer.statements(program.body, lambda launch: self.describe(launch, writer))
         return writer.finish((Topology("cta", self.target.units),) * self.target.is_gpu)

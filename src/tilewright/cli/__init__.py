@@ -22,7 +22,10 @@ from tilewright._version import __version__
 from tilewright.cli.common import UsageError
 from tilewright.errors import TilewrightError, TilewrightWarning, choose_from
 
-COMMANDS = ("analyze", "check", "run", "bench", "emit", "tune", "export", "calibrate", "targets")
+COMMANDS = (
+    *("analyze", "check", "run", "bench", "profile"),
+    *("emit", "tune", "export", "calibrate", "targets"),
+)
 
 _FAILED, _BAD_USAGE, _OUR_BUG, _INTERRUPTED, _PIPE_CLOSED = 1, 2, 70, 130, 141
 

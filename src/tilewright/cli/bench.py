@@ -35,7 +35,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def run(args: argparse.Namespace) -> int:
+def check_arguments(args: argparse.Namespace) -> None:
     if args.seconds < 0:
         raise UsageError("--seconds cannot be negative", help="use 0 for the fewest calls")
     if args.simulate:
@@ -43,6 +43,10 @@ def run(args: argparse.Namespace) -> int:
             "a simulated kernel has no time that says anything of a GPU",
             help="`run --simulate` counts what the kernels do, and `analyze` predicts their time",
         )
+
+
+def run(args: argparse.Namespace) -> int:
+    check_arguments(args)
 
     from tilewright import backends
     from tilewright.cli.invocation import Invocation

@@ -1,4 +1,4 @@
-"""The `--html` and `--perfetto` options of `tilewright analyze`."""
+"""The `--html` and `--perfetto` options of `analyze` and `profile`."""
 
 from __future__ import annotations
 
@@ -11,7 +11,7 @@ from tilewright.cli.common import UsageError, check_outputs, write_output
 
 _OPTIONS = {
     "html": "also write one self-contained page: roofline, timeline, memory and source",
-    "perfetto": "also write the predicted timeline as a trace for ui.perfetto.dev",
+    "perfetto": "also write the timeline as a trace for ui.perfetto.dev",
 }
 
 
@@ -25,13 +25,13 @@ def wanted(args: argparse.Namespace) -> dict[str, str]:
     return {name: getattr(args, name) for name in _OPTIONS if getattr(args, name) is not None}
 
 
-def check_paths(args: argparse.Namespace, protect: Sequence[Path]) -> None:
-    """Those of the pictures, and the report's."""
+def check_paths(args: argparse.Namespace, protect: Sequence[Path], report: str = "path") -> None:
+    """Those of the pictures, and that of the option `report`."""
     for name, path in wanted(args).items():
         if path in ("", "-"):
             raise UsageError(f"--{name} needs a file", help=f"write --{name} PATH")
-    check_outputs(args, "path", *_OPTIONS, protect=protect)
-    for path in (args.path, *wanted(args).values()):
+    check_outputs(args, report, *_OPTIONS, protect=protect)
+    for path in (getattr(args, report) or "", *wanted(args).values()):
         if path.lower().endswith(".py") or ".py:" in path:
             raise UsageError(
                 f"`{path}` names a program, where the path of an output goes",
@@ -40,7 +40,10 @@ def check_paths(args: argparse.Namespace, protect: Sequence[Path]) -> None:
 
 
 def write(
-    args: argparse.Namespace, reports: Sequence[dict[str, Any]], protect: Sequence[Path]
+    args: argparse.Namespace,
+    reports: Sequence[dict[str, Any]],
+    protect: Sequence[Path],
+    report: str = "path",
 ) -> None:
     """Writes nothing unless every picture can be made, and has a path that it may take."""
     if not (paths := wanted(args)):
@@ -48,7 +51,7 @@ def write(
     from tilewright.report.html import html_report
     from tilewright.report.perfetto import perfetto_trace
 
-    check_paths(args, protect)
+    check_paths(args, protect, report)
     makers = {"html": html_report, "perfetto": perfetto_trace}
     texts = {path: makers[name](reports) for name, path in paths.items()}
     for path, text in texts.items():

@@ -53,8 +53,9 @@ def _stored(dtype: DType) -> DType:
     return dtype if dtype.bits >= 8 else DType.u8
 
 
-def _dense(type: TensorType) -> TensorType:
-    return TensorType.whole(_stored(type.dtype), type.stored_shape)
+def _dense(type: TensorType, sizes: Mapping[Var, int]) -> TensorType:
+    shape = [sym.substitute(size, sizes) for size in type.stored_shape]
+    return TensorType.whole(_stored(type.dtype), shape)
 
 
 def _bytes(size: Int, storage: Storage = Storage.gmem) -> TensorType:
@@ -64,7 +65,15 @@ def _bytes(size: Int, storage: Storage = Storage.gmem) -> TensorType:
 class WorkWriter:
     """Its methods take expressions in the compiler's variables, and write them in its own."""
 
-    def __init__(self, function: Function, program: host.HostProgram, workspace: Int) -> None:
+    def __init__(
+        self,
+        function: Function,
+        program: host.HostProgram,
+        workspace: Int,
+        sizes: Mapping[Var, int] = {},
+    ) -> None:
+        """`sizes` fixes open dimensions."""
+        function = replace(function, dims=tuple(var for var in function.dims if var not in sizes))
         self.function, self.status, arguments = function, program.status, program.arguments
         self.launches: list[host.Launch] = []
         """Those whose kernels are being written, innermost first."""
@@ -78,9 +87,9 @@ class WorkWriter:
         self.branches = {x.span[:2] for x in function.walk() if x.op is BRANCH and x.span}
         """The lines of the user's own."""
         self.nodes: list[Node] = []
-        self.bindings: dict[Var, Int] = {}
+        self.bindings: dict[Var, Int] = {**sizes}
         values = (*function.body.params, *function.body.results)
-        self.types = {buffer: _dense(x.type) for buffer, x in zip(arguments, values, strict=True)}
+        self.types = {x: _dense(y.type, sizes) for x, y in zip(arguments, values, strict=True)}
         inputs, outputs = arguments[: len(function.params)], arguments[len(function.params) :]
         self.inputs = frozenset(inputs)
         self.params = tuple(Value(self.types[buffer], buffer.name) for buffer in inputs)
@@ -95,7 +104,7 @@ class WorkWriter:
         made = (x for launch in host.launches(program.preparation) for x in launch.written)
         self.prepared = {x: self.add(PREPARED, (), _bytes(x.bytes), x.name) for x in made}
         self.contents.update(self.prepared)
-        self.workspace = self.add(WORKSPACE, (), _bytes(workspace), "workspace")
+        self.workspace = self.add(WORKSPACE, (), _bytes(self.own(workspace)), "workspace")
         targets = (x.target for x in host.walk(program.body) if isinstance(x, host.Wait))
         self.inboxes = {x: self.add(BUFFER, (), _bytes(0), x.name) for x in dict.fromkeys(targets)}
         """What links a `start` to its `wait`."""
@@ -233,7 +242,7 @@ class WorkWriter:
         self.span = launch.span or self.function.span
         temporaries = {*launch.buffers}.difference(self.types) | self.private
         workspace = sum(x.bytes for x in temporaries if x is not self.status and not x.is_constant)
-        dispatch = Dispatch(launch, self.own(blocks), workspace, register_bytes)
+        dispatch = Dispatch(launch, self.own(blocks), self.own(workspace), register_bytes)
         for buffer in reads:
             self._content(buffer)
         axes: list[MeshAxis] = []
@@ -314,7 +323,8 @@ class WorkWriter:
 
     def _content(self, buffer: Buffer) -> Value:
         if (buffer := self.actual(buffer)) not in self.contents:
-            type = self.types.get(buffer) or _bytes(buffer.bytes if buffer.sizes else _ANY_SIZE)
+            size = self.own(buffer.bytes) if buffer.sizes else _ANY_SIZE
+            type = self.types.get(buffer) or _bytes(size)
             self.contents[buffer] = self.add(
                 BUFFER, (), replace(type, storage=Storage.umat), self.names.get(buffer, buffer.name)
             )

@@ -1,4 +1,4 @@
-"""Predicted timelines in the Trace Event Format, the JSON that Perfetto opens.
+"""Timelines in the Trace Event Format, the JSON that Perfetto opens.
 
 Each analysis is a process. Its calls and loops nest on `program` tracks, its ops lie on a track
 for each lane, and each storage has a counter. Perfetto needs the slices of a track to nest exactly,
@@ -59,8 +59,8 @@ def perfetto_trace(reports: Sequence[Record]) -> str:
 
 
 def _events(report: Record, tids: Iterator[int], most_slices: int) -> Iterator[Record]:
-    root = bars(report)
-    name = f"{title(report)} on {report['target']}{sizes(report)} (predicted)"
+    root, kind = bars(report), "measured" if "measured_ns" in report["totals"] else "predicted"
+    name = f"{title(report)} on {report['target']}{sizes(report)} ({kind})"
     if root["end_ns"] > _LONGEST_NS:
         entry = report["functions"][0]
         raise ArgumentError(

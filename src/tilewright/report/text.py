@@ -10,6 +10,7 @@ from tilewright.errors import Span, plural, render
 from tilewright.report.annotate import annotated_source
 from tilewright.report.devices import device_tables
 from tilewright.report.labels import Record, sizes, title, where
+from tilewright.report.modules import module_table
 from tilewright.report.table import percent, table
 
 _ROWS = 8
@@ -189,6 +190,7 @@ def _performance(report: Record) -> Iterator[list[str]]:
     ]
     if len(rows) > 1 and any(kernel["placed"] for kernel in kernels):
         yield table(["critical path", ">line", ">time", ">share"], rows)
+    yield module_table(report["modules"])
     yield _timeline(report, part["timeline"])
 
 

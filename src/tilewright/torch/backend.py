@@ -103,7 +103,9 @@ def compile_graph(
         raise _refusal(parts)
     if "report" in options:
         options["report"].add(parts)
-    passed = {name: value for name, value in options.items() if name in _COMPILE_OPTIONS}
+    passed = {
+        name: value for name, value in options.items() if name in ("report", *_COMPILE_OPTIONS)
+    }
     return with_segments(module, parts, frozen, passed)
 
 

@@ -9,7 +9,10 @@ from typing import Any
 
 import torch
 
-from tilewright.errors import Span
+from tilewright.driver.compile import compile
+from tilewright.driver.profile import Timed, profile_of
+from tilewright.errors import ArgumentError, Span
+from tilewright.report.profile import Profile
 from tilewright.torch.collectives import is_collective, is_wait
 from tilewright.torch.flops import product_flops
 from tilewright.torch.partition import Partition
@@ -79,6 +82,27 @@ class Report:
     bytes: int = 0
     fallbacks: list[Fallback] = field(default_factory=list)
     """The costliest first."""
+    timed: bool = False
+    """Whether to compile with a clock around each kernel, for `profile`."""
+    _programs: list[Timed] = field(default_factory=list, repr=False)
+
+    def compile(self, program: Any, **options: Any) -> Any:
+        if not self.timed:
+            return compile(program, **options)
+        self._programs.append(Timed(program, **options))
+        return self._programs[-1]
+
+    def profile(self) -> Profile:
+        """The times of the kernels in the calls since the last profile."""
+        if not (called := [program for program in self._programs if program.calls]):
+            raise ArgumentError(
+                "no call has been timed since the last profile",
+                help="compile with `Report(timed=True)`, and call the model a few times",
+            )
+        result = profile_of(called)
+        for program in called:
+            program.calls.clear()
+        return result
 
     @property
     def share(self) -> float:

@@ -234,5 +234,6 @@ class SegmentRunner:
         options["donate"] = [segment.inputs[at].name for at in self._donated]
         bindings = self._bindings
         watchers = [weakref.ref(weight, lambda _: bindings.pop(key, None)) for weight in weights]
-        function = compile(segment, **options)  # first, since it refuses a weight with no memory
+        build = options.pop("report").compile if "report" in options else compile
+        function = build(segment, **options)  # first, since it refuses a weight with no memory
         return _Binding(function, Snapshot(weights), watchers)

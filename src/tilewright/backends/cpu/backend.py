@@ -13,6 +13,7 @@ from tilewright.backends.base import (
     Options,
     Pass,
     RankProgram,
+    Recorder,
 )
 from tilewright.backends.cpu.isa import FLAGS, Isa, find_isa, require_isa
 from tilewright.backends.cpu.kernels import form_kernels
@@ -105,6 +106,20 @@ class CpuBackend(Backend):
         from tilewright.backends.cpu.compiled import Compiled
 
         return Compiled(code, function, weights, kind, donated, self.isa, self.threads)
+
+    def load_timed(
+        self,
+        program: host.HostProgram,
+        function: Function,
+        weights: Mapping[int, Array],
+        kind: ArrayKind,
+        donated: frozenset[int],
+        record: Recorder,
+    ) -> Runnable:
+        from tilewright.backends.cpu.timed import TimedCompiled, TimedWriter
+
+        code = TimedWriter(self.isa, program).program(program)
+        return TimedCompiled(record, code, function, weights, kind, donated, self.isa, self.threads)
 
     def shared_by(self, processes: int) -> CpuBackend:
         return replace(self, threads=max(1, min(self.threads, self.cpu.usable_cores // processes)))

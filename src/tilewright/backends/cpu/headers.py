@@ -9,7 +9,10 @@ from tilewright.backends.cpu.isa import Isa
 from tilewright.backends.prelude import NAME, Helpers, read_header
 
 header = functools.partial(read_header, __package__)
-_HEADERS = ("index.h", "vector.h", "convert.h", "math.h", "guards.h", "blocking.h", "dots.h")
+_HEADERS = (
+    *("index.h", "vector.h", "convert.h", "math.h"),
+    *("guards.h", "blocking.h", "dots.h", "clock.h"),
+)
 _DEFINED = re.compile(r"#define (tw_\w+)|\b(tw_\w+)(?:\(| __attribute__|;)")
 
 

@@ -95,6 +95,8 @@ class ProgramWriter:
         self.checks: list[Node] = []
         self.stops: list[tuple[host.Start | host.Wait, tuple[Var, ...]]] = []
         self.touched: set[Buffer] = set()
+        self.lasting: dict[Buffer, int] = {}
+        """The bytes of each buffer that lasts from call to call, and starts as zeros."""
 
     def name(self, thing: Var | Buffer) -> str:
         return self.namer(thing, c_text.identifier(thing.name)) + "_"
@@ -121,7 +123,7 @@ class ProgramWriter:
 
     def program(self, program: host.HostProgram) -> CpuCode:
         early = host.launches(program.preparation)
-        packed = {x: sym.upper_bound(x.bytes) for launch in early for x in launch.written}
+        packed = self.lasting | {x: sym.upper_bound(x.bytes) for y in early for x in y.written}
         bodies = [program.body, *([x.kernel.body] for x in host.launches(program.body))]
         checks = [
             s.require for body in bodies for s in host.walk(body) if isinstance(s, host.Check)

@@ -13,6 +13,7 @@ from tilewright.backends.base import (
     Options,
     Pass,
     RankProgram,
+    Recorder,
 )
 from tilewright.backends.cuda import usage, work
 from tilewright.backends.cuda.architectures import ARCHITECTURES
@@ -140,6 +141,21 @@ class CudaBackend(Backend):
         return (Simulated if self.simulate else OnGpu)(
             code, function, weights, kind, donated, self.defers_checks
         )
+
+    def load_timed(
+        self,
+        program: host.HostProgram,
+        function: Function,
+        weights: Mapping[int, Array],
+        kind: ArrayKind,
+        donated: frozenset[int],
+        record: Recorder,
+    ) -> Runnable:
+        from tilewright.backends.cuda.compiled import OnGpu
+        from tilewright.backends.cuda.runtime.timing import TimedRunner
+
+        code, runner = self.generate(program), functools.partial(TimedRunner, record)
+        return OnGpu(code, function, weights, kind, donated, self.defers_checks, runner)
 
     def require_device(self) -> None:
         from tilewright.backends.cuda.runtime.api import driver

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from tilewright.backends.base import Communicate, RankProgram
@@ -35,11 +35,12 @@ class _ForGpu(Runnable):
         kind: ArrayKind,
         donated: frozenset[int],
         defers_checks: bool = False,
+        runner: Callable[[CudaCode, Sequence[str], frozenset[int]], Runner] = Runner,
     ) -> None:
         self._defers_checks = defers_checks
         self.source, self.kernels = code.source, code.launches
         self._code, self._binary = code, nvrtc.compile(code.source, code.architecture)
-        self._runner = Runner(code, [parameter.name for parameter in function.params], donated)
+        self._runner = runner(code, [parameter.name for parameter in function.params], donated)
         engine = self._load(weights)
         super().__init__(function, engine, weights, kind, donated, code.program.aliases)
 
