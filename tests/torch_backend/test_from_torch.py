@@ -51,7 +51,7 @@ def test_an_op_that_we_lack_is_priced_and_refuses_to_run():
     assert "`aten.logcumsumexp.default` is priced as one pass" in json.dumps(report)
     with pytest.warns(tw.TilewrightWarning), pytest.raises(tw.ProgramError) as refusal:
         tw.compile(program)
-    assert "`aten.convolution.default` can be analyzed, but not run" in refusal.value.message
+    assert "`aten._fft_r2c.default` can be analyzed, but not run" in refusal.value.message
     assert Path(refusal.value.span.file).name == Path(__file__).name
 
 

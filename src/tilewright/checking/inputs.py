@@ -18,7 +18,7 @@ from tilewright.ir import READ_INDEX, DType, Function, Node
 from tilewright.ir.numerics import convert
 from tilewright.lazy import Array
 from tilewright.ops import elementwise as ew
-from tilewright.ops.conv import CONV2D
+from tilewright.ops.conv import Convolution
 from tilewright.ops.gather import Indexed
 from tilewright.ops.matmul import MATMUL
 from tilewright.ops.reduce import Reduction
@@ -59,11 +59,11 @@ class _Uses(Dataflow[_Sources]):
 
     def transfer(self, node: Node, operands: Sequence[_Sources]) -> _Sources:
         types = [value.type for value in node.operands]
-        if node.op in (MATMUL, CONV2D):
-            summed = types[0].shape[-1:] if node.op is MATMUL else types[1].shape[1:]
+        if node.op is MATMUL or isinstance(node.op, Convolution):
+            summed = node.op.terms(node) if isinstance(node.op, Convolution) else types[0].shape[-1]
             scaled = (operands[0] | operands[1]) & self.weights or operands[1] - operands[0]
             for at in scaled:
-                self.fan_in[at] = max(self.fan_in.get(at, 1), typical(sym.product(summed)))
+                self.fan_in[at] = max(self.fan_in.get(at, 1), typical(summed))
             return frozenset()
         if isinstance(node.op, Indexed):
             for at, size in node.op.index_bounds(types, node.attrs).items():

@@ -16,7 +16,7 @@ from tilewright.ir import DType, Function, Node
 from tilewright.ops import elementwise as ew
 from tilewright.ops import reduce
 from tilewright.ops.composite import Composite
-from tilewright.ops.conv import CONV2D
+from tilewright.ops.conv import Convolution
 from tilewright.ops.matmul import MATMUL
 from tilewright.ops.ranking import SORT, TOPK
 from tilewright.ops.scan import SCAN
@@ -77,8 +77,8 @@ def inner_roundings(node: Node) -> int | None:
         return _APPROXIMATION if op.is_costly else 0
     if op is MATMUL:
         return typical(node.operands[0].type.extents[-1])
-    if op is CONV2D:
-        return math.prod(map(typical, node.operands[1].type.extents[1:]))
+    if isinstance(op, Convolution):
+        return typical(op.terms(node))
     if op in (reduce.SUM, reduce.MEAN, reduce.PROD):
         return math.prod(typical(node.operands[0].type.extents[at]) for at in node.attrs["dims"])
     if op is SCATTER and node.attrs["combine"]:

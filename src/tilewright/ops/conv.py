@@ -1,75 +1,57 @@
-"""Convolution in two dimensions: a matmul of the weights with the patches of the image."""
+"""Convolution, its transpose and the gradient of its weight. Each is one sum of products.
+
+All three relate an image `[N, C, *sizes]`, a weight `[O, C / groups, *taps]` and a result
+`[N, O, *windows]`, and compute one of them from the other two.
+"""
 
 from __future__ import annotations
 
-import functools
-import itertools
 from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 from tilewright import sym
 from tilewright.errors import ProgramError
-from tilewright.ir import Attrs, Builder, Count, DType, Evaluate, Node, TensorType, Value
+from tilewright.ir import Attrs, Builder, Count, Evaluate, Node, TensorType, Value
 from tilewright.ir.indexing import IndexingMaps, keeping
 from tilewright.ir.numerics import widen
 from tilewright.ir.types import show_shape
 from tilewright.lazy import Array, np
-from tilewright.ops import blocks, shapes, specs, views
+from tilewright.ops import blocks, shapes, sliding, specs, views
 from tilewright.ops import elementwise as ew
 from tilewright.ops.composite import Composite
-from tilewright.ops.matmul import matmul
-from tilewright.ops.packing import pad
-from tilewright.ops.unfold import UNFOLD, Walk
+from tilewright.ops.reduce import SUM
+from tilewright.ops.sliding import Leg, Phases, Slide
+from tilewright.ops.unfold import Walk
 from tilewright.sym import Int
 
-_MOST_TAPS = 49
-"""A depthwise filter of up to this many taps is written out as a sum."""
+_T = TypeVar("_T")
 
 
-class _Conv2d(Composite):
-    """`[N, C, H, W]` by `[O, C / groups, kh, kw]`, and an optional bias of `[O]`."""
+class Convolution(Composite):
+    """A third operand is a bias, with one element for each channel of the result."""
 
-    def infer(self, operands: Sequence[TensorType], attrs: Attrs) -> tuple[TensorType, ...]:
-        type, weight = operands[:2]
-        type = replace(type, layout=type.layout.moved({0: 0}.get))
-        for at in (0, 1):
-            reach = attrs["dilation"][at] * (weight.extents[2 + at] - 1) - 2 * attrs["padding"][at]
-            steps = (
-                sym.maximum(0, sym.ceildiv(size - reach, attrs["stride"][at]))
-                for size in shapes.axis_of(type, 2 + at)
-            )
-            type = type.resized(2 + at, *steps)
-        channels = weight.taking([None, 0, None, None])
-        layout = type.layout.join([type.layout, channels.layout])
-        return (replace(type.resized(1, *shapes.axis_of(weight, 0)), layout=layout),)
+    def slides(self, operands: Sequence[TensorType], attrs: Attrs) -> tuple[Slide, ...]:
+        slides: tuple[Slide, ...] = attrs["slides"]
+        return slides
 
-    def compute(self, node: Node, operands: Sequence[Array], number: Evaluate) -> Array:
-        x, weight, *bias = map(widen, operands)
-        attrs, type = node.attrs, node.result.type
-        batch, channels, *size = map(number, type.extents)
-        groups, depth = attrs["groups"], weight.shape[1]
-        x = np.pad(x, [(0, 0), (0, 0), *((width, width) for width in attrs["padding"])])
-        total = np.zeros((batch, groups, channels // groups, size[0] * size[1]))
-        for tap in np.ndindex(weight.shape[2:]):
-            seen = x
-            for at in (0, 1):
-                places = tap[at] * attrs["dilation"][at] + np.arange(size[at]) * attrs["stride"][at]
-                seen = seen.take(places, 2 + at)
-            filters = weight[(..., *tap)].reshape(groups, channels // groups, depth)
-            total += filters @ seen.reshape(batch, groups, depth, total.shape[-1])
-        total = total.reshape(batch, channels, *size)
-        return total + bias[0][:, None, None] if bias else total
+    def roles(self, first: _T, second: _T, own: _T) -> tuple[_T, _T, _T]:
+        """Its two operands and its own result, as the image, the weight and the forward result."""
+        return first, second, own
+
+    def terms(self, node: Node) -> Int:
+        """The most products in one sum."""
+        return sym.product(node.operands[1].type.extents[1:])
 
     def indexing(self, node: Node) -> IndexingMaps:
         image, *others = (operand.type for operand in node.operands)
         return IndexingMaps([keeping(image, {0: 0}), *(keeping(type, {}) for type in others)])
 
     def counts(self, node: Node) -> tuple[Count, ...]:
-        result, weight = node.result.type, node.operands[1].type
+        _, weight, result = self.roles(*(x.type for x in (*node.operands[:2], node.result)))
 
         def products(out: Sequence[Int], filters: Sequence[Int]) -> tuple[Int, ...]:
-            return out[0] * out[2] * out[3], out[1], sym.product(filters[1:])
+            return out[0] * sym.product(out[2:]), out[1], sym.product(filters[1:])
 
         space = replace(
             result,
@@ -78,55 +60,195 @@ class _Conv2d(Composite):
         )
         return (Count("matmul", space, 2),)
 
+
+class _Forward(Convolution):
+    def infer(self, operands: Sequence[TensorType], attrs: Attrs) -> tuple[TensorType, ...]:
+        type, weight = operands[:2]
+        type = replace(type, layout=type.layout.moved({0: 0}.get))
+        type = sliding.with_spatial(type, sliding.counted(type, self.slides(operands, attrs)))
+        channels = weight.taking([None, 0, *[None] * (type.rank - 2)])
+        layout = type.layout.join([type.layout, channels.layout])
+        return (replace(type.resized(1, *shapes.axis_of(weight, 0)), layout=layout),)
+
+    def compute(self, node: Node, operands: Sequence[Array], number: Evaluate) -> Array:
+        x, weight, *bias = map(widen, operands)
+        groups, shape = node.attrs["groups"], [*map(number, node.result.type.extents)]
+        slides = self.slides([x.type for x in node.operands], node.attrs)
+        total = np.zeros(shape)
+        for tap, seen in sliding.held(x, slides, shape[2:], number):
+            total += (_filters(weight[tap], groups) @ _grouped(seen, groups)).reshape(shape)
+        return _plus(total, bias)
+
     def expand(self, b: Builder, operands: Sequence[Value], attrs: Attrs) -> Sequence[Value]:
         x, weight, *bias = operands
-        (type,) = self.infer([operand.type for operand in operands], attrs)
-        channels, depth, *taps = weight.type.extents
-        is_depthwise = depth == 1 and channels == attrs["groups"]
-        if is_depthwise and sym.proves_le(sym.product(taps), _MOST_TAPS):
-            total, per_channel = _tap_by_tap(b, x, weight, type, attrs), [channels, 1, 1]
+        types, groups = [operand.type for operand in operands], attrs["groups"]
+        (type,), slides = self.infer(types, attrs), self.slides(types, attrs)
+        seen = sliding.patches(b, x, _lead(x, groups, 3), slides, sliding.spatial(type, slides))
+        count, rank = len(slides), weight.type.rank
+        if groups == 1:
+            filters = views.permute(b, weight, [0, 1, *[None] * count, *range(2, rank)])
         else:
-            total = _by_patches(b, x, weight, type, attrs)
-            per_channel = [*total.type.extents[1:-1], 1]
-        for term in bias:
-            total = ew.ADD(b, total, ew.widened(b, views.regroup(b, term, 0, 1, per_channel)))
-        total = views.regroup(b, ew.as_dtype(b, total, type.dtype), 1, 3, type.extents[1:])
-        return [views.window(b, total, type)]
+            _, depth, *taps = sliding.legs_of(weight.type, rank)
+            units = [Leg(Walk(dim)) for dim in range(2, rank)]
+            filters = sliding.unfolded(
+                b, weight, [*_split(weight, 0, groups), depth, *units, *taps]
+            )
+        total = SUM(b, _product(b, seen, filters), [3, *range(-count, 0)])
+        return [_finished(b, total, bias, type)]
 
 
-def _by_patches(b: Builder, x: Value, weight: Value, type: TensorType, attrs: Attrs) -> Value:
-    """The sums, as `[N, groups, O / groups, pixels]`."""
-    groups, (channels, depth, *taps) = attrs["groups"], weight.type.extents
-    if taps == [1, 1] and attrs["stride"] == (1, 1) and attrs["padding"] == (0, 0):
-        patches = x
-    else:
-        like = type.resized(1, *shapes.axis_of(x.type, 1)).taking([0, 1, None, None, 2, 3])
-        like = like.resized(2, taps[0], taps[0]).resized(3, taps[1], taps[1])
-        walks = [Walk(2 + at, attrs[key][at]) for key in ("dilation", "stride") for at in (0, 1)]
-        starts = [0, 0, *(-width for width in attrs["padding"])]
-        patches = UNFOLD(b, x, like, [Walk(0), Walk(1), *walks], starts)
-    length, rank = depth * sym.product(taps), patches.type.rank
-    patches = views.regroup(b, patches, rank - 2, 2, [sym.product(type.extents[2:])])
-    patches = views.regroup(b, patches, 1, rank - 3, [groups, length])
-    filters = views.regroup(b, weight, 0, 4, [groups, sym.floordiv(channels, groups), length])
-    return matmul(b, filters, patches, out_dtype=DType.f32)
+class _Conv2d(_Forward):
+    """With two axes that are padded evenly, under the attributes of PyTorch's."""
+
+    def slides(self, operands: Sequence[TensorType], attrs: Attrs) -> tuple[Slide, ...]:
+        options = (attrs[key] for key in ("stride", "dilation", "padding", "padding"))
+        return tuple(map(Slide, map(sym.upper_bound, operands[1].extents[2:]), *options))
 
 
-def _tap_by_tap(b: Builder, x: Value, weight: Value, type: TensorType, attrs: Attrs) -> Value:
-    """The sums, as `[N, O, rows, columns]`."""
-    x = pad(b, x, [(0, 0), (0, 0), *((width, width) for width in attrs["padding"])])
-    weight = views.permute(b, weight, [1, 0, 2, 3])
-    one_tap = weight.type.resized(2, 1, 1).resized(3, 1, 1)
-    products = []
-    for tap in itertools.product(*(range(sym.upper_bound(n)) for n in weight.type.extents[2:])):
-        starts = [0, 0, *(at * step for at, step in zip(tap, attrs["dilation"], strict=True))]
-        seen = views.window(b, x, type, starts, [1, 1, *attrs["stride"]])
-        factor = views.window(b, weight, one_tap, [0, 0, *tap])
-        products.append(ew.MUL(b, ew.widened(b, seen), ew.widened(b, factor)))
-    return functools.reduce(functools.partial(ew.ADD, b), products)
+class _Transposed(Convolution):
+    """The image, whose last axes have the capacities and extents `sizes`."""
+
+    def roles(self, first: _T, second: _T, own: _T) -> tuple[_T, _T, _T]:
+        return own, second, first
+
+    def terms(self, node: Node) -> Int:
+        channels, _, *taps = node.operands[1].type.extents
+        return sym.floordiv(channels, node.attrs["groups"]) * sym.product(taps)
+
+    def infer(self, operands: Sequence[TensorType], attrs: Attrs) -> tuple[TensorType, ...]:
+        type, weight = operands[:2]
+        type = replace(type, layout=type.layout.moved({0: 0}.get))
+        channels = (size * attrs["groups"] for size in shapes.axis_of(weight, 1))
+        return (sliding.with_spatial(type, attrs["sizes"]).resized(1, *channels),)
+
+    def compute(self, node: Node, operands: Sequence[Array], number: Evaluate) -> Array:
+        y, weight, *bias = map(widen, operands)
+        groups, shape = node.attrs["groups"], [*map(number, node.result.type.extents)]
+        total, slides = np.zeros(shape), node.attrs["slides"]
+        for tap, windows, elements in sliding.meetings(slides, y.shape[2:], shape[2:], number):
+            terms = _filters(weight[tap], groups).swapaxes(1, 2) @ _grouped(y[windows], groups)
+            total[elements] += terms.reshape(total[elements].shape)
+        return _plus(total, bias)
+
+    def expand(self, b: Builder, operands: Sequence[Value], attrs: Attrs) -> Sequence[Value]:
+        y, weight, *bias = operands
+        (type,), groups = self.infer([x.type for x in operands], attrs), attrs["groups"]
+        group, depth = _split(weight, 0, groups)
+        lead = [group, sliding.legs_of(weight.type, 2)[1], depth]
+
+        def terms(phases: Sequence[Phases]) -> Value:
+            seen = sliding.in_phases(b, y, _lead(y, groups, 3), phases, Phases.windows)
+            return _product(b, seen, sliding.in_phases(b, weight, lead, phases, Phases.weights))
+
+        total = sliding.overlap_add(b, attrs["slides"], attrs["sizes"], terms, [3])
+        return [_finished(b, total, bias, type)]
 
 
+class _WeightGradient(Convolution):
+    """The weight, from the image and the result."""
+
+    def roles(self, first: _T, second: _T, own: _T) -> tuple[_T, _T, _T]:
+        return first, own, second
+
+    def terms(self, node: Node) -> Int:
+        batch, _, *windows = node.operands[1].type.extents
+        return batch * sym.product(windows)
+
+    def indexing(self, node: Node) -> IndexingMaps:
+        return IndexingMaps([keeping(operand.type, {}) for operand in node.operands])
+
+    def infer(self, operands: Sequence[TensorType], attrs: Attrs) -> tuple[TensorType, ...]:
+        x, y = operands
+        depth = sym.floordiv(x.extents[1], attrs["groups"])
+        extents = (y.extents[1], depth, *(slide.taps for slide in attrs["slides"]))
+        return (TensorType(x.dtype, tuple(map(sym.static_bound, extents)), extents),)
+
+    def compute(self, node: Node, operands: Sequence[Array], number: Evaluate) -> Array:
+        (x, y), groups = map(widen, operands), node.attrs["groups"]
+        total = np.zeros([*map(number, node.result.type.extents)])
+        for tap, seen in sliding.held(x, node.attrs["slides"], y.shape[2:], number):
+            terms = _grouped(y, groups) @ _grouped(seen, groups).swapaxes(2, 3)
+            total[tap] = terms.sum(0).reshape(total.shape[:2])
+        return total
+
+    def expand(self, b: Builder, operands: Sequence[Value], attrs: Attrs) -> Sequence[Value]:
+        (x, y), slides, groups = operands, attrs["slides"], attrs["groups"]
+        (type,), counts = self.infer([x.type, y.type], attrs), sliding.spatial(y.type, slides)
+        seen = sliding.patches(b, x, _lead(x, groups, 3), slides, counts)
+        factors = sliding.patches(b, y, _lead(y, groups, 2), [Slide(1)] * len(slides), counts)
+        total = SUM(b, _product(b, factors, seen), [0, *range(4, 4 + len(slides))])
+        return [views.window(b, sliding.merged(b, ew.as_dtype(b, total, type.dtype), 0), type)]
+
+
+CONV = _Forward("conv")
 CONV2D = _Conv2d("conv2d")
+CONV_TRANSPOSE = _Transposed("conv_transpose")
+CONV_WEIGHT_GRAD = _WeightGradient("conv_weight_grad")
+
+
+def _grouped(x: Array, groups: int) -> Array:
+    return x.reshape(len(x), groups, x.shape[1] // groups, np.prod(x.shape[2:], dtype=int))
+
+
+def _filters(x: Array, groups: int) -> Array:
+    return x.reshape(groups, len(x) // groups, x.shape[1])
+
+
+def _plus(total: Array, bias: Sequence[Array]) -> Array:
+    return total + bias[0].reshape(len(bias[0]), *[1] * (total.ndim - 2)) if bias else total
+
+
+def _split(x: Value, dim: int, groups: int) -> list[Leg]:
+    """The group, and the channel in it."""
+    capacity, extent = shapes.axis_of(x.type, dim)
+    each = sym.floordiv(extent, groups)
+    inner = Leg(Walk(dim), (capacity if groups == 1 else sym.static_bound(each), each))
+    return [Leg(Walk(dim, each if groups > 1 else 1), (groups, groups)), inner]
+
+
+def _lead(x: Value, groups: int, at: int) -> list[Leg]:
+    """The batch, the group, and two axes of channels, of which `x` runs along axis `at`."""
+    group, channel = _split(x, 1, groups)
+    pair = [channel, Leg(Walk(1))] if at == 2 else [Leg(Walk(1)), channel]
+    return [*sliding.legs_of(x.type, 1), group, *pair]
+
+
+def _product(b: Builder, left: Value, right: Value) -> Value:
+    return ew.MUL(b, ew.widened(b, left), ew.widened(b, right))
+
+
+def _finished(b: Builder, total: Value, bias: Sequence[Value], type: TensorType) -> Value:
+    """From sums of `[N, groups, channels, ...]`."""
+    total = sliding.merged(b, total, 1)
+    for term in bias:
+        total = ew.ADD(
+            b, total, ew.widened(b, views.permute(b, term, [0, *[None] * (type.rank - 2)]))
+        )
+    return views.window(b, ew.as_dtype(b, total, type.dtype), type)
+
+
+def conv(
+    b: Builder,
+    input: Value,
+    weight: Value,
+    bias: Value | None = None,
+    stride: object = 1,
+    padding: object = 0,
+    dilation: object = 1,
+    groups: int = 1,
+) -> Value:
+    """As PyTorch's, along any number of axes. An axis's padding may be a pair."""
+    operands, taps, count = _checked(b, "conv", input, weight, bias, groups)
+    return convolve(b, operands, sliding.slides_of(taps, stride, padding, dilation), count)
+
+
+def convolve(b: Builder, operands: Sequence[Value], slides: Sequence[Slide], groups: int) -> Value:
+    if len(slides) != 2 or any(s.before != s.after or not isinstance(s.after, int) for s in slides):
+        return b.emit(CONV, *operands, slides=tuple(slides), groups=groups)
+    _, stride, dilation, padding, _ = zip(*slides, strict=True)
+    return b.emit(
+        CONV2D, *operands, stride=stride, padding=padding, dilation=dilation, groups=groups
+    )
 
 
 def conv2d(
@@ -139,44 +261,79 @@ def conv2d(
     dilation: object = 1,
     groups: int = 1,
 ) -> Value:
-    """As PyTorch's. `stride`, `padding` and `dilation` are each one integer or a pair."""
+    """`conv` along two axes."""
+    operands, taps, count = _checked(b, "conv2d", input, weight, bias, groups)
+    return convolve(b, operands, sliding.slides_of(taps, stride, padding, dilation), count)
+
+
+def conv_transpose(
+    b: Builder,
+    input: Value,
+    weight: Value,
+    bias: Value | None = None,
+    stride: object = 1,
+    padding: object = 0,
+    output_padding: object = 0,
+    groups: int = 1,
+    dilation: object = 1,
+) -> Value:
+    """As PyTorch's, along any number of axes. An axis's padding may be a pair."""
+    operands, taps, count = _checked(b, "conv_transpose", input, weight, bias, groups)
+    slides = sliding.slides_of(taps, stride, padding, dilation)
+    more = sliding.per_axis(output_padding, "output_padding", 0, len(slides))
+    sizes = []
+    for slide, axis, extra in zip(
+        slides, sliding.spatial(operands[0].type, slides), more, strict=True
+    ):
+        rest = slide.reach + extra - slide.before - slide.after
+        capacity, extent = (sym.maximum(0, (n - 1) * slide.stride + rest) for n in axis)
+        sizes.append((sym.static_bound(capacity), extent))
+    return b.emit(CONV_TRANSPOSE, *operands, slides=slides, groups=count, sizes=tuple(sizes))
+
+
+def _checked(
+    b: Builder, op: str, input: Value, weight: Value, bias: Value | None, groups: Any
+) -> tuple[list[Value], list[int], int]:
+    """The operands, the taps along each axis, and the groups."""
     given = (input, weight) if bias is None else (input, weight, bias)
-    operands = [blocks.settle(b, specs.tensor(x, "conv2d")) for x in given]
+    operands = [blocks.settle(b, specs.tensor(x, op)) for x in given]
     types = [x.type for x in operands]
-    shapes.check_kind(
-        "conv2d", shapes.same_dtype("conv2d", [t.dtype for t in types]), shapes.FLOATS
-    )
-    count = _pair(specs.integer(groups, "`groups`"), "groups", 1)[0]
+    shapes.check_kind(op, shapes.same_dtype(op, [type.dtype for type in types]), shapes.FLOATS)
+    (count,) = sliding.per_axis(specs.integer(groups, "`groups`"), "groups", 1, 1)
     image, filters, *terms = (type.extents for type in types)
-    fits = (
-        len(image) == len(filters) == 4
-        and image[1] == filters[1] * count
-        and sym.is_multiple(filters[0], count)
-        and all(term == filters[:1] for term in terms)
-        and all(isinstance(taps, int) and taps > 0 for taps in filters[2:])
-    )
-    if not fits:
-        raise ProgramError(
-            f"`conv2d` with groups={count} cannot take shapes "
-            + ", ".join(show_shape(type.extents) for type in types),
-            help="give the input as (N, C, H, W), the weight as (O, C // groups, kh, kw) with "
-            "constant kh and kw, and the bias as (O,); `groups` must divide O",
-        )
-    return b.emit(
-        CONV2D,
-        *operands,
-        stride=_pair(stride, "stride", 1),
-        padding=_pair(padding, "padding", 0),
-        dilation=_pair(dilation, "dilation", 1),
-        groups=count,
+    taps = [size for size in filters[2:] if isinstance(size, int) and size > 0]
+    is_transposed = op == "conv_transpose"
+    if taps and len(image) == len(filters) == len(taps) + 2 and (op != "conv2d" or len(taps) == 2):
+        wide, narrow = filters[0], filters[1] * count
+        takes, gives = (wide, narrow) if is_transposed else (narrow, wide)
+        if image[1] == takes and sym.is_multiple(wide, count) and terms in ([], [(gives,)]):
+            return operands, taps, count
+    sizes, window = ("H, W", "kh, kw") if op == "conv2d" else ("*sizes", "*taps")
+    first, second = "CO" if is_transposed else "OC"
+    raise ProgramError(
+        f"`{op}` with groups={count} cannot take shapes "
+        + ", ".join(show_shape(type.extents) for type in types),
+        help=f"give the input as (N, C, {sizes}), the weight as ({first}, {second} // groups, "
+        f"{window}) with a constant window, and the bias as (O,); `groups` must divide {first}",
     )
 
 
-def _pair(given: Any, name: str, least: int) -> tuple[int, ...]:
-    values = tuple(specs.integer(value, f"`{name}`") for value in specs.listed(given))
-    if len(values) not in (1, 2) or min(values) < least:
-        raise ProgramError(
-            f"`{name}` cannot be {specs.describe(given)}",
-            help=f"use integers of at least {least}, at most one for each of height and width",
-        )
-    return values * (2 // len(values))
+def gradient(b: Builder, node: Node, operands: Sequence[Value], cotangent: Value, at: int) -> Value:
+    """That of operand `at` of any of these ops, from that of its result."""
+    if at == 2:
+        total = SUM(b, ew.widened(b, cotangent), [0, *range(2, cotangent.type.rank)])
+        return ew.as_dtype(b, total, cotangent.type.dtype)
+    op, wanted, groups = node.op, operands[at].type, node.attrs["groups"]
+    assert isinstance(op, Convolution)
+    slides = op.slides([x.type for x in operands], node.attrs)
+    image, weight, result = op.roles(operands[0], operands[1], cotangent)
+    role = op.roles(0, 1, 2).index(at)
+    if role == 0:
+        sizes = sliding.spatial(wanted, slides)
+        made = b.emit(CONV_TRANSPOSE, result, weight, slides=slides, groups=groups, sizes=sizes)
+    elif role == 1:
+        made = b.emit(CONV_WEIGHT_GRAD, image, result, slides=slides, groups=groups)
+    else:
+        fitted = map(Slide.fitting, slides, image.type.extents[2:], wanted.extents[2:])
+        made = convolve(b, [image, weight], [*fitted], groups)
+    return views.window(b, made, wanted)

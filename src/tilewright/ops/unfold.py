@@ -2,7 +2,8 @@
 
 Each axis of the unfolded tensor walks along one axis of the plain one. With axes
 `(Walk(0, 4), Walk(0, 1))` and start 0, element `[i, j]` stands for element `4 i + j`. Padding,
-packing and the patches of a convolution are all such maps.
+packing and the patches of a convolution are all such maps. An unfold that `slides` is of the last
+kind: each has one reader, whose kernel takes it in.
 """
 
 from __future__ import annotations
@@ -20,7 +21,8 @@ from tilewright.sym import Int
 
 
 class Walk(NamedTuple):
-    """One step along an unfolded axis is `step` elements, at least 1, along `dim`."""
+    """One step along an unfolded axis is `step` elements along `dim`. It is at least 1, unless the
+    walks stay inside that axis."""
 
     dim: int
     step: Int = 1
@@ -105,5 +107,7 @@ def may_leave(attrs: Attrs, unfolded: TensorType, plain: TensorType, dim: int) -
     """Whether the walks may pass either end of an axis of the plain tensor."""
     start = attrs["starts"][dim]
     pairs = zip(attrs["walks"], unfolded.extents, strict=True)
-    last = start + sum(walk.step * (extent - 1) for walk, extent in pairs if walk.dim == dim)
-    return not (sym.proves_le(0, start) and sym.proves_le(last + 1, plain.extents[dim]))
+    moves = [(walk.step, extent - 1) for walk, extent in pairs if walk.dim == dim]
+    first = start + sum(step * count for step, count in moves if sym.upper_bound(step) < 0)
+    last = start + sum(step * count for step, count in moves if sym.upper_bound(step) >= 0)
+    return not (sym.proves_le(0, first) and sym.proves_le(last + 1, plain.extents[dim]))

@@ -11,6 +11,7 @@ from tilewright.ir.rewrite import Rewriter
 from tilewright.ops.collectives import START, WAIT
 from tilewright.ops.gather import IndexCheck
 from tilewright.ops.generate import EMPTY, FILL, IOTA, Generator
+from tilewright.ops.unfold import UNFOLD
 from tilewright.ops.views import PERMUTE
 from tilewright.schedule.prune import prune
 
@@ -30,7 +31,13 @@ class _Merger(Rewriter):
         self.known = self.known.parents
 
     def rewrite(self, node: Node, operands: list[Value]) -> Sequence[Value]:
-        if node.regions or node.op.is_update or node.op in (EMPTY, START, WAIT, PRINT):
+        is_private = node.op is UNFOLD and "slides" in node.attrs
+        if (
+            is_private
+            or node.regions
+            or node.op.is_update
+            or node.op in (EMPTY, START, WAIT, PRINT)
+        ):
             return super().rewrite(node, operands)
         source = operands[0].node if node.op.is_view else None
         if source and source.op is FILL:

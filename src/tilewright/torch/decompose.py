@@ -11,7 +11,7 @@ from torch._decomp import _core_aten_decompositions_post_autograd, get_decomposi
 from tilewright.torch.rules import RULES
 
 _BEYOND_CORE = """
-    _adaptive_avg_pool2d _batch_norm_no_update _batch_norm_with_update_functional
+    _batch_norm_no_update _batch_norm_with_update_functional
     _native_batch_norm_legit _native_batch_norm_legit_functional
     _native_batch_norm_legit_no_training native_batch_norm native_group_norm
     elu fmax fmin linalg_vector_norm upsample_bicubic2d

@@ -1,44 +1,41 @@
-"""Convolution and pooling."""
+"""Convolution and pooling, and their backward."""
 
 from __future__ import annotations
 
-import functools
-import itertools
 from collections.abc import Sequence
 from typing import Any
 
-from tilewright.ir import DType, TensorType, Value
-from tilewright.ops import conv, generate, views
+from tilewright.ir import Value
+from tilewright.ops import conv, pool, sliding
 from tilewright.ops import elementwise as ew
-from tilewright.ops.unfold import UNFOLD, Walk
-from tilewright.torch.rules.table import OpCall, computed_in, rule
+from tilewright.torch.rules.table import OpCall, rule
 from tilewright.torch.types import Declined
 
-_MOST_TAPS = 64
-"""A pool is written out tap by tap."""
+
+def _convolved(cx: OpCall) -> Value:
+    given = cx.arguments
+    x, weight, bias = given["input"], given["weight"], given.get("bias")
+    _require_floats(x)
+    options = {key: given[key] for key in ("stride", "padding", "dilation", "groups")}
+    if given["transposed"]:
+        more = given["output_padding"]
+        return conv.conv_transpose(cx.b, x, weight, bias, output_padding=more, **options)
+    return conv.conv(cx.b, x, weight, bias, **options)
 
 
 @rule("convolution")
-def _convolution(
-    cx: OpCall,
-    x: Value,
-    weight: Value,
-    bias: Value | None,
-    stride: Sequence[int],
-    padding: Sequence[int],
-    dilation: Sequence[int],
-    transposed: bool,
-    output_padding: Any,
-    groups: int,
-) -> Value:
-    if transposed or x.type.rank > 4:
-        raise Declined("it is transposed" if transposed else "it has three spatial axes")
-    _require_floats(x)
-    if x.type.rank == 3:
-        x, weight = (views.permute(cx.b, each, [0, 1, None, 2]) for each in (x, weight))
-        stride, padding, dilation = [1, *stride], [0, *padding], [1, *dilation]
-    result = conv.conv2d(cx.b, x, weight, bias, stride, padding, dilation, groups)
-    return result if cx.out.rank == 4 else views.permute(cx.b, result, [0, 1, 3])
+def _convolution(cx: OpCall, *_: Any) -> Value:
+    return _convolved(cx)
+
+
+@rule("convolution_backward")
+def _convolution_backward(cx: OpCall, cotangent: Value, *_: Any) -> list[Value | None]:
+    """The forward op only says what to differentiate. Nothing reads it."""
+    node = _convolved(cx).node
+    assert node is not None
+    wanted = [at for at, is_wanted in enumerate(cx.arguments["output_mask"]) if is_wanted]
+    made = {at: conv.gradient(cx.b, node, node.operands, cotangent, at) for at in wanted}
+    return [made.get(at) for at, x in enumerate(cx.node.meta["val"]) if x is not None]
 
 
 def _require_floats(x: Value) -> None:
@@ -46,57 +43,82 @@ def _require_floats(x: Value) -> None:
         raise Declined("it works on integers")
 
 
-def _pair(given: Sequence[int] | int) -> Sequence[int]:
-    pair = [given] * 2 if isinstance(given, int) else [given[0], given[-1]]
-    if not all(isinstance(size, int) for size in pair):
-        raise Declined("its window changes from call to call")
-    return pair
+def _axes(cx: OpCall) -> int:
+    return 3 if "3d" in cx.node.target.name() else 2
 
 
-def _taps(cx: OpCall, x: Value, fill: float, *options: Any) -> list[Value]:
-    """For each place in the window, what all the windows hold there."""
-    kernel, stride, padding, dilation = map(_pair, options)
-    if kernel[0] * kernel[1] > _MOST_TAPS:
-        raise Declined(f"its window has more than {_MOST_TAPS} elements")
-    lead = x.type.rank - 2
-    like = TensorType.whole(x.type.dtype, (*x.type.shape[:lead], *cx.out.shape[-2:]))
-    walks = [*map(Walk, range(lead)), Walk(lead, stride[0]), Walk(lead + 1, stride[1])]
-    starts = (range(-p, k * d - p, d) for k, p, d in zip(kernel, padding, dilation, strict=True))
-    corners = itertools.product(*starts)
-    return [UNFOLD(cx.b, x, like, walks, [*[0] * lead, *corner], fill) for corner in corners]
+def _window(cx: OpCall) -> tuple[Any, ...]:
+    """The options of `pool_slides`."""
+    given = cx.arguments
+    kernel = [*given["kernel_size"]] * (_axes(cx) // len(given["kernel_size"]))
+    options = (kernel, given["stride"] or None, given["padding"], given.get("dilation", 1))
+    return *options, given["ceil_mode"]
 
 
-@rule("max_pool2d_with_indices")
-def _max_pool(
-    cx: OpCall, x: Value, kernel: Any, stride: Any, padding: Any, dilation: Any, ceil_mode: bool
-) -> list[Value | None]:
-    b, options = cx.b, (kernel, stride or kernel, padding, dilation)
-    taps = _taps(cx, x, x.type.dtype.lowest, *options)
-    peak = functools.reduce(functools.partial(ew.MAXIMUM, b), taps)
-    if not cx.is_used(1):
-        return [peak, None]
-    plane = x.type.shape[-2:]
-    ramp = cx.reshape(generate.arange(b, [plane[0] * plane[1]]), plane)
-    best, place = taps[0], cx.cast(-1, DType.i64)
-    for tap, at in zip(taps, _taps(cx, ramp, -1, *options), strict=True):
-        is_better = ew.OR(b, ew.CMP_GT(b, tap, best), ew.isnan(b, tap))
-        wins = ew.OR(b, is_better, ew.CMP_LT(b, place, 0))
-        best, place = ew.where(b, wins, tap, best), ew.where(b, wins, at, place)
-    return [peak, place]
+@rule("max_pool2d_with_indices max_pool3d_with_indices")
+def _max_pool(cx: OpCall, x: Value, *_: Any) -> list[Value | None]:
+    return _maxima(cx, x, pool.pool_slides(x.type, *_window(cx)))
 
 
-@rule("avg_pool2d")
-def _average_pool(cx: OpCall, x: Value, kernel: Any, stride: Any, padding: Any, *_: Any) -> Value:
-    def total(x: Value, padding: Any) -> Value:
-        taps = _taps(cx, x, 0, kernel, stride or kernel, padding, 1)
-        wide = (cx.cast(tap, computed_in(x.type.dtype)) for tap in taps)
-        return functools.reduce(functools.partial(ew.ADD, cx.b), wide)
+def _maxima(cx: OpCall, x: Value, slides: Sequence[sliding.Slide]) -> list[Value | None]:
+    peak = cx.b.emit(pool.MAX_POOL, x, slides=slides)
+    return [peak, cx.b.emit(pool.POOL_ARGMAX, x, peak, slides=slides) if cx.is_used(1) else None]
 
+
+def _unpooled(cx: OpCall, x: Value, slides: Sequence[sliding.Slide], *operands: Value) -> Value:
+    return cx.b.emit(pool.UNPOOL, *operands, slides=slides, sizes=sliding.spatial(x.type, slides))
+
+
+@rule("max_pool2d_with_indices_backward max_pool3d_with_indices_backward")
+def _max_pool_backward(cx: OpCall, cotangent: Value, x: Value, *_: Any) -> Value:
+    slides = pool.pool_slides(x.type, *_window(cx))
+    return _unpooled(cx, x, slides, cotangent, cx.arguments["indices"])
+
+
+def _averaged(cx: OpCall, x: Value, total: Value) -> Value:
     _require_floats(x)
-    if (divisor := cx.arguments["divisor_override"]) is not None:
-        return ew.DIV(cx.b, total(x, padding), divisor)
-    plane, count_include_pad = x.type.shape[-2:], cx.arguments["count_include_pad"]
-    if count_include_pad:
-        plane = tuple(size + 2 * width for size, width in zip(plane, _pair(padding), strict=True))
-    count = total(generate.ones(cx.b, plane), 0 if count_include_pad else padding)
-    return ew.DIV(cx.b, total(x, padding), count)
+    if (count := cx.arguments["divisor_override"]) is None:
+        count = pool.divisor(cx.b, x.type, *_window(cx), cx.arguments["count_include_pad"])
+    return ew.DIV(cx.b, total, count)
+
+
+@rule("avg_pool2d avg_pool3d")
+def _average_pool(cx: OpCall, x: Value, *_: Any) -> Value:
+    slides = pool.pool_slides(x.type, *_window(cx))
+    return _averaged(cx, x, cx.b.emit(pool.SUM_POOL, cx.wide(x), slides=slides))
+
+
+@rule("avg_pool2d_backward avg_pool3d_backward")
+def _average_pool_backward(cx: OpCall, cotangent: Value, x: Value, *_: Any) -> Value:
+    slides = pool.pool_slides(x.type, *_window(cx))
+    return _unpooled(cx, x, slides, _averaged(cx, x, cx.wide(cotangent)))
+
+
+@rule("_adaptive_avg_pool2d _adaptive_avg_pool3d")
+def _adaptive_average(cx: OpCall, x: Value, sizes: Any) -> Value:
+    return pool.adaptive_avg_pool(cx.b, x, sizes)
+
+
+@rule("_adaptive_avg_pool2d_backward _adaptive_avg_pool3d_backward")
+def _adaptive_average_backward(cx: OpCall, cotangent: Value, x: Value) -> Value:
+    if not all(isinstance(size, int) for size in cotangent.type.shape[-_axes(cx) :]):
+        raise Declined("its windows change from call to call")
+    return pool.adaptive_avg_gradient(cx.b, x.type, cotangent, _axes(cx))
+
+
+def _even_slides(cx: OpCall, x: Value, pooled: Sequence[Any]) -> tuple[sliding.Slide, ...]:
+    if (slides := pool.even_slides(x.type, pooled[-_axes(cx) :])) is None:
+        raise Declined("it needs the positions of maxima in windows that are not all alike")
+    return slides
+
+
+@rule("adaptive_max_pool2d adaptive_max_pool3d")
+def _adaptive_max(cx: OpCall, x: Value, sizes: Any) -> list[Value | None]:
+    if cx.is_used(1):
+        return _maxima(cx, x, _even_slides(cx, x, cx.out.shape))
+    return [pool.adaptive_max_pool(cx.b, x, cx.out.shape[-_axes(cx) :]), None]
+
+
+@rule("adaptive_max_pool2d_backward adaptive_max_pool3d_backward")
+def _adaptive_max_backward(cx: OpCall, cotangent: Value, x: Value, places: Value) -> Value:
+    return _unpooled(cx, x, _even_slides(cx, x, cotangent.type.shape), cotangent, places)
