@@ -35,6 +35,7 @@ LAYERS = (
     {"driver"},
     {"calibration", "compat", "torch"},
     {"loader"},
+    {"models"},
     {"cli"},
     {"__init__", "__main__"},
 )

@@ -11,6 +11,7 @@ from tilewright.lower.buffers import View, walked
 from tilewright.lower.nest import CONSTANT, INDEX, LOAD, Access, Jump, Nest, Scattering, Term
 from tilewright.ops import elementwise as ew
 from tilewright.ops.bits import JOIN, NIBBLE, SPREAD, unsigned
+from tilewright.ops.digits import DIGITS, REINDEX, Position, flattened
 from tilewright.ops.gather import GATHER, IndexCheck
 from tilewright.ops.generate import FILL, IOTA
 from tilewright.ops.matmul import MATMUL
@@ -61,10 +62,18 @@ def kernel_nest(kernel: Node, inputs: Sequence[View], out: View) -> Nest:
             )
         elif node.op is SPREAD:
             made = _spread(node, args[0], views[node.operands[0]], own[node.attrs["dim"]])
+        elif node.op is REINDEX:
+            made = _reindexed(node, views[node.operands[0]], args[1:], own, space)
+        elif node.op is DIGITS:
+            made = _ramp(_at(node.attrs["position"], own, space.extents), dtype)
         elif node.op is NIBBLE:
             made = Term(NIBBLE, dtype, (args[0], _in_words(args[0], args[1], space.extents)))
         elif node.op is JOIN:
-            made = _joined(node, views[node.operands[0]], own, loops)
+            view = views[node.operands[0]]
+            *outer, step = view.strides
+            view = view._replace(strides=(*outer, step * node.attrs["count"]))
+            access = _access(view, node.result.type, own, loops)
+            made = _joined(Term(LOAD, view.dtype, access=access), step, dtype)
         elif node.op is ew.REINTERPRET and _is_read_as(args[0], dtype):
             made = replace(args[0], dtype=dtype, access=args[0].access._replace(dtype=dtype))  # type: ignore[union-attr]
         elif node.op is GATHER:
@@ -137,6 +146,18 @@ def _merged(node: Node, view: View, axes: AxisMap, loops: int) -> Access:
     return access._replace(jumps=tuple(jumps))
 
 
+def _at(position: Position, axes: AxisMap, extents: Sequence[Int]) -> Access:
+    used = {axes[digit.axis] for digit in position.digits}
+    strides: list[Int | None] = [0 if axis in used else None for axis in range(len(extents))]
+    jumps = []
+    for (dim, size), move in position.moves().items():
+        if (axis := axes[dim]) is not None and size == 1:
+            strides[axis] = move
+        elif axis is not None and size < sym.upper_bound(extents[axis]):
+            jumps.append(Jump.along(axis, len(extents), size, move))
+    return Access(None, DType.i64, position.start, tuple(strides), jumps=tuple(jumps))
+
+
 def _spread(node: Node, load: Term, view: View, axis: int | None) -> Term:
     if axis is None or (access := load.access) is None:
         return load
@@ -150,13 +171,14 @@ def _spread(node: Node, load: Term, view: View, axis: int | None) -> Term:
 def _in_words(position: Term, load: Term, extents: Sequence[Int]) -> Term:
     """Bytes that repeat for their nibbles, as whole words that do, which need no shuffle."""
     access, counter = load.access, position.access
-    if load.dtype is not DType.u8 or not access or not access.jumps:
+    if load.dtype is not DType.u8 or not access or len(access.jumps) != 1 or load.args:
         return load
     ((own, count, stride),), steps = access.jumps, (access.offset, *map(access.step, access.axes))
     is_whole = all(sym.is_multiple(extents[axis], 8) for axis in own.axes)
     counts_alike = counter and counter._replace(dtype=own.dtype) == own
     if (
         (count, stride) != (2, 1)
+        or access.step(min(own.axes)) != 0
         or not (is_whole and counts_alike)
         or any(alignment(x) % 4 for x in steps)
     ):
@@ -166,18 +188,31 @@ def _in_words(position: Term, load: Term, extents: Sequence[Int]) -> Term:
     return Term(LOAD, DType.u32, access=words._replace(jumps=(Jump(own, 8, 1),)))
 
 
-def _joined(node: Node, view: View, axes: AxisMap, loops: int) -> Term:
-    """One load if the parts are adjacent and aligned, and else one for each."""
-    type, count, bits = node.result.type, node.attrs["count"], 8 * view.dtype.itemsize
-    if wide := view.widened(type.dtype):
-        return Term(LOAD, type.dtype, access=_access(wide, type, axes, loops))
-    step, whole = view.strides[-1], Term(CONSTANT, type.dtype)
-    view = view._replace(dtype=unsigned(bits), strides=(*view.strides[:-1], step * count))
+def _reindexed(node: Node, view: View, index: Sequence[Term], axes: AxisMap, space: Domain) -> Term:
+    position = flattened(node.attrs["index"], view.strides).plus(Position(view.offset))
+    access = _at(position, axes, space.extents)._replace(buffer=view.buffer, dtype=view.dtype)
+    stride = view.strides[node.attrs["dim"]] if index else 0
+    first, dtype = Term(LOAD, view.dtype, tuple(index), access, stride), node.result.type.dtype
+    return first if dtype is view.dtype else _joined(first, view.strides[-1], dtype)
+
+
+def _joined(first: Term, step: Int, dtype: DType) -> Term:
+    """A load and those after it, `step` apart, as one unsigned. That is one load if the parts are
+    adjacent and aligned."""
+    access, count, stride = first.access, dtype.bits // (8 * first.dtype.itemsize), first.value
+    assert access is not None and not isinstance(stride, float)
+    moves = (access.offset, stride, *map(access.step, access.axes), *(x[2] for x in access.jumps))
+    if step == 1 and not any(alignment(move) % count for move in moves):
+        strides = tuple(x if x is None else sym.floordiv(x, count) for x in access.strides)
+        jumps = tuple(x._replace(stride=sym.floordiv(x.stride, count)) for x in access.jumps)
+        wide = Access(access.buffer, dtype, sym.floordiv(access.offset, count), strides, (), jumps)
+        return Term(LOAD, dtype, first.args, wide, sym.floordiv(stride, count))
+    own, whole = unsigned(dtype.bits // count), Term(CONSTANT, dtype)
     for at in range(count):
-        access = _access(view._replace(offset=view.offset + at * step), type, axes, loops)
-        part = Term(LOAD, view.dtype, access=access).cast(type.dtype)
-        part = Term(ew.SHIFT_LEFT, type.dtype, (part, Term(CONSTANT, type.dtype, value=at * bits)))
-        whole = Term(ew.BIT_OR, type.dtype, (whole, part))
+        place = access._replace(dtype=own, offset=access.offset + at * step)
+        part = replace(first, dtype=own, access=place).cast(dtype)
+        part = Term(ew.SHIFT_LEFT, dtype, (part, Term(CONSTANT, dtype, value=at * own.bits)))
+        whole = Term(ew.BIT_OR, dtype, (whole, part))
     return whole
 
 
@@ -201,8 +236,12 @@ def _walked(node: Node, view: View, axes: AxisMap, loops: int) -> Access:
 
 
 def _index(start: Int, steps: Sequence[Int | None], dtype: DType) -> Term:
-    ramp = DType.i32 if dtype is DType.i32 else DType.i64
-    return Term(INDEX, ramp, access=Access(None, ramp, start, tuple(steps))).cast(dtype)
+    return _ramp(Access(None, dtype, start, tuple(steps)), dtype)
+
+
+def _ramp(number: Access, dtype: DType) -> Term:
+    wide = DType.i32 if dtype is DType.i32 else DType.i64
+    return Term(INDEX, wide, access=number._replace(dtype=wide)).cast(dtype)
 
 
 def _product(operands: Sequence[Term], dtype: DType) -> Term:

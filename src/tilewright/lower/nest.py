@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import functools
+import itertools
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self, TypeAlias
@@ -48,15 +50,22 @@ class Access(NamedTuple):
         stride = self.strides[axis]
         return 0 if stride is None else stride
 
+    def digits(self, axis: int) -> list[tuple[int, Int]]:
+        """A loop's index in a mixed radix: the place of each digit, and its stride."""
+        digits = [(1, self.step(axis))]
+        own = (jump for jump in self.jumps if jump.counter.step(axis) == 1)
+        for _, size, stride in sorted(own, key=lambda jump: jump.size):
+            digits.append((size, stride + digits[-1][1] * (size // digits[-1][0])))
+        return digits
+
     def repeats(self, axis: int) -> int:
-        """How many trips of a loop in a row read one element."""
-        sizes = (jump.size for jump in self.jumps if jump.counter.step(axis) == 1)
-        return next(sizes, 1) if self.step(axis) == 0 else 1
+        """How many trips of a loop read one element."""
+        pairs = itertools.pairwise(self.digits(axis))
+        return math.prod(above // place for (place, stride), (above, _) in pairs if stride == 0)
 
     def pitch(self, axis: int) -> Int:
         """From one element to the next that differs, along a loop that may repeat each."""
-        strides = (jump.stride for jump in self.jumps if jump.counter.step(axis) == 1)
-        return next(strides, 0) if self.step(axis) == 0 else self.step(axis)
+        return next((stride for _, stride in self.digits(axis) if stride != 0), 0)
 
     @property
     def axes(self) -> frozenset[int]:
@@ -234,7 +243,8 @@ class Nest:
             outer = None if step is None else step * size + sum(jump.stride for jump in own)
             strides = (*access.strides[:axis], outer, *access.strides[axis + 1 :])
             jumps = tuple(jump for jump in access.jumps if jump not in own)
-            return access._replace(strides=(*strides, None if step == 0 else step), jumps=jumps)
+            inner = None if step == 0 and all(axis not in j.counter.axes for j in jumps) else step
+            return access._replace(strides=(*strides, inner), jumps=jumps)
 
         extents = [*self.extents, size]
         extents[axis] = sym.floordiv(extents[axis], size)

@@ -17,6 +17,7 @@ from tilewright.ir import BRANCH, LOOP, Function, Node, Region, Value
 from tilewright.ir.rewrite import Rewriter
 from tilewright.ops.bits import JOIN, SPREAD
 from tilewright.ops.collectives import WAIT
+from tilewright.ops.digits import DIGITS, REINDEX
 from tilewright.ops.elementwise import Elementwise, widens_to_f32
 from tilewright.ops.gather import GATHER
 from tilewright.ops.generate import FILL, IOTA
@@ -113,7 +114,7 @@ class _Group:
 
     def refuses_operand(self, node: Node, own: AxisMap, policy: Fusions) -> str:
         """For a node that a matmul of this kernel reads."""
-        if _only_renames(node) or widens_to_f32(node):
+        if _only_renames(node) or widens_to_f32(node) or "decodes" in node.attrs:
             return ""
         is_pointwise = isinstance(node.op, Elementwise) or node.op in (
             FILL,
@@ -143,7 +144,7 @@ class _Use(NamedTuple):
 
 def _computes(node: Node) -> bool:
     families = isinstance(node.op, Elementwise | Reduction)
-    others = (MATMUL, GATHER, FILL, IOTA, UNFOLD, FOLD, SPREAD, JOIN)
+    others = (MATMUL, GATHER, FILL, IOTA, UNFOLD, FOLD, SPREAD, JOIN, DIGITS, REINDEX)
     return families or node.op.is_update or node.op in others
 
 
@@ -216,7 +217,14 @@ class _Planner:
         use.group.maps[node] = use.map
         maps = operand_maps(node, use.map, use.group.reduced)
         for position, (operand, axes) in enumerate(zip(node.operands, maps, strict=True)):
-            is_stored = node.op.is_update or node.op in (GATHER, UNFOLD, RESHAPE, SPREAD, JOIN)
+            is_stored = node.op.is_update or node.op in (
+                GATHER,
+                UNFOLD,
+                RESHAPE,
+                SPREAD,
+                JOIN,
+                REINDEX,
+            )
             if is_stored and position == 0:
                 self.uses[operand].add(f"`{node.op.name}` needs it in memory")
             else:
@@ -238,7 +246,7 @@ class _Planner:
             return "it is read by several kernels, or in several orders"
         if node.op is RESHAPE and not use.is_operand:
             return "`reshape` needs it in memory"
-        if node.operands and len(use.group.maps) >= _MOST_NODES:
+        if node.operands and len(use.group.maps) >= _MOST_NODES and "decodes" not in node.attrs:
             return f"its reader's kernel is full, with {_MOST_NODES} ops"
         if (root := next(iter(use.group.maps))).op is SCATTER:
             if node.op is MATMUL or isinstance(node.op, Reduction):

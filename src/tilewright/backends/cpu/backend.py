@@ -31,7 +31,9 @@ from tilewright.lower.merge import merge_kernels, merge_siblings
 from tilewright.lower.split import split_reductions
 from tilewright.schedule import fuse, streaming
 from tilewright.schedule.decisions import Decisions, Site, ladder
+from tilewright.schedule.decoding import fuse_decoding
 from tilewright.schedule.distribute import distribute
+from tilewright.schedule.group_sums import merge_group_sums
 from tilewright.schedule.inline import inline
 from tilewright.schedule.prologues import expose_prologues
 from tilewright.sym import Int
@@ -79,8 +81,9 @@ class CpuBackend(Backend):
         )
         return (
             *map(Pass.of, (inline, distribute)),
-            *self.to_primitives(expose_prologues),
+            *self.to_primitives(merge_group_sums, expose_prologues),
             Pass.of(streaming.stream, streams, decisions),
+            Pass.of(fuse_decoding),
             Pass.of(fuse.fuse, fuse.Fusions(prologues=True, siblings=True)),
             Pass.of(bufferize, options.bound, options.donated, prepares=True, shares_slots=False),
             Pass.of(split_reductions, decisions, among_threads=True),

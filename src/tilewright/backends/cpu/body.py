@@ -77,6 +77,8 @@ class Body:
         self.unmet: dict[str, str] = {}
         self.streamed: list[Access] = []
         """The stores that go around the caches if the C variable `streams` says so."""
+        self.unrolls_gathers = False
+        """Strided loads are in an inner loop, and worth the time that it takes to compile that."""
         self._scopes = [_Scope({}, FULL)]
         self._arguments: dict[Pointer | Int | Node, str] = {}
         self._uses = Counter(arg for term in nest.terms for arg in term.args)
@@ -235,40 +237,55 @@ class Body:
     def _counts_lanes(self, term: Term) -> bool:
         """Whether it is each lane's number, plus a multiple of 8."""
         ramp, axis = term.access if term.op is INDEX else None, self.vector_axis
-        if ramp is None or ramp.axes != {axis}:
+        if ramp is None or ramp.axes != {axis} or ramp.jumps:
             return False
         return (ramp.offset, ramp.step(axis), self.isa.lanes % 8) == (0, 1, 0)
 
+    def _jumps_inside(self, access: Access) -> list[Jump] | None:
+        """The jumps between the lanes of a vector, or None if they differ from one to the next."""
+        axis, lanes, inside = self.vector_axis, self.isa.lanes, []
+        for jump in (jump for jump in access.jumps if axis in jump.counter.axes):
+            counter, size, _ = jump
+            starts = (counter.offset, *(counter.step(at) for at in counter.axes - {axis}))
+            is_aligned = all(sym.is_multiple(start, min(size, lanes)) for start in starts)
+            if not is_aligned or max(size, lanes) % min(size, lanes) or counter.step(axis) != 1:
+                return None
+            inside += [jump] * (size < lanes)
+        return inside
+
+    def _in_lane(self, access: Access) -> str:
+        return self.position(access, {self.vector_axis: f"({self.index(self.vector_axis)} + lane)"})
+
     def _ramp(self, term: Term) -> str:
         assert term.access is not None
-        type, cast = spelling.vector_type(term.dtype), f"(int{term.dtype.bits}_t)"
-        first = f"tw_splat({type}, {cast}({self.position(term.access)}))"
-        if (step := term.access.step(self.vector_axis)) == 0:
-            return first
-        return f"{first} + tw_convert(tw_lanes, {type}) * {cast}{self.number(step)}"
+        type, scalar = spelling.vector_type(term.dtype), f"int{term.dtype.bits}_t"
+        if (jumps := self._jumps_inside(term.access)) is None:
+            return f"tw_gather({type}, &({scalar}){{{self._in_lane(term.access)}}}, {FULL})"
+        moves = [("tw_lanes", term.access.step(self.vector_axis))]
+        moves += [(f"tw_lanes / {size}", stride) for _, size, stride in jumps]
+        first = f"tw_splat({type}, ({scalar})({self.position(term.access)}))"
+        others = (
+            f"tw_convert({n}, {type}) * ({scalar}){self.number(x)}" for n, x in moves if x != 0
+        )
+        return " + ".join([first, *others])
 
     def _load(self, term: Term) -> str:
         assert term.access is not None and not isinstance(term.value, float)
         address, step = self.position(term.access), term.access.step(self.vector_axis)
-        bits = spelling.stored_bits(term.dtype)
-        axis, lanes = self.vector_axis, self.isa.lanes
-        for counter, size, stride in (j for j in term.access.jumps if axis in j.counter.axes):
-            starts = (counter.offset, *(counter.step(at) for at in counter.axes - {axis}))
-            is_aligned = all(sym.is_multiple(start, min(size, lanes)) for start in starts)
-            if is_aligned and size % lanes == 0:
-                continue
-            if is_aligned and lanes % size == 0 and (step, stride) == (0, 1):
-                return f"tw_load_repeated(tw_v{bits}, {address}, {size}, {self.lanes})"
-            address = self.position(term.access, {axis: f"({self.index(axis)} + lane)"})
-            return f"tw_gather(tw_v{bits}, {address}, {self.lanes})"
-        for index in term.args:
-            moves = axis in self.nest.axes[index]
-            address += f" + {self.element(index)} * {self.number(term.value)}"
-            if moves:
-                address += f" + lane * (int64_t){self.number(step)}" * (step != 0)
-                gather = "tw_gather_whole" if self.lanes == FULL else "tw_gather"
-                return f"{gather}(tw_v{bits}, {address}, {self.lanes})"
-        return load(bits, address, self.number(step), self.lanes)
+        bits, jumps = spelling.stored_bits(term.dtype), self._jumps_inside(term.access)
+        moved = "".join(f" + {self.element(x)} * {self.number(term.value)}" for x in term.args)
+        varies = any(self.vector_axis in self.nest.axes[index] for index in term.args)
+        if jumps == [] and not varies:
+            return load(bits, address + moved, self.number(step), self.lanes, self.unrolls_gathers)
+        if jumps and not varies and (step, *(jump.stride for jump in jumps)) == (0, 1):
+            size = jumps[0].size
+            return f"tw_load_repeated(tw_v{bits}, {address}{moved}, {size}, {self.lanes})"
+        if jumps == []:
+            address += f" + lane * (int64_t){self.number(step)}" * (step != 0)
+        else:
+            address = self._in_lane(term.access)
+        gather = "tw_gather_whole" if self.lanes == FULL else "tw_gather"
+        return f"{gather}(tw_v{bits}, {address}{moved}, {self.lanes})"
 
     def _check_number(self, term: Term) -> str:
         assert term.check is not None
@@ -386,7 +403,7 @@ class Body:
         return KernelText("\n".join(lines), list(self._arguments), self.helpers, self.unmet)
 
 
-def load(bits: int, address: str, step: str, lanes: str) -> str:
+def load(bits: int, address: str, step: str, lanes: str, unrolls: bool = False) -> str:
     """Stored bits that lie `step` elements apart."""
     if step == "0":
         return f"tw_splat(tw_v{bits}, *({address}))"
@@ -394,4 +411,5 @@ def load(bits: int, address: str, step: str, lanes: str) -> str:
         return f"tw_load{bits}({address}, {lanes})"
     if (bits, step, lanes) == (32, "2", FULL):
         return f"tw_load_even({address})"
-    return f"tw_gather(tw_v{bits}, {address} + lane * (int64_t){step}, {lanes})"
+    gather = "tw_gather_whole" if unrolls and lanes == FULL else "tw_gather"
+    return f"{gather}(tw_v{bits}, {address} + lane * (int64_t){step}, {lanes})"

@@ -13,7 +13,7 @@ from tilewright import sym
 from tilewright.backends.cpu import spelling, sweep
 from tilewright.backends.cpu.body import FULL, Body
 from tilewright.backends.cpu.matmul.dots import Dot
-from tilewright.backends.cpu.matmul.product import Product, loads, plain_load
+from tilewright.backends.cpu.matmul.product import Product, plain_load
 from tilewright.backends.cpu.matmul.weights import is_in_panels
 from tilewright.ir import DType
 from tilewright.lower.nest import Term
@@ -65,7 +65,7 @@ class Operands:
             return place
         if not copies:
             body.unmet["packs_left"] = "its rows are not runs of 32-bit words"
-        jumps = any(load.access and load.access.jumps for load in loads(term))
+        jumps = any(part.access and part.access.jumps for part in term.walk())
         if jumps or product.step(term, product.row) != 1 or product.step(term, product.depth) == 1:
             return self.rows(term, to, pitch, "row", "high")
         step = -(-most // lanes) * lanes
