@@ -33,7 +33,7 @@ LAYERS = (
     {"ranks"},
     {"report"},
     {"driver"},
-    {"calibration", "compat", "torch"},
+    {"calibration", "compat", "onnx", "torch"},
     {"loader"},
     {"models"},
     {"cli"},

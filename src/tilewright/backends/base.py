@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import abc
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, NamedTuple, TypeAlias
 
 from tilewright.backends.settings import Settings
@@ -75,6 +75,8 @@ class Code:
 
     program: host.HostProgram
     source: str
+    unread: frozenset[int] = field(default=frozenset(), kw_only=True)
+    """The arguments that a call never touches, such as the weights that were packed."""
 
     @property
     def launches(self) -> tuple[host.Launch, ...]:

@@ -15,6 +15,7 @@ from typing import Any, BinaryIO
 
 from tilewright.errors import ArgumentError, TilewrightError, TilewrightWarning, render
 from tilewright.files import replacing
+from tilewright.frontend.imported import Imported
 
 THOUSANDS = r"[1-9][0-9]{0,2}(?:,[0-9]{3}){1,9}"
 
@@ -29,7 +30,7 @@ def add_source(parser: argparse.ArgumentParser, *, is_optional: bool = False) ->
         "source",
         nargs="?" if is_optional else None,
         metavar="SOURCE[:Selector]",
-        help="a Python file, and a function, Module or Module.function in it",
+        help="a Python file, and a function, Module or Module.function in it; or an ONNX file",
     )
     parser.add_argument(
         "--dim",
@@ -116,7 +117,8 @@ def load(args: argparse.Namespace) -> tuple[Any, list[dict[str, int]], list[Path
         from tilewright.distributed.options import sized_for
 
         combinations = [sized_for(program, dims, args.devices) for dims in combinations]
-    return program, combinations, [source, *map(Path, filter(None, [args.schedule]))]
+    data = program.files if isinstance(program, Imported) else ()
+    return program, combinations, [source, *data, *map(Path, filter(None, [args.schedule]))]
 
 
 def check_output(path: str | Path, *, protect: Iterable[Path]) -> None:

@@ -15,6 +15,7 @@ from tilewright import frontend
 from tilewright.cli import tensor_files
 from tilewright.cli.common import UsageError, load
 from tilewright.errors import ArgumentError, choose_from
+from tilewright.frontend.imported import constants_of
 from tilewright.ir import Function
 from tilewright.lazy import Array
 from tilewright.runtime import memory, signature
@@ -32,9 +33,11 @@ class Invocation:
     def __init__(self, args: argparse.Namespace, *, random_by_default: bool = True) -> None:
         self.program, self.combinations, self.files = load(args)
         self.entry = frontend.trace(self.program, self.combinations[0])
-        self.arrays: dict[str, Array] = {}
+        self.arrays = constants_of(self.program, self.entry)
         self._cast = args.cast
         self._parameters = {p.name: p for p in signature.parameters(self.entry)}
+        for name in self.arrays:
+            del self._parameters[name]
         self._seen: list[str] = []
         self._origins: dict[str, Path] = {}
         groups = {False: args.inputs, True: args.weights}
@@ -51,7 +54,7 @@ class Invocation:
     def trace(self, dims: Mapping[str, int]) -> tuple[Function, dict[str, int]]:
         """The function with every dimension fixed, by `dims` or by the arrays, and their sizes."""
         function = frontend.trace(self.program, dims) if dims else self.entry
-        given = signature.named(function, self.arrays, "to pass")
+        given = signature.named(function, self._origins, "to pass")
         try:
             found = signature.dims_from((p, self.arrays[p.name]) for p in given)
         except ArgumentError as error:
@@ -67,7 +70,9 @@ class Invocation:
                     help=f"give it one from {var.lo} to {var.hi} with --dim {var}=SIZE",
                 )
         sizes = {**dims, **{var.name: size for var, size in found.items()}}
-        return frontend.trace(self.program, sizes) if found else function, sizes
+        function = frontend.trace(self.program, sizes) if found else function
+        self.arrays |= constants_of(self.program, function)
+        return function, sizes
 
     def _read(self, specs: Sequence[str]) -> list[tuple[Callable[[], Array], Path]]:
         """Takes the arrays that have a parameter's name, and gives those that have no name."""

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import functools
+from collections.abc import Container, Iterable, Mapping
 from typing import Any
 
 from tilewright import backends, interp
 from tilewright.driver.recipe import Recipe
+from tilewright.driver.specialize import Specializing
+from tilewright.frontend.imported import NeedsValues
 from tilewright.lazy import Array
 from tilewright.pipeline.workload import Traced, prepare, trace, warn_about
 from tilewright.runtime.call import Runnable
-from tilewright.runtime.memory import dense_copy
+from tilewright.runtime.memory import dense_copy, is_dense
 from tilewright.runtime.nested import nested
 from tilewright.schedule.trace import load
 from tilewright.tuning.lookup import DEFAULT, under_schedule
@@ -37,9 +40,12 @@ def interpret(
     program: Any,
     dims: Mapping[str, int] | None = None,
     weights: Mapping[str, Any] | None = None,
-) -> Interpreted:
+) -> Any:
     """The program's reference meaning, as a function of arrays. The options are `compile`'s."""
-    traced = trace(program, dims, weights)
+    try:
+        traced = trace(program, dims, weights)
+    except NeedsValues as need:
+        return Specializing(need, functools.partial(interpret, program, dims), weights)
     warn_about(traced.function, 2)
     flat = Interpreted(traced)
     flat.recipe = Recipe.of(interpret, traced)
@@ -88,25 +94,31 @@ def compile(
 
         given = {"donate": donate, "matmul_strategy": matmul_strategy, "overlap": overlap}
         return compile_sharded(program, devices, backend, threads, dims, weights, schedule, **given)
-    workload = prepare(program, backend, dims, weights, donate, matmul_strategy)
+    options: dict[str, Any] = {"threads": threads, "isa": isa, "simulate": simulate}
+    options |= {"checks": checks, "matmul_strategy": matmul_strategy}
+    try:
+        workload = prepare(program, backend, dims, weights, donate, matmul_strategy)
+    except NeedsValues as need:
+        options |= {"donate": donate, "schedule": schedule}
+        return Specializing(
+            need, functools.partial(compile, program, target, dims, **options), weights
+        )
     traced, donated = workload.traced, workload.options.donated
     warn_about(traced.function, 2)
     code = under_schedule(workload, schedule, workload.code)
-    flat = backend.load(code, traced.function, _copies(traced), traced.kind, donated)
+    flat = backend.load(code, traced.function, _copies(traced, code.unread), traced.kind, donated)
     flat.recipe = Recipe.of(
         compile,
         traced,
         target=backend.target if backend.target.is_gpu else target,
         donate=[traced.function.params[at].name for at in donated],
-        threads=threads,
-        isa=isa,
-        simulate=simulate,
-        checks=checks,
-        matmul_strategy=matmul_strategy,
         schedule=schedule if schedule in (None, DEFAULT) else load(schedule),
+        **options,
     )
     return nested(flat, traced.function)
 
 
-def _copies(traced: Traced) -> dict[int, Array]:
-    return {at: dense_copy(view) for at, view in traced.weights.items()}
+def _copies(traced: Traced, packed: Container[int] = ()) -> dict[int, Array]:
+    """A weight that is only read to be packed needs no other copy."""
+    weights = traced.weights.items()
+    return {at: x if at in packed and is_dense(x) else dense_copy(x) for at, x in weights}

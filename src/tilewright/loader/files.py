@@ -29,6 +29,7 @@ from tilewright.frontend import Program
 from tilewright.frontend.locate import line_span, user_spans
 from tilewright.loader.imports import importing_beside
 from tilewright.loader.selection import select
+from tilewright.onnx import load_onnx
 
 _LOCK = threading.RLock()  # a load changes `sys.path` and `sys.modules` while it lasts
 _SERIALS = itertools.count()
@@ -51,8 +52,12 @@ def split_selector(source: str | os.PathLike[str]) -> tuple[Path, str | None]:
 
 def load(source: str | os.PathLike[str]) -> Program:
     """The program that `file.py`, `file.py:func`, `file.py:Module` or `file.py:Module.function`
-    names. The file is run as Python."""
+    names. The file is run as Python. A `model.onnx` is read as ONNX."""
     path, selector = split_selector(source)
+    if path.suffix.lower() == ".onnx":
+        if selector:
+            raise ArgumentError(f"{path} has one program", help=f"leave out `:{selector}`")
+        return load_onnx(path)
     return select(path, run_file(path), selector)
 
 
@@ -72,7 +77,8 @@ def _read(path: Path) -> str:
     except (SyntaxError, ValueError, LookupError) as error:
         raise ProgramError(
             f"{path} is not text in the encoding that Python expects: {error}",
-            help="save it as UTF-8, or name its encoding in a `# coding: ...` line",
+            help="save it as UTF-8, or name its encoding in a `# coding: ...` line; "
+            "the name of an ONNX file must end in .onnx",
         ) from None
 
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from tilewright import frontend, pipeline
 from tilewright.backends.base import Backend, Code, Options
 from tilewright.errors import ArgumentError, TilewrightWarning, render
+from tilewright.frontend.imported import Imported, NeedsValues, constants_of
 from tilewright.ir import Function
 from tilewright.layout.mesh import Axes
 from tilewright.lazy import Array
@@ -48,16 +49,35 @@ def trace(
     with BUILDING:
         clear_memos()
         axes: Axes = {}
-        function = frontend.trace(program, dims, axes)
+        try:
+            function = frontend.trace(program, dims, axes)
+        except NeedsValues as need:
+            if not weights.keys() >= {*need.names}:
+                raise
+            rest = {name: x for name, x in weights.items() if name not in need.names}
+            return trace(program.given({name: weights[name] for name in need.names}), dims, rest)
+        given, weights = weights, _with_constants(program, function, weights)
         parameters = signature.named(function, weights, "to bind a weight to")
         views = [(p, *p.view(weights[p.name])) for p in parameters]
         if found := signature.dims_from((p, view) for p, view, _ in views):
             dims = {**(dims or {}), **{var.name: size for var, size in found.items()}}
             function = frontend.trace(program, dims, axes)
+            weights = _with_constants(program, function, given)
             parameters = signature.named(function, weights, "at the sizes of these weights")
             views = [(p, *p.view(weights[p.name])) for p in parameters]
     kind = next((kind for _, _, kind in views if kind), arrays.NUMPY)
     return Traced(program, dims or {}, function, {p.position: x for p, x, _ in views}, kind, axes)
+
+
+def _with_constants(program: Any, function: Function, given: Mapping[str, Any]) -> dict[str, Any]:
+    own = program.constants if isinstance(program, Imported) else {}
+    for name in (name for name in given if name in own and given[name] is not own[name]):
+        raise ArgumentError(
+            f"`{name}` is a constant of `{function.name}`, and cannot be bound to another array",
+            help="leave it out: the model's own weights are bound already",
+        )
+    others = {name: x for name, x in given.items() if name not in own}
+    return others | constants_of(program, function)
 
 
 def check_named(dims: object, weights: object) -> None:

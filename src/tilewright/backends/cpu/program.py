@@ -51,8 +51,6 @@ class CpuCode(Code):
     packed_bytes: tuple[int, ...]
     pieces: tuple[int, ...]
     """The cost of compiling each of its pieces, if it can be compiled in parts."""
-    unread: frozenset[int]
-    """The arguments that `tw_entry` never touches, such as the weights that were packed."""
     stops: tuple[tuple[host.Start | host.Wait, tuple[Var, ...]], ...]
     """Statement number `n` of the state is `stops[n - 1]`, with the variables that it saves."""
 
@@ -165,8 +163,8 @@ class ProgramWriter:
             status_words,
             tuple(packed.values()),
             pieces,
-            unread,
             tuple(self.stops),
+            unread=unread,
         )
 
     def frame(self, frame: Frame, body: Sequence[host.Statement]) -> tuple[list[str], str]:

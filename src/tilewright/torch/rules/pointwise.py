@@ -12,6 +12,7 @@ import torch._inductor.inductor_prims  # defines prims.fma, which Dynamo emits f
 
 from tilewright import sym
 from tilewright.ir import Builder, DType, Value
+from tilewright.ops import derived
 from tilewright.ops import elementwise as ew
 from tilewright.ops.generate import FILL
 from tilewright.ops.reduce import reduce
@@ -48,17 +49,6 @@ def _sign(b: Builder, x: Value) -> Value:
     return ew.SUB(b, above, below)
 
 
-def _hyperbolic(b: Builder, x: Value, *, is_odd: bool) -> Value:
-    half = ew.EXP(b, ew.MUL(b, ew.ABS(b, x), 0.5))  # exp(x) overflows before the result does
-    rising = ew.MUL(b, ew.MUL(b, half, 0.5), half)
-    cosh = ew.ADD(b, rising, ew.DIV(b, 0.25, rising))
-    return ew.MUL(b, cosh, ew.TANH(b, x)) if is_odd else cosh
-
-
-def _atanh(b: Builder, x: Value) -> Value:
-    return ew.MUL(b, ew.SUB(b, ew.LOG1P(b, x), ew.LOG1P(b, ew.NEG(b, x))), 0.5)
-
-
 _SAME_NAME = (
     *(ew.ABS, ew.NEG, ew.RELU, ew.EXP, ew.EXP2, ew.EXPM1, ew.LOG, ew.LOG2, ew.LOG1P, ew.SIN),
     *(ew.COS, ew.SQRT, ew.RSQRT, ew.SIGMOID, ew.SILU, ew.TANH, ew.ERF, ew.MAXIMUM, ew.MINIMUM),
@@ -78,10 +68,8 @@ _arithmetic("reciprocal", ew.reciprocal)
 _arithmetic("pow.Tensor_Tensor pow.Scalar", ew.POW)
 _arithmetic("sign", _sign, lambda b, x: x)
 _arithmetic("log10", lambda b, x: ew.MUL(b, ew.LOG(b, x), 1 / math.log(10)))
-_arithmetic("tan", lambda b, x: ew.DIV(b, ew.SIN(b, x), ew.COS(b, x)))
-_arithmetic("sinh", lambda b, x: _hyperbolic(b, x, is_odd=True))
-_arithmetic("cosh", lambda b, x: _hyperbolic(b, x, is_odd=False))
-_arithmetic("atanh", _atanh)
+for _name in ("tan", "sinh", "cosh", "atanh"):
+    _arithmetic(_name, getattr(derived, _name))
 _arithmetic("prims.fma", lambda b, x, y, z: ew.ADD(b, ew.MUL(b, x, y), z))
 
 
@@ -121,13 +109,9 @@ def _integer_division(cx: OpCall, x: Any, other: Any, *, truncates: bool, rest: 
         is_nonzero = b.read_index(reduce(b, ew.CMP_NE(b, divisor, 0), None, False, "min"))
     is_safe = sym.maximum(is_nonzero, sym.equal(cx.out.elements, 0))
     b.require(is_safe, "an integer is divided by zero", help="keep zeros out of the divisor")
-    result = (ew.MOD if rest else ew.FLOOR_DIV)(b, x, divisor)
-    if not truncates:
-        return result
-    signs_differ = ew.CMP_NE(b, ew.CMP_LT(b, x, 0), ew.CMP_LT(b, divisor, 0))
-    was_lowered = ew.AND(b, signs_differ, ew.CMP_NE(b, ew.MOD(b, x, divisor), 0))
-    raised = ew.SUB(b, result, divisor) if rest else ew.ADD(b, result, 1)
-    return ew.where(b, was_lowered, raised, result)
+    if truncates:
+        return derived.truncating(b, x, divisor, rest=rest)
+    return (ew.MOD if rest else ew.FLOOR_DIV)(b, x, divisor)
 
 
 for _names, _truncates, _rest in (

@@ -8,7 +8,7 @@ from typing import Any
 
 from tilewright import sym
 from tilewright.ir import DType, TensorType, Value
-from tilewright.ops import bits, generate, join, slicing, views
+from tilewright.ops import bits, derived, generate, join, slicing, views
 from tilewright.ops import elementwise as ew
 from tilewright.ops.specs import is_index
 from tilewright.ops.unfold import UNFOLD, Walk
@@ -71,13 +71,9 @@ def _flip(cx: OpCall, x: Value, dims: Sequence[int]) -> Value:
     return x
 
 
-def _from_either_end(index: Int, extent: Int) -> Int:
-    return index + extent * sym.less(index, 0)
-
-
 def _start(start: Int | None, extent: Int) -> Int:
     return sym.minimum(
-        sym.maximum(_from_either_end(0 if start is None else start, extent), 0), extent
+        sym.maximum(derived.from_either_end(0 if start is None else start, extent), 0), extent
     )
 
 
@@ -97,7 +93,7 @@ def _slice(cx: OpCall, x: Value, dim: int, start: Int | None, end: Any, step: In
 @rule("select.int")
 def _select(cx: OpCall, x: Value, dim: int, index: Int) -> Value:
     dim = axis(x, dim)
-    row = cx.part(x, dim, _from_either_end(index, x.type.shape[dim]), 1)
+    row = cx.part(x, dim, derived.from_either_end(index, x.type.shape[dim]), 1)
     return views.permute(cx.b, row, [at for at in range(x.type.rank) if at != dim])
 
 
@@ -173,7 +169,7 @@ def _spread(cx: OpCall, x: Value, source: Value, dim: int, first: Int, step: int
 def _select_scatter(cx: OpCall, x: Value, source: Value, dim: int, index: Int) -> Value:
     dim = axis(x, dim)
     source = cx.reshape(source, x.type.resized(dim, 1, 1).shape)
-    return _insert(cx, x, source, dim, _from_either_end(index, x.type.shape[dim]))
+    return _insert(cx, x, source, dim, derived.from_either_end(index, x.type.shape[dim]))
 
 
 @rule("cat")
@@ -186,10 +182,7 @@ def _cat(cx: OpCall, tensors: Sequence[Value], dim: int) -> Value:
 
 @rule("repeat")
 def _repeat(cx: OpCall, x: Value, repeats: Sequence[Int]) -> Value:
-    x = views.pad_rank(cx.b, x, len(repeats))
-    spaced = views.permute(cx.b, x, [dim for at in range(x.type.rank) for dim in (None, at)])
-    pairs = zip(repeats, x.type.shape, strict=True)
-    return cx.reshape(cx.expand(spaced, [size for pair in pairs for size in pair]), cx.out.shape)
+    return derived.tiled(cx.b, x, repeats)
 
 
 @rule("constant_pad_nd")

@@ -16,8 +16,8 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 
 from tilewright.ir import Builder, DType, TensorType, Value
+from tilewright.ops import derived, generate, views
 from tilewright.ops import elementwise as ew
-from tilewright.ops import generate, views
 from tilewright.ops.reshape import reshape
 from tilewright.sym import Int
 
@@ -60,9 +60,7 @@ class OpCall:
 
     def part(self, x: Value, dim: int, start: Int, size: Int, step: int = 1) -> Value:
         """`size` elements along one axis. PyTorch has checked that they exist."""
-        axes = range(x.type.rank)
-        starts, steps = [start * (at == dim) for at in axes], [step ** (at == dim) for at in axes]
-        return views.window(self.b, x, x.type.resized(dim, size, size), starts, steps)
+        return derived.part(self.b, x, dim, start, size, step)
 
     def lifted(self, x: Value) -> Value:
         """PyTorch gives a scalar an axis 0, where an op needs one."""

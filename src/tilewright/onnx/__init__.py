@@ -1,0 +1,20 @@
+"""ONNX files as programs. It needs the `onnx` package, and no PyTorch."""
+
+from __future__ import annotations
+
+import importlib.util
+from pathlib import Path
+
+from tilewright.errors import ToolchainError
+from tilewright.frontend.imported import Imported
+
+
+def load_onnx(path: Path) -> Imported:
+    if not importlib.util.find_spec("onnx"):
+        raise ToolchainError(
+            f"reading {path} needs the `onnx` package", help="pip install 'tilewright[onnx]'"
+        )
+    from tilewright.onnx.model import read_model
+    from tilewright.onnx.program import OnnxProgram
+
+    return OnnxProgram(read_model(path))

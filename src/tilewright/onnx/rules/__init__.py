@@ -1,0 +1,17 @@
+"""How each ONNX op is written in the IR."""
+
+from tilewright.onnx.rules import (  # noqa: F401
+    control,
+    indexing,
+    layers,
+    pointwise,
+    quantized,
+    recurrent,
+    reductions,
+    resampling,
+    shapes,
+    windows,
+)
+from tilewright.onnx.rules.table import BY_BODY, RULES, Call, Unknown
+
+__all__ = ["BY_BODY", "RULES", "Call", "Unknown"]
