@@ -126,9 +126,8 @@ def share_of(function, *tensors):
 
 
 def test_the_share_counts_the_products_that_stay_in_pytorch():
-    x, w = torch.randn(64, 32).bfloat16(), torch.randn(2, 32, 16).bfloat16()
-    offsets = torch.tensor([16, 64], dtype=torch.int32)
-    report = share_of(lambda x, w: torch._grouped_mm(x, w, offsets) * 2, x, w)
+    x, w = torch.randn(64, 32).double(), torch.randn(32, 16).double()
+    report = share_of(lambda x, w, y: (x @ w, y * 2), x, w, torch.randn(64, 16))
     assert report.share == pytest.approx(1 / (2 * 32 + 1))
 
 

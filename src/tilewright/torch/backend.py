@@ -3,13 +3,11 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch._dynamo.backends.common import aot_autograd
-from torch._functorch.aot_autograd import make_boxed_func
-from torch._functorch.partitioners import min_cut_rematerialization_partition
 
 from tilewright.errors import ArgumentError, ProgramError, one_of
 from tilewright.torch.coverage import Report
@@ -18,11 +16,12 @@ from tilewright.torch.decompose import decompositions
 from tilewright.torch.eager_writes import drop_whole_slices
 from tilewright.torch.frozen import weights_to_bind
 from tilewright.torch.graphs import with_segments
-from tilewright.torch.partition import COPY, Partition, partition
-from tilewright.torch.strides import is_view
-from tilewright.torch.translate import example
+from tilewright.torch.partition import Partition, partition
+from tilewright.torch.saving import forward_and_backward
+from tilewright.torch.tangents import leaving_out, may_leave_out, taking_none
+from tilewright.torch.training import OWN_DRAWS, TRAINING
 
-_OWN_OPTIONS = ("freeze", "strict", "report")
+_OWN_OPTIONS = ("freeze", "strict", "report", "fallback_random")
 _COMPILE_OPTIONS = ("threads", "isa", "matmul_strategy", "target", "simulate", "checks")
 
 
@@ -43,50 +42,46 @@ def backend(
             "the option `report` must be a Report", help="make one with `tilewright.torch.Report()`"
         )
 
-    def compiler(stage: str, graph: Any, _: Sequence[Any]) -> Any:
+    draws = {} if options.get("fallback_random", True) else OWN_DRAWS
+    leaves_out = False
+
+    def split(*args: Any, **keywords: Any) -> tuple[Any, Any]:
+        nonlocal leaves_out
+        passes = forward_and_backward(*args, **keywords)
+        leaves_out = may_leave_out(passes[1])
+        return passes
+
+    def compiler(stage: str, graph: Any, _: Sequence[Any] = ()) -> Any:
         freezes = stage == "inference" and options.get("freeze")
         frozen = weights_to_bind(graph.graph, example_inputs) if freezes else set()
-        return make_boxed_func(compile_graph(graph, options, frozen, stage).forward)
+        compiled = compile_graph(graph, options, frozen, stage)
+        compiled.graph.set_codegen(torch.fx.graph._BoxedCodeGen())
+        compiled.recompile()
+        return _boxed(compiled.forward)
 
-    return aot_autograd(
+    def backward(graph: Any, _: Sequence[Any]) -> Any:
+        build = functools.partial(compiler, "backward")
+        return _boxed(taking_none(graph, build)) if leaves_out else build(graph)
+
+    forward = aot_autograd(
         fw_compiler=functools.partial(compiler, "forward"),
-        bw_compiler=functools.partial(compiler, "backward"),
+        bw_compiler=backward,
         inference_compiler=functools.partial(compiler, "inference"),
-        decompositions=decompositions(),
-        partition_fn=_forward_and_backward,
+        decompositions=decompositions() | TRAINING | draws,
+        partition_fn=split,
         keep_inference_input_mutations=True,
     )(module, example_inputs)
+    return leaving_out(forward) if leaves_out else forward
 
 
-def _forward_and_backward(
-    joint: Any, inputs: Any, *, num_fwd_outputs: int, **options: Any
-) -> tuple[Any, Any]:
-    """PyTorch may save an input for the backward pass though the forward pass overwrites it, and
-    then computes gradients from the new value. This saves a copy of the old one."""
-    forward, backward = min_cut_rematerialization_partition(
-        joint, inputs, num_fwd_outputs=num_fwd_outputs, **options
-    )
-    graph, output = forward.graph, forward.graph.output_node()
-    written, written_later = (
-        {node.args[0].name for node in each.graph.find_nodes(op="call_function", target=COPY)}
-        for each in (forward, backward)
-    )
+def _boxed(forward: Callable[[list[Any]], Any]) -> Any:
+    """It takes a list of arguments and empties it, so that each is freed after its last use."""
 
-    def kept(node: Any) -> Any:
-        base = node
-        while is_view(base):
-            base = base.args[0]
-        if base.name not in written - written_later:
-            return node
-        with graph.inserting_before(max(node, *graph.find_nodes(op="placeholder")).next):
-            clone = graph.call_function(torch.ops.aten.clone.default, (node,))
-        clone.meta["val"] = example(node).clone()
-        return clone
+    def call(args: list[Any]) -> Any:
+        return forward(args)
 
-    (results,) = output.args
-    output.args = ((*results[:num_fwd_outputs], *map(kept, results[num_fwd_outputs:])),)
-    forward.recompile()
-    return forward, backward
+    call._boxed_call = True  # type: ignore[attr-defined]
+    return call
 
 
 def compile_graph(

@@ -14,9 +14,9 @@ from tilewright.driver.profile import Timed, profile_of
 from tilewright.errors import ArgumentError, Span
 from tilewright.report.profile import Profile
 from tilewright.torch.collectives import is_collective, is_wait
-from tilewright.torch.flops import product_flops
+from tilewright.torch.flops import met, product_flops
 from tilewright.torch.partition import Partition
-from tilewright.torch.rules import RULES
+from tilewright.torch.rules import rule_of
 from tilewright.torch.strides import is_view
 from tilewright.torch.translate import tensors_of
 from tilewright.torch.types import span_of
@@ -27,21 +27,9 @@ _LIGHT |= {torch.Tag.dynamic_output_shape, torch.Tag.data_dependent_output}
 _UNCOUNTED = "; its FLOPs are unknown, and taken as those of a matmul of its tensors"
 
 
-def _met(size: Any) -> int:
-    """The value that a size had when the graph was traced. If data decides it, the most that it
-    can be, or 1 if nothing bounds it."""
-    if not isinstance(size, torch.SymInt):
-        return int(size)
-    if size.node.has_hint():
-        return int(size.node.hint)
-    env = size.node.shape_env
-    most = env.bound_sympy(size.node.expr.xreplace(env.backed_var_to_val)).upper
-    return int(most) if most.is_Integer else 1
-
-
 def _is_counted(node: Any) -> bool:
     """Whether it has a formula, or is known to do little for each element."""
-    is_light = node.target in RULES or not _LIGHT.isdisjoint(getattr(node.target, "tags", ()))
+    is_light = bool(rule_of(node.target)) or not _LIGHT.isdisjoint(getattr(node.target, "tags", ()))
     moves = is_view(node) or is_collective(node) or is_wait(node)
     return is_light or moves or product_flops(node) is not None
 
@@ -51,13 +39,13 @@ def _cost(node: Any) -> tuple[int, int]:
     if is_view(node) or is_wait(node):
         return 0, 0
     tensors = tensors_of(node)
-    counts, flops = [math.prod(map(_met, x.shape)) for x in tensors], product_flops(node)
+    counts, flops = [math.prod(map(met, x.shape)) for x in tensors], product_flops(node)
     if not _is_counted(node):  # M × N, M × K and K × N elements make 2 × M × N × K FLOPs
         flops = 2 * math.isqrt(math.prod((sorted(counts, reverse=True) * 3)[:3]))
         flops = max(flops, *counts)
     elif flops is None:
         flops = counts[0] if _COMPUTES.isdisjoint(getattr(node.target, "tags", ())) else max(counts)
-    return _met(flops), sum(n * x.element_size() for n, x in zip(counts, tensors, strict=True))
+    return met(flops), sum(n * x.element_size() for n, x in zip(counts, tensors, strict=True))
 
 
 @dataclass

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch._decomp import _core_aten_decompositions_post_autograd, get_decompositions
 
+from tilewright.torch.foreach import foreach_decompositions
 from tilewright.torch.rules import RULES
 
 _BEYOND_CORE = """
@@ -22,6 +23,7 @@ _BEYOND_CORE = """
 def decompositions() -> dict[Any, Any]:
     """Ops that draw random numbers stay whole, so that they draw the same ones as in eager."""
     more = get_decompositions([getattr(torch.ops.aten, name) for name in _BEYOND_CORE.split()])
+    more |= foreach_decompositions()
     return {
         op: rewrite
         for op, rewrite in {**_core_aten_decompositions_post_autograd(), **more}.items()

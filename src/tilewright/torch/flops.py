@@ -16,6 +16,18 @@ from tilewright.torch.translate import example
 _Formula = Callable[..., Any]
 
 
+def met(size: Any) -> int:
+    """The value that a size had when the graph was traced. If data decides it, the most that it
+    can be, or 1 if nothing bounds it."""
+    if not isinstance(size, torch.SymInt):
+        return int(size)
+    if size.node.has_hint():
+        return int(size.node.hint)
+    env = size.node.shape_env
+    most = env.bound_sympy(size.node.expr.xreplace(env.backed_var_to_val)).upper
+    return int(most) if most.is_Integer else 1
+
+
 def _depth(left: Any) -> Any:
     return left.shape[-1] * (2 if left.dtype is torch.float4_e2m1fn_x2 else 1)
 
@@ -61,6 +73,10 @@ _FORMULAS: dict[Any, _Formula] = {
     for op in overloads(names)
 }
 """Those that PyTorch's `flop_registry` lacks, or counts for some operands only."""
+_LIBRARY_FORMULAS: dict[str, _Formula] = {
+    "transformers.grouped_mm_fallback": _grouped_matmul,
+    "transformers.grouped_mm_fallback_backward": lambda *args, **_: 2 * _grouped_matmul(*args),
+}
 _GROUPED_OPS = frozenset(overloads(_GROUPED))
 
 
@@ -69,6 +85,7 @@ def product_flops(node: Any) -> Any:
     with PyTorch. None for any other op."""
     packet = getattr(node.target, "overloadpacket", None)
     formula: _Formula | None = _FORMULAS.get(node.target) or flop_registry.get(packet)
+    formula = formula or _LIBRARY_FORMULAS.get(str(packet))
     args, options = torch.fx.node.map_arg((node.args, node.kwargs), example)
     return formula(*args, **options, out_val=example(node)) if formula else None
 

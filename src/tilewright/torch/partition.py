@@ -14,6 +14,8 @@ from typing import Any
 import torch
 
 from tilewright.frontend.dims import EntryDims
+from tilewright.torch.releases import segment_starts
+from tilewright.torch.rules.random import DRAW
 from tilewright.torch.rules.shapes import CONSTANTS
 from tilewright.torch.rules.table import overloads
 from tilewright.torch.strides import dense_order, is_view, readers
@@ -51,8 +53,11 @@ def partition(graph: Any, stage: str = "inference") -> Partition:
     copies = graph.find_nodes(op="call_function", target=COPY)
     copied = {node.args[1] for node in copies}
     usable: dict[Any, int] = {}  # the first segment that can read each node
-    last_effect = 0
+    starts = segment_starts(graph) if stage == "backward" else set()
+    last_effect = earliest = 0
     for node in graph.nodes:
+        if node in starts:
+            earliest = max(parts.ready.values())
         inputs = node.all_input_nodes
         if node.target is operator.getitem:
             (whole,) = inputs
@@ -84,7 +89,7 @@ def partition(graph: Any, stage: str = "inference") -> Partition:
         if (is_view(node) or is_constant) and node not in copied:
             parts.floating.add(node)
         else:
-            usable[node] = probe.first_on_its_device(node, usable[node])
+            usable[node] = probe.first_on_its_device(node, max(earliest, usable[node]))
             parts.segments[node], parts.ready[node] = usable[node], usable[node] + 1
     for copy in copies if not probe.reads_strides else ():
         if _may_write_early(parts, copy, stage):
@@ -114,13 +119,19 @@ def _may_write_early(parts: Partition, copy: Any, stage: str) -> bool:
     )
 
 
+def is_random(node: Any) -> bool:
+    return torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
+
+
 def _has_effect(node: Any) -> bool:
-    is_random = torch.Tag.nondeterministic_seeded in getattr(node.target, "tags", ())
-    return is_random or bool(node.is_impure())
+    return is_random(node) or bool(node.is_impure())
 
 
 def _is_bookkeeping(node: Any) -> bool:
-    """It reads a size, checks something, or computes with a Python float that Dynamo has boxed."""
+    """It reads a size, checks something, draws a seed, or computes with a Python float that Dynamo
+    has boxed."""
+    if any(user.target is DRAW for user in node.users):
+        return True
     if str(node.target).startswith(("aten.sym_", "aten._assert_", "aten.is_")):
         return True
     tensors = tensors_of(node)

@@ -14,7 +14,7 @@ from tilewright.ops import elementwise as ew
 from tilewright.ops import views
 from tilewright.ops.reshape import reshape
 from tilewright.schedule.reshapes import move_reshapes
-from tilewright.torch.rules import RULES, OpCall
+from tilewright.torch.rules import OpCall, rule_of
 from tilewright.torch.types import Declined, SymSizes, span_of
 
 _DESCRIPTIONS = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking"}
@@ -63,9 +63,9 @@ class Translator:
         if node.target is operator.getitem:
             self.values[node] = self.values[node.args[0]][node.args[1]]
             return
-        if node.target not in RULES:
+        rule, results = rule_of(node.target), example(node)
+        if rule is None:
             raise Declined("Tilewright has no such op")
-        rule, results = RULES[node.target], example(node)
         types = tuple(map(self.sizes.type, tensors_in(results)))
         given = torch.fx.node.map_arg(
             arguments(node), lambda x: self.operand(x, rule.takes_scalars)

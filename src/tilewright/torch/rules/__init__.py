@@ -2,13 +2,15 @@
 
 from tilewright.torch.rules import (  # noqa: F401
     attention,
+    experts,
     indexing,
     layers,
     pointwise,
+    random,
     reductions,
     shapes,
     windows,
 )
-from tilewright.torch.rules.table import RULES, OpCall, Rule
+from tilewright.torch.rules.table import RULES, OpCall, Rule, rule_of
 
-__all__ = ["RULES", "OpCall", "Rule"]
+__all__ = ["RULES", "OpCall", "Rule", "rule_of"]

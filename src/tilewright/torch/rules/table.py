@@ -74,6 +74,12 @@ class Rule(NamedTuple):
 
 
 RULES: dict[Any, Rule] = {}
+_LIBRARY_RULES: dict[str, Rule] = {}
+
+
+def rule_of(op: Any) -> Rule | None:
+    is_custom = isinstance(op, torch._ops.OpOverload) and op not in RULES
+    return _LIBRARY_RULES.get(op.name()) if is_custom else RULES.get(op)
 
 
 def overloads(names: str) -> Iterable[Any]:
@@ -86,6 +92,16 @@ def overloads(names: str) -> Iterable[Any]:
 def rule(names: str, *, takes_scalars: bool = False) -> Callable[[_Function], _Function]:
     def register(build: _Function) -> _Function:
         RULES.update(dict.fromkeys(overloads(names), Rule(build, takes_scalars)))
+        return build
+
+    return register
+
+
+def library_rule(name: str) -> Callable[[_Function], _Function]:
+    """For a custom op, which exists only once its library is imported."""
+
+    def register(build: _Function) -> _Function:
+        _LIBRARY_RULES[name] = Rule(build, False)
         return build
 
     return register
