@@ -3,19 +3,23 @@
 from __future__ import annotations
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from tilewright import sym
 from tilewright.backends.cpu.costs import choose_vector_axis, transposed_loads
 from tilewright.backends.cpu.isa import Isa
-from tilewright.backends.cpu.matmul.product import Product
+from tilewright.backends.cpu.matmul.product import Product, plain_load
+from tilewright.ir import DType
 from tilewright.lower.nest import Nest
 
 _THREAD_CYCLES = 6000
 """About two microseconds."""
 _UNCACHED_BYTES = 1 << 24
 _USUAL_THIN_ROWS = 12
+_MOST_KEPT_BYTES = 1 << 22
+_WAY_WORDS = 1024
+"""Rows that lie a multiple of this apart share a set of the L1 cache."""
 
 
 @dataclass(frozen=True)
@@ -98,7 +102,7 @@ def for_matmul(product: Product, isa: Isa) -> MatmulChoices:
     right_pitch = sym.upper_bound(product.step(product.rights[0], product.depth))
     is_short = isa.name == "avx2" and rows in (16, 20, 28, 32) and depth <= 64
     is_slim = is_wide and rows > _USUAL_THIN_ROWS and columns <= 2 * isa.lanes
-    return MatmulChoices(
+    choices = MatmulChoices(
         tile_rows=4 if is_short else 8 if is_slim else isa.tile_rows,
         tile_vectors=2 if is_slim else isa.tile_vectors,
         unroll=8 if is_widened and not is_wide else 4,
@@ -118,6 +122,27 @@ def for_matmul(product: Product, isa: Isa) -> MatmulChoices:
         else 2048 * _needs_fetching(product),
         thin_fans_out=_has_short_rows(product) and stored_bytes >= _UNCACHED_BYTES,
     )
+    if not is_weight:
+        return choices
+    narrow = replace(
+        choices,
+        panel_bytes=l2_bytes // 5,
+        block_rows=512 if is_widened else 256,
+        packs_left=choices.packs_left and columns >= 256 and left_pitch % _WAY_WORDS == 0,
+        prefetches=choices.prefetches or depth * columns > 1 << 14,
+    )
+    if has_room_for_left(product, narrow):
+        return narrow
+    is_in_place = all(
+        plain_load(x, DType.f32) and product.step(x, product.depth) == 1 for x in product.lefts
+    )
+    return replace(narrow, packs_left=False) if is_in_place else choices
+
+
+def has_room_for_left(product: Product, choices: MatmulChoices) -> bool:
+    """Whether each thread may keep a copy of its block of the left operands, at their whole depth."""
+    rows, _, depth = product.sizes
+    return 4 * min(rows, choices.block_rows) * depth * len(product.lefts) <= _MOST_KEPT_BYTES
 
 
 def _needs_fetching(product: Product) -> bool:

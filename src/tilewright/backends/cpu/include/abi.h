@@ -11,6 +11,8 @@ struct tw_context {
    * finds it overdrawn polls, and again after each quantum of the overdraft. */
   int64_t credit;
   void *scratch; /* the pool's own */
+  /* What a task has left in its scratch for the launch's later tasks on this thread; 0 at first. */
+  int64_t kept;
 };
 enum { TW_QUANTUM = 1 << 22 };
 /* Charges work that no launch accounts for. Gives 1 if the call must stop. */

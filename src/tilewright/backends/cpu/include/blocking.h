@@ -9,7 +9,7 @@ static tw_blocking tw_block(int64_t batch, int64_t rows, int64_t columns, int64_
                             int64_t panel_budget, int64_t row_cost, int64_t column_cost) {
   int64_t steps = tw_max(1, tw_ceildiv(depth, most_depth));
   tw_blocking best = {tw_max(1, tw_ceildiv(tw_ceildiv(depth, steps), granule)) * granule, 1, 1};
-  int64_t least_rows = steps > 1 ? tw_ceildiv(rows, most_rows) : 1;
+  int64_t least_rows = tw_ceildiv(rows, most_rows);
   int64_t least_columns = tw_ceildiv(columns, tw_max(1, panel_budget / best.depth)), soonest = -1;
   for (int64_t across = least_columns; across < least_columns + threads && across <= columns; across++) {
     int64_t waves = tw_ceildiv(batch * across * least_rows, threads);

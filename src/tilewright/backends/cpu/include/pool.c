@@ -1,8 +1,9 @@
 /* The threads that all compiled programs of a process share.
  *
  * A launch cuts its units into chunks and gives each thread a run of them, the same run each time,
- * so that data stays in one core's cache from kernel to kernel. A thread that finishes takes
- * chunks from the others. The caller works too, and never waits for a worker to wake.
+ * so that data stays in one core's cache from kernel to kernel. A thread takes a third of what is
+ * left of its run at a time, and then does the same from the far end of the others', so all finish
+ * together. The caller works too, and never waits for a worker to wake.
  */
 #define _GNU_SOURCE
 #include <fenv.h>
@@ -20,7 +21,7 @@
 
 enum {
   MOST_THREADS = SLOTS / 2,
-  CHUNKS_PER_THREAD = 8,
+  CHUNKS_PER_THREAD = 32,
   MOST_CHUNKS = 1 << 30,
   SPIN_NS = 500000,
   NO_MEMORY = -1,
@@ -30,12 +31,12 @@ enum {
 static struct {
   tw_task task;
   const void *args;
-  int64_t units, chunks, bytes, *status;
+  int64_t units, chunks, most_at_once, bytes, *status;
   int threads, is_long;
   uint64_t float_mode;
 } job;
 static struct {
-  _Alignas(128) atomic_llong next;
+  _Alignas(128) atomic_llong left; /* its first chunk, and in the high half the one after its last */
 } runs[MOST_THREADS];
 static _Alignas(128) atomic_ullong generation; /* odd while a job is open */
 static _Alignas(128) atomic_int working;
@@ -112,10 +113,13 @@ static int64_t work(int self, int64_t credit, scratch_t *own) {
   tw_context cx = {tw_launch, 1, job.status, credit, own};
   for (int turn = 0; turn < job.threads; turn++) {
     int owner = (self + turn) % job.threads;
-    int64_t stop = share(job.chunks, owner + 1, job.threads), chunk;
-    while (runs[owner].next < stop && !failed && (chunk = runs[owner].next++) < stop) {
-      int64_t begin = share(job.units, chunk, job.chunks);
-      int64_t end = share(job.units, chunk + 1, job.chunks);
+    for (long long left; !failed && (uint32_t)(left = runs[owner].left) < left >> 32;) {
+      const int64_t first = (uint32_t)left, stop = left >> 32;
+      const int64_t count = fewest((stop - first + 2) / 3, job.most_at_once);
+      const int64_t chunk = turn ? stop - count : first, rest = turn ? left - (count << 32) : left + count;
+      if (!atomic_compare_exchange_weak(&runs[owner].left, &left, rest)) continue;
+      const int64_t begin = share(job.units, chunk, job.chunks);
+      const int64_t end = share(job.units, chunk + count, job.chunks);
       if (run(&cx, job.task, job.args, begin, end, job.bytes) || (job.is_long && must_stop(&cx)))
         failed = 1;
     }
@@ -205,6 +209,7 @@ int tw_launch(tw_context *cx, tw_task task, const void *args, int64_t units, int
     if (must_stop(cx)) return 1;
   }
   if (units <= 0) return 0;
+  cx->kept = 0;
   threads = (int)fewest(fewest(threads, units), MOST_THREADS);
   if (threads <= 1 || atomic_exchange(&busy, 1))
     return run_alone(cx, task, args, units, fewest(quanta, units), bytes);
@@ -213,8 +218,11 @@ int tw_launch(tw_context *cx, tw_task task, const void *args, int64_t units, int
   job.status = cx->status, job.threads = threads, job.is_long = quanta > 1;
   job.float_mode = float_mode();
   job.chunks = fewest(units, quanta > threads * CHUNKS_PER_THREAD ? quanta : threads * CHUNKS_PER_THREAD);
-  for (int owner = 0; owner < threads; owner++)
-    atomic_store_explicit(&runs[owner].next, share(job.chunks, owner, threads), memory_order_relaxed);
+  job.most_at_once = job.chunks > quanta ? job.chunks / quanta : 1;
+  for (int owner = 0; owner < threads; owner++) {
+    const int64_t first = share(job.chunks, owner, threads), stop = share(job.chunks, owner + 1, threads);
+    atomic_store_explicit(&runs[owner].left, stop << 32 | first, memory_order_relaxed);
+  }
   atomic_store_explicit(&failed, 0, memory_order_relaxed);
   advance(1);
   cx->credit = work(0, cx->credit, cx->scratch);

@@ -16,8 +16,9 @@ class Tile(NamedTuple):
     """A function that adds `depth` dots to the sums at `from`, or to 0, and leaves them at `to`.
 
     It takes from `least` to `rows` rows. Its strides count words, and None stands for one that is
-    an argument. If it `prefetches`, it fetches `from`, the rows at `out` and a run at `soon` that a
-    later call needs, a line or so at a time, because a burst of fetches would stall it.
+    an argument. If it has `prefetches`, it fetches `from`, the rows at `out`, and a run at `soon`
+    that a later call needs, of `soon_step` bytes for each dot. It does so a line or so at a time,
+    because a burst of fetches would stall it.
     """
 
     dot: Dot
@@ -30,7 +31,8 @@ class Tile(NamedTuple):
     a_step: int
     b_step: int | None
     unroll: int
-    prefetches: bool
+    prefetches: int
+    """The fetches from `soon` in each trip of the unrolled loop."""
     lookahead: int
     has_rest: bool
     """Whether `depth` may leave steps over after the unrolled ones."""
@@ -42,7 +44,8 @@ class Tile(NamedTuple):
         strides = (self.a_pitch, self.a_step, self.b_step, self.from_vectors, self.unroll)
         marks = "_".join("n" if n is None else str(n).replace("-", "m") for n in strides)
         shape = f"{self.least}to{self.rows}x{self.vectors}"
-        traits = "_ahead" * self.prefetches + "_rest" * self.has_rest + "_from" * self.resumes
+        traits = f"_ahead{self.prefetches}" * bool(self.prefetches)
+        traits += "_rest" * self.has_rest + "_from" * self.resumes
         return f"tile_{self.dot.name}_{shape}_{marks}_{self.lookahead}{traits}"
 
     def source(self) -> str:
@@ -63,7 +66,8 @@ class Tile(NamedTuple):
             f"const {word} *a, int64_t a_pitch, const {word} *b, int64_t b_step, "
             f"const {total} *from, uint32_t *to, int64_t to_pitch"
         )
-        header += ", const char *out, int64_t out_pitch, const char *soon" * self.prefetches
+        if self.prefetches:
+            header += ", const char *out, int64_t out_pitch, const char *soon, int64_t soon_step"
         return "\n".join(c_text.block(f"{header})", lines))
 
     def _row(self, row: int) -> str:
@@ -74,7 +78,10 @@ class Tile(NamedTuple):
         return f"for (; depth >= {steps}; {advance})"
 
     def _main_loop(self) -> list[str]:
-        steps = [line for k in range(self.unroll) for line in self._step(k)]
+        steps = ['__asm__("" : "+r"(a));'] * (self.a_pitch is None)  # or GCC spills its rows
+        for k in range(self.unroll):
+            count = len(range(k, self.prefetches, self.unroll))
+            steps += ["__builtin_prefetch(soon, 0, 2), soon += soon_step;"] * count + self._step(k)
         if not self.prefetches:
             return c_text.block(self._loop(self.unroll), steps)
         across = range(0, self.vectors * self.lanes, _LINE_WORDS)
@@ -82,12 +89,9 @@ class Tile(NamedTuple):
             f"__builtin_prefetch({row} + {4 * at});" for row in ("out", "held") for at in across
         ]
         advance = f"out += out_pitch, held += {4 * self.from_vectors * self.lanes};"
-        trip = [
-            *c_text.block("if (unfetched-- > 0)", [*fetches, advance]),
-            f"__builtin_prefetch(soon, 0, 2), soon += {4 * self.unroll};",
-            *steps,
-        ]
+        trip = [*c_text.block("if (unfetched-- > 0)", [*fetches, advance]), *steps]
         return [
+            f"soon_step = soon_step * {self.unroll} / {self.prefetches};",
             "const char *held = from ? (const char *)from : (const char *)b;",
             f"int unfetched = {self.rows};",
             *c_text.block(self._loop(self.unroll), trip),

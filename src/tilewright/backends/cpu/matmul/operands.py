@@ -57,16 +57,20 @@ class Operands:
             self._run(term, f"{to} + r * {pitch}")
         return Matrix(to, pitch, "1")
 
+    def copies_rows(self, term: Term) -> bool:
+        """Whether a copy of a left operand runs along the depth, and not across it."""
+        product = self.product
+        jumps = any(part.access and part.access.jumps for part in term.walk())
+        return (
+            jumps or product.step(term, product.row) != 1 or product.step(term, product.depth) == 1
+        )
+
     def tile_rows(self, term: Term, to: str, pitch: str, most: int, copies: bool) -> Matrix:
-        """Rows `row` to `row + high` of a left operand, in the order that is nearer its own."""
+        """Copies rows `row` to `row + high` of a left operand, in the order that is nearer its own."""
         body, product, lanes = self.body, self.product, self.body.isa.lanes
-        place = self.in_place(term, product.row, "row")
-        if place and place.step == "1" and not copies:
-            return place
         if not copies:
             body.unmet["packs_left"] = "its rows are not runs of 32-bit words"
-        jumps = any(part.access and part.access.jumps for part in term.walk())
-        if jumps or product.step(term, product.row) != 1 or product.step(term, product.depth) == 1:
+        if self.copies_rows(term):
             return self.rows(term, to, pitch, "row", "high")
         step = -(-most // lanes) * lanes
         with (

@@ -3,15 +3,20 @@
 A task owns a block of the output. For each step along the depth it packs the block's columns into
 its core's L2 cache, then runs one register tile's rows at a time along those columns. Partial sums
 wait in scratch; after the last step, each band of rows feeds the fused elementwise ops.
+
+A packed weight comes from memory once, so its blocks are narrow, and each tile fetches a slice of
+the next. A thread that has to copy the left operand then keeps that copy from task to task.
 """
 
 from __future__ import annotations
+
+import math
 
 from tilewright import sym
 from tilewright.backends import c_text
 from tilewright.backends.cpu import spelling, sweep
 from tilewright.backends.cpu.body import FULL, Body, KernelText
-from tilewright.backends.cpu.choices import MatmulChoices
+from tilewright.backends.cpu.choices import MatmulChoices, has_room_for_left
 from tilewright.backends.cpu.isa import Isa
 from tilewright.backends.cpu.matmul.dots import best_dot
 from tilewright.backends.cpu.matmul.epilogue import store_rows
@@ -20,6 +25,9 @@ from tilewright.backends.cpu.matmul.operands import Matrix, Operands
 from tilewright.backends.cpu.matmul.product import Product
 from tilewright.backends.cpu.matmul.weights import is_in_panels
 from tilewright.lower.nest import Term
+
+
+_LINE_BYTES = 64
 
 
 def _constant(number: str) -> int | None:
@@ -43,16 +51,25 @@ class TiledKernel:
         self.is_plain = self.nest.root in product.operands and out.strides[product.column] == 1
         self.has_whole_vectors = sym.is_multiple(self.nest.extents[product.column], isa.lanes)
         self.is_deep = product.most(product.depth) > choices.depth * self.dot.group
-        source = product.source(product.rights[0])
-        self.weight = source if choices.prefetches and is_in_panels(source) else None
+        self.has_weights = is_in_panels(product.source(product.rights[0]))
+        self.pitch = min(choices.depth, -(-product.most(product.depth) // 16) * 16) + 16
+        """Of a copy of the left operand, so that its rows fall in different cache sets."""
+        self.keeps_left = self.has_weights and has_room_for_left(product, choices)
         self.areas: dict[str, str] = {}
         """The parts of scratch, and the words in each."""
 
     def write(self) -> KernelText:
         body, product, high, wide = self.body, self.product, self.high, self.wide
-        with body.units(product.batch, across="cut.column_blocks", down="cut.row_blocks"):
+        blocks = [("down", "cut.row_blocks"), ("across", "cut.column_blocks")]
+        with body.units(product.batch, **dict(blocks[:: 1 if self.has_weights else -1])):
             self.bounds("top", "bottom", "down", "cut.row_blocks", self.rows, high)
             self.bounds("left", "right", "across", "cut.column_blocks", self.columns, wide)
+            if self.keeps_left:
+                body.add(
+                    "const int is_new = cx->kept != unit - across + 1;",
+                    "cx->kept = unit - across + 1;",
+                    "int64_t bands = 0;",
+                )
             with body.block(f"for (int64_t k = 0; k == 0 || k < {self.depth}; k += cut.depth)"):
                 deep = f"tw_min(cut.depth, {self.depth} - k)" if self.is_deep else self.depth
                 is_last = f"k + deep >= {self.depth}" if self.is_deep else 1
@@ -83,7 +100,9 @@ class TiledKernel:
         budget = choices.panel_bytes * group // (4 * self.wide * len(product.rights))
         column_cost = 2 if "panels0" in self.areas else 1
         limits = [
-            max(1, choices.block_rows // self.high),
+            max(1, choices.block_rows // self.high)
+            if self.is_deep or self.has_weights
+            else 1 << 40,
             choices.depth * group,
             self.isa.lanes * group,
         ]
@@ -105,8 +124,10 @@ class TiledKernel:
             rows = f"tw_ceildiv({self.row_tiles}, cut.row_blocks) * {high * len(product.operands)}"
             sums = self.area("sums", f"({self.depth} > cut.depth ? {rows} * block_width : 0)")
             body.add(f"uint32_t *partial = (uint32_t *){sums};")
-        if self.weight:
-            body.add("uint64_t run = -1;")
+        if self.has_weights and self.choices.prefetches:
+            body.add(
+                f"const int64_t slices = tw_max(1, (bottom - top) / {high});", "int64_t slice = 0;"
+            )
         with body.block("for (int64_t row = top, high; row < bottom; row += high)"):
             body.add(f"high = tw_tile_height(bottom - row, {high}, {self.third});")
             if sym.upper_bound(sym.product(self.nest.extents)) > sweep.LONG_UNIT << 6:
@@ -120,7 +141,9 @@ class TiledKernel:
             with body.block(f"for (int64_t column = left; column < right; column += {wide})"):
                 body.add(f"const int64_t wide = tw_min({wide}, right - column);")
                 for term, (left, right) in product.operands.items():
-                    self.tile(lefts[left], rights[right], bands[term], left)
+                    self.tile(lefts[left], rights[right], bands[term], left, right)
+            body.add(*["bands++;"] * self.keeps_left)
+            body.add(*["slice++;"] * (self.has_weights and self.choices.prefetches))
             if not self.is_plain:
                 with body.block("if (is_last)"):
                     store_rows(body, product, bands, "block_width", "row", "high", "left")
@@ -146,11 +169,27 @@ class TiledKernel:
         return Matrix(f"{panels} + (column - left) * panel_words", "1", str(self.wide))
 
     def left(self, term: Term, at: int) -> Matrix:
-        pitch = self.choices.depth + 16  # so that the rows fall in different cache sets
-        rows = self.area(f"rows{at}", str(pitch * (self.high + self.isa.lanes)))
-        return self.operands.tile_rows(term, rows, str(pitch), self.high, self.choices.packs_left)
+        """Copies a band of a left operand if that is needed, and gives it."""
+        operands, pitch, high = self.operands, self.pitch, self.high
+        place = operands.in_place(term, self.product.row, "row")
+        if place and place.step == "1" and not self.choices.packs_left:
+            return place
+        room, rows = pitch * (high + self.isa.lanes), f"rows{at}"
+        if not self.keeps_left:
+            self.area(rows, str(room))
+            return operands.tile_rows(term, rows, str(pitch), high, self.choices.packs_left)
+        each = pitch * (
+            high if operands.copies_rows(term) else -(-high // self.isa.lanes) * self.isa.lanes
+        )
+        steps = f"tw_max(1, tw_ceildiv({self.depth}, cut.depth))"
+        self.area(rows, f"tw_ceildiv({self.row_tiles}, cut.row_blocks) * {steps} * {each} + {room}")
+        with self.body.block("if (is_new)"):
+            band = f"({rows} + bands * {each})"
+            return operands.tile_rows(term, band, str(pitch), high, self.choices.packs_left)
 
-    def tile(self, left: Matrix, right: Matrix, band: str, left_term: Term) -> None:
+    def tile(
+        self, left: Matrix, right: Matrix, band: str, left_term: Term, right_term: Term
+    ) -> None:
         body, product, out = self.body, self.product, self.nest.out
         result = body.position(out, {product.row: "row", product.column: "column"})
         out_pitch = body.number(out.step(product.row))
@@ -173,7 +212,8 @@ class TiledKernel:
             f"{earlier}, {to}, {to_pitch}",
         ]
         if self.choices.prefetches:
-            arguments += [*fetched, self.next_row(left_term, left)]
+            soon = self.next_weights(right_term) or f"{self.next_row(left_term, left)}, 4"
+            arguments += [*fetched, soon]
         lines = ",\n".join(arguments).split("\n")
         body.add(f"{self.choose_tile(left, right)}(", *(f"  {line}" for line in lines), ");")
         if self.is_deep:
@@ -181,25 +221,39 @@ class TiledKernel:
 
     def next_row(self, term: Term, left: Matrix) -> str:
         """Each of the first calls in a band fetches one row of the next band."""
-        product, present = self.product, self.next_weights() or f"(char *)({left.start})"
+        product, present = self.product, f"(char *)({left.start})"
         if (source := product.source(term)) is None or source.step(product.depth) != 1:
             return present
         soon = self.body.position(source, {product.row: "(row + ahead - 1)", product.depth: "k"})
         return f"ahead++ < high + {self.high} ? (char *)({soon}) : {present}"
 
-    def next_weights(self) -> str:
-        """The other calls each fetch a run of the next block of a packed weight, which the first
-        band of that block would otherwise have to wait for."""
-        if self.weight is None:
+    def next_weights(self, term: Term) -> str:
+        """Each band fetches its slice of the panel that takes this one's place in the next block,
+        which the first band of that block would otherwise have to wait for."""
+        product, source = self.product, self.product.source(term)
+        if not (self.has_weights and source and is_in_panels(source)):
             return ""
-        product, runs = self.product, self.wide * self.weight.dtype.itemsize * self.dot.group // 4
         at = {
-            product.column: f"((is_last ? right : left) + run / {runs} * {self.wide})",
+            product.column: "(is_last ? column + right - left : column)",
             product.depth: "(is_last ? 0 : k + deep)",
         }
-        start = f"(char *)({self.body.position(self.weight, at)})"
-        piece = f"{start} + run % {runs} * 4 * {self.operands.words}"
-        return f"(++run < block_tiles * {runs} ? {piece} : (char *)args)"
+        step = f"tw_ceildiv({self.panel_row_bytes(term)}, slices)"
+        return f"(char *)({self.body.position(source, at)}) + slice * {step} * {self.operands.words}, {step}"
+
+    def panel_row_bytes(self, term: Term) -> int:
+        source = self.product.source(term)
+        return self.wide * self.dot.group * (source.dtype.itemsize if source else 4)
+
+    def fetches(self, unroll: int) -> int:
+        """In each trip of a tile's loop: enough for a slice of the next weights to miss no line."""
+        rows, choices = self.nest.extents[self.product.row], self.choices
+        if not (choices.prefetches and self.has_weights):
+            return int(choices.prefetches)
+        slices = (
+            max(1, min(rows, choices.block_rows // 2) // self.high) if isinstance(rows, int) else 4
+        )
+        lines = -(-self.panel_row_bytes(self.product.rights[0]) // slices) * unroll / _LINE_BYTES
+        return min(math.ceil(lines), 2 * unroll)
 
     def heights(self) -> dict[int, int]:
         """The heights of the tiles that are needed, and the fewest rows that each may be given."""
@@ -234,7 +288,7 @@ class TiledKernel:
                 full,
                 *strides,
                 unroll,
-                choices.prefetches,
+                self.fetches(unroll),
                 choices.panel_lookahead,
                 unroll > 1 and not self.unrolls_evenly(unroll),
                 self.is_deep,
