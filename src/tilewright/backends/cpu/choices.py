@@ -140,7 +140,7 @@ def for_matmul(product: Product, isa: Isa) -> MatmulChoices:
 
 
 def has_room_for_left(product: Product, choices: MatmulChoices) -> bool:
-    """Whether each thread may keep a copy of its block of the left operands, at their whole depth."""
+    """Whether each thread may keep a copy of its block of the left operands, at full depth."""
     rows, _, depth = product.sizes
     return 4 * min(rows, choices.block_rows) * depth * len(product.lefts) <= _MOST_KEPT_BYTES
 

@@ -107,22 +107,39 @@ TW_INLINE tw_vf tw_expm1_near_zero(tw_vf r) {
   return ((p * r + 0.166665435f) * r + 0.49999997f) * (r * r) + r;
 }
 
-/* Adding this rounds a float to a whole n, and leaves n + 254 in its low bits. */
-#define tw_rounder (0x1.8p23f + 254)
+/* 2^(f - 24), for |f| <= 1/2. */
+TW_INLINE tw_vf tw_exp2_near_zero(tw_vf f) {
+  const float s = 0x1p-24f;
+  const tw_vf z = f * f, high = s * 0.00961843692f + s * 0.00133988785f * f + s * 0.000153533751f * z;
+  return ((s * 0.240226477f + s * 0.0555033237f * f + high * z) * f + s * 0.693147182f) * f + s;
+}
 
-/* (1 + x) 2^n for n from -151 to 129, given as n + tw_rounder. A result that would underflow to 0 is
- * made directly, because processors are slow to do so. */
+/* Adding this rounds a float to a whole n, and leaves n + 151 in its low bits. As an exponent field,
+ * those make 2^(n + 24) for n from -150 to 103, and 0 for -151: processors are slow to underflow. */
+#define tw_rounder (0x1.8p23f + 151)
+
+/* x 2^(n + 24) for n from -151 to 129, given as n + tw_rounder. */
 TW_INLINE tw_vf tw_scale(tw_vf x, tw_vf rounded) {
-  const tw_vf n = rounded - tw_rounder;
 #if TW_AVX512
-  x = (tw_vf)((tw_vi)(x + 1.0f) & ~(n < -149.0f));
+  const tw_vf n = rounded - (tw_rounder - 24);
+  x = (tw_vf)((tw_vi)x & ~(n < -126.0f));
   __asm__("vscalefps %2, %1, %0" : "=v"(x) : "v"(x), "v"(n));
   return x;
 #else
-  const tw_vi half = (tw_vi)rounded >> 1;
-  const tw_vf first = (tw_vf)((half << 23) & ~(n < -149.0f));
-  return (x * first + first) * (tw_vf)(((tw_vi)rounded - half) << 23);
+  tw_vi power = (tw_vi)rounded << 23;
+  const tw_vi is_large = rounded > tw_rounder + 103;
+#if TW_AVX2
+  if (__builtin_expect(tw_any_lane(is_large), 0))
 #endif
+    power -= is_large & 32 << 23, x = (tw_vf)((tw_vi)x + (is_large & 32 << 23));
+  return x * (tw_vf)power;
+#endif
+}
+
+/* 2^(x + shift), where that exponent is known to be from -151 to 103. */
+TW_INLINE tw_vf tw_exp2_bounded(tw_vf x, int shift) {
+  const tw_vf rounded = x + (tw_rounder + shift);
+  return tw_exp2_near_zero(x - (rounded - (tw_rounder + shift))) * (tw_vf)((tw_vi)rounded << 23);
 }
 
 /* Splits x into n log(2) + r, and gives n + tw_rounder. */
@@ -132,20 +149,22 @@ TW_INLINE tw_vf tw_reduce_by_log2(tw_vf x, tw_vf *rounded) {
 }
 
 TW_INLINE tw_vf tw_exp(tw_vf x) {
-  tw_vf n, r = tw_reduce_by_log2(tw_at_most(tw_float(89), tw_at_least(tw_float(-104), x)), &n);
-  return tw_scale(tw_expm1_near_zero(r), n);
+  tw_vf n, r = tw_reduce_by_log2(tw_at_most(tw_float(89), tw_at_least(tw_float(-104.5f), x)), &n);
+  const float s = 0x1p-24f;
+  const tw_vf z = r * r, high = s * 0.0416672006f + s * 0.00836653821f * r + s * 0.00138825178f * z;
+  return tw_scale(((s * 0.49999997f + s * 0.166665435f * r + high * z) * r + s) * r + s, n);
 }
 
 TW_INLINE tw_vf tw_exp2(tw_vf x) {
   x = tw_at_most(tw_float(129), tw_at_least(tw_float(-151), x));
   tw_vf n = x + tw_rounder;
-  return tw_scale(tw_expm1_near_zero((x - (n - tw_rounder)) * 0.693147181f), n);
+  return tw_scale(tw_exp2_near_zero(x - (n - tw_rounder)), n);
 }
 
 /* Half of the power of two is applied last, so that 2^128 is never formed. */
 TW_INLINE tw_vf tw_expm1(tw_vf x) {
   tw_vf n, r = tw_reduce_by_log2(tw_at_most(tw_float(89), tw_at_least(tw_float(-20), x)), &n);
-  tw_vf half = (tw_vf)(((tw_vi)n - 128) << 23);
+  tw_vf half = (tw_vf)(((tw_vi)n - 25) << 23);
   tw_vf grown = 2.0f * (half * tw_expm1_near_zero(r) + (half - 0.5f));
   return tw_select(tw_abs(x) < 0x1p-25f, x, grown);
 }
@@ -205,7 +224,7 @@ TW_INLINE tw_vf tw_pow(tw_vf x, tw_vf y) {
   tw_vf n = tw_at_most(tw_float(129), tw_at_least(tw_float(-151), near)) + 0x1.8p23f - 0x1.8p23f;
   tw_vf r = tw_convert(exponent - tw_convert(n, tw_vd), tw_vf);
   r = tw_at_most(tw_float(0.5f), tw_at_least(tw_float(-0.5f), r));
-  tw_vf result = tw_scale(tw_expm1_near_zero(r * 0.693147181f), n + tw_rounder);
+  tw_vf result = tw_scale(tw_exp2_near_zero(r), n + tw_rounder);
   tw_vi is_whole = tw_round(y) == y, is_odd = is_whole & (tw_round(y * 0.5f) != y * 0.5f);
   tw_vi is_nan = (x != x) | (y != y) | ((x < 0.0f) & ~is_extreme & ~is_whole);
   result = (tw_vf)((tw_vi)result | ((tw_vi)x & is_odd & INT32_MIN) | is_nan);
@@ -269,7 +288,7 @@ TW_INLINE tw_vf tw_softplus(tw_vf x) { return tw_relu(x) + tw_log1p_near_zero(tw
 
 TW_INLINE tw_vf tw_tanh(tw_vf x) {
   tw_vf n, r = tw_reduce_by_log2(2.0f * tw_at_most(tw_float(10), tw_abs(x)), &n);
-  tw_vf power = (tw_vf)(((tw_vi)n - 127) << 23);
+  tw_vf power = (tw_vf)(((tw_vi)n - 24) << 23);
   tw_vf grown = power * tw_expm1_near_zero(r) + (power - 1.0f);
   return tw_with_sign(grown / (grown + 2.0f), x);
 }
@@ -278,24 +297,25 @@ TW_INLINE tw_vf tw_gelu_tanh(tw_vf x) {
   return x / (1.0f + tw_exp(x * (-0.0713548163f * (x * x) - 1.59576912f)));
 }
 
-/* erfc(z) for z >= 0, as t P(t) exp(-z^2) with t = 2 / (2 + z). */
-TW_INLINE tw_vf tw_erfc_positive(tw_vf z) {
-  tw_vf t = 2.0f / (2.0f + z);
-  tw_vf p = ((-0.0590976737f * t + 0.284715414f) * t - 0.487491518f) * t + 0.278401822f;
-  p = (((p * t - 0.0268569924f) * t + 0.202785119f) * t + 0.243078828f) * t + 0.282378763f;
-  return (p * t + 0.282086223f) * t * tw_exp(-(z * z));
-}
-
+/* Beyond 3/4, the polynomial is a fit of log2(erfc) for the least absolute error. */
 TW_INLINE tw_vf tw_erf(tw_vf x) {
-  tw_vf size = tw_abs(x), z = x * x, far = 1.0f - tw_erfc_positive(tw_at_most(tw_float(5), size));
+  const tw_vf size = tw_at_most(tw_float(4.2f), tw_abs(x)), z = size * size;
+  tw_vf q = 0.0329040438f - 0.00460831961f * size + 0.000305659516f * z;
+  q = ((q * z - 0.151612282f * size - 0.917433321f) * size - 1.62793016f) * size - 4.23092933e-05f;
   tw_vf p = ((-0.000674951356f * z + 0.00511434581f) * z - 0.0268346239f) * z + 0.112833768f;
-  tw_vf near = ((p * z - 0.3761262f) * z + 1.12837911f) * size; /* for |x| <= 3/4 */
-  return tw_with_sign(tw_select(size < 0.75f, near, far), x);
+  tw_vf near = ((p * z - 0.3761262f) * z + 1.12837911f) * size;
+  return tw_with_sign(tw_select(size < 0.75f, near, 1.0f - tw_exp2_bounded(q, 0)), x);
 }
 
+/* The polynomial is log2 of twice the normal distribution's tail. Its error is relative up to 2, and
+ * absolute from there. At the limit, the tail is 0. */
 TW_INLINE tw_vf tw_gelu_erf(tw_vf x) {
-  tw_vf tail = 0.5f * tw_erfc_positive(tw_abs(x) * 0.707106781f), rest = 1.0f - tail;
-  return x * tw_select(x < 0.0f, tail, rest);
+  const tw_vf s = tw_at_most(tw_float(11.559f), tw_abs(x)), z = s * s;
+  const tw_vf high = -9.50601097e-05f + 1.97956451e-05f * s - 1.1651739e-06f * z;
+  const tw_vf middle = 0.00733905984f - 0.000352596253f * s + high * z;
+  const tw_vf low = -0.459150106f - 0.0526814684f * s + middle * z;
+  const tw_vf tail = tw_exp2_bounded((low * s - 1.15111125f) * s, -1);
+  return x * tw_abs((tw_vf)((tw_vi)tw_float(1) & (x > 0.0f)) - tail);
 }
 
 /* Processors divide integers one at a time. */

@@ -66,7 +66,7 @@ class Operands:
         )
 
     def tile_rows(self, term: Term, to: str, pitch: str, most: int, copies: bool) -> Matrix:
-        """Copies rows `row` to `row + high` of a left operand, in the order that is nearer its own."""
+        """Copies rows `row` to `row + high` of a left operand, in the order nearer its own."""
         body, product, lanes = self.body, self.product, self.body.isa.lanes
         if not copies:
             body.unmet["packs_left"] = "its rows are not runs of 32-bit words"
@@ -121,7 +121,9 @@ class Operands:
                 sweep.vectors(body, "column", "right", last_panel)
 
     def _prefetch(self, term: Term, at: Mapping[int, str]) -> None:
-        if self.prefetches and (source := self.product.source(term)):
+        """A processor does not follow rows that are far apart, as those of a tile may be."""
+        source = self.product.source(term)
+        if source and (self.prefetches or not self.product.is_one_run(term)):
             self.body.add(f"__builtin_prefetch({self.body.position(source, at)}, 0, 2);")
 
     def _run(self, term: Term, to: str) -> None:

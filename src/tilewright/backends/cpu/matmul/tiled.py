@@ -26,7 +26,6 @@ from tilewright.backends.cpu.matmul.product import Product
 from tilewright.backends.cpu.matmul.weights import is_in_panels
 from tilewright.lower.nest import Term
 
-
 _LINE_BYTES = 64
 
 
@@ -238,7 +237,8 @@ class TiledKernel:
             product.depth: "(is_last ? 0 : k + deep)",
         }
         step = f"tw_ceildiv({self.panel_row_bytes(term)}, slices)"
-        return f"(char *)({self.body.position(source, at)}) + slice * {step} * {self.operands.words}, {step}"
+        panel = f"(char *)({self.body.position(source, at)})"
+        return f"{panel} + slice * {step} * {self.operands.words}, {step}"
 
     def panel_row_bytes(self, term: Term) -> int:
         source = self.product.source(term)
