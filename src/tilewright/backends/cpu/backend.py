@@ -29,7 +29,7 @@ from tilewright.lower.bufferize import bufferize
 from tilewright.lower.contraction import is_plain_matmul
 from tilewright.lower.merge import merge_kernels, merge_siblings
 from tilewright.lower.split import split_reductions
-from tilewright.schedule import fuse, streaming
+from tilewright.schedule import fuse, tiling
 from tilewright.schedule.decisions import Decisions, Site, ladder
 from tilewright.schedule.decoding import fuse_decoding
 from tilewright.schedule.distribute import distribute
@@ -48,7 +48,14 @@ if TYPE_CHECKING:
     from tilewright.runtime.arrays import ArrayKind
     from tilewright.runtime.call import Runnable
 
-_STREAM_TILES = streaming.Tiles(rows=96, keys=256)
+_LEAST_TILED = 1 << 22
+
+
+def _tiles(demand: tiling.Demand) -> tiling.Tiles:
+    """A deep product packs its operands for each tile, so its tiles are larger."""
+    if demand.sizes.columns:
+        return tiling.Tiles(rows=192, keys=1, columns=256)
+    return tiling.Tiles(384, 1024) if demand.width > 512 else tiling.Tiles(96, 256)
 
 
 @dataclass(frozen=True)
@@ -76,13 +83,11 @@ class CpuBackend(Backend):
         return cls(target or estimated_target(cpu), cpu, find_isa(isa, cpu), threads or cpu.cores)
 
     def passes(self, function: Function, options: Options, decisions: Decisions) -> Sequence[Pass]:
-        streams = streaming.Blocking(
-            lambda dtype, width: _STREAM_TILES, ladder(32, 2048), 1, self.cpu.cores, clips=True
-        )
+        blocking = tiling.Blocking(_tiles, ladder(32, 2048), 1, self.cpu.cores, _LEAST_TILED, 512)
         return (
             *map(Pass.of, (inline, distribute)),
             *self.to_primitives(merge_group_sums, expose_prologues),
-            Pass.of(streaming.stream, streams, decisions),
+            Pass.of(tiling.tile_and_fuse, blocking, decisions),
             Pass.of(fuse_decoding),
             Pass.of(fuse.fuse, fuse.Fusions(prologues=True, siblings=True)),
             Pass.of(bufferize, options.bound, options.donated, prepares=True, shares_slots=False),

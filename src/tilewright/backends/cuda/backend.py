@@ -20,7 +20,7 @@ from tilewright.backends.cuda.architectures import ARCHITECTURES
 from tilewright.backends.cuda.launches import form_kernels
 from tilewright.backends.cuda.lowering import nests
 from tilewright.backends.cuda.lowering.scatters import parallelize_scatters
-from tilewright.backends.cuda.lowering.tile_sizes import attention_tiles
+from tilewright.backends.cuda.lowering.tile_sizes import blocking
 from tilewright.backends.cuda.lowering.tiles import Chip, Choices
 from tilewright.backends.cuda.program import CudaCode, generate, kernel_of
 from tilewright.backends.settings import Settings, SettingsError
@@ -35,7 +35,7 @@ from tilewright.lower import host
 from tilewright.lower.bufferize import bufferize
 from tilewright.lower.split import split_reductions
 from tilewright.ops.generate import promises
-from tilewright.schedule import fuse, streaming
+from tilewright.schedule import fuse, tiling
 from tilewright.schedule.accumulation import Accumulation
 from tilewright.schedule.capacity import check_shared_memory
 from tilewright.schedule.decisions import Decisions, Site
@@ -107,16 +107,12 @@ class CudaBackend(Backend):
             check_shared_memory(function, chip.shared_bytes, name)
             return keep_tiles(function)
 
-        tiles = functools.partial(attention_tiles, chip)
-        streams = streaming.Blocking(
-            tiles, (16, 32, 64, 128, 256), 16, 2 * chip.units, is_backwards=True
-        )
         choices = replace(self.choices, warps=self.choices.warps or _declared_warps(function, chip))
         return (
             *(Pass.of(inline), Pass.of(place), Pass("form_grids", grids)),
             *self.to_primitives(scatters=parallelize_scatters),
             Pass.of(note_doubts),
-            Pass.of(streaming.stream, streams, decisions),
+            Pass.of(tiling.tile_and_fuse, blocking(chip), decisions),
             Pass.of(mark_tiles, _LARGEST_TILE),
             Pass.of(fuse.fuse, nests.FUSIONS),
             Pass.of(bufferize, (), options.donated),

@@ -1,7 +1,8 @@
-"""The default tile for each loop of a nest on a GPU."""
+"""The default tile for each loop of a nest, or of a tiled group of ops, on a GPU."""
 
 from __future__ import annotations
 
+import functools
 import math
 from dataclasses import replace
 
@@ -12,7 +13,7 @@ from tilewright.ir import DType
 from tilewright.lower.nest import Access, Nest
 from tilewright.lower.ordered import OrderedNest
 from tilewright.ops.scan import SCAN
-from tilewright.schedule.streaming import Tiles
+from tilewright.schedule.tiling import Blocking, Demand, Tiles
 from tilewright.sym import Int
 
 _MAP_ELEMENTS = 2048
@@ -21,6 +22,8 @@ _LONGEST_HELD_ROW = 16384
 _SORTED_RUN = 2048
 """What a block sorts of a longer row."""
 _LINE_BYTES = 128
+_MOST_SUMS = 192 * 256
+"""The floats that two groups of warps can keep in registers, and still have some to work with."""
 _USUAL_SIZE = 4096
 """What a symbolic size is taken to be, if it may be that large."""
 
@@ -121,3 +124,33 @@ def attention_tiles(chip: Chip, dtype: DType, width: int) -> Tiles:
         return Tiles(128, 128)
     fits = 4 * 64 * width * dtype.itemsize <= chip.shared_bytes
     return Tiles(128 if width <= 128 else 64, 64 if fits and width <= 128 else 32)
+
+
+def blocking(chip: Chip) -> Blocking:
+    tiles = functools.partial(_group_tiles, chip)
+    return Blocking(tiles, (16, 32, 64, 128, 256), 16, chip.units, 1 << 22, 512, is_on_chip=True)
+
+
+def _group_tiles(chip: Chip, demand: Demand) -> Tiles | None:
+    """The largest that fit."""
+    dtype, (rows, keys, columns, depth) = demand.dtype, demand.sizes
+    if not demand.products and not keys:
+        return Tiles(max(1, _SORTED_RUN // max(16, demand.width)), 1)
+    if columns or not demand.products:  # the tile of a matmul, with a product or a term to a step
+        sizes = (rows or 1, columns or 1, keys or depth or demand.width)
+        m, n, k = matmul_tile(sizes, demand.items, dtype, chip, 1 + demand.products)
+        return Tiles(m, k if keys else 1, n, k)
+    if depth and not demand.sums:
+        m, n, k = matmul_tile((rows or 1, keys, depth), demand.items, dtype, chip, demand.products)
+        return Tiles(m, n, depth=k)
+    if demand.products == 1 and demand.width <= 256 and not depth:
+        return attention_tiles(chip, dtype, demand.width)
+    options = [(128, 128), (128, 64), (64, 64), (64, 32), (32, 32), (16, 32), (16, 16)]
+    step = 128 // dtype.itemsize
+    for height, stride in options if dtype.bits <= 16 else options[4:]:
+        shared = height * demand.held + 2 * stride * demand.streamed
+        shared += 2 * 128 * (height + stride) * demand.products * bool(depth)
+        registers = height * (demand.sums + (demand.products + 1) // 2 * 2 * stride)
+        if shared + 2048 <= chip.shared_bytes and registers <= _MOST_SUMS:
+            return Tiles(height, stride, depth=step)
+    return None

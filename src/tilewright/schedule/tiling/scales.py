@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 from tilewright.ir import DType
 from tilewright.ops import elementwise as ew
-from tilewright.schedule.streaming.windows import Slice
+from tilewright.schedule.tiling.windows import Slice
 
 _LEAST = 2.0**-20
 """From this to 1, a factor makes no score overflow, nor rescues a difference that does."""
@@ -36,26 +36,24 @@ def scales(order: Sequence[Slice], peaks: Sequence[Slice]) -> dict[Slice, Scale]
     for peak in peaks:
         scores = peak.operands[0]
         differences = readers[scores] - {peak}
-        if all(
-            x.op is ew.SUB
-            and x.operands[0] is scores
-            and _shown(x.operands[1]) is peak
-            and all(reader.op in (ew.EXP, ew.EXP2) for reader in readers[x])
-            for x in differences
-        ) and (scale := _scale(scores, readers)):
+        if (
+            differences
+            and all(
+                x.op is ew.SUB
+                and x.operands[0] is scores
+                and x.operands[1].shown is peak
+                and all(reader.op in (ew.EXP, ew.EXP2) for reader in readers[x])
+                for x in differences
+            )
+            and (scale := _scale(scores, readers))
+        ):
             found[peak] = scale
     return found
 
 
-def _shown(window: Slice) -> Slice:
-    while window.op and window.op.is_view:
-        window = window.operands[0]
-    return window
-
-
 def _scale(scores: Slice, readers: dict[Slice, set[Slice]]) -> Scale | None:
     """It looks through masks of -inf, which a factor does not change."""
-    if scores.value.type.dtype is not DType.f32 or not scores.has_keys:
+    if scores.value.type.dtype is not DType.f32:
         return None
     if scores.op is ew.WHERE:
         for kept, dropped in (scores.operands[1:], scores.operands[:0:-1]):
@@ -64,7 +62,7 @@ def _scale(scores: Slice, readers: dict[Slice, set[Slice]]) -> Scale | None:
     elif scores.op in (ew.MUL, ew.DIV):
         orders = [scores.operands, scores.operands[::-1]][: 2 if scores.op is ew.MUL else 1]
         for unscaled, other in orders:
-            number = other.constant if _shown(other).op is not ew.CAST else None
+            number = other.constant if other.shown.op is not ew.CAST else None
             if isinstance(number, float) and number > 0 and unscaled.labels == scores.labels:
                 factor = number if scores.op is ew.MUL else 1 / number
                 return Scale(scores, unscaled, factor) if _LEAST <= factor <= 1 else None

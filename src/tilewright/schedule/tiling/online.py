@@ -14,7 +14,9 @@ from tilewright.ir import Op
 from tilewright.ops import elementwise as ew
 from tilewright.ops import reduce
 from tilewright.ops.matmul import MATMUL
-from tilewright.schedule.streaming.windows import Refused, Slice
+from tilewright.ops.ranking import Sort
+from tilewright.schedule.tiling.labels import Refused, Space
+from tilewright.schedule.tiling.windows import Slice
 
 
 class Dependence(NamedTuple):
@@ -34,36 +36,35 @@ class Dependence(NamedTuple):
 
 
 class Online:
-    def __init__(self, order: Sequence[Slice]) -> None:
+    def __init__(self, order: Sequence[Slice], space: Space) -> None:
+        self.keys = space.keys
         self.forms: dict[Slice, Dependence] = {}
         self.late: set[Slice] = set()
         """The windows that exist only once all keys are seen."""
+        self.totals: dict[Slice, Dependence] = {}
+        """The reductions over the keys, and the form of their terms."""
         self.peaks: list[Slice] = []
-        self.sums: dict[Slice, Dependence] = {}
         for window in order:
-            if window.sums_keys:
+            if window.over and window.over is space.keys:
                 self._reduction(window)
-            elif not window.has_keys:
-                self.late.update([window] * any(x in self.late for x in window.operands))
+            elif space.keys not in window.loops:
+                is_late = isinstance(window.op, Sort) or not self.late.isdisjoint(window.operands)
+                self.late.update([window] * is_late)
             elif any(x in self.late or x in self.forms for x in window.operands):
                 self.forms[window] = self._form(window)
 
     def _reduction(self, window: Slice) -> None:
         assert window.node is not None
-        op, forms = window.node.op, [self.forms.get(x, Dependence()) for x in window.operands]
-        self.late.add(window)
-        is_float = window.value.type.dtype.is_float
-        if op is reduce.MAX and is_float and forms == [Dependence()]:
-            self.peaks.append(window)
-        elif (
-            op in (reduce.SUM, MATMUL)
-            and is_float
-            and forms[0].is_linear
-            and forms[1:] in ([], [Dependence()])
-        ):
-            self.sums[window] = forms[0]
-        else:
+        op, is_float = window.node.op, window.value.type.dtype.is_float
+        form, *others = [self.forms[x] for x in window.operands if x in self.forms] or [
+            Dependence()
+        ]
+        is_sum = op in (reduce.SUM, reduce.MEAN, MATMUL) and is_float
+        if others or not (form == Dependence() or (is_sum and form.is_linear)):
             raise Refused(f"`{op.name}` cannot be kept up to date as the keys go by")
+        self.late.add(window)
+        self.totals[window] = form
+        self.peaks += [window] * (op is reduce.MAX and is_float)
 
     def peak_behind(self, window: Slice) -> Slice | None:
         while window.node and (window.node.op.is_view or window.node.op is ew.CAST):
@@ -94,7 +95,7 @@ class Online:
                 and (widens or (form.is_bounded and dtype.bits == 16))
             ):
                 return form
-            if op in (ew.MUL, ew.DIV) and form.is_linear and first.has_keys:
+            if op in (ew.MUL, ew.DIV) and form.is_linear and self.keys in first.loops:
                 if other in self.late:
                     return form._replace(factors=(*form.factors, (op, other)))
                 return form._replace(is_bounded=False)

@@ -1,0 +1,336 @@
+"""Decides which nodes are computed together, tile by tile.
+
+A group starts from an op that needs whole tiles: a reader of a cone, a product of gathered
+operands, or a sort. It takes in the cone's other readers that can share its sweep, and then the
+work along rows that follows them.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from typing import NamedTuple
+
+from tilewright import sym
+from tilewright.ir import DType, Node, Value
+from tilewright.ir.graph import reachable
+from tilewright.ops import reduce
+from tilewright.ops.elementwise import Elementwise
+from tilewright.ops.gather import GATHER
+from tilewright.ops.matmul import MATMUL
+from tilewright.ops.ranking import Sort
+from tilewright.ops.views import PERMUTE, RESHAPE
+from tilewright.schedule.tiling.blocking import WIDEST, Blocking, Demand, Tiles
+from tilewright.schedule.tiling.cones import Cone, Graph, bytes_of, cones
+from tilewright.schedule.tiling.labels import (
+    Block,
+    Label,
+    Labels,
+    Position,
+    Refused,
+    Space,
+    axis_along,
+    fitted,
+    pushed,
+)
+from tilewright.schedule.tiling.online import Online
+from tilewright.schedule.tiling.windows import Puller, Slice, gathers_behind
+from tilewright.sym import Var
+
+_MOST_SWEEPS = 4
+_LONGEST_EPILOGUE = 96
+"""In nodes of the region, whether they are taken in or not."""
+_MOST_GATHERS = 2048
+"""Rows that are gathered inside a product meet at most this many columns. Past that, a copy costs
+less than the slower loads."""
+
+
+class Group(NamedTuple):
+    space: Space
+    order: list[Slice]
+    online: Online
+    outputs: list[Slice]
+    """What other nodes may read."""
+    demand: Demand
+    anchor: Node
+
+    @property
+    def nodes(self) -> set[Node]:
+        """Those that it replaces."""
+        return {window.node for window in self.online.late if window.node}
+
+
+class Root(NamedTuple):
+    node: Node
+    labels: Labels
+    summed: Label = None
+
+
+def has_effect(node: Node) -> bool:
+    return node.op.has_effect or bool(node.regions)
+
+
+class Planner:
+    def __init__(self, graph: Graph, blocking: Blocking) -> None:
+        self.graph, self.blocking = graph, blocking
+        self.groups: list[Group] = []
+        self.reasons: dict[Node, str] = {}
+        """Why a product that is reduced is stored first."""
+        self.claimed: set[Node] = set()
+        for cone in sorted(cones(graph), key=lambda cone: (not _has_peak(cone), -cone.bytes)):
+            if self.claimed.isdisjoint(cone.nodes + cone.readers):
+                try:
+                    self.accept(self.sweeps(cone), cone.nodes)
+                except Refused as refusal:
+                    self.reasons.update(dict.fromkeys(cone.products, str(refusal)))
+        for node in graph.region.nodes if blocking.is_on_chip else ():
+            if node not in self.claimed and (node.op is MATMUL or isinstance(node.op, Sort)):
+                with suppress(Refused):
+                    self.accept(self.gathering(node) if node.op is MATMUL else self.sorting(node))
+
+    def accept(self, groups: Sequence[Group], others: Iterable[Node] = ()) -> None:
+        self.groups += groups
+        self.claimed.update(others, *(group.nodes for group in groups))
+
+    # Where a group starts.
+
+    def sweeps(self, cone: Cone) -> list[Group]:
+        """Between them they compute all its readers, and each makes the cone anew."""
+        is_small = cone.bytes < self.blocking.least_bytes
+        if cone.escape or (is_small and not _has_peak(cone)):
+            raise Refused(cone.escape or "it is small enough to stay in the cache")
+        wide = [_width(reader, cone) for reader in cone.readers if reader.op is MATMUL]
+        if max(wide, default=0) > self.blocking.widest:
+            raise Refused("the product that reads it is too wide for a tile to hold its sums")
+        at, depth = cone.positions(), max(map(_depth, cone.products))
+        deepest = max(WIDEST, 2 * max(wide, default=0))
+        pending: dict[Space, list[Root]] = {}
+        for reader in cone.readers:
+            space, root = _rooted(reader, cone, at)
+            pending.setdefault(space, []).append(root)
+        groups: list[Group] = []
+        for space, roots in pending.items():
+            while roots:
+                if groups and (is_small or depth > WIDEST or len(groups) == _MOST_SWEEPS):
+                    raise Refused("its readers would each compute it again, which costs more")
+                puller = Puller(self.graph, space, self.blocking)
+                puller.cone, puller.inside = {*cone.nodes}, {*cone.nodes, *cone.readers}
+                puller.deepest = deepest if self.blocking.is_on_chip else 1 << 62
+                group, roots = self.grown(puller, roots, {n for g in groups for n in g.nodes})
+                groups.append(group)
+        if is_small and depth > deepest:
+            raise Refused("it is small enough to stay in the cache")
+        return groups
+
+    def gathering(self, product: Node) -> list[Group]:
+        """A product that reads its operands through their indices, with no copy."""
+        space, labels = _tiled(product.result, 2)
+        keys = Position(product.operands[0].type.shape[-1], "key")
+        puller = Puller(self.graph, space._replace(keys=keys), self.blocking)
+        puller.inside = {product}
+        gathers = (node for x in product.operands for node in gathers_behind(x))
+        large = [x for x in gathers if bytes_of(x.result) >= self.blocking.least_bytes]
+        if keys.hi == 0 or not any(map(puller.is_private, large)):
+            return []
+        group, _ = self.grown(puller, [Root(product, labels, Block(keys, keys))])
+        inside = [window for window in group.order if window.node in large]
+        for window in (window for window in inside if not window.operands[1].index):
+            others = (var for var in space.blocks if var not in window.loops)
+            if math.prod(sym.upper_bound(var) + 1 for var in others) > _MOST_GATHERS:
+                return []
+        return [group] if inside else []
+
+    def sorting(self, sort: Node) -> list[Group]:
+        """A sort of short rows, with the work before and after it."""
+        source, dim = sort.operands[0], sort.attrs["dim"]
+        if sym.upper_bound(source.type.shape[dim]) > self.blocking.widest:
+            return []
+        space, labels = _tiled(source, 1, dim)
+        group, _ = self.grown(Puller(self.graph, space, self.blocking), [Root(sort, labels)])
+        is_wider = any(x.node is not sort and x in group.online.late for x in group.outputs)
+        return (
+            [group]
+            if is_wider or any(isinstance(x.op, reduce.Reduction) for x in group.order)
+            else []
+        )
+
+    # How it grows.
+
+    def grown(
+        self, puller: Puller, roots: Sequence[Root], others: Iterable[Node] = ()
+    ) -> tuple[Group, list[Root]]:
+        """The group of the first root and of those that can join it, and the roots left."""
+        at, left = self.graph.at, []
+        horizon = at[roots[-1].node] + _LONGEST_EPILOGUE
+
+        def join(root: Root) -> None:
+            count = len(puller.order)
+            if any(has_effect(node) and at[node] < at[root.node] for node in puller.after):
+                raise Refused("a check or a loop needs a part of it first")
+            try:
+                puller.add(*root)
+                if not self.blocking.tiles(_demand(puller, Online(puller.order, puller.space))):
+                    raise Refused("its tiles are too large for the chip")
+            except Refused:
+                puller.forget(count)
+                raise
+            puller.after |= reachable([root.node], onward)
+
+        def onward(node: Node) -> Iterator[Node]:
+            return (x for x in self.graph.readers(node) if x and at[x] <= horizon)
+
+        join(roots[0])
+        for root in roots[1:]:
+            try:
+                join(root)
+            except Refused:
+                left.append(root)
+        self.add_epilogue(puller, {*others, *(root.node for root in roots)})
+        online = Online(puller.order, puller.space)
+        order = self.trimmed(puller.order, online)
+        online = Online(order, puller.space)
+        outputs = [window for window in order if window in online.late]
+        return Group(
+            puller.space, order, online, outputs, _demand(puller, online), roots[0].node
+        ), left
+
+    def add_epilogue(self, puller: Puller, others: set[Node]) -> None:
+        at = self.graph.at
+        late = {window.value: window for window in Online(puller.order, puller.space).late}
+        end = min((at[node] for node in puller.after if has_effect(node)), default=len(at))
+        for node in sorted((node for node in puller.after if at[node] < end), key=at.__getitem__):
+            if node in puller.cone or node in others or node in self.claimed:
+                continue
+            found = (_onward(node, late[x]) for x in node.operands if x in late)
+            labels = next((each for each in found if each is not None), None)
+            if labels is None or node.results[0] in late:
+                continue
+            count = len(puller.order)
+            try:
+                puller.add(node, labels)
+            except Refused:
+                puller.forget(count)
+            late.update((x.value, x) for x in puller.order[count:] if x.node in puller.after)
+
+    def trimmed(self, order: list[Slice], online: Online) -> list[Slice]:
+        """Without the ends of the epilogue that would only store more."""
+        kept = [*order]
+        for window in reversed(order):
+            if window not in online.late or window.over or isinstance(window.op, Sort):
+                continue
+            if any(window in each.operands for each in kept):
+                continue
+            nodes = {each.node for each in kept} - {None}
+            late = (x for x in window.operands if x in online.late)
+            stored = (x for x in late if not nodes.issuperset(self.graph.users[x.value]))
+            is_view = window.op is not None and window.op.is_view
+            if any(is_view or (x.whole_sizes() and window.whole_sizes()) for x in stored):
+                kept.remove(window)
+        needed = reachable((x for x in kept if x in online.late), lambda x: x.operands)
+        return [window for window in kept if window in needed]
+
+
+def _has_peak(cone: Cone) -> bool:
+    """Whether it looks like the scores of attention, which are worth streaming at any size."""
+    return {reduce.MAX, MATMUL} <= {reader.op for reader in cone.readers}
+
+
+def _depth(product: Node) -> int:
+    return sym.upper_bound(product.operands[0].type.shape[-1])
+
+
+def _width(reader: Node, cone: Cone) -> int:
+    """Of the sums that a product keeps for each row of the cone."""
+    is_left = reader.operands[0].node in cone.nodes
+    return sym.upper_bound(reader.result.type.shape[-1 if is_left else -2])
+
+
+def _tiled(value: Value, blocks: int, whole: int | None = None) -> tuple[Space, Labels]:
+    """Loops over a value: by blocks along its last axes, and one by one along the others."""
+    type = value.type
+    loops = [None if n == 1 or d == whole else Position(n, "at") for d, n in enumerate(type.shape)]
+    cut = [var for var in (loops[-2:] if blocks == 2 else [*filter(None, loops)][-1:]) if var]
+    labels = tuple(Block(var, var) if var and var in cut else var for var in loops)
+    return Space(tuple(var for var in loops if var and var not in cut), *cut), labels
+
+
+def _rooted(reader: Node, cone: Cone, at: dict[Value, Labels]) -> tuple[Space, Root]:
+    """The loops of a reader's sweep. Those along the rows and columns of a product take blocks."""
+    variables = [var for var in next(iter(at.values())) if isinstance(var, Position)]
+    matrices = {
+        tuple(var for x in at[product.result][-2:] for var in variables if _runs_along(x, var))
+        for product in cone.products
+    }
+    blocked = [*dict.fromkeys(var for pair in matrices for var in pair)]
+    place = next(place for place, x in enumerate(reader.operands) if x in at)
+    source = reader.operands[place]
+    labels = tuple(
+        next((Block(var, x) for var in blocked if x is not None and _runs_along(x, var)), x)  # type: ignore[arg-type]
+        for x in at[source]
+    )
+    after = pushed(reader, place, fitted(source.type, labels)) if reader.op is not GATHER else None
+    if after is None or len(after[1]) != 1 or len(blocked) > 2:
+        raise Refused(f"`{reader.op.name}` does not run along one axis of it")
+    (own, (summed,)) = after
+    keys = summed.start if isinstance(summed, Block) else summed
+    is_whole = all(axis_along(var, labels) is not None for var in blocked)
+    if keys not in variables or not is_whole or (reader.op is MATMUL and keys not in blocked):
+        raise Refused(f"`{reader.op.name}` does not run along one axis of it")
+    assert isinstance(keys, Position)
+    items = tuple(var for var in variables if var is not keys and var not in blocked)
+    cut = sorted((var for var in blocked if var is not keys), key=variables.index)
+    return Space(items, *cut)._replace(keys=keys), Root(reader, own, summed)
+
+
+def _runs_along(label: Label, var: Var) -> bool:
+    """Whether a step of the variable is a step to the next element."""
+    if label is None or isinstance(label, Block):
+        return False
+    return var in sym.free_vars([label]) and var not in sym.free_vars([label - var])
+
+
+def _onward(node: Node, operand: Slice) -> Labels | None:
+    """The window of a node that can follow a finished tile."""
+    op, source = node.op, operand.value.type
+    if isinstance(op, Elementwise):
+        if source.padded(node.result.type.rank).shape != node.result.type.shape:
+            return None
+    elif op not in (PERMUTE, RESHAPE) and not isinstance(op, reduce.Reduction | Sort):
+        return None
+    after = pushed(node, node.operands.index(operand.value), operand.labels)
+    if after is None or any(label is not None for label in after[1]):
+        return None
+    if op is RESHAPE and sum(n != 1 for n in source.shape) != sum(
+        n != 1 for n in node.result.type.shape
+    ):
+        return None
+    return after[0]
+
+
+def _demand(puller: Puller, online: Online) -> Demand:
+    space, order = puller.space, puller.order
+    products = [window for window in order if window.op is MATMUL]
+    inner = [window for window in products if window not in online.totals]
+    outer = [window for window in products if window in online.totals]
+    tables = {x.operands[0] for x in order if x.op is GATHER and not x.operands[1].index}
+    operands = {x.shown for window in products for x in window.operands}
+    operands = {x for x in operands if x.node not in puller.cone and x.loops <= space.loops}
+
+    def size(windows: Iterable[Slice]) -> int:
+        return sum(math.prod(x.whole_sizes()) * x.value.type.dtype.itemsize for x in windows)
+
+    depths = (window.over for window in inner if window.over)
+    loops = (space.rows, space.keys, space.columns, next(depths, None))
+    is_stepwise = any(axis_along(space.keys, x.labels) is not None for x in order)
+    sizes = Tiles(*(sym.upper_bound(var) + 1 if var else 0 for var in loops))
+    return Demand(
+        [*outer, *inner][0].operands[0].value.type.dtype if products else DType.f32,
+        sizes if is_stepwise else sizes._replace(keys=0),
+        math.prod(sym.upper_bound(var) + 1 for var in space.items),
+        max((n for x in order if x not in tables for n in x.whole_sizes()), default=1),
+        len(inner),
+        sum(math.prod(window.whole_sizes()) for window in outer),
+        size(x for x in operands if space.keys not in x.loops),
+        size(x for x in operands if space.keys in x.loops),
+    )

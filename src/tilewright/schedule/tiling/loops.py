@@ -1,0 +1,293 @@
+"""Writes a group as parallel loops over the tiles of its results, around a sweep over the keys."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from tilewright import sym
+from tilewright.ir import Builder, DType, Op, TensorType, Value
+from tilewright.ops import elementwise as ew
+from tilewright.ops import reduce, views
+from tilewright.ops.generate import FILL
+from tilewright.ops.matmul import MATMUL
+from tilewright.schedule.tiling.blocking import Blocking
+from tilewright.schedule.tiling.grids import Grid
+from tilewright.schedule.tiling.groups import Group
+from tilewright.schedule.tiling.labels import axis_along
+from tilewright.schedule.tiling.listing import Listings
+from tilewright.schedule.tiling.masks import Limits
+from tilewright.schedule.tiling.scales import scales
+from tilewright.schedule.tiling.tiles import (
+    Placed,
+    Tile,
+    TileMaker,
+    carried,
+    coordinate,
+    over_grid,
+    summed_in,
+)
+from tilewright.schedule.tiling.windows import Slice
+from tilewright.sym import Int, Var, VarKind
+from tilewright.sym.sums import Range
+
+_LOWEST = -(2 - 2**-23) * 2**127
+"""Scores are taken from this where their maximum is -inf, so that a masked block gives 0."""
+_MERGES: dict[Op | None, reduce.Reduction] = {
+    MATMUL: reduce.SUM,
+    reduce.MEAN: reduce.SUM,
+    reduce.ABS_MAX: reduce.MAX,
+}
+
+
+def _merge(total: Slice) -> reduce.Reduction:
+    """What joins the parts of a total."""
+    op = _MERGES.get(total.op, total.op)
+    assert isinstance(op, reduce.Reduction)
+    return op
+
+
+class Writer:
+    def __init__(
+        self,
+        b: Builder,
+        new: Mapping[Value, Value],
+        group: Group,
+        sizes: dict[Var, int],
+        blocking: Blocking,
+        listings: Listings,
+    ) -> None:
+        self.b, self.group, self.order, self.online = b, group, group.order, group.online
+        self.keys, self.clips = group.space.keys, not blocking.is_on_chip
+        self.maker = TileMaker(b, new, group.order, sizes)
+        self.limits = Limits(group.order, group.online, group.space)
+        self.listing = listings.of(self.maker, group, self.limits.opaque)
+        self.grid = Grid(group, sizes, blocking, self.limits.first_rows_see_most)
+        self.maker.at = dict(self.grid.at)
+        self.scales = scales(self.order, self.online.peaks)
+        """While the keys go by, these peaks and their scores lack their factor."""
+        depths = {window.over for window in self.order if window not in self.online.totals}
+        self.shallow = [window for window in self.order if depths.isdisjoint(window.loops)]
+        """The windows outside the loops of deep products."""
+
+    def write(self) -> Sequence[Value]:
+        b, grid, totals = self.b, self.grid, self.online.totals
+        whole = functools.partial(
+            over_grid, b, grid.loops, [x.value.type for x in self.group.outputs]
+        )
+        if grid.splits == 1:
+            return whole(lambda: self.finish(*self.sweep()))
+        split = coordinate(grid.splits, "split")
+
+        def partial() -> list[Placed]:
+            found = self.sweep(split)[1]
+            return [
+                (views.pad_rank(b, found[x], len(x.labels) + 1), [split, *self.maker.box(x)[0]])
+                for x in totals
+            ]
+
+        stacks = [_stacked(window.value.type, grid.splits) for window in totals]
+        parts = over_grid(b, [*grid.loops, split], stacks, partial)
+        self.maker.sizes, self.maker.at, loops = grid.for_merging()
+        types = [x.value.type for x in self.group.outputs]
+        return over_grid(b, loops, types, lambda: self.finish(self.early(), self.merged(parts)))
+
+    def early(self) -> Tile:
+        still = (x for x in self.shallow if self.keys not in x.loops and x not in self.online.late)
+        return self.maker.fill({}, still)
+
+    def wide(self, x: Value) -> Value:
+        return ew.as_dtype(self.b, x, summed_in(x.type.dtype))
+
+    def along_rows(self, x: Value, own: Slice, like: Slice) -> Value:
+        """A value that is the same for all keys, turned to broadcast against another window. Any
+        axes that it has before those of `own` stay."""
+        lead, dims = x.type.rank - len(own.labels), [None] * len(like.labels)
+        behind: list[int | None] = [*dims]
+        for loop in self.group.space.blocks:
+            source, target = axis_along(loop, own.labels), axis_along(loop, like.labels)
+            if source is not None and target is not None:
+                behind[target] = lead + source
+        return views.permute(self.b, x, [*range(lead), *behind])
+
+    # The loop over the keys.
+
+    def sweep(self, split: Var | None = None) -> tuple[Tile, Tile]:
+        b, tile, totals = self.b, self.early(), []
+        for window in self.online.totals:
+            dtype = summed_in(window.value.type.dtype)
+            start = (reduce.ABS_MAX if window.op is reduce.ABS_MAX else _merge(window)).identity(
+                dtype
+            )
+            type = replace(self.maker.box(window)[1], dtype=dtype)
+            totals.append(b.emit(FILL, type=type, value=float(start) if dtype.is_float else start))
+            totals[-1].name = window.value.name
+        for over, taken in self.runs(tile, split) if self.keys else ():
+            trip = functools.partial(self.trip, over, tile, taken)
+            b.span = self.group.anchor.span
+            totals = carried(b, over, totals, trip)
+        self.maker.ends = {}
+        return tile, dict(zip(self.online.totals, totals, strict=True))
+
+    def runs(self, tile: Tile, split: Var | None) -> list[tuple[Range, Mapping[Slice, Slice]]]:
+        """The loops of a sweep, each with the masks that keep all of its keys."""
+        assert self.keys is not None
+        maker, rows, splits = self.maker, self.group.space.rows, self.grid.splits
+        length, step = self.keys.length, maker.sizes[self.keys]
+        if self.listing:
+            first, end = 0, self.listing.count(maker)
+            if split is not None:
+                share = sym.ceildiv(end, splits)
+                first, end = split * share, sym.minimum(end, (split + 1) * share)  # type: ignore[assignment]
+            entry = Var("entry", 0, sym.ceildiv(length, step) - 1, VarKind.LOOP)
+            return [(Range(entry, first, end), {})]
+        extreme = functools.cache(functools.partial(self.extreme, tile))
+        height = maker.sizes[rows] if rows else 1
+        (low, high), (start, stop), clear = self.limits.sight(maker.at, height, extreme)
+        low = sym.floordiv(low, step) * step
+        if split is not None:
+            first, span = (low, sym.maximum(0, high - low)) if self.limits.has_data else (0, length)
+            share = sym.ceildiv(span, splits * step) * step
+            low = sym.maximum(low, first + split * share)
+            high = sym.minimum(high, first + (split + 1) * share)
+        runs: list[tuple[Int, Int, Mapping[Slice, Slice]]] = [(low, high, {})]
+        if clear and split is None:
+            start = sym.ceildiv(start, step) * step
+            stop = sym.maximum(start, sym.floordiv(stop, step) * step)
+            runs = [(low, sym.minimum(start, high), {}), (start, stop, clear), (stop, high, {})]
+        return [
+            (Range(Var("keys", 0, last, VarKind.LOOP, multiple_of=step), begin, end, step), taken)
+            for begin, end, taken in runs
+            if not sym.proves_le(end, begin)
+            for last in [sym.minimum(end, length) - 1]
+        ]
+
+    def extreme(self, tile: Tile, window: Slice, var: Var, is_most: bool) -> Int:
+        """Of the data that a mask compares positions with, over the rows of this tile."""
+        b, x = self.b, tile[window]
+        if all(map(x.type.is_unit, range(x.type.rank))) and var in b.scope.indices:
+            return b.scope.indices[var]
+        x = (reduce.MAX if is_most else reduce.MIN).over(b, x, tuple(range(x.type.rank)))
+        scalar = ew.clamp(b, views.permute(b, x, ()), var.lo, var.hi)
+        b.scope.indices[var] = found = b.read_index(scalar, var.lo, var.hi)
+        return found
+
+    def trip(
+        self, over: Range, early: Tile, taken: Mapping[Slice, Slice], carries: Sequence[Value]
+    ) -> list[Value]:
+        b, online, maker, keys = self.b, self.online, self.maker, self.keys
+        assert keys is not None
+        maker.at[keys] = self.listing.start(maker, over.var) if self.listing else over.var
+        is_short = self.clips and not self.listing and not sym.is_multiple(over.stop, over.step)  # type: ignore[arg-type]
+        maker.ends = {keys: over.stop} if is_short else {}
+        tile, before, after = dict(early), dict(zip(online.totals, carries, strict=True)), Tile()
+        floors = Tile()
+        taken = {**taken, **{scale.product: scale.unscaled for scale in self.scales.values()}}
+        for window in self.shallow:
+            node, form = window.node, online.forms.get(window)
+            own = [tile[operand] for operand in window.operands if operand in tile]
+            if node and window in online.totals:
+                b.span = node.span
+                part, total = (
+                    self.term(window, own),
+                    self.faded(window, before[window], before, floors),
+                )
+                after[window] = _merge(window).combine(b, total, part)
+                if window in online.peaks:
+                    floors[window] = ew.MAXIMUM(b, after[window], _LOWEST)
+            elif window in taken:
+                tile[window] = views.expand(b, tile[taken[window]], maker.box(window)[1])
+            elif form and node and len(own) < len(window.operands):
+                shifted, peak = own[0], form.peak
+                if node.op is ew.SUB and peak:
+                    shifted = ew.SUB(
+                        b, self.wide(shifted), self.along_rows(floors[peak], peak, window)
+                    )
+                shifted = ew.as_dtype(b, shifted, window.value.type.dtype)
+                tile[window] = views.expand(b, shifted, maker.box(window)[1])
+            elif form and node and node.op is form.exponential and form.peak in self.scales:
+                b.span = node.span
+                tile[window] = self.exponential(node.op, own[0], form.peak)
+            elif keys in window.loops:
+                tile[window] = maker.make(window, tile)
+        return [after[window] for window in online.totals]
+
+    def term(self, total: Slice, operands: Sequence[Value]) -> Value:
+        """What one step adds to a total. A tile is reduced along its last axis."""
+        b, node, x = self.b, total.node, operands[0]
+        assert node is not None
+        if not isinstance(node.op, reduce.Reduction):
+            return b.emit(MATMUL, *operands, dtype=summed_in(total.value.type.dtype))
+        op = reduce.SUM if node.op is reduce.MEAN else node.op
+        dims, dim = [*range(x.type.rank)], axis_along(self.keys, total.operands[0].labels)
+        if dim is None or all(map(x.type.is_unit, dims[dim + 1 :])):
+            return op.over(b, self.wide(x), node.attrs["dims"])
+        dims[dim], dims[-1] = dims[-1], dims[dim]
+        part = op.over(b, self.wide(self.maker.turned(x, dims)), (len(dims) - 1,))
+        return views.permute(b, part, dims)
+
+    def exponential(self, op: Op, gap: Value, peak: Slice) -> Value:
+        """Of a difference from the peak."""
+        if peak not in self.scales:
+            return self.b.emit(op, gap)
+        factor = self.scales[peak].factor * (math.log2(math.e) if op is ew.EXP else 1)
+        return self.b.emit(ew.EXP2, ew.MUL(self.b, gap, factor))
+
+    def faded(self, window: Slice, total: Value, old: Tile, new: Tile) -> Value:
+        form = self.online.totals[window]
+        if not form.peak or not form.exponential:
+            return total
+        gap = ew.SUB(self.b, old[form.peak], new[form.peak])
+        rescale = self.exponential(form.exponential, gap, form.peak)
+        return ew.MUL(self.b, total, self.along_rows(rescale, form.peak, window))
+
+    # After it.
+
+    def merged(self, stacks: Sequence[Value]) -> Tile:
+        """Combines what the splits have found, as one more step of the same rescaling."""
+        b, parts, totals, floors = self.b, Tile(), Tile(), Tile()
+        for window, stack in zip(self.online.totals, stacks, strict=True):
+            starts, type = self.maker.box(window)
+            parts[window] = views.window(b, stack, _stacked(type, self.grid.splits), [0, *starts])
+            totals[window] = _merge(window)(b, self.faded(window, parts[window], parts, floors), 0)
+            if window in self.online.peaks:
+                floors[window] = ew.MAXIMUM(b, totals[window], _LOWEST)
+        return totals
+
+    def finish(self, tile: Tile, totals: Tile) -> list[Placed]:
+        for window in (window for window in self.order if window in self.online.late):
+            if window in totals:
+                total = self.finished(window, tile, totals)
+                tile[window] = ew.as_dtype(self.b, total, window.value.type.dtype)
+            else:
+                tile[window] = self.maker.make(window, tile)
+        return [(tile[window], self.maker.box(window)[0]) for window in self.group.outputs]
+
+    def finished(self, window: Slice, tile: Tile, totals: Tile) -> Value:
+        assert self.keys is not None
+        b, total, form, length = (
+            self.b,
+            totals[window],
+            self.online.totals[window],
+            self.keys.length,
+        )
+        for op, factor in form.factors:
+            total = b.emit(op, total, self.along_rows(self.wide(tile[factor]), factor, window))
+        if form.peak and not form.factors:  # under a peak of -inf, every term is NaN
+            peak = self.along_rows(totals[form.peak], form.peak, window)
+            total = ew.where(b, ew.CMP_EQ(b, peak, -math.inf), math.nan, total)
+        if (form.factors or form.peak) and sym.lower_bound(length) < 1:  # an empty sum is 0
+            count = b.emit(FILL, type=TensorType.whole(DType.i64, ()), value=length)
+            total = ew.where(b, ew.CMP_GT(b, count, 0), total, 0.0)
+        if window.op is reduce.MEAN:
+            total = ew.DIV(
+                b, total, b.emit(FILL, type=TensorType.whole(DType.f32, ()), value=length)
+            )
+        return ew.MUL(b, total, self.scales[window].factor) if window in self.scales else total
+
+
+def _stacked(type: TensorType, count: int) -> TensorType:
+    stack = type.padded(type.rank + 1).resized(0, count, count)
+    return replace(stack, dtype=summed_in(type.dtype))

@@ -1,0 +1,121 @@
+"""Restates the readers of a cone that do not run along one of its axes, as ones that do."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from tilewright import sym
+from tilewright.ir import Function, Node, Region, Value
+from tilewright.ir.control import is_parallel
+from tilewright.ir.graph import reachable
+from tilewright.ir.rewrite import Rewriter
+from tilewright.ops import elementwise as ew
+from tilewright.ops import reduce, views
+from tilewright.ops.gather import GATHER, index_dtype
+from tilewright.ops.generate import positions
+from tilewright.schedule.tiling.blocking import Blocking
+from tilewright.schedule.tiling.cones import Cone, Graph, cones
+from tilewright.schedule.tiling.labels import Position, Refused, Space, start_of
+from tilewright.schedule.tiling.masks import Formulas
+from tilewright.schedule.tiling.tiles import summed_in
+from tilewright.schedule.tiling.windows import Puller
+
+
+def restate_readers(function: Function, blocking: Blocking) -> Function:
+    """One element that is picked from each row is a sum under a mask. A reduction of several axes
+    takes the last one first. It leaves the old ops for `simplify` to remove."""
+    nodes = function.body.walk()
+    if not any(node.op is GATHER or _has_several_axes(node) for node in nodes):
+        return function
+    restater = _Restater(blocking)
+    result = restater.run(function)
+    return result if restater.has_changed else function
+
+
+def _has_several_axes(node: Node) -> bool:
+    return isinstance(node.op, reduce.Reduction) and len(reduce.reduced_dims(node)) > 1
+
+
+class _Restater(Rewriter):
+    def __init__(self, blocking: Blocking) -> None:
+        super().__init__()
+        self.blocking, self.has_changed = blocking, False
+        self.readers: dict[Node, tuple[Graph, Cone]] = {}
+
+    def nodes(self, region: Region) -> None:
+        graph = Graph(region)
+        for cone in cones(graph):
+            if not cone.escape and cone.bytes >= self.blocking.least_bytes:
+                self.readers.update(dict.fromkeys(cone.readers, (graph, cone)))
+        super().nodes(region)
+
+    def rewrite(self, node: Node, operands: list[Value]) -> Sequence[Value]:
+        if is_parallel(node):
+            return self.copier.rewrite(node, operands)
+        found = None
+        if node in self.readers and node.op is GATHER:
+            found = self.pick(node, *self.readers[node])
+        elif node in self.readers and _has_several_axes(node):
+            found = self.in_two_steps(node, operands[0])
+        self.has_changed |= found is not None
+        return [found] if found else super().rewrite(node, operands)
+
+    def in_two_steps(self, node: Node, x: Value) -> Value:
+        b, op, (*others, last) = self.b, node.op, reduce.reduced_dims(node)
+        assert isinstance(op, reduce.Reduction)
+        rows = op.over(b, ew.as_dtype(b, x, summed_in(x.type.dtype)), (last,))
+        return ew.as_dtype(b, op.over(b, rows, tuple(others)), x.type.dtype)
+
+    def pick(self, gather: Node, graph: Graph, cone: Cone) -> Value | None:
+        flat, index = gather.operands
+        if not flat.node or flat.node.op is not views.RESHAPE:
+            return None
+        x, b = flat.node.operands[0], self.b
+        *rows, length = x.type.shape
+        column = self.column(graph, index, length) if x.type.dtype.is_float else None
+        if not column or index.type.elements != sym.product(rows):
+            return None
+        dtype, last = index_dtype(length), len(rows)
+        wanted = views.regroup(
+            b, ew.as_dtype(b, self.new[column], dtype), 0, column.type.rank, [*rows, 1]
+        )
+        hit = ew.CMP_EQ(b, positions(b, x.type, last, dtype), wanted)
+        statistics = [reader for reader in cone.readers if reader is not gather]
+        after = reachable(statistics, lambda node: filter(None, graph.readers(node)))
+
+        def picked(value: Value) -> Value:
+            """The ops that need a whole row's statistics are applied to the one element."""
+            node = value.node
+            if value.type.rank == 0 or value.type.shape[-1] == 1:
+                return self.new[value]
+            if node and node in after and isinstance(node.op, ew.Elementwise):
+                return b.emit(node.op, *map(picked, node.operands), **node.attrs)
+            chosen = ew.where(
+                b, hit, ew.as_dtype(b, self.new[value], summed_in(value.type.dtype)), 0
+            )
+            return ew.as_dtype(b, reduce.SUM.over(b, chosen, (last,)), value.type.dtype)
+
+        return views.regroup(b, picked(x), 0, x.type.rank, gather.result.type.shape)
+
+    def column(self, graph: Graph, index: Value, length: sym.Int) -> Value | None:
+        """If each of these places is in the row of its own number, where it is in that row."""
+        at = [None if n == 1 else Position(n, "row") for n in index.type.shape]
+        row: sym.Int = 0
+        for size, var in zip(index.type.shape, at, strict=True):
+            row = row * size + (var or 0)
+        space = Space(tuple(filter(None, at)))
+        formulas = Formulas(space)
+        try:
+            place = formulas.number(
+                Puller(graph, space, self.blocking).pull(index, at), checked=True
+            )
+        except Refused:
+            return None
+        for var, window in formulas.data.items():
+            own: sym.Int = 0
+            for size, label in zip(window.value.type.shape, window.labels, strict=True):
+                own = own * size + start_of(label)
+            is_each = own == row and window.value.type.elements == index.type.elements
+            if is_each and place == row * length + var and var.hi == length - 1:
+                return window.value
+        return None

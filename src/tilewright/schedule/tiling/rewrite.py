@@ -1,0 +1,119 @@
+"""The pass: puts each group's loops in the place of its nodes."""
+
+from __future__ import annotations
+
+import heapq
+import math
+from collections.abc import Sequence
+from graphlib import CycleError, TopologicalSorter
+
+from tilewright import sym
+from tilewright.ir import Function, Node, Region
+from tilewright.ir.control import is_parallel
+from tilewright.ir.rewrite import Rewriter
+from tilewright.ops.matmul import MATMUL
+from tilewright.ops.ranking import Sort
+from tilewright.schedule.decisions import Decisions, Picker
+from tilewright.schedule.prune import prune
+from tilewright.schedule.simplify import simplify
+from tilewright.schedule.tiling.blocking import Blocking, Tiles
+from tilewright.schedule.tiling.cones import Graph
+from tilewright.schedule.tiling.groups import Group, Planner, has_effect
+from tilewright.schedule.tiling.labels import Block
+from tilewright.schedule.tiling.listing import Listings
+from tilewright.schedule.tiling.loops import Writer
+from tilewright.schedule.tiling.picks import restate_readers
+from tilewright.sym import Var
+
+
+def tile_and_fuse(function: Function, blocking: Blocking, decisions: Decisions) -> Function:
+    """A product that is reduced, and yet stored, gets the attribute `stored`, which says why."""
+    if not any(node.op is MATMUL or isinstance(node.op, Sort) for node in function.body.walk()):
+        return function
+    restated, tiler = restate_readers(function, blocking), _Tiler(blocking, decisions)
+    result = tiler.run(function if restated is function else simplify(restated))
+    if tiler.has_tiled:
+        return simplify(prune(result))
+    return result if restated is function else _Tiler(blocking, decisions).run(function)
+
+
+class _Tiler(Rewriter):
+    def __init__(self, blocking: Blocking, decisions: Decisions) -> None:
+        super().__init__()
+        self.blocking, self.decisions, self.has_tiled = blocking, decisions, False
+
+    def nodes(self, region: Region) -> None:
+        """The nodes that a group computes for itself are copied too, and then found dead."""
+        graph, listings = Graph(region), Listings()
+        plan = Planner(graph, self.blocking)
+        for step in _in_order(graph, plan.groups) if plan.groups else region.nodes:
+            if isinstance(step, Group):
+                self.has_tiled, self.b.span = True, step.anchor.span
+                writer = Writer(self.b, self.new, step, self.steps(step), self.blocking, listings)
+                for window, value in zip(step.outputs, writer.write(), strict=True):
+                    value.name, self.new[window.value] = window.value.name, value
+            elif step in plan.reasons:
+                self.b.span, attrs = step.span, {**step.attrs, "stored": plan.reasons[step]}
+                self.bind(step, self.clone(step, self.lookup(step.operands), attrs))
+            else:
+                (self.copier if is_parallel(step) else self).visit(step)  # the user has tiled that
+
+    def steps(self, group: Group) -> dict[Var, int]:
+        """Of each loop that takes blocks."""
+        demand, blocking, space = group.demand, self.blocking, group.space
+        default = blocking.tiles(demand)
+        assert default is not None
+        is_attention = bool(demand.sums and group.online.peaks)
+        names = [name for name, size in demand.sizes._asdict().items() if size]
+
+        def define(pick: Picker) -> Tiles:
+            legal = range(blocking.grain, blocking.sides[-1] + 1, blocking.grain)
+            own = ("rows", "keys") if is_attention else names
+            return default._replace(
+                **{x: pick.option(x, getattr(default, x), legal, blocking.sides) for x in own}
+            )
+
+        what = f"{demand.dtype}, {demand.width} wide"
+        if is_attention and demand.width <= 256 and not demand.sizes.depth:
+            site = "attention", (demand.dtype, demand.width), f"a streamed product of {what}"
+        else:
+            site = "sweep", demand, f"tiles of {group.anchor.op.name} in {what}"  # type: ignore[assignment]
+        tiles = self.decisions.decide(*site, define)
+        steps = {x.over: tiles.depth for x in group.order if x.over}
+        keys = tiles.keys if demand.sizes.keys else 1
+        steps |= {space.rows: tiles.rows, space.columns: tiles.columns, space.keys: keys}  # type: ignore[dict-item]
+        blocks = [x for window in group.order for x in window.labels if isinstance(x, Block)]
+        return {
+            var: math.gcd(step, *periods)
+            if any(periods)
+            else max(1, min(step, sym.upper_bound(var) + 1))
+            for var, step in steps.items()
+            if var
+            for periods in [[x.period for x in blocks if x.loop is var]]
+        }
+
+
+def _in_order(graph: Graph, groups: Sequence[Group]) -> list[Node | Group]:
+    """A group stands where its last node did, and what needs its results waits for it. Nothing
+    moves ahead of a check, and groups that would wait for each other are given up."""
+    nodes = graph.region.nodes
+    last = {max(map(graph.at.__getitem__, group.nodes)): group for group in groups}
+    places = graph.at | {node: at for at, group in last.items() for node in group.nodes}
+    sorter, effects = TopologicalSorter[int](), list[int]()
+    for at, node in enumerate(nodes):
+        if places[node] == at:
+            reads = [x.value for x in last[at].order if not x.node] if at in last else node.inputs
+            sorter.add(at, *effects[-1:], *(places[x.node] for x in reads if x.node in places))
+            effects += [at] * has_effect(node)
+    try:
+        sorter.prepare()
+    except CycleError as error:
+        worst = last[max(at for at in error.args[1] if at in last)]
+        return _in_order(graph, [group for group in groups if group is not worst])
+    order, ready = [], sorted(sorter.get_ready())
+    while ready:
+        order.append(at := heapq.heappop(ready))
+        sorter.done(at)
+        for each in sorter.get_ready():
+            heapq.heappush(ready, each)
+    return [last.get(at) or nodes[at] for at in order]
