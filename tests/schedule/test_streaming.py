@@ -76,7 +76,7 @@ def test_each_spelling_is_one_kernel(compiler, spelling):
     mask[:70, :300] = -np.inf  # whole blocks of keys, the first among them
     close(compiler(attention)(q, k, v, mask), expected(q, k, v, lambda x: x + mask), 5e-3)
     assert len(compiler(attention, dims={"s": 150, "l": 333}).kernels) == 1
-    assert scratch_bytes(attention, 1 << 15) == 0
+    assert scratch_bytes(attention, 1 << 15) < 1 << 22  # the blocks that the mask leaves
 
 
 def causal(scores, i, j, where):

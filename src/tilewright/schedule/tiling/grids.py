@@ -24,13 +24,13 @@ class Grid:
     def __init__(
         self, group: Group, sizes: dict[Var, int], blocking: Blocking, is_rising: bool
     ) -> None:
-        """If it `is_rising`, the first rows take longest, and otherwise the last ones may."""
+        """If it `is_rising`, the last rows take longest, and so start first."""
         self.group, self.sizes, space = group, sizes, group.space
         self.at, self.loops = self.laid_out(sizes)
         if blocking.is_on_chip and space.rows and space.columns:
             self.share_columns(space.rows)
         elif blocking.is_on_chip and space.rows and (block := self.loops[-1]).hi != 0:
-            if not is_rising:
+            if is_rising and not group.demand.sizes.depth:
                 self.at[space.rows] = (block.hi - block) * sizes[space.rows]
             if space.items and sym.upper_bound(self.loops[-2]) < _MOST_SIDE_BY_SIDE:
                 self.loops[-2:] = block, self.loops[-2]

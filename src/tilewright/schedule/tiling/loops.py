@@ -64,7 +64,7 @@ class Writer:
         self.maker = TileMaker(b, new, group.order, sizes)
         self.limits = Limits(group.order, group.online, group.space)
         self.listing = listings.of(self.maker, group, self.limits.opaque)
-        self.grid = Grid(group, sizes, blocking, self.limits.first_rows_see_most)
+        self.grid = Grid(group, sizes, blocking, self.limits.last_rows_see_most)
         self.maker.at = dict(self.grid.at)
         self.scales = scales(self.order, self.online.peaks)
         """While the keys go by, these peaks and their scores lack their factor."""

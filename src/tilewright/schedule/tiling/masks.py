@@ -185,10 +185,10 @@ class Limits:
         return not sym.free_vars(self.numbers).isdisjoint(self.formulas.data)
 
     @property
-    def first_rows_see_most(self) -> bool:
-        return any((self._slopes(number) or (0, 0))[1] < 0 for number in self.numbers) and all(
-            (self._slopes(number) or (0, 0))[1] <= 0 for number in self.numbers
-        )
+    def last_rows_see_most(self) -> bool:
+        """Of an opaque mask it is a guess, since most are causal."""
+        climbs = ((self._slopes(number) or (0, 0))[1] for number in self.numbers)
+        return max(climbs, default=len(self.opaque)) > 0
 
     def sight(
         self, at: dict[Var, Int], height: int, extreme: Callable[[Slice, Var, bool], Int]

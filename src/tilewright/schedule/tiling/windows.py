@@ -9,7 +9,7 @@ from tilewright import sym
 from tilewright.ir import DType, Node, Op, Value
 from tilewright.ir.graph import reachable
 from tilewright.ops.elementwise import CAST, Elementwise, widens_to_f32
-from tilewright.ops.gather import GATHER
+from tilewright.ops.gather import CHECK_READ, GATHER
 from tilewright.ops.generate import FILL, IOTA
 from tilewright.ops.matmul import MATMUL
 from tilewright.ops.reduce import Reduction
@@ -82,6 +82,10 @@ def gathers_behind(value: Value, reach: int = _FARTHEST) -> Iterator[Node]:
     elif node and reach and (isinstance(node.op, Elementwise) or node.op in _RENAMES):
         for operand in node.operands:
             yield from gathers_behind(operand, reach - 1)
+
+
+def _is_twin(a: Slice, b: Slice) -> bool:
+    return bool(a.node and b.node) and (a.operands, a.node.attrs) == (b.operands, b.node.attrs)  # type: ignore[union-attr]
 
 
 _RENAMES = (PERMUTE, EXPAND, RESHAPE)
@@ -238,6 +242,8 @@ class Puller:
         if None in long or len(blocks) > 1 or (blocks and table.node in self.after):
             return None
         index = self.pull(indices, own)
+        if index.op is CHECK_READ:  # each reader has its own copy of a check
+            index = next(x for x in self.order if x.op is index.op and _is_twin(x, index))
         if not blocks and not index.index:
             index.index = Position(table.type.shape[dim], "index")
             self._loops[index.index] = index.loops
