@@ -134,7 +134,9 @@ def bounded_by_row(
     q: Queries, k: Keys, v: Keys, starts: Tensor[(T, 1), "i32"], ends: Tensor[(T, 1), "i64"]
 ):
     at = tf.arange(S)
-    return attend(tf.where((tf.cast(starts, "i64") <= at) & (at <= ends), pairs(q, k), -math.inf), v)
+    return attend(
+        tf.where((tf.cast(starts, "i64") <= at) & (at <= ends), pairs(q, k), -math.inf), v
+    )
 
 
 def sparse_arguments():

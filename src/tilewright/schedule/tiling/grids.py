@@ -38,12 +38,11 @@ class Grid:
 
     def laid_out(self, sizes: dict[Var, int]) -> tuple[dict[Var, Int], list[Var]]:
         """The position of each parallel loop, and the coordinates that give it."""
-        space, at, loops = self.group.space, {}, []
+        space, loops = self.group.space, []
+        at: dict[Var, Int] = {}
         for var in (*space.items, *space.blocks):
-            size = sizes.get(var, 1)
-            loops.append(
-                coordinate(sym.ceildiv(var.hi + 1, size), "block" if var in sizes else "item")
-            )
+            size, name = sizes.get(var, 1), "block" if var in sizes else "item"
+            loops.append(coordinate(sym.ceildiv(var.length, size), name))
             at[var] = own(loops[-1]) * size
         return at, loops
 
@@ -71,7 +70,8 @@ class Grid:
     def for_merging(self) -> tuple[dict[Var, int], dict[Var, Int], list[Var]]:
         """The steps, the positions and the loops of the kernel that combines the splits."""
         sizes, space = dict(self.sizes), self.group.space
-        each = self.splits * max(1, self.group.demand.sums) * sizes.get(space.columns, 1)  # type: ignore[arg-type]
+        width = sizes[space.columns] if space.columns else max(1, self.group.demand.sums)
+        each = self.splits * width
         while space.rows and sizes[space.rows] % 2 == 0 and each * sizes[space.rows] > _MOST_MERGED:
             sizes[space.rows] //= 2
         return sizes, *self.laid_out(sizes)

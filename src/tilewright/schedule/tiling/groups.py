@@ -33,12 +33,14 @@ from tilewright.schedule.tiling.labels import (
     axis_along,
     fitted,
     pushed,
+    start_of,
 )
 from tilewright.schedule.tiling.online import Online
 from tilewright.schedule.tiling.windows import Puller, Slice, gathers_behind
 from tilewright.sym import Var
 
 _MOST_SWEEPS = 4
+_LEAST_GAIN = 8
 _LONGEST_EPILOGUE = 96
 """In nodes of the region, whether they are taken in or not."""
 _MOST_GATHERS = 2048
@@ -109,6 +111,10 @@ class Planner:
         for reader in cone.readers:
             space, root = _rooted(reader, cone, at)
             pending.setdefault(space, []).append(root)
+        longest = max(sym.upper_bound(space.keys or 0) + 1 for space in pending)
+        is_held = self.blocking.is_on_chip and max(depth, *wide, 0) <= WIDEST
+        if wide and not (_has_peak(cone) or is_held or longest >= _LEAST_GAIN * max(depth, *wide)):
+            raise Refused("it is not much larger than its operands, which each tile reads again")
         groups: list[Group] = []
         for space, roots in pending.items():
             while roots:
@@ -266,7 +272,7 @@ def _rooted(reader: Node, cone: Cone, at: dict[Value, Labels]) -> tuple[Space, R
     place = next(place for place, x in enumerate(reader.operands) if x in at)
     source = reader.operands[place]
     labels = tuple(
-        next((Block(var, x) for var in blocked if x is not None and _runs_along(x, var)), x)  # type: ignore[arg-type]
+        next((Block(var, start_of(x)) for var in blocked if _runs_along(x, var)), x)
         for x in at[source]
     )
     after = pushed(reader, place, fitted(source.type, labels)) if reader.op is not GATHER else None
@@ -285,9 +291,8 @@ def _rooted(reader: Node, cone: Cone, at: dict[Value, Labels]) -> tuple[Space, R
 
 def _runs_along(label: Label, var: Var) -> bool:
     """Whether a step of the variable is a step to the next element."""
-    if label is None or isinstance(label, Block):
-        return False
-    return var in sym.free_vars([label]) and var not in sym.free_vars([label - var])
+    start = start_of(label)
+    return var in sym.free_vars([start]) and var not in sym.free_vars([start - var])
 
 
 def _onward(node: Node, operand: Slice) -> Labels | None:

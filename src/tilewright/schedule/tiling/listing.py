@@ -18,8 +18,8 @@ from tilewright.ops import reduce, views
 from tilewright.ops.generate import FILL
 from tilewright.ops.ranking import SORT
 from tilewright.schedule.tiling.groups import Group
-from tilewright.schedule.tiling.labels import Block, axis_along
-from tilewright.schedule.tiling.masks import Mask
+from tilewright.schedule.tiling.labels import Block, Position
+from tilewright.schedule.tiling.masks import Limits, Mask
 from tilewright.schedule.tiling.tiles import Placed, TileMaker, coordinate, over_grid, own
 from tilewright.sym import Int, Var
 
@@ -31,10 +31,10 @@ class Listing(NamedTuple):
     blocks: Value
     """For each tile of the result, the numbers of its blocks of keys, the live ones first."""
     counts: Value
-    loops: Sequence[Var]
+    loops: Sequence[Position]
     """The loop along each axis. The last is that of the keys."""
 
-    def count(self, maker: TileMaker) -> Var:  # type: ignore[override]
+    def length(self, maker: TileMaker) -> Var:
         return self._read(maker, self.counts, 0, self.blocks.type.shape[-1])
 
     def start(self, maker: TileMaker, entry: Var) -> Int:
@@ -54,7 +54,7 @@ class Listings:
     def __init__(self) -> None:
         self._known: dict[Hashable, tuple[Value, Value]] = {}
 
-    def of(self, maker: TileMaker, group: Group, masks: Sequence[Mask]) -> Listing | None:
+    def of(self, maker: TileMaker, group: Group, limits: Limits) -> Listing | None:
         space, sizes = group.space, group.demand.sizes
         if (
             sizes.keys < _LEAST_KEYS
@@ -62,33 +62,33 @@ class Listings:
         ):
             return None
         every = [var for var in (*space.items, space.rows, space.keys) if var]
-        # A bias that differs for each score is seldom a mask, and reading it twice is not cheap.
-        masks = [x for x in masks if x.keeps is not None or not x.window.loops >= {*every}]
-        loops = [var for var in every if any(var in mask.window.loops for mask in masks)]
+        # A bias is seldom a mask, so it is only read twice if several heads share it.
+        masks = [x for x in limits.opaque if x.keeps is not None or _sharers(x, every) > 1]
         if not masks:
             return None
+        masks += limits.exact
+        loops = [var for var in every if any(var in mask.window.loops for mask in masks)]
         shape = tuple(sym.ceildiv(var.length, maker.sizes.get(var, 1)) for var in loops)
-        key = (shape, *(self._identity(maker, mask, loops) for mask in masks))
+        key = (shape, *map(maker.sizes.get, loops), *(_identity(mask, loops) for mask in masks))
         if key not in self._known:
             self._known[key] = _listed(maker, masks, loops, shape)
         return Listing(*self._known[key], loops)
 
-    @staticmethod
-    def _identity(maker: TileMaker, mask: Mask, loops: Sequence[Var]) -> Hashable:
-        window = mask.window
-        plain = all(x is None or x in loops or (isinstance(x, Block) and x.start in loops)
-                    for x in window.labels)  # fmt: skip
-        if not plain:
-            return window
-        axes = [
-            window.labels.index(x) if x in window.labels else axis_along(x, window.labels)
-            for x in loops
-        ]
-        return window.value, mask.keeps, tuple(axes), tuple(map(maker.sizes.get, loops))
+
+def _sharers(mask: Mask, loops: Sequence[Position]) -> int:
+    return math.prod(sym.lower_bound(x.length) for x in loops if x not in mask.window.loops)
+
+
+def _identity(mask: Mask, loops: Sequence[Position]) -> Hashable:
+    """The same for the same mask in two groups, whose loops have variables of their own."""
+    names: dict[object, int] = {
+        x: at for at, var in enumerate(loops) for x in (var, Block(var, var))
+    }
+    return mask.window.value, mask.keeps, tuple(names.get(x, (x,)) for x in mask.window.labels)
 
 
 def _listed(
-    maker: TileMaker, masks: Sequence[Mask], loops: Sequence[Var], shape: Sequence[Int]
+    maker: TileMaker, masks: Sequence[Mask], loops: Sequence[Position], shape: Sequence[Int]
 ) -> tuple[Value, Value]:
     b, grid = maker.b, [*map(coordinate, shape)]
     sources = set().union(*(mask.window.sources for mask in masks))

@@ -63,7 +63,7 @@ class Writer:
         self.keys, self.clips = group.space.keys, not blocking.is_on_chip
         self.maker = TileMaker(b, new, group.order, sizes)
         self.limits = Limits(group.order, group.online, group.space)
-        self.listing = listings.of(self.maker, group, self.limits.opaque)
+        self.listing = listings.of(self.maker, group, self.limits)
         self.grid = Grid(group, sizes, blocking, self.limits.last_rows_see_most)
         self.maker.at = dict(self.grid.at)
         self.scales = scales(self.order, self.online.peaks)
@@ -137,12 +137,10 @@ class Writer:
         maker, rows, splits = self.maker, self.group.space.rows, self.grid.splits
         length, step = self.keys.length, maker.sizes[self.keys]
         if self.listing:
-            first, end = 0, self.listing.count(maker)
-            if split is not None:
-                share = sym.ceildiv(end, splits)
-                first, end = split * share, sym.minimum(end, (split + 1) * share)  # type: ignore[assignment]
+            count, part = self.listing.length(maker), 0 if split is None else split
+            share = sym.ceildiv(count, splits)
             entry = Var("entry", 0, sym.ceildiv(length, step) - 1, VarKind.LOOP)
-            return [(Range(entry, first, end), {})]
+            return [(Range(entry, part * share, sym.minimum(count, (part + 1) * share)), {})]
         extreme = functools.cache(functools.partial(self.extreme, tile))
         height = maker.sizes[rows] if rows else 1
         (low, high), (start, stop), clear = self.limits.sight(maker.at, height, extreme)
@@ -180,8 +178,8 @@ class Writer:
         b, online, maker, keys = self.b, self.online, self.maker, self.keys
         assert keys is not None
         maker.at[keys] = self.listing.start(maker, over.var) if self.listing else over.var
-        is_short = self.clips and not self.listing and not sym.is_multiple(over.stop, over.step)  # type: ignore[arg-type]
-        maker.ends = {keys: over.stop} if is_short else {}
+        is_short = not (self.listing or sym.is_multiple(over.stop, maker.sizes[keys]))
+        maker.ends = {keys: over.stop} if self.clips and is_short else {}
         tile, before, after = dict(early), dict(zip(online.totals, carries, strict=True)), Tile()
         floors = Tile()
         taken = {**taken, **{scale.product: scale.unscaled for scale in self.scales.values()}}

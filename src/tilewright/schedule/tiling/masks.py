@@ -162,14 +162,14 @@ class Limits:
     def __init__(self, order: Sequence[Slice], online: Online, space: Space) -> None:
         self.order, self.space, self.formulas = order, space, Formulas(space)
         self.numbers: list[Int] = []
-        self.exact: set[Mask] = set()
+        self.exact: list[Mask] = []
         self.opaque: list[Mask] = []
         for mask in common_masks(order, online) if space.keys and not space.columns else ():
             needs = [None] if mask.keeps is None else self.formulas.needs(mask.window, mask.keeps)
             linear = [x for x in needs if x is not None and self._slopes(x)]
             self.numbers += linear
             if len(linear) == len(needs):
-                self.exact.add(mask)
+                self.exact.append(mask)
             elif space.keys in mask.window.loops:
                 self.opaque.append(mask)
 

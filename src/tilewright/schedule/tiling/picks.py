@@ -111,11 +111,11 @@ class _Restater(Rewriter):
             )
         except Refused:
             return None
-        for var, window in formulas.data.items():
+        for checked, window in formulas.data.items():
             own: sym.Int = 0
             for size, label in zip(window.value.type.shape, window.labels, strict=True):
                 own = own * size + start_of(label)
             is_each = own == row and window.value.type.elements == index.type.elements
-            if is_each and place == row * length + var and var.hi == length - 1:
+            if is_each and place == row * length + checked and checked.hi == length - 1:
                 return window.value
         return None

@@ -16,7 +16,7 @@ from tilewright.ops.ranking import Sort
 from tilewright.schedule.decisions import Decisions, Picker
 from tilewright.schedule.prune import prune
 from tilewright.schedule.simplify import simplify
-from tilewright.schedule.tiling.blocking import Blocking, Tiles
+from tilewright.schedule.tiling.blocking import WIDEST, Blocking, Tiles
 from tilewright.schedule.tiling.cones import Graph
 from tilewright.schedule.tiling.groups import Group, Planner, has_effect
 from tilewright.schedule.tiling.labels import Block
@@ -73,24 +73,20 @@ class _Tiler(Rewriter):
                 **{x: pick.option(x, getattr(default, x), legal, blocking.sides) for x in own}
             )
 
-        what = f"{demand.dtype}, {demand.width} wide"
-        if is_attention and demand.width <= 256 and not demand.sizes.depth:
-            site = "attention", (demand.dtype, demand.width), f"a streamed product of {what}"
+        what, decide = f"{demand.dtype}, {demand.width} wide", self.decisions.decide
+        if is_attention and demand.width <= WIDEST and not demand.sizes.depth:
+            identity = demand.dtype, demand.width
+            tiles = decide("attention", identity, f"a streamed product of {what}", define)
         else:
-            site = "sweep", demand, f"tiles of {group.anchor.op.name} in {what}"  # type: ignore[assignment]
-        tiles = self.decisions.decide(*site, define)
-        steps = {x.over: tiles.depth for x in group.order if x.over}
-        keys = tiles.keys if demand.sizes.keys else 1
-        steps |= {space.rows: tiles.rows, space.columns: tiles.columns, space.keys: keys}  # type: ignore[dict-item]
-        blocks = [x for window in group.order for x in window.labels if isinstance(x, Block)]
-        return {
-            var: math.gcd(step, *periods)
-            if any(periods)
-            else max(1, min(step, sym.upper_bound(var) + 1))
-            for var, step in steps.items()
-            if var
-            for periods in [[x.period for x in blocks if x.loop is var]]
-        }
+            tiles = decide("sweep", demand, f"tiles of {group.anchor.op.name} in {what}", define)
+        wanted = [(x.over, tiles.depth) for x in group.order]
+        wanted += [(space.rows, tiles.rows), (space.columns, tiles.columns)]
+        wanted.append((space.keys, tiles.keys if demand.sizes.keys else 1))
+        steps: dict[Var, int] = {var: step for var, step in wanted if var}
+        for label in (label for window in group.order for label in window.labels):
+            if isinstance(label, Block):
+                steps[label.loop] = math.gcd(steps[label.loop], label.period or steps[label.loop])
+        return {var: max(1, min(step, sym.upper_bound(var) + 1)) for var, step in steps.items()}
 
 
 def _in_order(graph: Graph, groups: Sequence[Group]) -> list[Node | Group]:

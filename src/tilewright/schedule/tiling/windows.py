@@ -27,6 +27,7 @@ from tilewright.schedule.tiling.labels import (
     pulled,
     start_of,
 )
+from tilewright.sym import Var
 
 _MOST_WINDOWS = 200
 _FARTHEST = 8
@@ -85,7 +86,9 @@ def gathers_behind(value: Value, reach: int = _FARTHEST) -> Iterator[Node]:
 
 
 def _is_twin(a: Slice, b: Slice) -> bool:
-    return bool(a.node and b.node) and (a.operands, a.node.attrs) == (b.operands, b.node.attrs)  # type: ignore[union-attr]
+    if not (a.node and b.node and a.op is b.op):
+        return False
+    return (a.operands, a.node.attrs) == (b.operands, b.node.attrs)
 
 
 _RENAMES = (PERMUTE, EXPAND, RESHAPE)
@@ -106,7 +109,7 @@ class Puller:
         self.deepest = WIDEST
         """The longest axis that a product sums over in one step."""
         self._known: dict[tuple[Value, Labels], Slice] = {}
-        self._loops = {var: frozenset([var]) for var in space.loops}
+        self._loops: dict[Var, frozenset[Position]] = {x: frozenset([x]) for x in space.loops}
 
     def forget(self, count: int) -> None:
         """All but the first so many windows."""
@@ -182,8 +185,8 @@ class Puller:
         if op is GATHER:
             return self.is_private(node)
         if isinstance(op, Reduction):
-            is_short = all(sym.upper_bound(node.operands[0].type.shape[d]) <= self.blocking.widest
-                           for d in node.attrs["dims"])  # fmt: skip
+            length = sym.product(node.operands[0].type.shape[dim] for dim in node.attrs["dims"])
+            is_short = sym.upper_bound(length) <= self.blocking.widest
             return not space.keys and is_short and self.is_private(node)
         if not isinstance(op, Elementwise):
             return op in _RENAMES
@@ -243,7 +246,7 @@ class Puller:
             return None
         index = self.pull(indices, own)
         if index.op is CHECK_READ:  # each reader has its own copy of a check
-            index = next(x for x in self.order if x.op is index.op and _is_twin(x, index))
+            index = next(x for x in self.order if _is_twin(x, index))
         if not blocks and not index.index:
             index.index = Position(table.type.shape[dim], "index")
             self._loops[index.index] = index.loops
