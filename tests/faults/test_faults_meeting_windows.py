@@ -51,3 +51,29 @@ def test_windows_that_meet_are_summed(place, rows):
 )
 def test_windows_that_keep_apart_need_no_sum(place):
     assert "scatter" not in print_function(frontend.trace(adding(place)))
+
+
+def looped(place, units=4, trips=5):
+    @func
+    def program(x: Tensor[(units,), "i32"]):
+        y = tf.zeros((1 << 20,), "i32")
+        with Mesh(("cta",), layout=(units,), names=("i",)) as m:
+            for k in range(trips):
+                y[place(m.i, k)] += x[m.i]
+        return y
+
+    return program
+
+
+@pytest.mark.parametrize(
+    ("program", "is_sum"),
+    [
+        (looped(lambda i, k: i % 300_000, units=300_001), True),
+        (looped(lambda i, k: i * (k - 2) + 100), True),
+        (looped(lambda i, k: (i + k) % 4), False),
+        (looped(lambda i, k: 400_000 - i, units=300_001), False),
+    ],
+    ids=["past the listing", "in a middle trip", "ring", "reversed"],
+)
+def test_windows_are_summed_unless_they_are_shown_to_keep_apart(program, is_sum):
+    assert ("scatter" in print_function(frontend.trace(program))) == is_sum

@@ -9,7 +9,7 @@ from __future__ import annotations
 import ast
 import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from tilewright import sym
@@ -70,8 +70,8 @@ def accumulates(b: Builder, x: Value, part: Value, change: Any, axes: frozenset[
     varying = b.scope.control.union(varying_axes(sides), types[-1].varies, varying_axes([value]))
     placed = {split.axis for type in types for split in global_type(type).layout.splits}
     adding = (axes & varying) - x.type.varies - placed
-    if not any(_may_meet(sides, axis) for axis in adding) and not (
-        window and any(_do_meet(trip, adding) for trip in _trips(_sides(window, "extents")))
+    if not any(_may_meet(sides, axis) for axis in adding) and (
+        not window or _keep_apart(_sides(window, "extents"), adding)
     ):
         return False
     b.scope.nodes[:] = [node for node in b.scope.nodes if node not in made]
@@ -94,10 +94,10 @@ def _sides(window: Node, sizes: str) -> list[_Side]:
     ]
 
 
-def _trips(sides: Sequence[_Side]) -> set[tuple[_Side, ...]]:
-    """The window in its loops' first trips, and in their last."""
+def _trips(sides: Sequence[_Side], kept: Container[Var] = ()) -> set[tuple[_Side, ...]]:
+    """The window in its loops' first trips, and in their last. Those that are `kept` stay open."""
     return {
-        tuple((_at_bound(start, end), _at_bound(size, end)) for start, size in sides)
+        tuple((_at_bound(start, end, kept), _at_bound(size, end, kept)) for start, size in sides)
         for end in ("lo", "hi")
     }
 
@@ -119,41 +119,63 @@ def _may_meet(sides: Sequence[_Side], axis: MeshAxis) -> bool:
     )
 
 
-def _do_meet(sides: Sequence[_Side], axes: frozenset[MeshAxis]) -> bool:
-    """Whether a listing at the largest sizes shows any two windows that overlap, as those at
-    `m.i + m.j` and at `m.i % 100` do."""
-
-    def is_band(start: Int, size: Int, axis: MeshAxis) -> bool:
-        step = sym.substitute(start, {axis: axis + 1}) - start
-        return axes & varying_axes([start]) == {axis} and sym.proves_le(size, step)
-
-    if all(any(is_band(*side, axis) for side in sides) for axis in axes):
+def _keep_apart(sides: Sequence[_Side], axes: frozenset[MeshAxis]) -> bool:
+    """Whether a proof, or else a whole listing, shows that no two windows overlap, as those at
+    `m.i + m.j` and at `m.i % 100` do. Where neither settles it, the answer is no."""
+    if axes <= {axis for side in sides for axis in _separated(*side, axes)}:
+        return True
+    shifts = (start - sym.substitute(start, dict.fromkeys(axes, 0)) for start, _ in sides)
+    others = sym.free_vars(shifts) - axes
+    ranges = {
+        var: range(sym.lower_bound(var) // step * step, sym.upper_bound(var) + 1, step)
+        for var in sorted(axes | others, key=lambda var: var.key)
+        for step in [var.multiple_of]
+    }
+    if math.prod(-((x.start - x.stop) // x.step) for x in ranges.values()) > _MOST_UNITS:
         return False
-    ordered = sorted(axes, key=lambda axis: axis.key)
-    counts = [sym.upper_bound(axis.size) for axis in ordered]
-    while math.prod(counts) > _MOST_UNITS:
-        counts[counts.index(max(counts))] //= 2
+    listed = [*sides, *((var, 1) for var in ranges if var in others)]
+    return not any(_overlap(trip, ranges) for trip in _trips(listed, others))
+
+
+def _separated(start: Int, size: Int, axes: frozenset[MeshAxis]) -> Iterable[MeshAxis]:
+    """The axes whose coordinates are the digits of a side's start, in a mixed radix."""
+    steps = {x: sym.substitute(start, {x: x + 1}) - start for x in axes & varying_axes([start])}
+    steps = {x: -step if sym.upper_bound(step) < 0 else step for x, step in steps.items()}
+    for axis in sorted(steps, key=lambda axis: (sym.upper_bound(steps[axis]), axis.key)):
+        if not sym.proves_le(size, step := steps[axis]) or axes & varying_axes([step]) - {axis}:
+            return ()
+        if len(steps) > 1 and axis in varying_axes([step]):
+            return ()
+        size = step * axis.size
+    return steps
+
+
+def _overlap(sides: Sequence[_Side], ranges: Mapping[Var, range]) -> bool:
+    """Lists the windows at each point of the `ranges`, with the other sizes at their largest."""
     values: dict[Var, Any] = {
         var: sym.upper_bound(var) if var.kind is VarKind.DIM else max(0, sym.lower_bound(var))
         for var in sym.free_vars(sides)
     }
     values = {var: min(value, _LARGE_SIZE) for var, value in values.items()}
-    values.update(zip(ordered, np.indices(counts).reshape(len(counts), -1), strict=True))
+    points = [x.ravel() for x in np.meshgrid(*ranges.values())]
+    values.update(zip(ranges, points, strict=True))
     try:
-        found = [[evaluate_each(x, values) + 0 * values[ordered[0]] for x in s] for s in sides]
+        found = [[evaluate_each(x, values) + 0 * points[0] for x in side] for side in sides]
     except OverflowError:
-        return False
-    windows = np.array(found)
+        return True
+    windows, staggered = np.array(found), 0
     windows = windows[..., (windows[:, 1] > 0).all(0)]
     for dim in range(len(sides)):
         starts, sizes = windows[..., np.lexsort(np.roll(windows[:, 0], dim, 0))].swapaxes(0, 1)
         stops = starts + sizes
-        if ((starts[:, 1:] < stops[:, :-1]) & (starts[:, :-1] < stops[:, 1:])).all(0).any():
+        meets = (starts[:, 1:] < stops[:, :-1]) & (starts[:, :-1] < stops[:, 1:])
+        if meets.all(0).any():
             return True
-    return False
+        staggered += (meets & (starts[:, 1:] != starts[:, :-1]))[-1 - dim].any()
+    return staggered > 1  # windows that meet need not then be neighbours in any order
 
 
-def _at_bound(start: Int, end: str) -> Int:
-    while loops := [var for var in sym.free_vars([start]) if var.kind is VarKind.LOOP]:
+def _at_bound(start: Int, end: str, kept: Container[Var]) -> Int:
+    while loops := [x for x in sym.free_vars([start]) if x.kind is VarKind.LOOP and x not in kept]:
         start = sym.substitute(start, {var: getattr(var, end) for var in loops})
     return start
