@@ -57,3 +57,11 @@ def test_a_report_does_not_replace_the_schedule(command):
     given = ("prog.py", "-w", "weights.npz", *["-i", "inputs.npz"] * (command == "run"))
     status, _, err = tilewright(command, *given, "--schedule", "tiles.txt", "--json", "tiles.txt")
     assert status == 1 and "refusing to overwrite" in err
+
+
+@pytest.mark.parametrize("command", [("run", "-i", "random"), ("check", "--checks", "deferred")])
+def test_what_a_program_prints_stays_out_of_the_json(command, capfd):
+    write_program('def shown(x: Tensor[(2,), "f32"]):\n    tf.print("marked")\n    return x\n')
+    assert tilewright(*command, "prog.py", "--json").json()["function"] == "shown"
+    out, err = capfd.readouterr()
+    assert "marked" in err and not out

@@ -19,7 +19,7 @@ from collections.abc import Sequence
 from typing import Any, NoReturn
 
 from tilewright._version import __version__
-from tilewright.cli.common import UsageError
+from tilewright.cli.common import UsageError, printing_to_stderr
 from tilewright.errors import TilewrightError, TilewrightWarning, choose_from
 
 COMMANDS = (
@@ -91,6 +91,8 @@ def _dispatch(words: list[str]) -> int:
         if getattr(args, "devices", None):  # its ranks have files to remove
             before = signal.signal(signal.SIGTERM, signal.default_int_handler)
             stack.callback(signal.signal, signal.SIGTERM, before)
+        if getattr(args, "json", None) == "-":
+            stack.enter_context(printing_to_stderr())
         status: int = command.run(args)
     return status
 

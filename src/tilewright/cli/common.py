@@ -4,12 +4,14 @@ from __future__ import annotations
 
 import argparse
 import contextlib
+import io
 import itertools
 import os
 import re
 import sys
 import warnings
 from collections.abc import Iterable, Iterator, Sequence
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -18,6 +20,7 @@ from tilewright.files import replacing
 from tilewright.frontend.imported import Imported
 
 THOUSANDS = r"[1-9][0-9]{0,2}(?:,[0-9]{3}){1,9}"
+_REPORT: ContextVar[io.StringIO | None] = ContextVar("report", default=None)
 
 
 class UsageError(TilewrightError):
@@ -177,10 +180,25 @@ def open_output(path: str | Path, *, protect: Iterable[Path]) -> Iterator[Binary
         ) from None
 
 
+@contextlib.contextmanager
+def printing_to_stderr() -> Iterator[None]:
+    """What the interpreter, compiled code or a rank prints stays clear of `write_output`'s text."""
+    kept, token = os.dup(1), _REPORT.set(report := io.StringIO())
+    try:
+        os.dup2(2, 1)
+        with contextlib.redirect_stdout(sys.stderr):
+            yield
+    finally:
+        os.dup2(kept, 1)
+        os.close(kept)
+        _REPORT.reset(token)
+        print(report.getvalue(), end="")
+
+
 def write_output(path: str | Path, text: str, *, protect: Iterable[Path]) -> None:
     """Writes text as UTF-8, whole or not at all. The path `-` is standard output."""
     if str(path) == "-":
-        print(text, end="")
+        print(text, end="", file=_REPORT.get())
         return
     with open_output(path, protect=protect) as file:
         file.write(text.encode(errors="backslashreplace"))

@@ -10,6 +10,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from tilewright.backends.settings import CHECKS, SettingsError
 from tilewright.cli.common import THOUSANDS, UsageError, add_source, load, write_output
 from tilewright.errors import plural
 
@@ -42,7 +43,7 @@ def add_build(parser: argparse.ArgumentParser, *, is_scheduled: bool = True) -> 
 
 def add_compile(parser: argparse.ArgumentParser, *, is_scheduled: bool = True) -> None:
     """The options of `compile`, but for the target and the sizes."""
-    parser.set_defaults(inputs=[], schedule=None, devices=None, chunks=None)
+    parser.set_defaults(inputs=[], schedule=None, devices=None, chunks=None, checks=CHECKS[0])
     parser.add_argument(
         "--isa",
         choices=("avx512", "avx2", "neon", "generic"),
@@ -87,6 +88,11 @@ def add_compile(parser: argparse.ArgumentParser, *, is_scheduled: bool = True) -
         type=natural,
         metavar="N",
         help="with --devices: cut a matmul beside a collective into N chunks; 0 overlaps nothing",
+    )
+    parser.add_argument(
+        "--checks",
+        choices=CHECKS,
+        help="deferred: a call on a GPU does not wait for its checks (default: immediate)",
     )
     parser.add_argument(
         "--matmul-strategy",
@@ -156,10 +162,11 @@ def backend(args: argparse.Namespace, *, runs: bool = True) -> Backend:
     """The one that the options ask for. A device that is needed and missing is reported here,
     before any work."""
     from tilewright import backends
-    from tilewright.backends.settings import SettingsError
 
     try:
-        found = backends.find(args.target, args.threads, args.isa, runs and args.simulate)
+        found = backends.find(
+            args.target, args.threads, args.isa, runs and args.simulate, args.checks
+        )
     except SettingsError as error:
         message = re.sub(r"^`(\w+)` is an option of", r"--\1 is for", error.message)
         raise UsageError(message, help=error.help) from None
@@ -229,7 +236,7 @@ def compile_for(
 
 def as_keywords(args: argparse.Namespace) -> dict[str, Any]:
     """The options that `compile` and `analyze` take as they are."""
-    names = ("donate", "threads", "isa", "matmul_strategy", "schedule")
+    names = ("donate", "threads", "isa", "matmul_strategy", "schedule", "checks")
     return {name: getattr(args, name) for name in names} | {"overlap": _overlap(args)}
 
 
