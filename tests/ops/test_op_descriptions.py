@@ -107,5 +107,5 @@ def test_blocks_gather_from_their_own_columns(backend):
 
     x, compiled = np.arange(150, dtype=np.float32).reshape(5, 30), backend(rows)
     assert_allclose(compiled(x, np.int32([4, 0, 2])), x[[4, 0, 2]] + 1)
-    with pytest.raises(tw.ExecutionError, match="gather index 5 is out of range"):
+    with pytest.raises(tw.ExecutionError, match="error: index 5 is out of range"):
         compiled(x, np.int32([4, 5, 2]))

@@ -31,7 +31,7 @@ from tilewright.ops.reduce import reduce
 from tilewright.ops.reshape import reshape
 from tilewright.sym import Int
 
-_OUT_OF_RANGE = "gather index {} is out of range for an axis of {} elements"
+_OUT_OF_RANGE = "index {} is out of range for an axis of {} elements"
 _REMEDY = "keep each index from 0 to the size less one; `index_select` also takes a `fill_value`"
 
 
@@ -218,7 +218,8 @@ def require_in_range(b: Builder, index: Value, extent: Int) -> None:
     worst = b.read_index(ew.as_dtype(b, reduce(b, unsigned, keepdim=False, kind="max"), dtype))
     inside = sym.minimum(sym.less_equal(0, worst), sym.less(worst, extent))
     is_empty = sym.equal(index.type.elements, 0)
-    b.require(sym.maximum(inside, is_empty), _OUT_OF_RANGE, worst, extent, help=_REMEDY)
+    message = f"gather {_OUT_OF_RANGE}"  # it is part of the keys of stored tuning records
+    b.require(sym.maximum(inside, is_empty), message, worst, extent, help=_REMEDY)
 
 
 def index_select(
