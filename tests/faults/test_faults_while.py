@@ -8,7 +8,8 @@ from gpus import A100, on_every_build, simulate
 from programs import close, normal
 
 import tilewright as tw
-from tilewright import DimVar, Mesh, Tensor, func, tf, tile
+from tilewright import DimVar, Mesh, Tensor, frontend, func, tf, tile
+from tilewright.checking import reference
 
 N = DimVar("n", 0, 64)
 Vector, Count = Tensor[(N,), "f32"], Tensor[(), "i32"]
@@ -177,9 +178,27 @@ def test_trips_are_exact_or_a_stated_bound(stage, target):
     for program, trips, severities in (
         (counted, 10, []),
         (bounded, 10, ["note"]),
-        (unbounded, 2**62, ["warning"]),
+        (unbounded, 1, ["warning"]),
     ):
         report = tw.analyze(program, target=target, stage=stage).to_dict()
         assert report["totals"]["flops"] == 1000 * trips
-        assert report["precision"] == ("upper_bound" if severities else "exact")
+        assert report["precision"] == {counted: "exact", bounded: "upper_bound"}.get(
+            program, "estimate"
+        )
         assert [x["severity"] for x in report["advice"] if x["kind"] == "bound"] == severities
+
+
+def test_check_gives_up_on_random_inputs_that_never_end_a_loop(monkeypatch):
+    @func
+    def chase(following: Tensor[(8,), "i32"], at: Tensor[(), "i32"]):
+        while at >= 0:
+            at = following[at]
+        return at
+
+    monkeypatch.setattr(reference, "_PATIENCE", 20)
+    with pytest.raises(tw.ExecutionError, match="not ended after 20 trips") as caught:
+        reference.Reference(frontend.trace(chase), {})
+    assert "--inputs" in str(caught.value)
+    given = {"following": np.arange(-1, 7, dtype="i4"), "at": np.array(7, "i4")}
+    monkeypatch.setattr(reference, "_PATIENCE", 2)
+    assert reference.Reference(frontend.trace(chase), given).results == [-1]

@@ -15,6 +15,7 @@ from tilewright.cost.usage import GMEM_READ, GMEM_WRITE, Key
 from tilewright.cost.work import BUFFER, PREPARED
 from tilewright.errors import Span, plural
 from tilewright.ir import BRANCH, LOOP, Storage, Value
+from tilewright.ir.control import is_endless
 
 _MATTERS = 0.05
 """The share of the whole program's time, traffic or flops below which nothing is said."""
@@ -113,11 +114,16 @@ def _bounds(figures: Figures) -> Iterator[Advice]:
             continue
         trips = inner.runs / site.body.runs
         message = f"data decides how long this loop runs; it is counted at {plural(trips, 'trip')}"
-        if trips >= _ENDLESS:
+        if trips >= _ENDLESS or is_endless(site.node):
             limit = "`i < LIMIT and ...`" if "until" in site.node.attrs else "`min(count, LIMIT)`"
             yield Advice("warning", "bound", message, span, f"bound it, as in {limit}")
         else:
-            yield Advice("note", "bound", message + ", its most", span)
+            yield Advice(
+                "note",
+                "bound",
+                message + (", its mean" if "mean_trips" in site.node.attrs else ", its most"),
+                span,
+            )
 
 
 def _filling(figures: Figures, kernel: KernelCost) -> Iterator[Advice]:

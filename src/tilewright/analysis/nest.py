@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from tilewright import sym
 from tilewright.ir import Node, TensorType
-from tilewright.ir.control import control_axes
+from tilewright.ir.control import control_axes, is_endless
 from tilewright.ir.graph import reachable
 from tilewright.layout import LEVELS, MeshAxis, MeshView, varying_axes
 from tilewright.sym import Int, Var, VarKind
@@ -45,6 +45,10 @@ class ControlNest(NamedTuple):
     def loop(self, node: Node) -> ControlNest:
         loop = Range(*(node.attrs[key] for key in Range._fields))
         axes, exact = self.axes | control_axes(node), self.exact and "until" not in node.attrs
+        if mean := node.attrs.get("mean_trips", is_endless(node)):
+            loop = Range(Var(loop.var.name, 0, mean - 1, VarKind.LOOP), 0, int(mean))
+            opaque = self.opaque | {node.attrs["var"]}
+            return ControlNest((*self.ranges, loop), self.guard, axes, opaque, exact=False)
         unknown = self.unknown(loop.uses)
         if loop.uses.isdisjoint(unknown):
             return self._replace(ranges=(*self.ranges, loop), axes=axes, exact=exact)

@@ -16,6 +16,7 @@ from tilewright.analysis.nest import ControlNest, number
 from tilewright.cost.usage import MOVES
 from tilewright.errors import ProgramError
 from tilewright.ir import BRANCH, CALL, LOOP, MESH, Function, Node, Region, Value, Work, trip_count
+from tilewright.ir.control import is_endless
 from tilewright.ir.work import Precision
 from tilewright.layout import MeshView
 from tilewright.sym import Int, Var
@@ -77,6 +78,8 @@ class OpSite:
 
     @property
     def precision(self) -> Precision:
+        if is_endless(self.node):
+            return Precision.estimate
         return max(self.price.precision, bound_unless(self.body.frame.exact))
 
     @property

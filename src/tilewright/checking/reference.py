@@ -19,6 +19,7 @@ from tilewright.checking.room import MOST_INTERPRETED, require_room
 from tilewright.checking.rounding import rounding_noise
 from tilewright.errors import ExecutionError
 from tilewright.ir import Function
+from tilewright.ir.control import ENDLESS
 from tilewright.lazy import Array
 
 _DISTRIBUTIONS = (
@@ -37,6 +38,8 @@ _MOST_UNCHECKED = 0.02
 _MOST_TRIALS = 24
 _TRIALS_A_ROUND = 3
 _FEW = 8
+_PATIENCE = 10_000
+"""The trips of a `while` with no counter, which inputs that we choose may never end."""
 
 
 class Reference:
@@ -50,6 +53,7 @@ class Reference:
         self._blockwise = blockwise(function)
         self._noise = rounding_noise(function)
         self.drawn = [parameter.name for parameter in inputs.drawn]
+        self._patience = _PATIENCE if inputs.drawn else ENDLESS
         least = math.inf
         for dist in _DISTRIBUTIONS if inputs.drawn else _DISTRIBUTIONS[:1]:
             arguments, results = inputs.in_range(self._interpret, dist)
@@ -96,7 +100,7 @@ class Reference:
         return verdict
 
     def _interpret(self, arguments: Arguments) -> list[Array]:
-        return interp.run(self._blockwise, [*arguments.values()], {})
+        return interp.run(self._blockwise, [*arguments.values()], {}, self._patience)
 
     def _judge_by_trials(
         self, at: int, actual: Array, expected: Array, allowed: Scale, strict: Verdict
@@ -109,7 +113,7 @@ class Reference:
         moves = np.zeros(expected.size, np.float32)
 
         def trial() -> None:
-            result = interp.run(function, [*self.arguments.values()], {})[at]
+            result = interp.run(function, [*self.arguments.values()], {}, _PATIENCE)[at]
             for part, moved, plain in compare.chunks(result, self.results[at]):
                 move = compare.distance(moved, plain)
                 move = np.where(move > np.finfo(np.float32).max, 0.0, move)

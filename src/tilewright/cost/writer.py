@@ -207,7 +207,7 @@ class WorkWriter:
 
     @contextmanager
     def loop(
-        self, over: Range, writes: Iterable[Buffer] = (), *, breaks: bool = False
+        self, over: Range, writes: Iterable[Buffer] = (), *, breaks: bool = False, **attrs: int
     ) -> Iterator[None]:
         var = over.var
         start, stop, step, lo, hi = map(self.own, (*over[1:], var.lo, var.hi))
@@ -221,7 +221,7 @@ class WorkWriter:
         )
         self.forget(writes)
         until = {"until": Var("stop", 0, 1, VarKind.DATA)} if breaks else {}
-        with self._region(LOOP, Range(index, start, stop, step)._asdict() | until):
+        with self._region(LOOP, Range(index, start, stop, step)._asdict() | until | attrs):
             yield
 
     @contextmanager

@@ -14,11 +14,10 @@ from tilewright.frontend.slots import Unbound
 from tilewright.frontend.statements import Statements
 from tilewright.frontend.values import Index, Tracer, position, unwrap
 from tilewright.ir import trip_count
+from tilewright.ir.control import ENDLESS
 from tilewright.ops.subscripts import as_index
 from tilewright.sym import Int, Var
 
-_ENDLESS = 1 << 62
-"""The trips of a `while` that has no counter. No run lasts that long."""
 _MOST_UNROLLED = 64
 
 
@@ -66,7 +65,7 @@ class Executor(Statements):
             if holds != 1:
                 break
             self.block(node.unguarded)
-        self._loop(node, LoopRange(0, _ENDLESS * (1 - self._stopped(node)), 1), "trip", set())
+        self._loop(node, LoopRange(0, ENDLESS * (1 - self._stopped(node)), 1), "trip", set())
 
     def _check(self, node: ast.For) -> None:
         if node.orelse:

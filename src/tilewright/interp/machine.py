@@ -25,7 +25,7 @@ from tilewright.ir import (
     Region,
     Value,
 )
-from tilewright.ir.control import PRINT, control_axes, failure, write_line
+from tilewright.ir.control import ENDLESS, PRINT, control_axes, failure, is_endless, write_line
 from tilewright.ir.numerics import convert
 from tilewright.layout import MeshAxis
 from tilewright.lazy import Array, np
@@ -56,9 +56,14 @@ class _Race(NamedTuple):
         return bool(self.inserts) and all(map(accumulates, self.inserts))
 
 
-def run(function: Function, arguments: Sequence[Array], dims: Mapping[Var, int]) -> list[Array]:
-    """The results of a function. They may be read-only, and may be views of the arguments."""
-    return Machine(dims).run(function, arguments)
+def run(
+    function: Function, arguments: Sequence[Array], dims: Mapping[Var, int], patience: int = ENDLESS
+) -> list[Array]:
+    """The results of a function. They may be read-only, and may be views of the arguments. It
+    gives up on a `while` with no counter after `patience` trips."""
+    machine = Machine(dims)
+    machine.patience = patience
+    return machine.run(function, arguments)
 
 
 def _frozen(held: Any) -> Any:
@@ -78,6 +83,8 @@ def _rounded(held: Any, dtype: DType) -> Any:
 
 
 class Machine:
+    patience = ENDLESS
+
     def __init__(self, dims: Mapping[Var, int]) -> None:
         self.indices: dict[Var, Any] = dict(dims)
         self.values: dict[Value, Any] = {}
@@ -180,6 +187,11 @@ class Machine:
                 operands = self.region(node.regions[0], operands)
                 if self.number(attrs.get("until", 0)):
                     break
+                if index == self.patience and is_endless(node):
+                    raise ExecutionError(
+                        f"this loop has not ended after {index:,} trips",
+                        help="bound it, as in `while i < LIMIT and ...`",
+                    )
             return operands
         if op is BRANCH:
             return self.region(node.regions[0 if self.number(attrs["condition"]) else 1], operands)

@@ -7,6 +7,7 @@ import string
 import struct
 from collections.abc import Iterator, Sequence
 
+from tilewright import sym
 from tilewright.errors import ExecutionError
 from tilewright.ir.nodes import Attrs, Node, Op
 from tilewright.ir.types import TensorType
@@ -25,7 +26,11 @@ class Statement(Op):
 LOOP = Op("for")
 """Runs its region for `var` in `range(start, stop, step)`. Operands are the initial carries.
 With `parallel`, the trips are the units of a mesh axis, and may run in any order. With `until`,
-which may use the region's own variables, a trip after which that is 1 is the last."""
+which may use the region's own variables, a trip after which that is 1 is the last. Where data
+decides the trips, `mean_trips` is how many the analysis counts, in place of the most."""
+
+ENDLESS = 1 << 62
+"""The trips of a `while` that has no counter. No run lasts that long."""
 
 BRANCH = Op("if")
 """Runs its first region if `condition` is 1, else its second. Each result has an operand, as a
@@ -85,6 +90,11 @@ def write_line(node: Node, values: Sequence[int]) -> None:
 def control_axes(node: Node) -> frozenset[MeshAxis]:
     """The mesh axes whose units take different paths through a loop or a branch."""
     return varying_axes(map(node.attrs.get, ("start", "stop", "step", "until", "condition")))
+
+
+def is_endless(node: Node) -> bool:
+    """Whether nothing but its `until` ends a loop."""
+    return "until" in node.attrs and sym.upper_bound(node.attrs["stop"]) == ENDLESS
 
 
 def is_parallel(node: Node) -> bool:

@@ -98,7 +98,9 @@ class _Walker:
         w, op, attrs = self.w, node.op, node.attrs
         if op is LOOP:
             over, (body,) = Range(*(attrs[key] for key in Range._fields)), node.regions
-            with w.loop(over, breaks=True) if "until" in attrs else w.loops(self.grid(over, body)):
+            mean = {key: attrs[key] for key in attrs.keys() & {"mean_trips"}}
+            own = w.loop(over, (), breaks="until" in attrs, **mean)
+            with own if mean or "until" in attrs else w.loops(self.grid(over, body)):
                 self.region(body)
         elif op is BRANCH:
             for holds, arm in zip(

@@ -13,14 +13,15 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 
 from tilewright import sym
 from tilewright.ir import DType, Function, TensorType, Value
 from tilewright.ops import elementwise as ew
 from tilewright.ops import gather, views
 from tilewright.ops.composite import repeat
-from tilewright.ops.generate import fill
-from tilewright.ops.reduce import MAX, MIN, SUM, Reduction
+from tilewright.ops.generate import EMPTY, fill
+from tilewright.ops.reduce import MAX, SUM, Reduction
 from tilewright.ops.scatter import Scatter, zero
 from tilewright.schedule.scatters import (
     OWNED_WIDTH,
@@ -179,12 +180,17 @@ class _Parallelizer(ScatterResolver):
         return repeat(self.b, count(scatter), [scatter.target], step)[0]
 
     def by_owners(self, scatter: Scatter) -> Value:
-        """The first slice for a position owns it, and follows a chain through the later ones."""
+        """The first slice for a position owns it, and adds all of that position's. Sorted by
+        their positions, those are neighbours, so a block's loads can run ahead of its sum."""
         b, keys, terms, dim = self.b, self.keys(scatter), count(scatter), scatter.dims[0]
         (own, other), (own_at, other_at) = self.both_ways(keys), self.both_ways(self.numbers(keys))
         dtype = own_at.type.dtype
-        is_later = ew.AND(b, ew.CMP_EQ(b, own, other), ew.CMP_GT(b, other_at, own_at))
-        following = MIN(b, ew.where(b, is_later, other_at, ew.adapt(b, terms - 1, dtype)), 1)
+        is_before = ew.CMP_LT(
+            b, other, ew.ADD(b, own, ew.cast(b, ew.CMP_GT(b, own_at, other_at), keys.type.dtype))
+        )
+        ranks, numbers = SUM(b, ew.cast(b, is_before, dtype), 1), self.numbers(keys)
+        order = Scatter.along(0, b.emit(EMPTY, type=numbers.type), ranks, numbers, checked=False)
+        in_order = order._replace(unique=True).emit(b)
         weights = ew.where(
             b, ew.CMP_LT(b, other_at, own_at), *(ew.adapt(b, n, dtype) for n in (-terms, 1))
         )
@@ -197,15 +203,19 @@ class _Parallelizer(ScatterResolver):
         def block(first: Int, tile: Scatter) -> Value:
             length = b.read_index(scalar(lengths, first), 0, terms)
 
-            def step(_: Int, at: Value, total: Value) -> Sequence[Value]:
-                place = b.read_index(at, 0, terms - 1)
-                term = ew.widened(b, self.part(tile.update, dim, place, 1))
-                return [scalar(following, place), ew.ADD(b, total, term)]
+            rank = b.read_index(scalar(ranks, first), 0, terms - 1)
+
+            def step(at: Int, total: Value) -> Sequence[Value]:
+                place = b.read_index(
+                    scalar(in_order, sym.minimum(rank + at, terms - 1)), 0, terms - 1
+                )
+                return [ew.ADD(b, total, ew.widened(b, self.part(tile.update, dim, place, 1)))]
 
             def add(_: Int, target: Value) -> Sequence[Value]:
                 head = self.one_slice(tile._replace(target=target, checked=False), first)
-                start = [scalar(following, first), ew.widened(b, head.update)]
-                return [head._replace(update=repeat(b, length - 1, start, step)[1]).emit(b)]
+                start = fill(b, replace(head.update.type, dtype=DType.f32), zero(DType.f32))
+                (total,) = repeat(b, length, [start], step, mean_trips=1)
+                return [head._replace(update=total).emit(b)]
 
             return repeat(b, sym.minimum(length, 1), [tile.target], add)[0]
 
