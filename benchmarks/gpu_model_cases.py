@@ -32,7 +32,9 @@ def offsets_of(sizes: list[int]) -> torch.Tensor:
     return torch.tensor([0, *itertools.accumulate(sizes)], dtype=torch.int32)
 
 
-def paged(batch: int, longest: int, heads: int, kv_heads: int, width: int, latent: int = 0) -> Case:
+def paged(
+    batch: int, longest: int, heads: int, kv_heads: int, width: int, latent: int = 0, splits=None
+) -> Case:
     """With `latent`, one cache holds the keys, whose first features are the values."""
     lengths, slots = spread(batch, longest // 2, longest), -(-longest // PAGE)
     scale, row = width**-0.5, (width,) if latent else (kv_heads, width)
@@ -53,7 +55,9 @@ def paged(batch: int, longest: int, heads: int, kv_heads: int, width: int, laten
         return peers.paged_decode(q, k, *rest, scale, latent or width, **options)
 
     if latent:
-        program = kernels.latent_decode(heads, latent, width - latent, "f16", scale=scale)
+        program = kernels.latent_decode(
+            heads, latent, width - latent, "f16", scale=scale, splits=splits
+        )
     else:
         program = kernels.paged_decode(heads, kv_heads, width)
     return Case(

@@ -38,7 +38,7 @@ RIVALS = [
 ]
 """The sizes that are compiled, those that are run, and Triton's tiles, warps and stages."""
 STREAMS = [
-    (models.paged, (1, 4096, 64, 1, 576, 512)),
+    (models.paged, (1, 4096, 64, 1, 576, 512, 1)),  # in one split, as a large batch is
     (models.four_bit, (16, 4096, 4096)),
     (models.delta, (2, 1, 32, 16, 128)),
     (models.selective, (1, 256, 256)),

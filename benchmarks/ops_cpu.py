@@ -1,4 +1,4 @@
-"""The ops beyond matmul and the norms, in f32, against PyTorch eager on as many threads.
+"""The ops beyond matmul and the norms, in f32 unless they say, against PyTorch eager on as many threads.
 
 Both sides allocate their results.
 """
@@ -96,10 +96,25 @@ def scans(x):
             yield f"{name}, axis {axis} of 512 × 1024", *along, (operand,)
 
 
+def by_rows(x):
+    for table in (x, x.view(-1, 64), x.bfloat16(), torch.randn(8192, 1024)):
+        rows, kind = torch.randint(len(table), (len(table),)), "bf16, " * (table.itemsize == 2)
+        sizes = f"{kind}{len(table):,} rows of {table.shape[1]}"
+        yield (
+            f"index_select, {sizes}",
+            tf.index_select,
+            lambda x, i: x.index_select(0, i),
+            (table, rows),
+        )
+        terms = torch.randint(-8, 8, table.shape).to(table.dtype)  # their sums are exact
+        arguments = terms.flip(0), rows, terms
+        yield f"index_add, {sizes}", tf.index_add, lambda x, i, y: x.index_add(0, i, y), arguments
+
+
 def cases():
     """A name, our expression, PyTorch's, and the arguments."""
     x, logits = torch.randn(512, 1024), torch.randn(1, VOCABULARY)
-    rows, places = torch.randint(512, (512,)), torch.randint(1024, (512, 1024))
+    places = torch.randint(1024, (512, 1024))
     yield "sin, 512 × 1024", tf.sin, torch.sin, (100 * x,)
     yield "log1p, 512 × 1024", tf.log1p, torch.log1p, (x.abs(),)
     yield "pow, 512 × 1024", tf.pow, torch.pow, (x.abs(), x)
@@ -115,17 +130,17 @@ def cases():
     yield f"argmax of {VOCABULARY:,}", tf.argmax, lambda x: x.argmax(-1), (logits,)
     yield from rankings(x, logits)
     yield from scans(x)
+    narrow = torch.randint(9, (131_072, 4))
+    sides = (lambda x, f=f: f(x, 0) for f in (tf.cumsum, torch.cumsum))
+    yield "cumsum, i64, axis 0 of 131,072 × 4", *sides, (narrow,)
+    sides = (lambda x, f=f: f(x, 1) for f in (tf.cumsum, torch.cumsum))
+    yield "cumsum, i64, axis 1 of 131,072 × 4", *sides, (narrow,)
+    yield from by_rows(x)
     yield (
         "take_along_axis, 512 × 1024",
         tf.take_along_axis,
         lambda x, i: x.gather(1, i),
         (x, places),
-    )
-    yield (
-        "index_add, 512 rows of 1024",
-        tf.index_add,
-        lambda x, i, y: x.index_add(0, i, y),
-        (x, rows, x),
     )
     yield (
         "index_add, 524,288 scalars",

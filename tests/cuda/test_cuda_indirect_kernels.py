@@ -68,7 +68,7 @@ def test_paged_decode(target):
 
 def test_latent_decode(target):
     lengths = [200, 0, 7]
-    f = compiled(kernels.latent_decode(64, 64, 64, "f16", scale=0.1, splits=2), target)
+    f = compiled(kernels.latent_decode(64, 64, 64, "f16", scale=0.1, splits=1), target)
     q, caches = half(3, 1, 64, 128), [half(n, 128) for n in lengths]
     kv, table = in_pages(caches, 64)
     expected = [

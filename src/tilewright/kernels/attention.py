@@ -10,6 +10,7 @@ from tilewright.frontend import DimVar, Mesh, Tensor, ceildiv, func, tf, tile
 BATCH = DimVar("batch", 1, 1 << 12)
 LENGTH = DimVar("length", 1, 1 << 20)
 _LOG2_E = math.log2(math.e)
+_ENOUGH_BLOCKS = 120
 
 
 def _group(heads: int, kv_heads: int) -> int:
@@ -37,6 +38,15 @@ def _nothing_seen(query):
     numer = tf.full_like(tf.cast(query, "f32"), 0)
     denom = numer[:, :1]
     return tf.full_like(denom, -math.inf), denom, numer
+
+
+def _partials(splits: int, heads: int, width: int) -> Any:
+    """Room for the numerators, the peaks and the denominators of each split."""
+    return [tf.empty(Tensor[(BATCH, splits, heads, n), "f32"]) for n in (width, 1, 1)]
+
+
+def _stored(partials: Any, own: Any, at: Any) -> Any:
+    return [tf.insert_slice(*pair, at) for pair in zip(partials, own, strict=True)]
 
 
 def attention(
@@ -104,9 +114,7 @@ def decode(
 
     @func
     def decode(q: queries, k: cache, v: cache):
-        numers = tf.empty(Tensor[(BATCH, splits, heads, width), "f32"])
-        peaks = tf.empty(Tensor[(BATCH, splits, heads, 1), "f32"])
-        denoms = tf.empty(Tensor[(BATCH, splits, heads, 1), "f32"])
+        numers, peaks, denoms = _partials(splits, heads, width)
         with Mesh(("cta",), (BATCH, splits, kv_heads), ("item", "split", "head")) as g:
             first, start = g.head * group, g.split * stretch
             query = tf.reshard(q[g.item, 0, first : first + group], "smem")
@@ -117,9 +125,7 @@ def decode(
                 logits = tf.matmul(query, key, b_layout="NK", out_dtype="f32")
                 peak, denom, numer = _absorb(logits, value, peak, denom, numer, scale)
             at = (g.item, g.split, first, 0)
-            numers = tf.insert_slice(numers, numer, at)
-            peaks = tf.insert_slice(peaks, peak, at)
-            denoms = tf.insert_slice(denoms, denom, at)
+            numers, peaks, denoms = _stored((numers, peaks, denoms), (numer, peak, denom), at)
         with Mesh(("cta",), (BATCH, heads), ("item", "head")) as g:
             own = tf.reshard(peaks[g.item, :, g.head], "rmem")
             share = tf.exp2(own - tf.amax(own, 0, keepdim=True))

@@ -6,11 +6,11 @@ from typing import Any
 
 from tilewright.errors import ArgumentError, one_of
 from tilewright.frontend import ConstTensor, DimVar, Mesh, Tensor, ceildiv, func, tf, tile
+from tilewright.kernels.attention import _ENOUGH_BLOCKS
 
 M = DimVar("m", 1, 1 << 16)
 _FORMATS = {"i4": ("i4",), "u4": ("u4",), "mxfp4": ("f4e2m1", "f8e8m0", 32)}
 _FORMATS["nvfp4"] = ("f4e2m1", "fp8e4m3", 16)
-_ENOUGH_BLOCKS = 120
 _LEAST_SPLIT = 2560
 """Sums of 16 rows over a shorter part of k would add a tenth to the bytes of its weights."""
 
