@@ -1,6 +1,6 @@
-"""The ops beyond matmul and the norms, in f32 unless they say, against PyTorch eager on as many threads.
+"""The ops beyond matmul and the norms, against PyTorch eager on as many threads.
 
-Both sides allocate their results.
+They are in f32 unless they say otherwise, and both sides allocate their results.
 """
 
 import argparse
@@ -97,7 +97,7 @@ def scans(x):
 
 
 def by_rows(x):
-    for table in (x, x.view(-1, 64), x.bfloat16(), torch.randn(8192, 1024)):
+    for table in (x, x.view(-1, 64), x.bfloat16()):
         rows, kind = torch.randint(len(table), (len(table),)), "bf16, " * (table.itemsize == 2)
         sizes = f"{kind}{len(table):,} rows of {table.shape[1]}"
         yield (

@@ -18,3 +18,21 @@ def test_many_ones_added_to_one_slice(backend, dtype, count, rows):
     at = np.array([0, *[2] * count, 0], np.int32)
     for result in backend(add)(x, at):
         assert result.astype(np.float32).tolist() == [[10, 2], [5, 6], [count, count + 16]]
+
+
+def test_wide_slices_are_summed_by_their_owners(backend):
+    terms = DimVar("terms", 0, 400)
+
+    @func
+    def add(
+        x: Tensor[(5, 300), "bf16"], at: Tensor[(terms,), "i64"], y: Tensor[(400, 300), "bf16"]
+    ):
+        return tf.index_add(x, at, y[:terms]), x[at]
+
+    rng, f = np.random.default_rng(0), backend(add)
+    x, y = (rng.integers(0, 4, (n, 300)).astype(DType.bf16.numpy) for n in (5, 400))
+    for at in ([], [3], [4, 0, 4, 2, *[1] * 300, 4]):
+        at, expected = np.array(at, np.int64), x.astype(np.float32)
+        np.add.at(expected, at, y[: len(at)].astype(np.float32))
+        sums, rows = f(x, at, y)
+        assert np.array_equal(sums, expected.astype(x.dtype)) and np.array_equal(rows, x[at])

@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from op_harness import M, N, compiled_everywhere, draw, program, refused, run, same
 
+import tilewright as tw
 from tilewright import Tensor, func, tf
 
 
@@ -92,3 +93,22 @@ def test_lambdas_funcs_and_scalars_from_outside(backend):
 )
 def test_refusals(message, body):
     refused(message, body, ((3, 4), "f32"))
+
+
+@pytest.mark.parametrize("keeps", [False, True])
+def test_a_running_maximum_with_its_position(keeps):
+    def later(best, new):
+        if keeps:
+            stays = (new[0] < best[0]) & (new[1] >= 0)
+            return tf.where(stays, best[0], new[0]), tf.where(stays, best[1], new[1])
+        wins = (new[0] >= best[0]) | (new[1] < 0)
+        return tf.where(wins, new[0], best[0]), tf.where(wins, new[1], best[1])
+
+    @func
+    def cummax(x: Tensor[(3, 50), "f32"]):
+        return tf.scan(later, (x, tf.arange(50)), 1)
+
+    x = np.random.default_rng(0).standard_normal((3, 50), np.float32)
+    values, places = tw.compile(cummax)(x)
+    assert np.array_equal(values, np.maximum.accumulate(x, 1))
+    assert np.array_equal(np.take_along_axis(x, places, 1), values)

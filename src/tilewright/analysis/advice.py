@@ -106,7 +106,7 @@ def _bounds(figures: Figures) -> Iterator[Advice]:
         if site.node.op not in (LOOP, BRANCH) or not site.body.runs:
             continue
         nest, inner, span = site.body.nest, site.inner[0], site.node.span
-        if not nest.exact or inner.nest.exact or site.node.attrs.get("is_guard"):
+        if not nest.exact or inner.nest.exact or site.node.attrs.get("is_guard") or not inner.runs:
             continue
         if site.node.op is BRANCH:
             message = "data decides this branch, so both arms are counted: figures are upper bounds"
@@ -118,12 +118,7 @@ def _bounds(figures: Figures) -> Iterator[Advice]:
             limit = "`i < LIMIT and ...`" if "until" in site.node.attrs else "`min(count, LIMIT)`"
             yield Advice("warning", "bound", message, span, f"bound it, as in {limit}")
         else:
-            yield Advice(
-                "note",
-                "bound",
-                message + (", its mean" if "mean_trips" in site.node.attrs else ", its most"),
-                span,
-            )
+            yield Advice("note", "bound", message + ", its most", span)
 
 
 def _filling(figures: Figures, kernel: KernelCost) -> Iterator[Advice]:

@@ -45,8 +45,8 @@ class ControlNest(NamedTuple):
     def loop(self, node: Node) -> ControlNest:
         loop = Range(*(node.attrs[key] for key in Range._fields))
         axes, exact = self.axes | control_axes(node), self.exact and "until" not in node.attrs
-        if mean := node.attrs.get("mean_trips", is_endless(node)):
-            loop = Range(Var(loop.var.name, 0, mean - 1, VarKind.LOOP), 0, int(mean))
+        if (mean := node.attrs.get("mean_trips", 1 if is_endless(node) else None)) is not None:
+            loop = Range(Var(loop.var.name, 0, mean, VarKind.LOOP), 0, mean)
             opaque = self.opaque | {node.attrs["var"]}
             return ControlNest((*self.ranges, loop), self.guard, axes, opaque, exact=False)
         unknown = self.unknown(loop.uses)

@@ -17,6 +17,7 @@ from tilewright.ops import elementwise as ew
 from tilewright.ops import gather, views
 from tilewright.ops.composite import repeat
 from tilewright.ops.generate import EMPTY, fill, positions
+from tilewright.ops.ranking import sort
 from tilewright.ops.reduce import SUM
 from tilewright.ops.scatter import SCATTER, Scatter, added, summed_in, zero
 from tilewright.schedule.expand import expand
@@ -26,6 +27,7 @@ SMALL_TABLE = 1 << 16
 OWNED_WIDTH = 64
 """A slice of this many elements repays finding an owner for it."""
 _MOST_PARTS, _LEAST_PART = 32, 1 << 16
+_OWNED_TILE, _WIDE_SUM = 2048, 256
 
 
 def order_scatters(function: Function) -> Function:
@@ -68,7 +70,8 @@ class ScatterResolver(Rewriter):
             return scatter.emit(self.b)
         in_parts = functools.partial(self.by_sums, add=self.in_parts)
         if dtype.is_float and dtype.bits < 32:
-            return in_parts(scatter)
+            is_wide = not self.in_grid and sym.lower_bound(width(scatter)) >= _WIDE_SUM
+            return self.by_owners(scatter) if is_wide else in_parts(scatter)
         return self.either(
             sym.less(1, self.parts(scatter)), scatter, in_parts, lambda x: x.emit(self.b)
         )
@@ -176,6 +179,92 @@ class ScatterResolver(Rewriter):
             zero(type.dtype),
         )
         return SUM(b, repeat(b, parts, [copies], add, "part", parallel=True)[0], 0)
+
+    def part(self, x: Value, dim: int, start: Int, size: int) -> Value:
+        """Up to `size` elements along an axis."""
+        extent = sym.minimum(size, x.type.extents[dim] - start) if size > 1 else 1
+        starts = [start if at == dim else 0 for at in range(x.type.rank)]
+        return views.window(self.b, x, x.type.resized(dim, size, extent), starts)
+
+    def one_slice(self, scatter: Scatter, at: Int) -> Scatter:
+        return scatter._replace(
+            update=self.part(scatter.update, scatter.dims[0], at, 1),
+            indices=tuple(self.part(index, 0, at, 1) for index in scatter.indices),
+            unique=True,
+        )
+
+    def runs(self, scatter: Scatter) -> tuple[Value, Value, Value]:
+        """In the order of their positions, the slices for one position are a run, which one of
+        them owns. Gives each owner's start and length, with 0 for the others, and that order."""
+        b, keys = self.b, self.keys(scatter)
+        numbers = self.numbers(keys)
+        in_order = ew.as_dtype(b, sort(b, keys)[1], numbers.type.dtype)
+        inverse = Scatter.along(0, b.emit(EMPTY, type=numbers.type), in_order, numbers)
+        ranks = inverse._replace(unique=True, checked=False).emit(b)
+        last = self.last(scatter._replace(checked=False))
+        ones = fill(b, numbers.type, 1)
+        counts = Scatter.along(0, fill(b, numbers.type, 0), last, ones, combine=ew.ADD)
+        lengths = counts._replace(checked=False).emit(b)
+        ranks = ew.SUB(b, ranks, ew.MAXIMUM(b, ew.SUB(b, lengths, 1), 0))
+        return ranks, lengths, in_order
+
+    def by_owners(self, scatter: Scatter) -> Value:
+        """A unit adds all the slices for one position in order, and stores their sum once."""
+        b, terms, dim = self.b, count(scatter), scatter.dims[0]
+        ranks, lengths, in_order = self.runs(scatter)
+
+        def scalar(vector: Value, at: Int) -> Value:
+            return views.permute(b, self.part(vector, 0, at, 1), ())
+
+        def block(first: Int, tile: Scatter) -> Value:
+            length = b.read_index(scalar(lengths, first), 0, terms)
+
+            rank = b.read_index(scalar(ranks, first), 0, terms - 1)
+
+            def step(at: Int, total: Value) -> Sequence[Value]:
+                place = b.read_index(
+                    scalar(in_order, sym.minimum(rank + at, terms - 1)), 0, terms - 1
+                )
+                return [ew.ADD(b, total, ew.widened(b, self.part(tile.update, dim, place, 1)))]
+
+            def add(_: Int, target: Value) -> Sequence[Value]:
+                head = self.one_slice(tile._replace(target=target, checked=False), first)
+                start = fill(b, replace(head.update.type, dtype=DType.f32), zero(DType.f32))
+                (total,) = repeat(b, length, [start], step)
+                return [head._replace(update=total).emit(b)]
+
+            def alone(_: Int, target: Value) -> Sequence[Value]:
+                return [self.one_slice(tile._replace(target=target, checked=False), first).emit(b)]
+
+            (target,) = repeat(b, sym.equal(length, 1), [tile.target], alone)
+            # A run costs no more than its slices would alone, so the analysis counts those.
+            return repeat(b, sym.less(1, length), [target], add, mean_trips=0)[0]
+
+        def owner(first: Int, target: Value) -> Sequence[Value]:
+            rest = [at for at in range(target.type.rank) if at not in scatter.dims]
+            return [self.in_tiles(scatter._replace(target=target), rest, lambda x: block(first, x))]
+
+        return repeat(b, terms, [scatter.target], owner, "slice", parallel=True)[0]
+
+    def in_tiles(
+        self, scatter: Scatter, dims: Sequence[int], block: Callable[[Scatter], Value]
+    ) -> Value:
+        """A grid over these axes of the update."""
+        if not dims:
+            return block(scatter)
+        dim, extents = dims[0], scatter.update.type.extents
+        inner = max(1, sym.upper_bound(sym.product(extents[at] for at in dims[1:])))
+        size = max(1, min(_OWNED_TILE // inner, sym.upper_bound(extents[dim])))
+
+        def tile(at: Int, target: Value) -> Sequence[Value]:
+            offsets = [*scatter.offsets]
+            offsets[dim] += at * size * scatter.steps[dim]
+            update = self.part(scatter.update, dim, at * size, size)
+            own = scatter._replace(target=target, update=update, offsets=tuple(offsets))
+            return [self.in_tiles(own, dims[1:], block)]
+
+        tiles = sym.ceildiv(extents[dim], size)
+        return repeat(self.b, tiles, [scatter.target], tile, "tile", parallel=True)[0]
 
 
 def count(scatter: Scatter) -> Int:

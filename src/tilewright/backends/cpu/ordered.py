@@ -11,15 +11,17 @@ from tilewright.backends.cpu.body import FULL, Body, KernelText
 from tilewright.backends.cpu.choices import SweepChoices
 from tilewright.backends.cpu.headers import header
 from tilewright.backends.cpu.isa import Isa
-from tilewright.ir import DType
+from tilewright.ir import DType, Op
 from tilewright.lower.nest import Access, Term
 from tilewright.lower.ordered import OrderedNest, result_number
+from tilewright.ops import elementwise as ew
 from tilewright.ops.scan import SCAN, Combiner, Step
 
 _RUN = 128
 """Floats are scanned in runs of this many steps, so that rounding errors do not pile up."""
 _STRIP = 1024
 _UNPOLLED = sweep.LONG_UNIT // _STRIP
+_SHORT_CIRCUITS: dict[Op, str] = {ew.OR: "||", ew.AND: "&&"}
 _SORT_WEIGHT = 16
 """About how many times longer a sort takes than a copy."""
 
@@ -28,7 +30,10 @@ def ordered_kernel(nest: OrderedNest, isa: Isa, choices: SweepChoices) -> Kernel
     if nest.ordered[0].op is not SCAN:
         return _sort_kernel(Body(nest, isa, nest.axis), nest, choices)
     if _suits_scalars(nest, choices.vector_axis, isa.lanes):
-        return _ScalarScanKernel(Body(nest, isa, nest.axis), nest).write(choices)
+        kernel, across = _ScalarScanKernel(Body(nest, isa, nest.axis), nest), choices.vector_axis
+        if across != nest.axis and nest.out.step(across) == 1:
+            kernel.beside = [across]
+        return kernel.write(choices)
     return _ScanKernel(Body(nest, isa, choices.vector_axis), nest).write(choices)
 
 
@@ -37,6 +42,8 @@ class _ScanKernel:
     the scanned loop, where each is first scanned within itself."""
 
     has_vectors = True
+    beside: Sequence[int] = ()
+    """A short loop whose scalars advance together, so that each line is visited once."""
 
     def __init__(self, body: Body, nest: OrderedNest) -> None:
         self.body, self.nest, self.axis = body, nest, nest.axis
@@ -50,14 +57,15 @@ class _ScanKernel:
 
     def write(self, choices: SweepChoices) -> KernelText:
         body, across = self.body, self.body.vector_axis
-        outer = [axis for axis in self.nest.kept if axis not in (self.axis, across)]
+        outer = [axis for axis in self.nest.kept if axis not in (self.axis, across, *self.beside)]
         counts, length = [*map(body.extent, outer)], body.extent(across)
         states = {
             f"{name}{at}": type for name in ("carry", "base") for at, type in enumerate(self.types)
         }
         if across == self.axis:
             with body.units(outer):
-                body.add(*(f"{type} {name} = {{0}};" for name, type in states.items()))
+                room = "".join(f"[{sym.upper_bound(self.nest.extents[x])}]" for x in self.beside)
+                body.add(*(f"{type} {name}{room} = {{0}};" for name, type in states.items()))
                 self.walk()
             return sweep.launch(body, choices, counts, "0")
         for at, (name, type) in enumerate(states.items()):
@@ -165,20 +173,47 @@ class _ScalarScanKernel(_ScanKernel):
             return f"{spelling.constant(step.dtype, step.value)}[0]"
         return spelling.ON_SCALARS[step.op].format(*args)
 
+    def combined(self, earlier: Sequence[str], later: Sequence[str]) -> list[str]:
+        """If one test picks the later element's values, it is a branch that is seldom taken: a
+        record, or the start of a segment."""
+        picks: dict[str, list[str]] = {}
+
+        def apply(step: Step, args: list[str], source: DType) -> str:
+            if step.op in _SHORT_CIRCUITS:
+                return f"({args[0]} {_SHORT_CIRCUITS[step.op]} {args[1]})"
+            name = self.named(self.type(step.dtype), self.spell(step, args, source))
+            if step.op is ew.WHERE and {*args[1:]} & {*later}:
+                test, *arms = args
+                picks[name] = args if arms[0] in later else [f"!{test}", *arms[::-1]]
+            return name
+
+        results = self.combine([*map(self.named, self.types, earlier)], later, apply)
+        if {*results} - {*picks} or len(tests := {picks[x][0] for x in results}) > 1:
+            return results
+        own = [self.body.name("x") for _ in results]
+        for type, name, result in zip(self.types, own, results, strict=True):
+            self.body.add(f"{type} {name} = {picks[result][2]};")
+        with self.body.block(f"if (__builtin_expect({tests.pop()}, 0))"):
+            self.body.add('__asm__("");')  # it stays a branch
+            self.assign(own, [picks[result][1] for result in results])
+        return own
+
     def walk(self) -> None:
         """The first element of a run goes by itself, so that the inner loop tests nothing."""
         body, length = self.body, self.body.extent(self.axis)
         run = self.run if self.has_runs else _UNPOLLED
+        slot = "".join(f"[i{axis}]" for axis in self.beside)
         with body.block(f"for (int64_t top = 0; top < {length}; top += {run})"):
-            with body.block("", {self.axis: "top"}):
-                self.step("")
+            with body.block("", {self.axis: "top"}), sweep.loops(body, self.beside):
+                self.step(slot)
             if sym.upper_bound(self.nest.extents[self.axis]) > _UNPOLLED:
                 sweep.poll(body, str(run))
             rest = (
                 f"for (int64_t at = top + 1, stop = tw_min(top + {run}, {length}); at < stop; at++)"
             )
-            with body.block(f'_Pragma("GCC unroll 4") {rest}', {self.axis: "at"}):
-                self.step("", resumes=True)
+            header = '_Pragma("GCC unroll 4") ' * (not slot) + rest
+            with body.block(header, {self.axis: "at"}), sweep.loops(body, self.beside):
+                self.step(slot, resumes=True)
 
     def place(self, access: Access | None) -> str:
         assert access is not None

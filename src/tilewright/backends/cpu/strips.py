@@ -15,8 +15,10 @@ from tilewright.backends.cpu import sweep
 from tilewright.backends.cpu.body import FULL, Body, KernelText
 from tilewright.backends.cpu.choices import SweepChoices
 from tilewright.backends.cpu.sweep import Accumulator
+from tilewright.ir import DType
+from tilewright.lower.nest import LOAD
 
-_NARROWEST = 64
+_NARROWEST, _LONG_RUN = 64, 256
 _F32_ROWS = 1 << 13
 """A sum over more rows than this adds up its bands in f64."""
 
@@ -48,6 +50,8 @@ class StripKernel:
                 self.reduce([Accumulator(body, term) for term in group])
             if self.inner and self.inner[0] in nest.out.axes:
                 self.bands(self.store_band)
+            elif self.is_copy():
+                self.copy()
             else:
                 self.across(body.store)
         if not is_cut:
@@ -59,6 +63,32 @@ class StripKernel:
         ]
         fields = ["int64_t width, strips;"]
         return sweep.launch(body, self.choices, counts, str(self.scratch), cut, fields)
+
+    def is_copy(self) -> bool:
+        """Of long runs, which move as bytes."""
+        root, out = self.nest.root, self.nest.out
+        return (
+            root.op is LOAD
+            and root.access is not None
+            and root.access.buffer is not out.buffer
+            and not self.body.streamed
+            and all(
+                (x.dtype, x.step(self.axis), x.guards, x.jumps) == (out.dtype, 1, (), ())
+                for x in (root.access, out)
+            )
+            and not any(self.axis in self.nest.axes[index] for index in root.args)
+            and out.dtype.bits >= 8
+            and out.dtype is not DType.bool
+            and self.widest * out.dtype.itemsize >= _LONG_RUN
+        )
+
+    def copy(self) -> None:
+        body, root, out = self.body, self.nest.root, self.nest.out
+        assert root.access is not None and not isinstance(root.value, float)
+        rows = (f"{body.element(index)} * {body.number(root.value)}" for index in root.args)
+        source = " + ".join([body.position(root.access, at := {self.axis: self.start}), *rows])
+        size = f"tw_max(0, {self.stop} - {self.start}) * {out.dtype.itemsize}"
+        body.add(f"tw_copy({body.position(out, at)}, {source}, {size});")
 
     def across(self, emit: Callable[[], None]) -> None:
         sweep.vectors(self.body, self.start, self.stop, lambda _: emit())

@@ -3,7 +3,15 @@
 TW_INLINE tw_vf tw_from_bf16(tw_v16 x) { return (tw_vf)(tw_widen16(x) << 16); }
 
 /* `x` is a value of the narrow type already. */
-TW_INLINE tw_v16 tw_to_bf16(tw_vf x) { return tw_narrow16((tw_v32)x >> 16); }
+TW_INLINE tw_v16 tw_to_bf16(tw_vf x) {
+#if TW_AVX2 && !TW_AVX512
+  tw_v16 narrow;
+  __asm__("vextracti128 $1, %1, %0; vpackusdw %0, %x1, %0" : "=&x"(narrow) : "x"((tw_v32)x >> 16));
+  return narrow;
+#else
+  return tw_narrow16((tw_v32)x >> 16);
+#endif
+}
 
 TW_INLINE tw_vf tw_round_bf16(tw_vf x) {
   tw_v32 bits = (tw_v32)x, rounded = bits + 0x7fff + ((bits >> 16) & 1), quiet = bits | 0x400000;

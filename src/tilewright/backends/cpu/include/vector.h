@@ -160,6 +160,16 @@ TW_INLINE void tw_store64(void *p, tw_v64 v, int64_t n) {
   else for (int lane = 0; lane < n; lane++) ((uint64_t *)p)[lane] = v[lane];
 }
 
+TW_INLINE void tw_copy(void *to, const void *from, int64_t bytes) {
+  int64_t at = 0;
+  for (; at + 64 <= bytes; at += 64) {
+    __builtin_prefetch((char *)to + at + 1024, 1);
+    TW_UNROLL for (int part = 0; part < 64; part += sizeof(tw_v32))
+      *(tw_loose32 *)((char *)to + at + part) = tw_load32((const char *)from + at + part, TW_LANES);
+  }
+  if (at < bytes) __builtin_memcpy((char *)to + at, (const char *)from + at, bytes - at);
+}
+
 /* A store that neither fetches its line nor keeps it. `tw_end_streams` must follow. */
 TW_INLINE void tw_stream(void *p, tw_v32 v, int streams) {
 #if TW_AVX512 || TW_AVX2

@@ -12,8 +12,7 @@ Within one block, floats are added slice by slice.
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import replace
+from collections.abc import Sequence
 
 from tilewright import sym
 from tilewright.ir import DType, Function, TensorType, Value
@@ -36,7 +35,7 @@ from tilewright.sym import Int
 _FEW, _MOST_OWNED = 64, 1 << 15
 _CHEAP_PAIRS, _PAIRS_PER_ELEMENT = 1 << 22, 16
 """Comparing this many indices takes about as long as a launch, and as moving one element."""
-_COMPARED_AT_ONCE, _OWNED_TILE = 16, 2048
+_COMPARED_AT_ONCE = 16
 
 
 def parallelize_scatters(function: Function) -> Function:
@@ -61,12 +60,6 @@ class _Parallelizer(ScatterResolver):
         return self.either(
             is_owned, scatter, self.by_owners, lambda x: self.by_sums(x, self.in_fixed_point)
         )
-
-    def part(self, x: Value, dim: int, start: Int, size: int) -> Value:
-        """Up to `size` elements along an axis."""
-        extent = sym.minimum(size, x.type.extents[dim] - start) if size > 1 else 1
-        starts = [start if at == dim else 0 for at in range(x.type.rank)]
-        return views.window(self.b, x, x.type.resized(dim, size, extent), starts)
 
     def both_ways(self, x: Value) -> tuple[Value, Value]:
         """A vector as a column, and as a row."""
@@ -166,23 +159,15 @@ class _Parallelizer(ScatterResolver):
         finite = ew.where(b, ew.CMP_EQ(b, sums, 0), -0.0, finite)
         return ew.where(b, ew.CMP_GE(b, largest, 255), ew.SUB(b, rising, falling), finite)
 
-    def one_slice(self, scatter: Scatter, at: Int) -> Scatter:
-        return scatter._replace(
-            update=self.part(scatter.update, scatter.dims[0], at, 1),
-            indices=tuple(self.part(index, 0, at, 1) for index in scatter.indices),
-            unique=True,
-        )
-
     def in_turn(self, scatter: Scatter) -> Value:
         def step(at: Int, target: Value) -> Sequence[Value]:
             return [self.one_slice(scatter._replace(target=target), at).emit(self.b)]
 
         return repeat(self.b, count(scatter), [scatter.target], step)[0]
 
-    def by_owners(self, scatter: Scatter) -> Value:
-        """The first slice for a position owns it, and adds all of that position's. Sorted by
-        their positions, those are neighbours, so a block's loads can run ahead of its sum."""
-        b, keys, terms, dim = self.b, self.keys(scatter), count(scatter), scatter.dims[0]
+    def runs(self, scatter: Scatter) -> tuple[Value, Value, Value]:
+        """By comparing the indices in pairs. The first slice for a position owns it."""
+        b, keys, terms = self.b, self.keys(scatter), count(scatter)
         (own, other), (own_at, other_at) = self.both_ways(keys), self.both_ways(self.numbers(keys))
         dtype = own_at.type.dtype
         is_before = ew.CMP_LT(
@@ -197,50 +182,4 @@ class _Parallelizer(ScatterResolver):
         lengths = SUM(b, ew.where(b, ew.CMP_NE(b, own, other), 0, weights), 1)
         lengths = ew.where(b, ew.CMP_LT(b, keys, 0), 0, ew.MAXIMUM(b, lengths, 0))
 
-        def scalar(vector: Value, at: Int) -> Value:
-            return views.permute(b, self.part(vector, 0, at, 1), ())
-
-        def block(first: Int, tile: Scatter) -> Value:
-            length = b.read_index(scalar(lengths, first), 0, terms)
-
-            rank = b.read_index(scalar(ranks, first), 0, terms - 1)
-
-            def step(at: Int, total: Value) -> Sequence[Value]:
-                place = b.read_index(
-                    scalar(in_order, sym.minimum(rank + at, terms - 1)), 0, terms - 1
-                )
-                return [ew.ADD(b, total, ew.widened(b, self.part(tile.update, dim, place, 1)))]
-
-            def add(_: Int, target: Value) -> Sequence[Value]:
-                head = self.one_slice(tile._replace(target=target, checked=False), first)
-                start = fill(b, replace(head.update.type, dtype=DType.f32), zero(DType.f32))
-                (total,) = repeat(b, length, [start], step, mean_trips=1)
-                return [head._replace(update=total).emit(b)]
-
-            return repeat(b, sym.minimum(length, 1), [tile.target], add)[0]
-
-        def owner(first: Int, target: Value) -> Sequence[Value]:
-            rest = [at for at in range(target.type.rank) if at not in scatter.dims]
-            return [self.in_tiles(scatter._replace(target=target), rest, lambda x: block(first, x))]
-
-        return repeat(b, terms, [scatter.target], owner, "slice", parallel=True)[0]
-
-    def in_tiles(
-        self, scatter: Scatter, dims: Sequence[int], block: Callable[[Scatter], Value]
-    ) -> Value:
-        """A grid over these axes of the update."""
-        if not dims:
-            return block(scatter)
-        dim, extents = dims[0], scatter.update.type.extents
-        inner = max(1, sym.upper_bound(sym.product(extents[at] for at in dims[1:])))
-        size = max(1, min(_OWNED_TILE // inner, sym.upper_bound(extents[dim])))
-
-        def tile(at: Int, target: Value) -> Sequence[Value]:
-            offsets = [*scatter.offsets]
-            offsets[dim] += at * size * scatter.steps[dim]
-            update = self.part(scatter.update, dim, at * size, size)
-            own = scatter._replace(target=target, update=update, offsets=tuple(offsets))
-            return [self.in_tiles(own, dims[1:], block)]
-
-        tiles = sym.ceildiv(extents[dim], size)
-        return repeat(self.b, tiles, [scatter.target], tile, "tile", parallel=True)[0]
+        return ranks, lengths, in_order
