@@ -7,12 +7,18 @@ and K is `k`. A convolution is the same form, with a K loop for each axis of its
 
 from __future__ import annotations
 
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
+from tilewright import sym
 from tilewright.ir import DType
-from tilewright.lower.nest import LOAD, Nest, Term
+from tilewright.lower.nest import LOAD, Access, Jump, Nest, Term
 from tilewright.ops import elementwise as ew
 from tilewright.ops.reduce import SUM
+from tilewright.sym import Int
 
 
 class Contraction(NamedTuple):
@@ -67,6 +73,62 @@ def is_plain_matmul(nest: Nest) -> bool:
     """Whether it is a matmul of two float matrices that are read from memory, not computed."""
     found = find_matmul(nest) if nest.from_matrices else None
     return found is not None and all(x.op is LOAD and x.dtype.is_float for x in found.operands)
+
+
+def by_stride(access: Access, loops: Sequence[int]) -> list[int]:
+    """The outermost first."""
+    return sorted(loops, key=lambda axis: -abs(sym.upper_bound(access.step(axis))))
+
+
+def merged_loops(nest: Nest, groups: Sequence[Sequence[int]]) -> Nest:
+    """Makes one loop of each group, whose loops are given from the outermost in. Where an access or
+    a guard does not go on from one loop to the next, it jumps. Only the first loop of a group may
+    have an open extent, and nothing may jump along any of them yet."""
+    for group in (group for group in groups if len(group) > 1):
+        nest = _merged(nest, group)
+    gone = {axis for group in groups for axis in group[:-1]}
+    return nest.with_loops([axis for axis in range(len(nest.extents)) if axis not in gone])
+
+
+def _merged(nest: Nest, group: Sequence[int]) -> Nest:
+    """The last loop takes the trips of all."""
+    *outer, last = group
+    sizes = {axis: sym.upper_bound(nest.extents[axis]) for axis in group}
+
+    def in_elements(access: Access) -> Access:
+        """A guard on the taps of a window, which holds for all of a tap's channels, as one on the
+        run of both."""
+        tap, count = outer[-1], sizes[last]
+
+        def scaled(index: Access, limit: Int) -> tuple[Access, Int]:
+            if index.jumps or (index.step(tap), index.step(last)) != (1, 0):
+                return index, limit
+            steps = [None if step is None else step * count for step in index.strides]
+            steps[last] = 1
+            return index._replace(offset=index.offset * count, strides=tuple(steps)), limit * count
+
+        is_run = access.step(tap) == count * access.step(last)
+        return (
+            access._replace(guards=tuple(itertools.starmap(scaled, access.guards)))
+            if is_run
+            else access
+        )
+
+    def jumping(access: Access) -> Access:
+        if access.axes.isdisjoint(group):
+            return access
+        jumps = []
+        for at, (axis, inner) in enumerate(itertools.pairwise(group), 1):
+            size = math.prod(map(sizes.__getitem__, group[at:]))
+            if (stride := access.step(axis) - sizes[inner] * access.step(inner)) != 0:
+                jumps.append(Jump.along(last, len(access.strides), size, stride))
+        strides = [None if axis in outer else step for axis, step in enumerate(access.strides)]
+        strides[last] = access.step(last)
+        return access._replace(strides=tuple(strides), jumps=(*access.jumps, *jumps))
+
+    extents = [*nest.extents]
+    extents[last] = sym.product(extents[axis] for axis in group)
+    return replace(nest.with_accesses(in_elements).with_accesses(jumping), extents=tuple(extents))
 
 
 def _sums_products(term: Term) -> bool:

@@ -108,7 +108,9 @@ def kernel_nest(kernel: Node, inputs: Sequence[View], out: View) -> Nest:
         own[-2:] for node, own in zip(body.nodes, space.maps, strict=True) if node.op is MATMUL
     )
     from_matrices = any(None not in axes for axes in sides)
-    return Nest(space.extents, space.reduced, made, _access(out, stored, own, loops), from_matrices)
+    slides = any(node.op is UNFOLD and "slides" in node.attrs for node in body.nodes)
+    access = _access(out, stored, own, loops)
+    return Nest(space.extents, space.reduced, made, access, from_matrices, slides=slides)
 
 
 def scattering(scatter: Scatter, target: View) -> tuple[View, Scattering]:

@@ -141,6 +141,8 @@ class Nest:
     """The program multiplies two matrices here. The loops cannot tell that from a batch of
     matrix-vector products, which the CPU splits and merges by other rules."""
     scatter: Scattering | None = None
+    slides: bool = False
+    """It reads the windows of a convolution or of a pool."""
 
     @functools.cached_property
     def terms(self) -> list[Term]:

@@ -83,7 +83,14 @@ class _Forward(Convolution):
         x, weight, *bias = operands
         types, groups = [operand.type for operand in operands], attrs["groups"]
         (type,), slides = self.infer(types, attrs), self.slides(types, attrs)
-        seen = sliding.patches(b, x, _lead(x, groups, 3), slides, sliding.spatial(type, slides))
+        seen = sliding.patches(
+            b,
+            x,
+            _lead(x, groups, 3),
+            slides,
+            sliding.spatial(type, slides),
+            **_hints(weight.type, groups),
+        )
         count, rank = len(slides), weight.type.rank
         if groups == 1:
             filters = views.permute(b, weight, [0, 1, *[None] * count, *range(2, rank)])
@@ -137,7 +144,9 @@ class _Transposed(Convolution):
         lead = [group, sliding.legs_of(weight.type, 2)[1], depth]
 
         def terms(phases: Sequence[Phases]) -> Value:
-            seen = sliding.in_phases(b, y, _lead(y, groups, 3), phases, Phases.windows)
+            seen = sliding.in_phases(
+                b, y, _lead(y, groups, 3), phases, Phases.windows, **_hints(weight.type, groups)
+            )
             return _product(b, seen, sliding.in_phases(b, weight, lead, phases, Phases.weights))
 
         total = sliding.overlap_add(b, attrs["slides"], attrs["sizes"], terms, [3])
@@ -174,8 +183,10 @@ class _WeightGradient(Convolution):
     def expand(self, b: Builder, operands: Sequence[Value], attrs: Attrs) -> Sequence[Value]:
         (x, y), slides, groups = operands, attrs["slides"], attrs["groups"]
         (type,), counts = self.infer([x.type, y.type], attrs), sliding.spatial(y.type, slides)
-        seen = sliding.patches(b, x, _lead(x, groups, 3), slides, counts)
-        factors = sliding.patches(b, y, _lead(y, groups, 2), [Slide(1)] * len(slides), counts)
+        seen = sliding.patches(b, x, _lead(x, groups, 3), slides, counts, **_hints(type, groups))
+        factors = sliding.patches(
+            b, y, _lead(y, groups, 2), [Slide(1)] * len(slides), counts, **_hints(type, groups)
+        )
         total = SUM(b, _product(b, factors, seen), [0, *range(4, 4 + len(slides))])
         return [views.window(b, sliding.merged(b, ew.as_dtype(b, total, type.dtype), 0), type)]
 
@@ -213,6 +224,11 @@ def _lead(x: Value, groups: int, at: int) -> list[Leg]:
     return [*sliding.legs_of(x.type, 1), group, *pair]
 
 
+def _hints(weight: TensorType, groups: int) -> dict[str, int]:
+    """Channels that are mixed had best be last."""
+    return {} if weight.extents[:2] == (groups, 1) else {"innermost": 1}
+
+
 def _product(b: Builder, left: Value, right: Value) -> Value:
     return ew.MUL(b, ew.widened(b, left), ew.widened(b, right))
 
@@ -220,7 +236,7 @@ def _product(b: Builder, left: Value, right: Value) -> Value:
 def _finished(b: Builder, total: Value, bias: Sequence[Value], type: TensorType) -> Value:
     """From sums of `[N, groups, channels, ...]`."""
     total = sliding.merged(b, total, 1)
-    for term in bias:
+    for term in (sliding.in_memory(b, x) for x in bias):
         total = ew.ADD(
             b, total, ew.widened(b, views.permute(b, term, [0, *[None] * (type.rank - 2)]))
         )

@@ -80,14 +80,25 @@ def counted(type: TensorType, slides: Sequence[Slide]) -> list[shapes.Axis]:
 
 
 def unfolded(
-    b: Builder, x: Value, legs: Sequence[Leg], starts: Sequence[Int] = (), value: float = 0
+    b: Builder,
+    x: Value,
+    legs: Sequence[Leg],
+    starts: Sequence[Int] = (),
+    value: float = 0,
+    **hints: int,
 ) -> Value:
-    """`starts` are those of the last axes."""
+    """`starts` are those of the last axes. The hint `innermost` names the axis of `x` that had best
+    be last in memory."""
     walks, sizes = zip(*legs, strict=True)
     shape, extents = zip(*sizes, strict=True)
     starts = (*[0] * (x.type.rank - len(starts)), *starts)
     attrs = {"walks": walks, "starts": starts, "shape": shape, "extents": extents, "fill": value}
-    return b.emit(UNFOLD, x, **attrs, slides=True)
+    return b.emit(UNFOLD, x, **attrs, slides=True, **hints)
+
+
+def in_memory(b: Builder, x: Value) -> Value:
+    """`x`, which its reader's kernel then loads, and does not compute."""
+    return unfolded(b, x, legs_of(x.type, x.type.rank))
 
 
 def patches(
@@ -97,12 +108,15 @@ def patches(
     slides: Sequence[Slide],
     counts: Sequence[shapes.Axis],
     value: float = 0,
+    **hints: int,
 ) -> Value:
     """`[*lead, *windows, *taps]`, with `value` for the padding."""
     axes = [*enumerate(slides, x.type.rank - len(slides))]
     windows = [Leg(Walk(dim, s.stride), n) for (dim, s), n in zip(axes, counts, strict=True)]
     taps = [Leg(Walk(dim, s.dilation), (s.taps, s.taps)) for dim, s in axes]
-    return unfolded(b, x, [*lead, *windows, *taps], [-slide.before for slide in slides], value)
+    return unfolded(
+        b, x, [*lead, *windows, *taps], [-slide.before for slide in slides], value, **hints
+    )
 
 
 class Phases(NamedTuple):
@@ -148,12 +162,17 @@ def _phases(slide: Slide, size: shapes.Axis) -> list[Phases]:
 
 
 def in_phases(
-    b: Builder, x: Value, lead: Sequence[Leg], phases: Sequence[Phases], role: Callable[..., Any]
+    b: Builder,
+    x: Value,
+    lead: Sequence[Leg],
+    phases: Sequence[Phases],
+    role: Callable[..., Any],
+    **hints: int,
 ) -> Value:
     """`[*lead, steps, phases, taps, steps, ...]`. `role` is one of the methods of `Phases`."""
     parts = [role(each, dim) for dim, each in enumerate(phases, x.type.rank - len(phases))]
     legs = [*lead, *(leg for _, own in parts for leg in own)]
-    return unfolded(b, x, legs, [start for start, _ in parts])
+    return unfolded(b, x, legs, [start for start, _ in parts], **hints)
 
 
 def overlap_add(

@@ -33,8 +33,10 @@ from tilewright.schedule import fuse, tiling
 from tilewright.schedule.decisions import Decisions, Site, ladder
 from tilewright.schedule.decoding import fuse_decoding
 from tilewright.schedule.distribute import distribute
+from tilewright.schedule.folding import fold_norms, fold_pads
 from tilewright.schedule.group_sums import merge_group_sums
 from tilewright.schedule.inline import inline
+from tilewright.schedule.layouts import choose_layouts
 from tilewright.schedule.prologues import expose_prologues
 from tilewright.sym import Int
 from tilewright.target import Target
@@ -86,7 +88,8 @@ class CpuBackend(Backend):
         blocking = tiling.Blocking(_tiles, ladder(32, 2048), 1, self.cpu.cores, _LEAST_TILED, 512)
         return (
             *map(Pass.of, (inline, distribute)),
-            *self.to_primitives(merge_group_sums, expose_prologues),
+            Pass.of(fold_norms, options.bound),
+            *self.to_primitives(fold_pads, choose_layouts, merge_group_sums, expose_prologues),
             Pass.of(tiling.tile_and_fuse, blocking, decisions),
             Pass.of(fuse_decoding),
             Pass.of(fuse.fuse, fuse.Fusions(prologues=True, siblings=True)),

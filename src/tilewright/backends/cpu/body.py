@@ -12,6 +12,7 @@ from tilewright import sym
 from tilewright.backends import c_text
 from tilewright.backends.cpu import spelling
 from tilewright.backends.cpu.isa import Isa
+from tilewright.backends.cpu.loads import guarded_load, lane_range, load
 from tilewright.ir import DType, Node, Op
 from tilewright.lower.buffers import Buffer
 from tilewright.lower.nest import AFTER, CONSTANT, INDEX, LOAD, STORE, Access, Jump, Nest, Term
@@ -56,6 +57,18 @@ class Beyond(str):
 
     def nests_with(self, size: int) -> bool:
         return self.multiple % size == 0 or size % self.multiple == 0
+
+
+class Within(Beyond):
+    """An index that no jump parts from `base`, in any lane."""
+
+    def __new__(cls, base: str, offset: str) -> Within:
+        index = str.__new__(cls, f"({base} + {offset})")
+        index.base, index.offset = base, 0
+        return index
+
+    def nests_with(self, size: int) -> bool:
+        return True
 
 
 @dataclass
@@ -181,7 +194,7 @@ class Body:
         inward = self._scopes[1:]  # nothing leaves the loop over a task's units
         scope = next((s for s in reversed(inward) if not axes.isdisjoint(s.indices)), inward[0])
         if term not in scope.values:
-            expression = self.overrides[term]() if term in self.overrides else self._compute(term)
+            expression = self.overrides[term]() if term in self.overrides else self.compute(term)
             scope.values[term] = name = self.name("v")
             scope.lines.append(f"const {spelling.vector_type(term.dtype)} {name} = {expression};")
         return scope.values[term]
@@ -211,7 +224,7 @@ class Body:
                 return f"{own}({sign.join(map(self.element, term.args))})"
         return f"(int64_t){self.value(term)}[lane]"
 
-    def _compute(self, term: Term) -> str:
+    def compute(self, term: Term) -> str:
         if term.op is CONSTANT:
             assert isinstance(term.value, int | float)
             return spelling.constant(term.dtype, term.value)
@@ -220,7 +233,7 @@ class Body:
         if term.op is STORE:
             return self._stored(term)
         if term.access and term.access.guards:
-            return self._guarded_load(term)
+            return guarded_load(self, term)
         if term.op is LOAD:
             return spelling.decode(term.dtype, self._load(term))
         args = [self.value(arg) for arg in term.args]
@@ -241,10 +254,12 @@ class Body:
             return False
         return (ramp.offset, ramp.step(axis), self.isa.lanes % 8) == (0, 1, 0)
 
-    def _jumps_inside(self, access: Access) -> list[Jump] | None:
+    def jumps_inside(self, access: Access) -> list[Jump] | None:
         """The jumps between the lanes of a vector, or None if they differ from one to the next."""
         axis, lanes, inside = self.vector_axis, self.isa.lanes, []
         for jump in (jump for jump in access.jumps if axis in jump.counter.axes):
+            if isinstance(self.index(axis), Within):
+                continue
             counter, size, _ = jump
             starts = (counter.offset, *(counter.step(at) for at in counter.axes - {axis}))
             is_aligned = all(sym.is_multiple(start, min(size, lanes)) for start in starts)
@@ -253,14 +268,14 @@ class Body:
             inside += [jump] * (size < lanes)
         return inside
 
-    def _in_lane(self, access: Access) -> str:
+    def in_lane(self, access: Access) -> str:
         return self.position(access, {self.vector_axis: f"({self.index(self.vector_axis)} + lane)"})
 
     def _ramp(self, term: Term) -> str:
         assert term.access is not None
         type, scalar = spelling.vector_type(term.dtype), f"int{term.dtype.bits}_t"
-        if (jumps := self._jumps_inside(term.access)) is None:
-            return f"tw_gather({type}, &({scalar}){{{self._in_lane(term.access)}}}, {FULL})"
+        if (jumps := self.jumps_inside(term.access)) is None:
+            return f"tw_gather({type}, &({scalar}){{{self.in_lane(term.access)}}}, {FULL})"
         moves = [("tw_lanes", term.access.step(self.vector_axis))]
         moves += [(f"tw_lanes / {size}", stride) for _, size, stride in jumps]
         first = f"tw_splat({type}, ({scalar})({self.position(term.access)}))"
@@ -270,10 +285,11 @@ class Body:
         return " + ".join([first, *others])
 
     def _load(self, term: Term) -> str:
-        assert term.access is not None and not isinstance(term.value, float)
+        assert term.access is not None
+        pitch = 0 if isinstance(term.value, float) else term.value  # a float is a fill
         address, step = self.position(term.access), term.access.step(self.vector_axis)
-        bits, jumps = spelling.stored_bits(term.dtype), self._jumps_inside(term.access)
-        moved = "".join(f" + {self.element(x)} * {self.number(term.value)}" for x in term.args)
+        bits, jumps = spelling.stored_bits(term.dtype), self.jumps_inside(term.access)
+        moved = "".join(f" + {self.element(x)} * {self.number(pitch)}" for x in term.args)
         varies = any(self.vector_axis in self.nest.axes[index] for index in term.args)
         if jumps == [] and not varies:
             return load(bits, address + moved, self.number(step), self.lanes, self.unrolls_gathers)
@@ -283,7 +299,7 @@ class Body:
         if jumps == []:
             address += f" + lane * (int64_t){self.number(step)}" * (step != 0)
         else:
-            address = self._in_lane(term.access)
+            address = self.in_lane(term.access)
         gather = "tw_gather_whole" if self.lanes == FULL else "tw_gather"
         return f"{gather}(tw_v{bits}, {address}{moved}, {self.lanes})"
 
@@ -299,45 +315,6 @@ class Body:
         last = self.number(sym.minimum(term.value - 1, int(term.dtype.highest)))
         given = f"{index}, {last}, {self.lanes}, {number}, {self.number(term.value)}"
         return f"tw_checked(tw_above{max(32, term.dtype.bits)}, {given})"
-
-    def _lane_range(self, access: Access) -> tuple[str, str]:
-        """The first lane that meets every guard, and the one after the last."""
-        first, end = "0", self.lanes
-        for index, limit in access.guards:
-            at, size = self.position(index), self.number(limit)
-            stride = index.strides[self.vector_axis]
-            if stride is None or stride == 0:
-                end = f"((uint64_t)({at}) < (uint64_t){size} ? {end} : 0)"
-                continue
-            step = self.number(stride)
-            end = f"tw_min({end}, tw_steps_within({size} - ({at}), {step}))"
-            if not sym.proves_le(0, index.offset):
-                first = f"tw_max({first}, tw_steps_within(-({at}), {step}))"
-        return first, end
-
-    def _guarded_load(self, term: Term) -> str:
-        """A load that may leave its tensor. The lanes inside it are always one range."""
-        access, dtype = term.access, term.dtype
-        assert access is not None and isinstance(term.value, int | float)
-        first, end = self._lane_range(access)
-        bits, address = spelling.stored_bits(dtype), self.position(access)
-        stride = access.strides[self.vector_axis]
-        step = "0" if stride is None else self.number(stride)
-        if first == "0":
-            some = load(bits, address, step, "last")
-        elif bits == 32 and step == "1":
-            some = f"tw_load_between({address}, first, last)"
-        else:
-            some = f"tw_gather_between(tw_v{bits}, {address} + lane * (int64_t){step}, first, last)"
-        fill = spelling.constant(dtype, term.value)
-        whole = spelling.decode(dtype, load(bits, address, step, self.lanes))
-        mixed = spelling.select(
-            dtype, "tw_between(first, last)", spelling.decode(dtype, some), fill
-        )
-        return (
-            f"({{ const int64_t first = {first}, last = {end}; "
-            f"last - first == {self.lanes} ? {whole} : last <= first ? {fill} : {mixed}; }})"
-        )
 
     def _stored(self, term: Term) -> str:
         """Such a term runs along every loop, so it is computed in the innermost scope."""
@@ -363,7 +340,7 @@ class Body:
     def _write(self, out: Access, value: str) -> None:
         raw = spelling.encode(out.dtype, value)
         bits, address = spelling.stored_bits(out.dtype), self.position(out)
-        lanes = self._lane_range(out)[1]
+        lanes = lane_range(self, out)[1]
         if out.strides[self.vector_axis] is None:
             self.add(f"if ({lanes}) " * bool(out.guards) + f"*({address}) = ({raw})[0];")
         elif (step := out.step(self.vector_axis)) == 1 and lanes == FULL and out in self.streamed:
@@ -401,15 +378,3 @@ class Body:
             *c_text.block("static int @(tw_context *cx, @_args *args)", [*unpack, *launch]),
         ]
         return KernelText("\n".join(lines), list(self._arguments), self.helpers, self.unmet)
-
-
-def load(bits: int, address: str, step: str, lanes: str, unrolls: bool = False) -> str:
-    """Stored bits that lie `step` elements apart."""
-    if step == "0":
-        return f"tw_splat(tw_v{bits}, *({address}))"
-    if step == "1":
-        return f"tw_load{bits}({address}, {lanes})"
-    if (bits, step, lanes) == (32, "2", FULL):
-        return f"tw_load_even({address})"
-    gather = "tw_gather_whole" if unrolls and lanes == FULL else "tw_gather"
-    return f"{gather}(tw_v{bits}, {address} + lane * (int64_t){step}, {lanes})"

@@ -23,6 +23,7 @@ from tilewright.backends.cpu.space import pick_choices
 from tilewright.backends.cpu.strips import StripKernel
 from tilewright.backends.cpu.sweep import streamable
 from tilewright.backends.cpu.transposes import transpose_kernel
+from tilewright.backends.cpu.windows import WindowKernel, is_windowed
 from tilewright.lower import host, kernels
 from tilewright.lower.kernels import KernelTable, Nesting
 from tilewright.lower.nest import Nest
@@ -127,6 +128,8 @@ def _sweep(nest: Nest, isa: Isa, choices: SweepChoices) -> KernelText:
         body.unmet["streams"] = "it needs a whole result of f32 that the kernel does not read"
     if transposed_loads(nest, choices.vector_axis, isa)[1]:
         return transpose_kernel(body, choices)
+    if is_windowed(nest, choices.vector_axis):
+        return WindowKernel(body, choices).write()
     writer = RowKernel if choices.vector_axis in nest.reduced else StripKernel
     return writer(body, choices).write()
 

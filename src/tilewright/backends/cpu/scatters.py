@@ -10,9 +10,10 @@ from contextlib import AbstractContextManager, nullcontext
 
 from tilewright import sym
 from tilewright.backends.cpu import spelling, sweep
-from tilewright.backends.cpu.body import Body, KernelText, load
+from tilewright.backends.cpu.body import Body, KernelText
 from tilewright.backends.cpu.choices import SweepChoices
 from tilewright.backends.cpu.isa import Isa
+from tilewright.backends.cpu.loads import load
 from tilewright.backends.cpu.strips import StripKernel
 from tilewright.ir import DType
 from tilewright.lower.nest import Nest

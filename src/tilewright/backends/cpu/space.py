@@ -69,7 +69,8 @@ def _for_sweep(pick: Picker, nest: Nest, isa: Isa) -> SweepChoices:
 
 
 def _for_matmul(pick: Picker, product: Product, isa: Isa) -> MatmulChoices:
-    transposes = min(product.sizes[:2]) > 1 and pick.flag("transposes", False)
+    may_turn = min(product.sizes[:2]) > 1 and not product.nest.out.jumps
+    transposes = may_turn and pick.flag("transposes", False)
     product = product.transposed() if transposes else product
     choices = replace(for_matmul(product, isa), transposes=transposes)
     reads = (term.access for right in product.rights for term in loads(right))

@@ -6,17 +6,19 @@ The operand may be any elementwise expression: this is where prologues run. The 
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import NamedTuple
 
 from tilewright import sym
 from tilewright.backends.cpu import spelling, sweep
-from tilewright.backends.cpu.body import FULL, Body
+from tilewright.backends.cpu.body import FULL, Body, Within
+from tilewright.backends.cpu.loads import holds
 from tilewright.backends.cpu.matmul.dots import Dot
 from tilewright.backends.cpu.matmul.product import Product, plain_load
 from tilewright.backends.cpu.matmul.weights import is_in_panels
 from tilewright.ir import DType
-from tilewright.lower.nest import Term
+from tilewright.lower.nest import LOAD, Access, Term
 
 _BAND = 8
 """Rows that are read side by side, so that several fetches are in flight."""
@@ -139,7 +141,36 @@ class Operands:
         if dot.group > 1:
             body.add(f"if (deep) ({to})[{self.words} - 1] = 0;")
         with body.along(depth):
-            sweep.vectors(body, "k", "k + deep", store)
+            if self.product.nest.slides and term.op is LOAD and term.access and not term.args:
+                self._in_runs(term, term.access, store)
+            else:
+                sweep.vectors(body, "k", "k + deep", store)
+
+    def _in_runs(self, term: Term, access: Access, store: Callable[[int], None]) -> None:
+        """The row of a convolution, in the runs between its jumps. Each run finds its place once,
+        and most lie wholly inside the image."""
+        body, depth, lanes = self.body, self.product.depth, self.body.isa.lanes
+        jumps = (jump for x in (access, *(x for x, _ in access.guards)) for jump in x.jumps)
+        size = min((jump.size for jump in jumps if depth in jump.counter.axes), default=0)
+        is_whole = sym.is_multiple(size or self.product.nest.extents[depth], lanes)
+        index, last = {depth: Within("start", "at")}, {depth: Within("start", "count - 1")}
+        rest = FULL if is_whole else f"tw_min({FULL}, count - at)"
+        with body.block("for (int64_t start = k, count; start < k + deep; start += count)"):
+            room = f"tw_min(k + deep - start, {size} - (uint64_t)start % {size})"
+            body.add(f"count = {room if size else 'deep'};", "int64_t at = 0;")
+            ends = [holds(body, access.guards, at) for at in (index, last)]
+            body.overrides[term] = lambda: body.compute(
+                replace(term, access=access._replace(guards=()))
+            )
+            with (
+                body.block(f"if ({' && '.join(ends)})" if access.guards else ""),
+                body.block(f"for (; at + {FULL} <= count; at += {FULL})", index),
+            ):
+                store(0)
+            del body.overrides[term]
+            if access.guards or not is_whole:
+                with body.block(f"for (; at < count; at += {FULL})", index, rest):
+                    store(0)
 
     def _word(self, term: Term, to: str) -> None:
         """The vector of words across the depth at step `word`."""

@@ -9,11 +9,18 @@ from dataclasses import dataclass, replace
 
 from tilewright import sym
 from tilewright.ir import DType
-from tilewright.lower.contraction import Contraction, find_contraction, is_plain_matmul
+from tilewright.lower.contraction import (
+    Contraction,
+    by_stride,
+    find_contraction,
+    is_plain_matmul,
+    merged_loops,
+)
 from tilewright.lower.nest import LOAD, Access, Nest, Term
 from tilewright.sym import Int
 
 _TOTALS = (DType.f32, DType.i32)
+_SHORT_SUM = 64
 
 
 @dataclass(frozen=True)
@@ -112,14 +119,65 @@ def _supported(nest: Nest) -> Contraction | None:
 
 
 def is_sweep(nest: Nest) -> bool:
-    return _supported(nest.coalesced()) is None
+    return find_product(nest.coalesced(), 1) is None
 
 
 def find_product(nest: Nest, lanes: int) -> Product | None:
+    if nest.slides and not nest.from_matrices:
+        return _convolution(nest, lanes)
     if (contraction := _supported(nest)) is None:
         return None
     row, column = _longest(nest, contraction.rows), _longest(nest, contraction.columns)
     is_swapped = column is None or (row is not None and _is_better_column(nest, row, column, lanes))
+    return _oriented(nest, row, column, is_swapped)
+
+
+def _convolution(nest: Nest, lanes: int) -> Product | None:
+    """Each group of loops becomes one, so that its windows are the rows of a matrix. A window that
+    only ever meets one filter is left to the kernels without a matmul."""
+    found = find_contraction(nest)
+    if not found or found.dtype not in _TOTALS or nest.out.guards or nest.out.jumps:
+        return None
+    jumping = {axis for x in nest.accesses for jump in x.jumps for axis in jump.counter.axes}
+    sizes = {axis: n for axis, n in enumerate(nest.extents) if isinstance(n, int) and n}
+    is_deep = math.prod(sizes.get(axis, 1) for axis in found.depth) > _SHORT_SUM
+    if not (found.rows and found.columns) and (found.batch or not (found.columns or is_deep)):
+        return None
+    if any(found.depth[0] not in nest.axes[operand] for operand in found.operands):
+        return None
+
+    def mergeable(loops: list[int], keeps_vectors: bool = False) -> list[int]:
+        run = loops[-1:]
+        for axis in reversed(loops[:-1]):
+            if run[0] not in sizes or not jumping.isdisjoint([axis, *run]):
+                break
+            goes_on = nest.out.step(axis) == sizes[run[0]] * nest.out.step(run[0])
+            if keeps_vectors and not goes_on and math.prod(map(sizes.__getitem__, run)) % lanes:
+                break
+            run.insert(0, axis)
+        return run
+
+    def length(loops: list[int]) -> int:
+        return math.prod(sym.upper_bound(nest.extents[axis]) for axis in loops)
+
+    image = next((x.access for x in loads(found.operands[0]) if x.access), nest.out)
+    depth = mergeable(by_stride(image, found.depth))
+    if len(depth) < len(found.depth):
+        return None
+    sides = [by_stride(nest.out, side) for side in (found.rows, found.columns)]
+
+    def rank(side: int) -> tuple[bool, bool, bool]:
+        run = mergeable(sides[side], True)
+        return bool(run), length(run) > lanes // 2, 1 in map(nest.out.step, run)
+
+    is_swapped = rank(0) > rank(1)
+    runs = [mergeable(loops, at != is_swapped) for at, loops in enumerate(sides)]
+    gone = [axis for run in (*runs, depth) for axis in run[:-1]]
+    row, column = (run[-1] - sum(at < run[-1] for at in gone) if run else None for run in runs)
+    return _oriented(merged_loops(nest, [*runs, depth]), row, column, is_swapped)
+
+
+def _oriented(nest: Nest, row: int | None, column: int | None, is_swapped: bool) -> Product:
     if is_swapped:
         row, column = column, row
     assert column is not None

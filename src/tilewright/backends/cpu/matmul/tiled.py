@@ -47,7 +47,8 @@ class TiledKernel:
         self.row_tiles = f"tw_ceildiv({self.rows}, {self.high})"
         self.column_tiles = f"tw_ceildiv({self.columns}, {self.wide})"
         out = self.nest.out
-        self.is_plain = self.nest.root in product.operands and out.strides[product.column] == 1
+        is_matrix = out.strides[product.column] == 1 and not out.jumps
+        self.is_plain = self.nest.root in product.operands and is_matrix
         self.has_whole_vectors = sym.is_multiple(self.nest.extents[product.column], isa.lanes)
         self.is_deep = product.most(product.depth) > choices.depth * self.dot.group
         self.has_weights = is_in_panels(product.source(product.rights[0]))

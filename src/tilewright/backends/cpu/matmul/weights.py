@@ -7,6 +7,7 @@ reads one in each trip, becomes a stack of panels.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 from tilewright import sym
@@ -40,6 +41,13 @@ class Weights:
 
     def bind(self, product: Product, width: int) -> Product:
         """The same product, reading its weights from panels of `width` columns."""
+        if product.nest.slides:
+            packed = {
+                x: self._evaluated(x, product, width)
+                for x in product.rights
+                if _is_fixed(x, product)
+            }
+            return replace(product, nest=product.nest.replacing(packed))
         reads = (term for right in product.rights for term in loads(right))
         packed = {
             term: replace(term, access=self._packed(access, stack, product, width))
@@ -50,6 +58,26 @@ class Weights:
         }
         return replace(product, nest=product.nest.replacing(packed))
 
+    def _evaluated(self, operand: Term, product: Product, width: int) -> Term:
+        """The panels hold the operand itself, such as a convolution's filters times their norm."""
+        nest, dtype = product.nest, operand.dtype
+        axes = [
+            *(x for x in product.batch if x in nest.axes[operand]),
+            product.depth,
+            product.column,
+        ]
+        *batch, depth, columns = map(product.most, axes)
+        places, size = _places([*batch, columns, depth], width)
+        buffer, strides = (
+            _Panels("packed", [size * dtype.itemsize]),
+            dict(zip([*axes[:-2], *axes[:-3:-1]], places, strict=True)),
+        )
+        loops = len(nest.extents)
+        jump = Jump.along(product.column, loops, width, width * (depth - 1))
+        access = Access(buffer, dtype, 0, tuple(map(strides.get, range(loops))), jumps=(jump,))
+        self.copies[buffer] = Nest(nest.extents, (), operand, access).with_loops(axes)
+        return Term(LOAD, dtype, access=access)
+
     def _packed(self, access: Access, stack: _Stack, product: Product, width: int) -> Access:
         column, depth, loops = product.column, product.depth, len(access.strides)
         axes = [*(axis for axis in product.batch if axis in access.axes), column, depth]
@@ -57,10 +85,7 @@ class Weights:
         sizes = [*map(product.most, axes[:-1]), -(-product.most(depth) // group)]
         steps = [*map(access.step, axes[:-1]), access.step(depth) if step is None else step]
         sizes, steps = [stack.count, *sizes], [stack.stride, *steps]
-        size = -(-sizes[-2] // width) * width * sizes[-1]
-        places: list[Int] = [1, width]
-        for count in reversed(sizes[:-2]):
-            places, size = [size, *places], size * count
+        places, size = _places(sizes, width)
         key = (access.buffer, access.dtype, stack.first, *sizes, *steps, width)
         buffer = self._buffers.setdefault(key, _Panels("packed", [size * access.dtype.itemsize]))
 
@@ -80,6 +105,29 @@ class Weights:
             jumps.append(Jump.along(depth, loops, group, width))
         own = tuple(map(strides.get, range(loops)))
         return target._replace(offset=stack.index * places[0], strides=own, jumps=tuple(jumps))
+
+
+def _places(sizes: Sequence[int], width: int) -> tuple[list[Int], int]:
+    """The strides in a panel of any batch axes, the columns and the depth; and all the elements."""
+    size = -(-sizes[-2] // width) * width * sizes[-1]
+    places: list[Int] = [1, width]
+    for count in reversed(sizes[:-2]):
+        places, size = [size, *places], size * count
+    return places, size
+
+
+def _is_fixed(operand: Term, product: Product) -> bool:
+    """Whether it is computed from constant weights alone, the same in each call."""
+    terms, axes = operand.walk(), product.nest.axes[operand]
+    accesses = [term.access for term in terms if term.access]
+    if any(x.guards or (x.buffer and not x.buffer.is_constant) for x in accesses):
+        return False
+    numbers = (
+        [[x.offset, x.strides, x.jumps] for x in accesses],
+        [product.nest.extents[x] for x in axes],
+    )
+    is_matrix = axes >= {product.column, product.depth}
+    return is_matrix and not any(term.check for term in terms) and not sym.free_vars(numbers)
 
 
 def _stack(access: Access, product: Product) -> _Stack | None:

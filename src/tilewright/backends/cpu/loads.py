@@ -1,0 +1,94 @@
+"""Spells the load of a vector whose lanes are evenly spaced, and may leave their tensor."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Protocol
+
+from tilewright import sym
+from tilewright.backends.cpu import spelling
+from tilewright.lower.nest import Access, Jump, Term
+from tilewright.sym import Int
+
+
+class _Place(Protocol):
+    """A point in a kernel's body."""
+
+    vector_axis: int
+
+    @property
+    def lanes(self) -> str: ...
+    def number(self, value: Int) -> str: ...
+    def position(self, access: Access, at: Mapping[int, str] | None = None) -> str: ...
+    def in_lane(self, access: Access) -> str: ...
+    def jumps_inside(self, access: Access) -> list[Jump] | None: ...
+
+
+def load(bits: int, address: str, step: str, lanes: str, unrolls: bool = False) -> str:
+    """Stored bits that lie `step` elements apart."""
+    if step == "0":
+        return f"tw_splat(tw_v{bits}, *({address}))"
+    if step == "1":
+        return f"tw_load{bits}({address}, {lanes})"
+    if (bits, step, lanes) == (32, "2", "TW_LANES"):
+        return f"tw_load_even({address})"
+    gather = "tw_gather_whole" if unrolls and lanes == "TW_LANES" else "tw_gather"
+    return f"{gather}(tw_v{bits}, {address} + lane * (int64_t){step}, {lanes})"
+
+
+def holds(
+    body: _Place, guards: Sequence[tuple[Access, Int]], at: Mapping[int, str] | None = None
+) -> str:
+    """Whether the first lane meets these guards, at the present indices or those of `at`."""
+    return " && ".join(_is_below(body.position(x, at), body.number(limit)) for x, limit in guards)
+
+
+def _is_below(index: str, limit: str) -> str:
+    return f"(uint64_t)({index}) < (uint64_t){limit}"
+
+
+def lane_range(body: _Place, access: Access) -> tuple[str, str]:
+    """The first lane that meets every guard, and the one after the last."""
+    first, end = "0", body.lanes
+    for index, limit in access.guards:
+        at, size = body.position(index), body.number(limit)
+        if (stride := index.step(body.vector_axis)) == 0:
+            end = f"({_is_below(at, size)} ? {end} : 0)"
+            continue
+        step = body.number(stride)
+        end = f"tw_min({end}, tw_steps_within({size} - ({at}), {step}))"
+        if not sym.proves_le(0, index.offset):
+            first = f"tw_max({first}, tw_steps_within(-({at}), {step}))"
+    return first, end
+
+
+def guarded_load(body: _Place, term: Term) -> str:
+    """Unless it jumps, the lanes that are inside its tensor are one range."""
+    access, dtype = term.access, term.dtype
+    assert access is not None and isinstance(term.value, int | float)
+    bits, address = spelling.stored_bits(dtype), body.position(access)
+    step, fill = body.number(access.step(body.vector_axis)), spelling.constant(dtype, term.value)
+    indices = [index for index, _ in access.guards]
+    if any(body.jumps_inside(x) != [] for x in (access, *indices)):
+        tests = (_is_below(body.in_lane(x), body.number(limit)) for x, limit in access.guards)
+        read = f"raw[lane] = *({body.in_lane(access)}), inside[lane] = -1;"
+        return (
+            f"({{ tw_v{bits} raw = {{0}}; tw_vi inside = {{0}}; "
+            f"for (int lane = 0; lane < {body.lanes}; lane++) if ({' && '.join(tests)}) {read} "
+            f"{spelling.select(dtype, 'inside', spelling.decode(dtype, 'raw'), fill)}; }})"
+        )
+    whole = spelling.decode(dtype, load(bits, address, step, body.lanes))
+    if all(index.step(body.vector_axis) == 0 for index in indices):
+        return f"(__builtin_expect({holds(body, access.guards)}, 1) ? {whole} : {fill})"
+    first, end = lane_range(body, access)
+    if first == "0":
+        some = load(bits, address, step, "last")
+    elif bits == 32 and step == "1":
+        some = f"tw_load_between({address}, first, last)"
+    else:
+        some = f"tw_gather_between(tw_v{bits}, {address} + lane * (int64_t){step}, first, last)"
+    mixed = spelling.select(dtype, "tw_between(first, last)", spelling.decode(dtype, some), fill)
+    return (
+        f"({{ const int64_t first = {first}, last = {end}; "
+        f"last - first == {body.lanes} ? {whole} : last <= first ? {fill} : {mixed}; }})"
+    )

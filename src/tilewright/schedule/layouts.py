@@ -1,0 +1,210 @@
+"""Chooses the order in which each tensor's axes lie in memory, over the whole program.
+
+A convolution that mixes channels wants them last, whatever the program says. Its operand is copied
+into that order, and its result is a `permute` of a tensor in that order. Each op that reads such a
+result then works on that tensor instead, so the permute sinks through the program until the next
+convolution, or one of the user's own permutes, cancels it. What cannot follow reads it as a view.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from tilewright import sym
+from tilewright.ir import Function, Node, Value
+from tilewright.ir.rewrite import Rewriter
+from tilewright.ops import elementwise as ew
+from tilewright.ops import sliding, views
+from tilewright.ops.gather import GATHER
+from tilewright.ops.generate import EMPTY, FILL
+from tilewright.ops.reduce import Reduction
+from tilewright.ops.slicing import INSERT
+from tilewright.ops.unfold import UNFOLD, Walk
+
+_PER_AXIS = ("shape", "extents", "starts", "steps", "offsets")
+"""The attributes that have an item for each axis."""
+
+
+def choose_layouts(function: Function) -> Function:
+    """It leaves the permutes that nothing reads for `simplify` to remove."""
+    if not any(map(_slides, function.body.walk())):
+        return function
+    return _Chooser().run(function)
+
+
+class _Stored(NamedTuple):
+    value: Value
+    order: tuple[int, ...]
+    """For each axis of `value`, that of the tensor which it stands for."""
+
+
+def _slides(node: Node | None) -> bool:
+    return node is not None and node.op is UNFOLD and "slides" in node.attrs
+
+
+def _long(x: Value, dims: Sequence[int]) -> list[int]:
+    return [dim for dim in dims if not x.type.is_unit(dim)]
+
+
+def _is_built_here(x: Value) -> bool:
+    """Whether it is a concatenation so far, which may as well be built in another order."""
+    while x.node and x.node.op is INSERT:
+        x = x.node.operands[0]
+    return x.node is not None and x.node.op in (EMPTY, FILL)
+
+
+class _Chooser(Rewriter):
+    def __init__(self) -> None:
+        super().__init__()
+        self.stored: dict[Value, _Stored] = {}
+
+    def rewrite(self, node: Node, operands: list[Value]) -> Sequence[Value]:
+        if node.attrs.get("parallel"):  # the user has tiled this
+            return self.copier.rewrite(node, operands)
+        made = None if node.regions or not operands else self.sunk(node, operands)
+        if made is None:
+            return super().rewrite(node, operands)
+        made.value.name = made.value.name or node.result.name
+        return [self.viewed(made)]
+
+    def viewed(self, stored: _Stored) -> Value:
+        value, order = stored
+        result = views.permute(self.b, value, [*map(order.index, range(len(order)))])
+        if result is not value:
+            self.stored[result] = stored
+        return result
+
+    def sunk(self, node: Node, operands: list[Value]) -> _Stored | None:
+        op, first = node.op, self.stored.get(operands[0])
+        if op is views.PERMUTE:
+            return self.permute(node, operands[0])
+        if op is UNFOLD:
+            return self.unfold(node, operands[0])
+        if op is views.RESHAPE:
+            return first and self.reshape(node, first)
+        if op is GATHER:
+            return first and self.gather(node, first, operands[1])
+        if op is INSERT and not (first or _is_built_here(operands[0])):
+            return None
+        is_pointwise = isinstance(op, ew.Elementwise) or op in (views.WINDOW, views.EXPAND, INSERT)
+        laid = [
+            x for x in operands if x in self.stored and x.type.rank == node.results[0].type.rank
+        ]
+        if not laid or not (is_pointwise or isinstance(op, Reduction)):
+            return None
+        order = self.stored[max(laid, key=lambda x: sym.upper_bound(x.type.elements))].order
+        value = self.in_order(node, operands, order)
+        if isinstance(op, Reduction) and 0 in _long(operands[0], node.attrs["dims"]):
+            # A sum over the batch, such as a weight's gradient, is no activation.
+            value = sliding.in_memory(self.b, value)
+            result = self.viewed(_Stored(value, order))
+            self.stored.pop(result, None)
+            return _Stored(result, tuple(sorted(order)))
+        return _Stored(value, order)
+
+    def in_order(self, node: Node, operands: Sequence[Value], order: Sequence[int]) -> Value:
+        """The node's work with its axes in this order."""
+        attrs = dict(node.attrs)
+        for key in attrs.keys() & _PER_AXIS:
+            attrs[key] = tuple(attrs[key][dim] for dim in order)
+        if "dims" in attrs:
+            attrs["dims"] = tuple(sorted(map(order.index, attrs["dims"])))
+        type = node.result.type.taking(order)
+        if "type" in attrs:
+            attrs["type"] = type
+        last = _long(node.result, order)[-1:] if isinstance(node.op, ew.Elementwise) else []
+        own = [self.operand(x, order, last) for x in operands]
+        return self.b.append(node.op, own, attrs, [type]).result
+
+    def operand(self, x: Value, order: Sequence[int], last: Sequence[int]) -> Value:
+        """`last` is the axis that its reader's vectors will run along, if there is one."""
+        if not x.type.rank:
+            return x
+        node, added = x.node, len(order) - x.type.rank
+        if node and x not in self.stored and not added:
+            if _is_built_here(x):
+                return self.in_order(node, node.operands, order)
+            if node.op is ew.CAST and _slides(node.operands[0].node):
+                return self.in_order(node, node.operands, order)
+            if _slides(node) and _long(x, last):  # it is read many times, so it earns a copy
+                dim = node.attrs["walks"][last[0]].dim
+                x = self.viewed(self.walked(node, self.with_last(node.operands[0], dim)))
+        return self.permuted(x, [dim - added if dim >= added else None for dim in order])
+
+    def permuted(self, x: Value, dims: Sequence[int | None]) -> Value:
+        return views.permute(self.b, *self.behind_permutes(x, dims))
+
+    def behind_permutes(
+        self, x: Value, dims: Sequence[int | None]
+    ) -> tuple[Value, Sequence[int | None]]:
+        while x.node and x.node.op is views.PERMUTE:
+            dims = [None if dim is None else x.node.attrs["dims"][dim] for dim in dims]
+            x = x.node.operands[0]
+        return x, dims
+
+    def permute(self, node: Node, x: Value) -> _Stored | None:
+        """One that leaves the last axis last needs no more sinking."""
+        base, dims = self.behind_permutes(x, node.attrs["dims"])
+        places: list[int] = []
+        for dim in dims:  # a new axis stays next to the one before it
+            places.append(max([-1, *places[-1:]]) if dim is None else dim)
+        order = tuple(sorted(range(len(dims)), key=places.__getitem__))
+        last = _long(node.result, order)[-1:]
+        if x not in self.stored and (last != [1] or len(dims) < 3):
+            return None
+        if last == _long(node.result, range(len(dims)))[-1:] and last != [1]:
+            order = tuple(sorted(order))
+        return _Stored(views.permute(self.b, base, [dims[at] for at in order]), order)
+
+    def with_last(self, x: Value, dim: int) -> _Stored:
+        """A copy with this axis last, unless it lies so already."""
+        order = (*(at for at in range(x.type.rank) if at != dim), dim)
+        own = self.stored[x].order if x in self.stored else range(x.type.rank)
+        value = self.permuted(x, order)
+        if _long(x, own)[-1:] != _long(x, order)[-1:]:
+            value = self.b.emit(ew.CAST, value, dtype=value.type.dtype)
+        return _Stored(value, order)
+
+    def unfold(self, node: Node, x: Value) -> _Stored | None:
+        if "innermost" in node.attrs:
+            return self.walked(node, self.with_last(x, node.attrs["innermost"]))
+        return self.walked(node, self.stored[x]) if x in self.stored else None
+
+    def walked(self, node: Node, source: _Stored) -> _Stored:
+        walks = [Walk(source.order.index(dim), step) for dim, step in node.attrs["walks"]]
+        order = tuple(sorted(range(len(walks)), key=lambda at: walks[at].dim))
+        type = node.result.type.taking(order)
+        attrs = node.attrs_for(type) | {
+            "walks": tuple(walks[at] for at in order),
+            "starts": tuple(node.attrs["starts"][dim] for dim in source.order),
+        }
+        return _Stored(self.b.append(UNFOLD, [source.value], attrs, [type]).result, order)
+
+    def gather(self, node: Node, table: _Stored, index: Value) -> _Stored | None:
+        if index.type.rank != 1:
+            return None
+        attrs = {**node.attrs, "dim": table.order.index(node.attrs["dim"])}
+        type = node.result.type.taking(table.order)
+        return _Stored(
+            self.b.append(GATHER, [table.value, index], attrs, [type]).result, table.order
+        )
+
+    def reshape(self, node: Node, source: _Stored) -> _Stored | None:
+        """Each run of axes that it reshapes must lie together, and in order."""
+        x, place = node.operands[0], source.order.index
+
+        def start(group: tuple[Sequence[int], Sequence[int]]) -> int:
+            return min(map(place, _long(x, group[0]) or group[0]), default=-1)
+
+        groups = sorted(node.attrs["groups"], key=start)
+        before, after = (tuple(dim for group in groups for dim in group[side]) for side in (0, 1))
+        if _long(x, before) != _long(x, source.order) or len(after) != node.result.type.rank:
+            return None
+        type = node.result.type.taking(after)
+        renamed = tuple(
+            (tuple(map(before.index, olds)), tuple(map(after.index, news))) for olds, news in groups
+        )
+        operand = self.permuted(source.value, [*map(place, before)])
+        attrs = node.attrs_for(type) | {"groups": renamed}
+        return _Stored(self.b.append(views.RESHAPE, [operand], attrs, [type]).result, after)
