@@ -27,6 +27,8 @@ class Case(NamedTuple):
     """The same function in plain NumPy, to which the interpreter itself is held."""
     resized: list[np.ndarray] | None = None
     """Arguments of other sizes, for a second call if the sizes are left open."""
+    is_scaled: bool = False
+    """The tolerance is a share of a result's largest element, as suits a sum that cancels."""
 
 
 def _graph(write, seed, folder):

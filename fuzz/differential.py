@@ -41,7 +41,7 @@ def _cpu_seconds():
     return sum(usage.ru_utime + usage.ru_stime for usage in own)
 
 
-def serve(engine, limit, shows):
+def serve(engine, limit, shows, grad):
     """A worker: reads seeds, and writes the outcome of each."""
     os.environ.pop("LD_PRELOAD", None)  # the C compiler needs no sanitizer
     faulthandler.register(signal.SIGXCPU, chain=True)
@@ -50,12 +50,17 @@ def serve(engine, limit, shows):
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
     _, hard = resource.getrlimit(resource.RLIMIT_CPU)
     gc.freeze()
+
+    def show(text):
+        if shows:
+            _say(text, sys.stderr)
+
     for line in sys.stdin:
         resource.setrlimit(resource.RLIMIT_CPU, (int(time.process_time()) + limit + 1, hard))
         start, outcome, detail = _cpu_seconds(), "ok", ""
         try:
             with tempfile.TemporaryDirectory() as folder:
-                run_trial(engine, int(line), folder, lambda text: shows and _say(text, sys.stderr))
+                run_trial(engine, int(line), folder, show, grad=grad)
         except Wrong as error:
             outcome, detail = "wrong", str(error)
         except Refused as error:
@@ -82,6 +87,7 @@ class Worker:
         self.messages = Path(self.folder.name, "stderr")
         command = [sys.executable, __file__, arguments.engine, "0", "--serve"]
         command += ["--limit", str(arguments.limit), *["--show"] * arguments.show]
+        command += ["--grad"] * arguments.grad
         variables = environment(arguments.engine) | dict.fromkeys(
             ("TMPDIR", "XDG_DATA_HOME"), self.folder.name
         )
@@ -184,6 +190,7 @@ def _parse():
     add("--log", type=Path, help="append each outcome here, and skip the seeds that it has")
     add("--retry", action="store_true", help="run the logged seeds again, unless they were ok")
     add("--family", action="append", choices=FAMILIES, help="only the seeds of this generator")
+    add("--grad", action="store_true", help="run the gradient of each program")
     add("--workers", type=int, default=os.cpu_count())
     add("--limit", type=int, default=60, help="the seconds of CPU after which a trial has hung")
     add("--seconds", type=float, default=float("inf"), help="start no trial after this long")
@@ -193,8 +200,9 @@ def _parse():
 
 
 def supervise(arguments):
-    engine, log = arguments.engine, Log(arguments.log)
-    wanted = [seed for seed in arguments.seeds if family_of(seed) in (arguments.family or FAMILIES)]
+    engine, log = arguments.engine + " --grad" * arguments.grad, Log(arguments.log)
+    families = arguments.family or FAMILIES.keys() - ({"ops"} if arguments.grad else set())
+    wanted = [seed for seed in arguments.seeds if family_of(seed) in families]
     done = ("ok",) if arguments.retry else (*_HARMLESS, "wrong", "error", "crash", "hang")
     waiting = collections.deque(seed for seed in wanted if log.outcome(engine, seed) not in done)
     deadline, is_stopping = time.monotonic() + arguments.seconds, threading.Event()
@@ -231,7 +239,7 @@ def supervise(arguments):
 def main():
     arguments = _parse()
     if arguments.serve:
-        return serve(arguments.engine, arguments.limit, arguments.show)
+        return serve(arguments.engine, arguments.limit, arguments.show, arguments.grad)
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that it cleans up
     with tempfile.TemporaryDirectory(prefix="tilewright-fuzz-") as arguments.cache:
         return supervise(arguments)

@@ -10,6 +10,7 @@ from unittest import mock
 import numpy as np
 from cases import make_case
 from engines import ENGINES
+from gradients import NoGradient, gradient_case
 
 import tilewright as tw
 from tilewright.pipeline.workload import Workload
@@ -27,8 +28,9 @@ class Refused(Exception):
     """The compiler declined the program or its schedule, with an error meant for the user."""
 
 
-def run_trial(engine, seed, folder, show=lambda text: None):
-    """Raises an error unless all results agree. `show` is given what reproduces the trial."""
+def run_trial(engine, seed, folder, show=lambda text: None, *, grad=False):
+    """Raises an error unless all results agree. `show` is given what reproduces the trial. With
+    `grad`, the program is the gradient of the seed's."""
     rng = random.Random(f"trial {seed}")
     with warnings.catch_warnings(), np.errstate(all="ignore"):
         warnings.simplefilter("ignore", tw.TilewrightWarning)
@@ -37,6 +39,8 @@ def run_trial(engine, seed, folder, show=lambda text: None):
         finally:
             for path in Path(folder).glob("*.py"):
                 show(path.read_text())
+        if grad:
+            case = _differentiated(case, seed, show)
         interpreted = tw.interpret(case.program)
         names = [*interpreted._signature.names]
         options = _options(rng, case, names)
@@ -59,7 +63,16 @@ def run_trial(engine, seed, folder, show=lambda text: None):
             given = {
                 n: x for n, x in zip(names, arguments, strict=True) if n not in options["weights"]
             }
-            _call(rng, compiled, given, options["donate"], expected, case.tolerance)
+            _call(rng, compiled, given, options["donate"], expected, case)
+
+
+def _differentiated(case, seed, show):
+    try:
+        return gradient_case(case, seed, show)
+    except (NoGradient, tw.ProgramError) as error:
+        raise Refused(f"it has no gradient: {error}") from error
+    except AssertionError as error:
+        raise Wrong(str(error)) from error
 
 
 def _reference(case, interpreted, arguments):
@@ -105,7 +118,7 @@ def _compile(rng, program, options, show):
         raise Refused(f"{cause}: {error}") from error
 
 
-def _call(rng, compiled, arguments, donated, expected, tolerance):
+def _call(rng, compiled, arguments, donated, expected, case):
     given = {name: _fenced(x, rng) for name, x in arguments.items()}
     outs = None
     if not donated and rng.random() < 0.7:
@@ -116,7 +129,7 @@ def _call(rng, compiled, arguments, donated, expected, tolerance):
     for at, (actual, wanted) in enumerate(zip(results, expected, strict=True)):
         if actual.dtype != wanted.dtype:
             raise Wrong(f"result {at} is {actual.dtype}, not {wanted.dtype}")
-        _compare(f"result {at}", actual, wanted, tolerance)
+        _compare(f"result {at}", actual, wanted, case.tolerance, case.is_scaled)
     for name, x in arguments.items():
         if name not in donated and given[name].tobytes() != x.tobytes():
             raise Wrong(f"the call changed `{name}`, which is not donated")
@@ -135,14 +148,15 @@ def _fenced(array, rng):
     return copy
 
 
-def _compare(what, actual, wanted, tolerance):
+def _compare(what, actual, wanted, tolerance, is_scaled=False):
     if actual.shape != wanted.shape:
         raise Wrong(f"{what} has the shape {actual.shape}, not {wanted.shape}")
     if wanted.dtype.kind in "iub":
         agrees = actual == wanted
     else:
         actual, wanted = actual.astype(np.float64), wanted.astype(np.float64)
-        agrees = np.isclose(actual, wanted, tolerance, tolerance, equal_nan=True)
+        scale = np.abs(wanted[np.isfinite(wanted)]).max(initial=1) if is_scaled else 1
+        agrees = np.isclose(actual, wanted, tolerance, tolerance * scale, equal_nan=True)
     if not agrees.all():
         first = tuple(map(int, np.argwhere(~agrees)[0]))
         raise Wrong(

@@ -32,6 +32,7 @@ from tilewright.frontend import (
 from tilewright.loader import load
 
 if TYPE_CHECKING:
+    from tilewright.autodiff.program import grad
     from tilewright.driver.analyze import analyze
     from tilewright.driver.compile import compile, interpret
     from tilewright.driver.profile import profile
@@ -61,6 +62,7 @@ __all__ = [
     "compile",
     "from_torch",
     "func",
+    "grad",
     "interpret",
     "load",
     "module",
@@ -74,6 +76,7 @@ _LAZY = {
     "analyze": "driver.analyze",
     "compile": "driver.compile",
     "from_torch": "torch",
+    "grad": "autodiff.program",
     "interpret": "driver.compile",
     "profile": "driver.profile",
     "tune": "tuning.tune",

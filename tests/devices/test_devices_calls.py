@@ -257,4 +257,4 @@ def test_the_contracts_of_pytorch_hold(ranks):
     for y, refusals, gradients in ranks(2, with_tensors):
         close(y, Y + 1)
         assert all("`x` cannot be read as an array" in each for each in refusals)
-        assert all("custom_op" in each for each in gradients)
+        assert all("pass them as arguments" in each for each in gradients)

@@ -115,17 +115,13 @@ def test_tensors_that_hold_no_elements_are_refused(backend, torch):
 
 def test_a_gradient_is_never_wrong(backend, torch):
     f, x = backend(double), torch.ones(3, requires_grad=True)
-    for y in (f(x), f(x), f(x=x * 1), f(x).add_(1), f(x, out=torch.empty(3))):
+    for y in (f(x), f(x), f(x=x * 1), f(x).add_(1), f(x, out=torch.empty(3)), f(x, out=x * 5)):
         assert y.tolist() in ([2] * 3, [3] * 3)
-        with pytest.raises(tw.ArgumentError, match=r"(?s)gradient of `double`.*custom_op"):
-            (x + y).sum().backward(retain_graph=True)
-        with pytest.raises(tw.ArgumentError, match="custom_op"):
-            torch.autograd.grad((x + y).sum(), x)
+        assert torch.autograd.grad((x + y).sum(), x)[0].tolist() == [3] * 3
     assert torch.autograd.grad((x + f(x.detach())).sum(), x)[0].tolist() == [1] * 3
     with torch.no_grad():
         assert not f(x).requires_grad
-    with pytest.raises(tw.ArgumentError, match="custom_op"):
-        f(x.detach(), out=x * 1).sum().backward()
+    assert torch.autograd.grad(f(x.detach(), out=x * 1).sum(), x)[0].tolist() == [0] * 3
 
 
 @pytest.mark.filterwarnings("ignore::DeprecationWarning")
@@ -135,7 +131,7 @@ def test_a_tangent_is_never_dropped(torch):
     f, x = tw.compile(double), torch.ones(3)
     with forward_ad.dual_level():
         assert f(x).tolist() == [2] * 3
-        with pytest.raises(tw.ArgumentError, match="custom_op"):
+        with pytest.raises(tw.ArgumentError, match="only the reverse mode"):
             f(forward_ad.make_dual(x, x))
 
 
@@ -144,8 +140,8 @@ def test_a_call_inside_torch_compile_is_one_step(torch):
     f, graphs = tw.compile(double), []
     g = torch.compile(lambda x: (x + f(x)).sum(), backend=lambda m, _: graphs.append(m) or m)
     assert g(torch.ones(3)) == g(torch.ones(3)) == 9 and len(graphs) == 1
-    with pytest.raises(tw.ArgumentError, match="custom_op"):
-        g(torch.ones(3, requires_grad=True)).backward()
+    x = torch.ones(3, requires_grad=True)
+    assert torch.autograd.grad(g(x), x)[0].tolist() == [3] * 3
 
 
 def test_a_donated_tensor_takes_rows_that_require_a_gradient(torch):
@@ -153,7 +149,6 @@ def test_a_donated_tensor_takes_rows_that_require_a_gradient(torch):
     row = torch.ones(1, requires_grad=True)
     for k in (1, 2, 3):
         assert f(cache, row * k) is cache and cache.tolist() == [0, 0, k, 0]
-    with pytest.raises(tw.ArgumentError, match="custom_op"):
-        cache.sum().backward()
+    assert torch.autograd.grad(cache.sum(), row)[0].tolist() == [3]
     with pytest.raises(tw.ArgumentError, match="requires a gradient"):
         f(torch.zeros(8, requires_grad=True)[:4], np.ones(1, np.float32))

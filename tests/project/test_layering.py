@@ -20,6 +20,7 @@ LAYERS = (
     {"kernels"},
     {"interp"},
     {"schedule"},
+    {"autodiff"},
     {"lower"},
     {"cost"},
     {"analysis"},

@@ -40,6 +40,19 @@ def op():
     return custom_op("tilewright_tests::gate", gate, backward=gate_backward)
 
 
+@pytest.mark.parametrize("backend", [None, "aot_eager", "tilewright"])
+def test_an_op_needs_no_backward(backend):
+    op = custom_op("tilewright_tests::derived", gate)
+
+    def loss(x, weight, keep):
+        return op(x * 2, weight, keep).square().sum()
+
+    x, weight, keep = arguments()
+    loss = torch.compile(loss, backend=backend, fullgraph=True) if backend else loss
+    results = loss(x, weight, keep), ((x * 2).tanh() * weight * keep).square().sum()
+    assert_close(*(torch.autograd.grad(each, (x, weight)) for each in results))
+
+
 def arguments():
     x, weight = torch.randn(6, 16, requires_grad=True), torch.randn(16, requires_grad=True)
     return x, weight, torch.arange(6)[:, None] % 3 > 0

@@ -28,7 +28,7 @@ class UsageError(TilewrightError):
 
 
 def add_source(parser: argparse.ArgumentParser, *, is_optional: bool = False) -> None:
-    """Adds `args.source` and `args.dim`."""
+    """Adds `args.source`, `args.dim` and `args.grad`."""
     parser.add_argument(
         "source",
         nargs="?" if is_optional else None,
@@ -41,6 +41,13 @@ def add_source(parser: argparse.ArgumentParser, *, is_optional: bool = False) ->
         default=[],
         metavar="NAME=V[,V...]",
         help="the size of a DimVar, or several sizes to take in turn; repeat it for each DimVar",
+    )
+    parser.add_argument(
+        "--grad",
+        action="append",
+        default=[],
+        metavar="NAME[,NAME...]",
+        help="take the program's gradient by these parameters; repeat it for a higher derivative",
     )
 
 
@@ -107,7 +114,12 @@ def load_program(args: argparse.Namespace) -> tuple[Any, Path]:
     from tilewright import loader
 
     with contextlib.redirect_stdout(sys.stderr):
-        return loader.load(args.source), Path(loader.split_selector(args.source)[0])
+        program = loader.load(args.source)
+    for names in args.grad:
+        from tilewright.autodiff.program import grad
+
+        program = grad(program, [name.strip() for name in names.split(",")], cotangents=None)
+    return program, Path(loader.split_selector(args.source)[0])
 
 
 def load(args: argparse.Namespace) -> tuple[Any, list[dict[str, int]], list[Path]]:

@@ -7,6 +7,7 @@ from collections.abc import Container, Iterable, Mapping
 from typing import Any
 
 from tilewright import backends, interp
+from tilewright.driver.backward import differentiator
 from tilewright.driver.recipe import Recipe
 from tilewright.driver.specialize import Specializing
 from tilewright.frontend.imported import NeedsValues
@@ -14,7 +15,7 @@ from tilewright.lazy import Array
 from tilewright.pipeline.workload import Traced, prepare, trace, warn_about
 from tilewright.runtime.call import Runnable
 from tilewright.runtime.memory import dense_copy, is_dense
-from tilewright.runtime.nested import nested
+from tilewright.runtime.nested import flattened, nested
 from tilewright.schedule.trace import load
 from tilewright.tuning.lookup import DEFAULT, under_schedule
 
@@ -22,8 +23,8 @@ from tilewright.tuning.lookup import DEFAULT, under_schedule
 class Interpreted(Runnable):
     """A program that NumPy runs op by op. It defines the right answer."""
 
-    def __init__(self, traced: Traced) -> None:
-        function, weights = traced.function, _copies(traced)
+    def __init__(self, traced: Traced, weights: Mapping[int, Array]) -> None:
+        function = traced.function
         count = len(function.params)
 
         def run(buffers: list[Array], dims: tuple[int, ...]) -> None:
@@ -47,8 +48,9 @@ def interpret(
     except NeedsValues as need:
         return Specializing(need, functools.partial(interpret, program, dims), weights)
     warn_about(traced.function, 2)
-    flat = Interpreted(traced)
-    flat.recipe = Recipe.of(interpret, traced)
+    flat = Interpreted(traced, copies := _copies(traced))
+    flat.recipe = recipe = Recipe.of(interpret, traced)
+    flat.differentiate = differentiator(recipe, traced.function, copies)
     return nested(flat, traced.function)
 
 
@@ -93,7 +95,12 @@ def compile(
         from tilewright.ranks.sharded import compile_sharded
 
         given = {"donate": donate, "matmul_strategy": matmul_strategy, "overlap": overlap}
-        return compile_sharded(program, devices, backend, threads, dims, weights, schedule, **given)
+        made = compile_sharded(program, devices, backend, threads, dims, weights, schedule, **given)
+        if not weights:
+            same = {"target": target, "threads": threads, "isa": isa, "simulate": simulate}
+            recipe = Recipe(compile, program, {**same, **given, "dims": dims, "devices": devices})
+            flattened(made).differentiate = differentiator(recipe, flattened(made).function, {})
+        return made
     options: dict[str, Any] = {"threads": threads, "isa": isa, "simulate": simulate}
     options |= {"checks": checks, "matmul_strategy": matmul_strategy}
     try:
@@ -106,8 +113,9 @@ def compile(
     traced, donated = workload.traced, workload.options.donated
     warn_about(traced.function, 2)
     code = under_schedule(workload, schedule, workload.code)
-    flat = backend.load(code, traced.function, _copies(traced, code.unread), traced.kind, donated)
-    flat.recipe = Recipe.of(
+    copies = _copies(traced, code.unread)
+    flat = backend.load(code, traced.function, copies, traced.kind, donated)
+    flat.recipe = recipe = Recipe.of(
         compile,
         traced,
         target=backend.target if backend.target.is_gpu else target,
@@ -115,6 +123,7 @@ def compile(
         schedule=schedule if schedule in (None, DEFAULT) else load(schedule),
         **options,
     )
+    flat.differentiate = differentiator(recipe, traced.function, copies, code.unread)
     return nested(flat, traced.function)
 
 

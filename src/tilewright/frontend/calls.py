@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from tilewright import sym
 from tilewright.errors import ProgramError, TilewrightError
 from tilewright.frontend import limits, variants
+from tilewright.frontend.backward import with_backward
 from tilewright.frontend.context import Context, TracingBuilder, current
 from tilewright.frontend.expressions import named
 from tilewright.frontend.inputs import Inferred
@@ -218,6 +219,7 @@ def _specialise(
             name: trees.rebuild(tree, [inside(name, leaf) for leaf in trees.leaves(tree)])
             for name, tree in arguments.items()
         }
+        given = {**variables}
         outcome, _ = run_body(context, callee, variables)
         results = [unwrap(leaf) for leaf in trees.leaves(outcome.value) if isinstance(leaf, Tracer)]
     weights = list(context.weights.values())
@@ -229,6 +231,7 @@ def _specialise(
         definition.span(definition.tree),
         returns_tuple=isinstance(outcome.value, tuple | list),
     )
+    function = with_backward(context, callee, given, function)
     return _Callee(function, outcome.value, frozenset(scope.bound) - known, weights)
 
 

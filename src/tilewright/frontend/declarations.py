@@ -104,7 +104,10 @@ class ProgramInfo(NamedTuple):
 def describe(program: Program) -> ProgramInfo:
     """What a program declares, without tracing it."""
     if isinstance(program, Imported):
-        return ProgramInfo(None, program.name, None, 1, None)
+        own = ProgramInfo(None, program.name, None, 1, None)
+        return (
+            describe(program.original)._replace(function=program.name) if program.original else own
+        )
     function = entry_of(program)
     owner = function.module
     target = function.target or (owner.target if owner else None)

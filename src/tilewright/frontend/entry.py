@@ -11,10 +11,10 @@ from typing import Any
 from tilewright import sym
 from tilewright.errors import ArgumentError, ProgramError, Span, choose_from
 from tilewright.frontend import calls, limits, methods
-from tilewright.frontend.alignment import check_alignment
+from tilewright.frontend.backward import with_backward, with_checks
 from tilewright.frontend.context import Context, Tracing, TracingBuilder
-from tilewright.frontend.counters import drop_counter_checks
 from tilewright.frontend.declarations import entry_of
+from tilewright.frontend.derived import Derived
 from tilewright.frontend.dims import EntryDims
 from tilewright.frontend.flow import after_last_trips
 from tilewright.frontend.imported import Imported
@@ -36,6 +36,8 @@ def trace(
 ) -> Function:
     """The IR of a program's entry function. Dimensions that `dims` leaves out stay symbolic.
     Traces that are given the same `axes` share their mesh axes."""
+    if isinstance(program, Derived):
+        return program.derive(trace(program.original, dims, axes))
     function = program if isinstance(program, Imported) else entry_of(program)
     if dims is not None and not isinstance(dims, Mapping):
         raise ArgumentError(
@@ -43,7 +45,7 @@ def trace(
         )
     given = {getattr(name, "name", name): size for name, size in (dims or {}).items()}
     result, met = _trace(function, given, {} if axes is None else axes)
-    result = check_alignment(drop_counter_checks(result))
+    result = with_checks(result)
     for value in (x for x in (*result.body.params, *result.body.results) if x.type.dtype.is_packed):
         raise ProgramError(
             f"`{function.name}` cannot take or return {value.type.dtype}, which no array holds",
@@ -91,10 +93,12 @@ def _of_func(function: Func, given: Mapping[str, int], axes: Axes) -> tuple[Func
         _declare_units(context, function)
         values = [Value(unwrap(spec).type, name) for name, spec in specs.items()]
         variables = {value.name: Tracer(value) for value in values}
-        outcome, declared = calls.run_body(context, function, variables)
+        outcome, declared = calls.run_body(context, function, {**variables})
         params = list(zip(function.params, values, strict=True))
         with locating(definition.span(outcome.statement)):
-            return _finish(context, function, params, outcome.value, declared), tracing.dims
+            traced = _finish(context, function, params, outcome.value, declared)
+    traced = with_backward(context, function, variables, traced)
+    return replace(traced, dims=tracing.dims.open, choices=tracing.dims.choices), tracing.dims
 
 
 class _FollowingBuilder(TracingBuilder):

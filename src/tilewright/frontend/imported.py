@@ -32,6 +32,8 @@ class Imported(ABC):
     """The arrays of those of its parameters that it binds itself, in the functions built so far."""
     files: Sequence[Path] = ()
     """Those that it reads beside its own."""
+    original: Any = None
+    """The program that it is made from, if any."""
 
     @abstractmethod
     def build(self, dims: EntryDims) -> Function:

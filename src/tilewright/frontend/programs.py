@@ -49,9 +49,10 @@ class Func:
     """A mesh that its whole body runs in."""
     module: Module | None = None
     is_auxiliary: bool = False
-    """It is a variant or a converter of another function, and no member of a module."""
+    """It is another function's variant, converter or backward, and no member of a module."""
     _variants: list[tuple[RangePattern, Func]] = field(default_factory=list)
     _converters: dict[str, Func] = field(default_factory=dict)
+    _backward: list[Func] = field(default_factory=list)
 
     @property
     def name(self) -> str:
@@ -73,6 +74,10 @@ class Func:
     def converters(self) -> dict[str, Func]:
         """The program that computes each weight from a checkpoint's tensors."""
         return {weight: self._beside(each) for weight, each in self._converters.items()}
+
+    @property
+    def own_backward(self) -> Func | None:
+        return replace(self._backward[-1], module=self.module) if self._backward else None
 
     def _beside(self, other: Func) -> Func:
         return replace(other, target=self.target, topologies=self.topologies, module=self.module)
@@ -108,6 +113,13 @@ class Func:
             return self._converters[weight]
 
         return register
+
+    def backward(self, function: Any) -> Func:
+        """Decorates the function that gives this one's gradients. It takes a cotangent for each
+        float result, the arguments, and perhaps the results. It may be a @func already."""
+        own = function if isinstance(function, Func) else Func(definition_of(function))
+        self._backward[:] = [replace(own, is_auxiliary=True)]
+        return self._backward[0]
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         return current(f"`{self.name}`").tracing.call(self, args, kwargs, None)

@@ -212,6 +212,15 @@ class Doubts(NamedTuple):
     """The lines of the `tf.empty` tensors that are not zeroed."""
 
 
+class Backward(NamedTuple):
+    """The gradient that a function names for itself."""
+
+    function: Function
+    """It takes a cotangent for each float result, the arguments, and perhaps the results."""
+    gives: tuple[int | None, ...]
+    """For each argument, the position of its gradient, if it has one."""
+
+
 @dataclass(frozen=True, eq=False)
 class Function:
     """A callee is typed for its call site, so it may use its caller's variables and mesh."""
@@ -230,6 +239,7 @@ class Function:
     choices: tuple[tuple[str, tuple[int, ...]], ...] = field(default=(), repr=False)
     """The name and the values of each Choice that was left open, and so took its first."""
     doubts: Doubts = field(default=Doubts({}, {}), repr=False)
+    backward: Backward | None = field(default=None, repr=False)
 
     def walk(self) -> Iterator[Node]:
         """Its nodes, then those of each function that it calls, once."""

@@ -11,6 +11,7 @@ from tilewright.ir.nodes import Function, Node, Region, Value
 from tilewright.ir.types import TensorType
 
 _SOURCE_COLUMN = 88
+_UNSHOWN = ("shape", "extents", "help", "implied", "clamps")
 
 
 class Namer:
@@ -119,7 +120,7 @@ def _matters(key: str, value: object) -> bool:
     """Leaves out defaults, and what the result's type already shows."""
     if isinstance(value, sym.Sym):
         return True
-    if isinstance(value, TensorType) or key in ("shape", "extents", "help", "implied"):
+    if isinstance(value, TensorType) or key in _UNSHOWN:
         return False
     return value is not None and value is not False and value != () and value != frozenset()
 

@@ -39,6 +39,7 @@ from tilewright.ops import (
 from tilewright.ops import elementwise as ew
 from tilewright.ops.indices import ON_INDICES
 from tilewright.ops.specs import Operand
+from tilewright.ops.stop_gradient import stop_gradient
 from tilewright.sym import Int
 
 
@@ -167,7 +168,7 @@ CATALOG: dict[str, Callable[..., Any]] = {
             *(assignment.set_at, assignment.add_at),
             *(scatter.index_add, scatter.index_copy, scatter.cache_update),
             *(packing.pad, packing.pack, packing.unpack),
-            *(blocks.local, instructions.bitcast),
+            *(blocks.local, instructions.bitcast, stop_gradient),
             instructions.matrix_instruction("mma_sm80_16x8x16", 16, 8, 16),
             instructions.matrix_instruction("wgmma_sm90_64x128x16", 64, 128, 16),
         )

@@ -35,7 +35,9 @@ class Elementwise(Op):
     `is_costly` marks an op that is worth storing rather than computing twice.
 
     An op that the back ends do not know brings `spellings`: by `Backend.language`, an expression in
-    which `{0}`, `{1}` and so on stand for the operands."""
+    which `{0}`, `{1}` and so on stand for the operands. One that `grad` does not know brings
+    `derivatives`: for each operand, its cotangent from that of the result, the result and the
+    operands, with Python's operators."""
 
     along = AxisKind.PARALLEL
 
@@ -49,6 +51,7 @@ class Elementwise(Op):
         is_costly: bool = False,
         linear: Sequence[Container[int]] = (),
         spellings: Mapping[str, str] = {},
+        derivatives: Sequence[Callable[..., Any]] = (),
         remedy: str = "",
     ) -> None:
         super().__init__(name)
@@ -58,6 +61,7 @@ class Elementwise(Op):
         self.is_costly = is_costly or unit == "special"
         self.linear = linear
         self.spellings = spellings
+        self.derivatives = derivatives
         self.remedy = remedy
 
     def __call__(self, b: Builder, *operands: Operand, **attrs: Any) -> Value:
@@ -264,9 +268,10 @@ def gelu(b: Builder, x: Operand, approximate: str = "tanh") -> Value:
 def clamp(
     b: Builder, x: Operand, min_val: Operand | None = None, max_val: Operand | None = None
 ) -> Value:
+    """With one bound, it `clamps`: at the bound, `x` has all of the gradient, and not half."""
     if min_val is None:
-        return constant(b, x) if max_val is None else MINIMUM(b, x, max_val)
-    return MAXIMUM(b, x, min_val) if max_val is None else CLAMP(b, x, min_val, max_val)
+        return constant(b, x) if max_val is None else MINIMUM(b, x, max_val, clamps=True)
+    return MAXIMUM(b, x, min_val, clamps=True) if max_val is None else CLAMP(b, x, min_val, max_val)
 
 
 def power(b: Builder, x: Operand, exponent: Operand) -> Value:

@@ -194,6 +194,12 @@ def regroup(b: Builder, x: Value, dim: int, count: int, sizes: Sequence[Int]) ->
     )
 
 
+def unreshape(b: Builder, x: Value, reshape: Node, like: TensorType) -> Value:
+    """Undoes the grouping of a reshape, for a tensor that then has the sizes of `like`."""
+    groups = tuple((news, olds) for olds, news in reshape.attrs["groups"])
+    return b.emit(RESHAPE, x, shape=like.shape, extents=like.extents, groups=groups)
+
+
 def expand(b: Builder, x: Value, like: TensorType) -> Value:
     x = pad_rank(b, x, like.rank)
     if (like.shape, like.extents) == (x.type.shape, x.type.extents):

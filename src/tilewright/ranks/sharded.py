@@ -112,12 +112,18 @@ class Sharded:
         mesh: Any,
         rank: Rank,
     ) -> None:
-        self._function, self._donated = workload.function, workload.options.donated
+        self.function, self._donated = workload.function, workload.options.donated
         self._variants, self._rank, self._group = variants, rank, rank.group
         self._signature = signature.Signature(workload.function, workload.traced.weights)
         self._kind = next((weight.kind for weight in weights if weight.kind), arrays.NUMPY)
         self._mesh = next((weight.mesh for weight in weights if weight.mesh), mesh)
         self._calls: dict[tuple[Any, ...], _Call] = {}
+        self.differentiate = gradients.without_gradient(
+            self.function,
+            "each rank holds only its shards of the weights",
+            "pass them as arguments",
+        )
+        """The driver replaces it, if no weights are bound."""
         self.sent_bytes = 0
         """What this rank sent to the others in the last call."""
 
@@ -136,7 +142,7 @@ class Sharded:
 
     def __reduce__(self) -> NoReturn:
         raise ArgumentError(
-            f"`{self._function.name}` is compiled for one rank of a process group, "
+            f"`{self.function.name}` is compiled for one rank of a process group, "
             "and cannot be pickled",
             help="send the program, and compile it on each rank",
         )
@@ -152,12 +158,30 @@ class Sharded:
     def __call__(self, /, *args: Any, **keywords: Any) -> Any:
         """DTensors if there is a DeviceMesh, from an argument or from `compile`. Otherwise every
         rank gets the whole results."""
-        results = [part.array for part in self._run(args, keywords, in_parts=False)]
-        return tuple(results) if self._function.returns_tuple else results[0]
+        results = [part.array for part in self._tracked(args, keywords, in_parts=False)]
+        return tuple(results) if self.function.returns_tuple else results[0]
 
     def parts(self, /, *args: Any, **keywords: Any) -> list[LocalResult]:
         """This rank's shard of each result, where the program leaves it."""
-        return self._run(args, keywords, in_parts=True)
+        return self._tracked(args, keywords, in_parts=True)
+
+    def _tracked(
+        self, args: Sequence[Any], keywords: Mapping[str, Any], in_parts: bool
+    ) -> list[LocalResult]:
+        if not gradients.is_tracked(self.function, [*args, *keywords.values()]):
+            return self._run(args, keywords, in_parts)
+        with preparing(self._group):
+            args = self._signature.in_order(args, keywords)
+        parts: list[LocalResult] = []
+
+        def run() -> list[Any]:
+            parts.extend(self._run(args, {}, in_parts))
+            return [part.array for part in parts]
+
+        refusal = gradients.without_gradient(self.function, "`parts` has none", "call the function")
+        own = [at for at, x in enumerate(self._signature.parameters) if x.position in self._donated]
+        results = gradients.tracked(run, refusal if in_parts else self.differentiate, args, own)
+        return [part._replace(array=x) for part, x in zip(parts, results, strict=True)]
 
     def _run(
         self, args: Sequence[Any], keywords: Mapping[str, Any], in_parts: bool
@@ -181,14 +205,12 @@ class Sharded:
                 run(tensors, call.dims, exchange)
                 confirm()
         self.sent_bytes, results = exchange.sent_bytes, tensors[len(tensors) - len(call.results) :]
-        parts = [*map(functools.partial(_handed_over, call), results, call.results)]
-        gradients.guard(self._function, args, [part.array for part in parts])
-        return parts
+        return [*map(functools.partial(_handed_over, call), results, call.results)]
 
     def _plan(self, arguments: Sequence[Argument], in_parts: bool, facts: dict[str, str]) -> _Call:
         facts.update((argument.parameter.label, str(argument)) for argument in arguments)
         found = self._signature.sizes([shape_only(x.shape, x.dtype) for x in arguments])
-        sizes, rank = dict(zip(self._function.dims, found.dims, strict=True)), self._group.rank
+        sizes, rank = dict(zip(self.function.dims, found.dims, strict=True)), self._group.rank
         mesh = None if in_parts else next((x.mesh for x in arguments if x.mesh), self._mesh)
         variant = self._variants.variant(arguments, mesh, is_whole=not in_parts)
         devices, axes = variant.devices, self._variants.axes_of(mesh) if mesh else []
@@ -197,7 +219,7 @@ class Sharded:
         ]
         results = []
         for at, cuts in enumerate(devices.results):
-            type, (shape, _) = self._function.body.results[at].type, found.results[at]
+            type, (shape, _) = self.function.body.results[at].type, found.results[at]
             placements = dtensors.placements_of(cuts, axes) if mesh else []
             place = index_of(type, Sharding(cuts), sizes, rank)
             results.append(_Result(type.dtype, place, shape, placements))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any, Self, TypeAlias
@@ -46,6 +47,10 @@ class Runnable:
         self._engine = engine
         self.kind = kind
         """That of the results, if no argument is an array."""
+        self.differentiate = gradients.without_gradient(
+            function, "it was unpickled with packed weights", "compile it again from its program"
+        )
+        """The driver replaces it."""
         self._parameters = signature.parameters
         self._returns_tuple = function.returns_tuple or len(function.body.results) != 1
         self._out_is_parameter = "out" in signature.names
@@ -76,7 +81,8 @@ class Runnable:
             return compiler.disable(Runnable.__call__)(self, *args, out=out, **keywords)
         if not keywords:
             found = out is None and self._dense and self._dense(args)
-            if found and (cached := self._cached_calls.get(found[0])):
+            cached = found and self._cached_calls.get(found[0])
+            if found and cached and not gradients.is_tracked(self._signature.function, args):
                 plan, makers, kind = cached
                 made, addresses = [], found[1]
                 for maker in makers:
@@ -85,7 +91,6 @@ class Runnable:
                 for slot in self._donated:
                     kind.before_write(args[slot], f"donated {self._parameters[slot].label}")
                 if self._at_addresses(plan, *addresses):
-                    gradients.guard(self._signature.function, args, made)
                     return tuple(made) if self._returns_tuple else made[0]
         if self._out_is_parameter:
             if out is not None:
@@ -95,8 +100,13 @@ class Runnable:
             args = self._signature.in_order(args, keywords)
 
         outs = None if out is None else tuple(out) if isinstance(out, tuple | list) else (out,)
-        results = self._run(args, outs)
-        gradients.guard(self._signature.function, args + outs if outs else args, results)
+        if gradients.is_tracked(self._signature.function, args + outs if outs else args):
+            run = functools.partial(self._run, args, outs)
+            results: Sequence[Any] = gradients.tracked(
+                run, self.differentiate, args, self._donated, outs or ()
+            )
+        else:
+            results = self._run(args, outs)
         return tuple(results) if self._returns_tuple else results[0]
 
     def _run(self, args: tuple[Any, ...], outs: tuple[Any, ...] | None) -> Sequence[Any]:

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from tilewright.errors import ProgramError
 from tilewright.ir import CALL, MESH, Function, Node, Value
@@ -14,8 +14,12 @@ _MOST_NODES = 1_000_000
 
 def inline(function: Function) -> Function:
     """The span of each node gains its scope, after which kernels are named."""
+    return inline_except(function, lambda callee: False)
+
+
+def inline_except(function: Function, keeps: Callable[[Function], bool]) -> Function:
     check_inlined_size(function)
-    return _CallInliner(function.name).run(function)
+    return _CallInliner(function.name, keeps).run(function)
 
 
 def check_inlined_size(function: Function) -> None:
@@ -51,14 +55,14 @@ class _MeshInliner(Rewriter):
 
 
 class _CallInliner(Rewriter):
-    def __init__(self, entry: str) -> None:
+    def __init__(self, entry: str, keeps: Callable[[Function], bool]) -> None:
         super().__init__()
-        self.entry = entry
+        self.entry, self.keeps = entry, keeps
         self.path: list[str] = []
 
     def rewrite(self, node: Node, operands: list[Value]) -> Sequence[Value]:
         own = [node.span.scope] if node.span and node.span.scope else []
-        if node.op is CALL:
+        if node.op is CALL and not self.keeps(node.attrs["callee"]):
             outer, self.path = self.path, self.path + own
             results = self.splice(node.attrs["callee"].body, operands)
             self.path = outer

@@ -10,9 +10,10 @@ from typing import Any
 import torch
 
 from tilewright import frontend, sym
+from tilewright.autodiff.program import grad
 from tilewright.driver.compile import compile
 from tilewright.errors import ArgumentError
-from tilewright.ir import Function, Value
+from tilewright.ir import Function, Value, trees
 from tilewright.ir.rewrite import Substituter
 from tilewright.runtime import dims
 from tilewright.runtime.nested import flattened
@@ -38,7 +39,8 @@ def custom_op(name: str, program: Any, backward: Any = None, **options: Any) -> 
     """Registers a program as the op `name`, such as "mylib::rms_norm", and returns the op.
 
     `backward` is a program that takes a gradient for each float result, and then the arguments.
-    It gives a gradient for each float argument. `options` are those of `compile`.
+    It gives a gradient for each float argument. By default it is the program's `grad`, by the
+    arguments that autograd asks for. `options` are those of `compile`.
     """
     if not isinstance(name, str) or [*map(str.isidentifier, name.split("::"))] != [True, True]:
         raise ArgumentError(f"{name!r} is no name for an op", help='write it as "library::name"')
@@ -55,9 +57,38 @@ def custom_op(name: str, program: Any, backward: Any = None, **options: Any) -> 
     overload = functools.reduce(getattr, [*name.split("::"), "default"], torch.ops)
     KERNELS.add(overload)
     RULES[overload] = Rule(kernel.inline, takes_scalars=False)
-    if backward is not None:
+    if backward is None:
+        _register_gradient(op, name, kernel)
+    else:
         _register_backward(op, kernel.function, custom_op(f"{name}_backward", backward, **options))
     return op
+
+
+def _register_gradient(op: Any, name: str, kernel: _Kernel) -> None:
+    """Each choice of arguments and results has an op of its own, made when it is first needed."""
+    options = {key: value for key, value in kernel.options.items() if key != "schedule"}
+    floats = _floats(kernel.function.body.results)
+
+    @functools.cache
+    def gradient(wrt: tuple[int, ...], seeded: tuple[int, ...]) -> Any:
+        names = [kernel.function.params[at].name for at in wrt]
+        suffix = "_".join(map(str, ("grad", *wrt, "of", *seeded)))
+        return custom_op(
+            f"{name}_{suffix}", grad(kernel.program, names, cotangents=seeded), **options
+        )
+
+    def save(ctx: Any, inputs: Sequence[Any], output: Any) -> None:
+        ctx.save_for_backward(*inputs)
+        ctx.set_materialize_grads(False)
+
+    def differentiate(ctx: Any, *grads: Any) -> tuple[Any, ...]:
+        wrt = tuple(at for at, needs in enumerate(ctx.needs_input_grad) if needs)
+        seeds = {at: grads[at] for at in floats if grads[at] is not None}
+        found = gradient(wrt, (*seeds,))(*ctx.saved_tensors, *seeds.values()) if seeds else ()
+        by_position = dict(zip(wrt, trees.leaves(found), strict=False))
+        return tuple(map(by_position.get, range(len(ctx.needs_input_grad))))
+
+    op.register_autograd(differentiate, setup_context=save)
 
 
 def _floats(values: Sequence[Value]) -> list[int]:

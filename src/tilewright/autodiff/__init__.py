@@ -1,0 +1,1 @@
+"""Reverse-mode differentiation, from tensor IR to tensor IR."""

@@ -1,0 +1,107 @@
+"""A tape holds one value of each trip of a loop. A branch counts as a loop of one trip."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+from tilewright import sym
+from tilewright.errors import ProgramError
+from tilewright.ir import LOOP, Attrs, Builder, DType, Node, Region, TensorType, Value, trip_count
+from tilewright.ir.control import control_axes
+from tilewright.layout import Layout
+from tilewright.ops import views
+from tilewright.ops.generate import fill
+from tilewright.ops.slicing import INSERT
+from tilewright.sym import Int
+
+_MOST_TRIPS = 1 << 30
+"""A bound that is no less comes from the range of a dtype, and not from the program."""
+
+
+@dataclass
+class Tapes:
+    b: Builder
+    node: Node
+    tapes: dict[Value, Value] = field(default_factory=dict)
+    """By the value that each holds."""
+
+    def __post_init__(self) -> None:
+        self.trips: Int = 1
+        self.trip: Int = 0
+        if self.node.op is LOOP:
+            var, start, stop, step = (self.node.attrs[x] for x in ("var", "start", "stop", "step"))
+            self.trips, self.trip = trip_count(start, stop, step), sym.floordiv(var - start, step)
+
+    def record(self, bodies: Sequence[Sequence[Node]], kept: Sequence[Value]) -> list[Node]:
+        """The nodes that take the place of the loop or the branch. They define its results, and
+        also fill the tapes. `bodies` are the nodes of its regions."""
+        b, node = self.b, self.node
+        with b.region() as outside:
+            blanks = [fill(b, self._type(x), 0) for x in kept]
+            if stops := "until" in node.attrs:
+                count = TensorType.whole(DType.i64, ()).varying(control_axes(node))
+                blanks.append(fill(b, count, 0))
+            pairs = zip(node.regions, bodies, strict=True)
+            regions = [self._recording(*pair, kept, blanks) for pair in pairs]
+            types = [x.type for x in blanks]
+            longer = b.append(node.op, [*node.operands, *blanks], node.attrs, types, regions)
+            self.tapes = dict(zip(kept, longer.results, strict=False))
+            longer.results = (*node.results, *longer.results)
+            for result in node.results:
+                result.node = longer
+            if stops:
+                longer.results[-1].name = "trips"
+                self.trips = b.read_index(longer.results[-1], 0, self.trips)
+        return outside.nodes
+
+    def _recording(
+        self, region: Region, nodes: Sequence[Node], kept: Sequence[Value], blanks: Sequence[Value]
+    ) -> Region:
+        b, params = self.b, [Value(x.type) for x in blanks]
+        tapes = dict(zip(kept, params, strict=False))
+
+        def write(values: Sequence[Value]) -> None:
+            for x in filter(tapes.__contains__, values):
+                entry = views.pad_rank(b, x, x.type.rank + 1)
+                tapes[x] = b.emit(INSERT, tapes[x], entry, offsets=self._offsets(x))
+                tapes[x].name = x.name and f"kept_{x.name}"
+
+        with b.region([*region.params, *params], control=control_axes(self.node)) as scope:
+            write(region.params)
+            for node in nodes:
+                scope.nodes.append(node)
+                write(node.results)
+            counts = [fill(b, count.type, self.trip + 1) for count in params[len(kept) :]]
+            return scope.close([*region.results, *tapes.values(), *counts])
+
+    def _type(self, x: Value) -> TensorType:
+        room = sym.static_bound(self.trips)
+        if sym.lower_bound(room) >= _MOST_TRIPS - 1:
+            raise ProgramError(
+                f"the gradient needs {f'`{x.name}`' if x.name else 'a value'} from each trip of "
+                "this loop, and nothing bounds the number of trips",
+                help="give it a bound: `for i in range(min(n, 1000))`, or a counter, as in "
+                "`while steps < 1000 and ...`",
+            )
+        splits = x.type.layout.moved(lambda dim: dim + 1).splits
+        layout = Layout(splits, varies=x.type.varies | control_axes(self.node))
+        return replace(TensorType.whole(x.type.dtype, (room, *x.type.stored_shape)), layout=layout)
+
+    def _offsets(self, x: Value) -> tuple[Int, ...]:
+        return (self.trip, *[0] * x.type.rank)
+
+    def read(self, x: Value) -> Value:
+        """The value that `x` had in the present trip."""
+        rank = x.type.rank
+        entry = views.window(self.b, self.tapes[x], x.type.padded(rank + 1), self._offsets(x))
+        return views.permute(self.b, entry, range(1, rank + 1))
+
+    @property
+    def reversed_attrs(self) -> Attrs:
+        """Those of the node that walks the recorded trips from the last to the first."""
+        if self.node.op is not LOOP:
+            return self.node.attrs
+        var, start, step = map(self.node.attrs.__getitem__, ("var", "start", "step"))
+        last = start + (self.trips - 1) * step
+        return {"var": var, "start": last, "stop": start - step, "step": -step}
