@@ -180,12 +180,18 @@ def test_a_caller_of_an_old_header_links_a_new_library(tmp_path):
     assert printed == "31 302 64 605 8 9\nargument `count` must be i32\n"
 
 
-@pytest.mark.parametrize("name", ["scanned", "ranked"])
-def test_a_listing_finds_its_last_kernel_where_those_before_it_have_changed(name):
-    listing = parse((OLD / f"{name}.txt").read_text())
+def replayed(name):
     workload = prepare(getattr(stored_programs, name), backends.find("nvidia.a100_sxm"))
-    last = workload.replay(listing).sites[-1]
+    return workload.replay(parse((OLD / f"{name}.txt").read_text()))
+
+
+def test_a_listing_finds_its_last_kernel_where_those_before_it_have_changed():
+    last = replayed("scanned").sites[-1]
     assert {question.name: value for question, value in last.picks}["warps"] == 2
+
+
+def test_a_listing_replays_where_its_last_kernel_has_joined_the_one_before():
+    assert {"topk", "reduce_max"} <= {*replayed("ranked").program.body[-1].summary.split(", ")}
 
 
 def test_a_listing_follows_its_titles_to_a_kernel_that_has_moved_or_grown():

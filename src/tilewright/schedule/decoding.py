@@ -15,6 +15,7 @@ from typing import NamedTuple
 
 from tilewright import sym
 from tilewright.ir import Builder, DType, Function, Node, Op, TensorType, Value
+from tilewright.ir.control import is_parallel
 from tilewright.ir.rewrite import Rewriter
 from tilewright.ops import elementwise as ew
 from tilewright.ops import views
@@ -33,12 +34,13 @@ _MOST_TABLE = 256
 """Elements of a table that each element of an operand may be looked up in."""
 
 
-def fuse_decoding(function: Function) -> Function:
+def fuse_decoding(function: Function, *, on_chip: bool = False) -> Function:
+    """If tiles are `on_chip`, it takes in any decoding, but leaves the loops that are tiled."""
     nodes = [*function.body.walk()]
     values = (x for node in nodes for x in node.operands)
     if not any(node.op is MATMUL for node in nodes) or not any(_is_code(x.type) for x in values):
         return function
-    fuser = _Fuser()
+    fuser = _Fuser(on_chip)
     rewritten = fuser.run(function)
     return prune(rewritten) if fuser.has_changed else function
 
@@ -50,16 +52,22 @@ def _is_code(type: TensorType) -> bool:
 
 
 class _Fuser(Rewriter):
-    has_changed = False
+    def __init__(self, on_chip: bool) -> None:
+        super().__init__()
+        self.on_chip, self.has_changed = on_chip, False
 
     def rewrite(self, node: Node, operands: list[Value]) -> Sequence[Value]:
+        if self.on_chip and is_parallel(node):
+            return self.copier.rewrite(node, operands)
         if node.op is MATMUL:
             near = set(self.b.scope.nodes)
             sides = [_Operand(x, near, self.b) for x in operands]
             # Each matmul of two quantized operands needs to see the integers in both.
             are_both = all(side.is_expanded for side in sides)
             for at, side in enumerate(sides):
-                if side.is_gathered or (side.is_expanded and (side.has_moves or are_both)):
+                if side.is_gathered or (
+                    side.is_expanded and (side.has_moves or are_both or self.on_chip)
+                ):
                     self.b.scope.nodes += side.b.scope.nodes
                     operands[at], self.has_changed = side.value, True
         return super().rewrite(node, operands)
@@ -134,7 +142,7 @@ class _Operand:
         return self.b.emit(op, *values, **attrs, decodes=True)
 
     def constant(self, dtype: DType, value: object) -> Value:
-        return self.b.emit(FILL, type=self.type(dtype, ()), value=value)
+        return self.b.emit(FILL, type=self.type(dtype, ()), value=value, decodes=True)
 
     def number(self, dtype: DType, position: Position) -> Value:
         type = self.type(dtype, [position])

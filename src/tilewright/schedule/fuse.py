@@ -290,7 +290,8 @@ class _Fuser(Rewriter):
         inputs = tuple(dict.fromkeys([*written, *(v for v in reads if v.node not in group.maps)]))
         body = Rewriter().region(Region(inputs, tuple(nodes), root.results))
         maps = tuple(group.maps[node] for node in nodes)
-        space = Domain(tuple(group.extents), group.reduced, maps, group.boundary)
+        boundary = (group.matmul or root).attrs.get("stored", group.boundary)
+        space = Domain(tuple(group.extents), group.reduced, maps, boundary)
         self.b.span = next((node for node in nodes if node.op is MATMUL), root).span
         type = root.result.type
         attrs = {"space": space, "type": type}

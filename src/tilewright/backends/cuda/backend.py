@@ -39,6 +39,7 @@ from tilewright.schedule import fuse, tiling
 from tilewright.schedule.accumulation import Accumulation
 from tilewright.schedule.capacity import check_shared_memory
 from tilewright.schedule.decisions import Decisions, Site
+from tilewright.schedule.decoding import fuse_decoding
 from tilewright.schedule.distribute import distribute
 from tilewright.schedule.grid import form_grids
 from tilewright.schedule.inline import inline
@@ -113,6 +114,7 @@ class CudaBackend(Backend):
             *self.to_primitives(scatters=parallelize_scatters),
             Pass.of(note_doubts),
             Pass.of(tiling.tile_and_fuse, blocking(chip), decisions),
+            Pass.of(fuse_decoding, on_chip=True),
             Pass.of(mark_tiles, _LARGEST_TILE),
             Pass.of(fuse.fuse, nests.FUSIONS),
             Pass.of(bufferize, (), options.donated),

@@ -34,7 +34,7 @@ from tilewright.sym import Int, Var, VarKind
 from tilewright.sym.sums import Range
 
 _LOWEST = -(2 - 2**-23) * 2**127
-"""Scores are taken from this where their maximum is -inf, so that a masked block gives 0."""
+"""A running maximum starts here and not at -inf, so that a masked block gives 0 and not NaN."""
 _MERGES: dict[Op | None, reduce.Reduction] = {
     MATMUL: reduce.SUM,
     reduce.MEAN: reduce.SUM,
@@ -115,21 +115,22 @@ class Writer:
     # The loop over the keys.
 
     def sweep(self, split: Var | None = None) -> tuple[Tile, Tile]:
-        b, tile, totals = self.b, self.early(), []
-        for window in self.online.totals:
-            dtype = summed_in(window.value.type.dtype)
-            start = (reduce.ABS_MAX if window.op is reduce.ABS_MAX else _merge(window)).identity(
-                dtype
-            )
-            type = replace(self.maker.box(window)[1], dtype=dtype)
-            totals.append(b.emit(FILL, type=type, value=float(start) if dtype.is_float else start))
-            totals[-1].name = window.value.name
+        b, tile, totals = self.b, self.early(), [*map(self.start, self.online.totals)]
         for over, taken in self.runs(tile, split) if self.keys else ():
             trip = functools.partial(self.trip, over, tile, taken)
             b.span = self.group.anchor.span
             totals = carried(b, over, totals, trip)
         self.maker.ends = {}
         return tile, dict(zip(self.online.totals, totals, strict=True))
+
+    def start(self, total: Slice) -> Value:
+        dtype = summed_in(total.value.type.dtype)
+        value = (reduce.ABS_MAX if total.op is reduce.ABS_MAX else _merge(total)).identity(dtype)
+        if dtype.is_float:
+            value = _LOWEST if total in self.online.subtracted else float(value)
+        start = self.b.emit(FILL, type=replace(self.maker.box(total)[1], dtype=dtype), value=value)
+        start.name = total.value.name
+        return start
 
     def runs(self, tile: Tile, split: Var | None) -> list[tuple[Range, Mapping[Slice, Slice]]]:
         """The loops of a sweep, each with the masks that keep all of its keys."""
@@ -181,27 +182,21 @@ class Writer:
         is_short = not (self.listing or sym.is_multiple(over.stop, maker.sizes[keys]))
         maker.ends = {keys: over.stop} if self.clips and is_short else {}
         tile, before, after = dict(early), dict(zip(online.totals, carries, strict=True)), Tile()
-        floors = Tile()
         taken = {**taken, **{scale.product: scale.unscaled for scale in self.scales.values()}}
         for window in self.shallow:
             node, form = window.node, online.forms.get(window)
             own = [tile[operand] for operand in window.operands if operand in tile]
             if node and window in online.totals:
                 b.span = node.span
-                part, total = (
-                    self.term(window, own),
-                    self.faded(window, before[window], before, floors),
-                )
-                after[window] = _merge(window).combine(b, total, part)
-                if window in online.peaks:
-                    floors[window] = ew.MAXIMUM(b, after[window], _LOWEST)
+                part, combine = self.term(window, own), _merge(window).combine
+                after[window] = combine(b, self.faded(window, before[window], before, after), part)
             elif window in taken:
                 tile[window] = views.expand(b, tile[taken[window]], maker.box(window)[1])
             elif form and node and len(own) < len(window.operands):
                 shifted, peak = own[0], form.peak
                 if node.op is ew.SUB and peak:
                     shifted = ew.SUB(
-                        b, self.wide(shifted), self.along_rows(floors[peak], peak, window)
+                        b, self.wide(shifted), self.along_rows(after[peak], peak, window)
                     )
                 shifted = ew.as_dtype(b, shifted, window.value.type.dtype)
                 tile[window] = views.expand(b, shifted, maker.box(window)[1])
@@ -245,13 +240,11 @@ class Writer:
 
     def merged(self, stacks: Sequence[Value]) -> Tile:
         """Combines what the splits have found, as one more step of the same rescaling."""
-        b, parts, totals, floors = self.b, Tile(), Tile(), Tile()
+        b, parts, totals = self.b, Tile(), Tile()
         for window, stack in zip(self.online.totals, stacks, strict=True):
             starts, type = self.maker.box(window)
             parts[window] = views.window(b, stack, _stacked(type, self.grid.splits), [0, *starts])
-            totals[window] = _merge(window)(b, self.faded(window, parts[window], parts, floors), 0)
-            if window in self.online.peaks:
-                floors[window] = ew.MAXIMUM(b, totals[window], _LOWEST)
+            totals[window] = _merge(window)(b, self.faded(window, parts[window], parts, totals), 0)
         return totals
 
     def finish(self, tile: Tile, totals: Tile) -> list[Placed]:
@@ -265,25 +258,28 @@ class Writer:
 
     def finished(self, window: Slice, tile: Tile, totals: Tile) -> Value:
         assert self.keys is not None
-        b, total, form, length = (
-            self.b,
-            totals[window],
-            self.online.totals[window],
-            self.keys.length,
-        )
+        b, online, total, length = self.b, self.online, totals[window], self.keys.length
+        form = online.totals[window]
         for op, factor in form.factors:
             total = b.emit(op, total, self.along_rows(self.wide(tile[factor]), factor, window))
-        if form.peak and not form.factors:  # under a peak of -inf, every term is NaN
-            peak = self.along_rows(totals[form.peak], form.peak, window)
-            total = ew.where(b, ew.CMP_EQ(b, peak, -math.inf), math.nan, total)
+        if window in online.subtracted:
+            total = ew.where(b, self.is_blind(window, totals), -math.inf, total)
+        elif form.peak and any(form.peak in x.operands for x in online.late):
+            is_blind = self.along_rows(self.is_blind(form.peak, totals), form.peak, window)
+            total = ew.where(b, is_blind, math.nan, total)  # beside its peak, as in a log-sum-exp
         if (form.factors or form.peak) and sym.lower_bound(length) < 1:  # an empty sum is 0
             count = b.emit(FILL, type=TensorType.whole(DType.i64, ()), value=length)
             total = ew.where(b, ew.CMP_GT(b, count, 0), total, 0.0)
         if window.op is reduce.MEAN:
-            total = ew.DIV(
-                b, total, b.emit(FILL, type=TensorType.whole(DType.f32, ()), value=length)
-            )
+            count = b.emit(FILL, type=TensorType.whole(DType.f32, ()), value=length)
+            total = ew.DIV(b, total, count)
         return ew.MUL(b, total, self.scales[window].factor) if window in self.scales else total
+
+    def is_blind(self, peak: Slice, totals: Tile) -> Value:
+        """Whether every score of a row was -inf. Its mass tells that from the lowest float."""
+        if mass := self.online.mass(peak):
+            return ew.CMP_EQ(self.b, self.along_rows(totals[mass], mass, peak), 0.0)
+        return ew.CMP_EQ(self.b, totals[peak], _LOWEST)
 
 
 def _stacked(type: TensorType, count: int) -> TensorType:

@@ -53,6 +53,16 @@ class Online:
             elif any(x in self.late or x in self.forms for x in window.operands):
                 self.forms[window] = self._form(window)
 
+    @property
+    def subtracted(self) -> set[Slice | None]:
+        """The peaks that some sum is relative to."""
+        return {form.peak for form in self.totals.values()}
+
+    def mass(self, peak: Slice) -> Slice | None:
+        """The sum of the bare exponentials, to which the peak itself adds 1."""
+        sums = (x for x, form in self.totals.items() if form.peak is peak and form.is_bounded)
+        return next((x for x in sums if x.op is reduce.SUM), None)
+
     def _reduction(self, window: Slice) -> None:
         assert window.node is not None
         op, is_float = window.node.op, window.value.type.dtype.is_float

@@ -6,10 +6,11 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from tilewright import sym
+from tilewright.backends.cuda.lowering import digits
 from tilewright.backends.cuda.lowering.tile_sizes import (
     usual,
 )
-from tilewright.backends.cuda.lowering.tiles import GUARDED, TAKE, Choices, TileBuilder
+from tilewright.backends.cuda.lowering.tiles import GUARDED, TAKE, Choices, TileBuilder, elements
 from tilewright.backends.cuda.lowering.tilings import NestTiling, tiling_of
 from tilewright.errors import InternalError
 from tilewright.ir import BRANCH, LOOP, Attrs, DType, TensorType, Value
@@ -28,8 +29,8 @@ from tilewright.lower.nest import (
 from tilewright.lower.ordered import OrderedNest, result_number
 from tilewright.ops import elementwise as ew
 from tilewright.ops import reduce, shapes
-from tilewright.ops.bits import spread
 from tilewright.ops.slicing import INSERT
+from tilewright.ops.views import permute
 from tilewright.sym import Int, Var, VarKind
 from tilewright.sym.sums import Range
 
@@ -301,28 +302,20 @@ class _Tile:
         value.name = term.access.buffer.name + "_tile"
         return value
 
-    def repeated(self, access: Access) -> Value:
-        """A load whose elements repeat along a loop. A tile that starts amid repeats gathers."""
-        b, ((counter, count, stride),) = self.b, access.jumps
-        view, type = self.view(access, self.dims), self.type(access.dtype, access.axes, self.dims)
-        first, steps = self.place(counter, self.dims)
-        along = [dim for dim, step in enumerate(steps) if step != 0 and type.shape[dim] != 1]
-        table = self.type(access.dtype, access.axes - counter.axes, self.dims)
-        moved = view._replace(offset=view.offset + sym.floordiv(first, count) * stride)
-        if not along:
-            return b.load(moved, table)
-        (dim, *others), length = along, sym.upper_bound(type.shape[along[0]])
-        is_aligned = sym.is_multiple(first, length if count % length == 0 else count)
-        if others or steps[dim] != 1 or not is_aligned:
-            numbers = self.type(DType.i64, counter.axes, self.dims)
-            index = b.emit(ew.FLOOR_DIV, b.ramp(first, steps, numbers), b.fill(count, numbers))
-            return b.add(TAKE, [b.load(view, table), index], type, stride=stride)
-        if length <= count:
-            return b.load(moved, table)
-        strides = (*view.strides[:dim], stride, *view.strides[dim + 1 :])
-        sizes = (sym.ceildiv(size, count) for size in shapes.axis_of(type, dim))
-        once = b.load(moved._replace(strides=strides), type.resized(dim, *sizes))
-        return spread(b, once, dim, count, type)
+    def moves(self, access: Access) -> list[digits.Move]:
+        return [digits.Move(*self.place(x.counter, self.dims), *x[1:]) for x in access.jumps]
+
+    def jumping(self, term: Term, access: Access, operands: Sequence[Value]) -> Value:
+        """An index that is the same for the whole tile only moves it, so it can be loaded ahead."""
+        b, view = self.b, self.view(access, self.dims)
+        for index in operands:
+            assert not isinstance(term.value, float)
+            most = term.args[0].value - 1 if term.args[0].check else index.type.dtype.highest
+            assert not isinstance(most, float)
+            at = b.read_index(permute(b, index, ()), 0, most)
+            view = view._replace(offset=view.offset + at * term.value)
+        type = self.type(access.dtype, access.axes, self.dims)
+        return digits.load(b, view, type, self.moves(access))
 
     def value(self, term: Term) -> Value:
         if term not in self.values:
@@ -334,9 +327,12 @@ class _Tile:
         if op is CONSTANT:
             return b.fill(term.value, self.type(term.dtype, frozenset(), self.dims))
         if op is INDEX and access:
-            return b.ramp(
-                *self.place(access, self.dims), self.type(term.dtype, access.axes, self.dims)
-            )
+            type = self.type(term.dtype, access.axes, self.dims)
+            ramp = b.ramp(*self.place(access, self.dims), type)
+            jumps = [digits.distance(b, self.moves(access), type)] if access.jumps else []
+            return b.emit(ew.ADD, ramp, *jumps) if jumps else ramp
+        if op is ew.CAST and term.dtype.is_float and (nibbles := digits.as_nibbles(*term.args)):
+            return b.cast(self.value(nibbles), term.dtype)
         if isinstance(op, reduce.Reduction):
             return b.emit(op, self.spread(term), dims=self.reduced_dims)
         operands = [*map(self.value, term.args)]
@@ -350,8 +346,9 @@ class _Tile:
             self.store(operands[0], access)
         if op in (STORE, AFTER):
             return operands[-1]
-        if op is LOAD and access and access.jumps:
-            return self.repeated(access)
+        is_moved = self.tiling.matmul and operands and elements(operands[0].type) == 1
+        if op is LOAD and access and (access.jumps or is_moved):
+            return self.jumping(term, access, operands)
         if op is LOAD and access:
             table = self.load(term, self.dims, access.axes)
             if not operands:

@@ -15,6 +15,7 @@ from tilewright.backends.cuda.lowering.tile_sizes import (
 from tilewright.backends.cuda.lowering.tiles import Chip, Choices
 from tilewright.lower.contraction import Contraction, find_matmul
 from tilewright.lower.nest import (
+    LOAD,
     Nest,
 )
 from tilewright.lower.ordered import OrderedNest
@@ -42,6 +43,14 @@ class NestTiling(NamedTuple):
         return "tiles of " + " × ".join(map(str, self.sizes))
 
 
+def _decodes_right_only(matmul: Contraction) -> bool:
+    """Only the left operand of `wgmma` can stay in the registers that it is unpacked into."""
+    return all(
+        left.op is LOAD and any(x.access and x.access.jumps for x in right.walk())
+        for left, right in matmul.factors.values()
+    )
+
+
 def tiling_of(nest: Nest, chip: Chip, choices: Choices = _DEFAULTS) -> NestTiling:
     """A tile of a matmul spans the longest loop of each group, and one trip of the others."""
     nest = nest.coalesced()
@@ -50,6 +59,9 @@ def tiling_of(nest: Nest, chip: Chip, choices: Choices = _DEFAULTS) -> NestTilin
         return NestTiling(replace(nest, reduced=walked), ordered_tile(nest))
     if (matmul := find_matmul(nest)) is None:
         return NestTiling(nest, [*(choices.sizes or elementwise_tile(nest))])
+    if chip.architecture.async_mma and _decodes_right_only(matmul):
+        factors = {term: (right, left) for term, (left, right) in matmul.factors.items()}
+        matmul = matmul._replace(factors=factors, rows=matmul.columns, columns=matmul.rows)
     groups = (matmul.rows, matmul.columns, matmul.depth)
     axes = [max(group, key=lambda axis: usual(nest.extents[axis])) for group in groups]
     m, n, k = (nest.extents[axis] for axis in axes)
