@@ -30,7 +30,9 @@ class _Writer:
         self.page = draw.choice([0, 0, 0, 1, 8, 16, 48, 64])
         self.sizes = {"B": draw.choice([1, 2, 3]), "T": draw.choice([1, 2, 5, 16, 37, 130, 200])}
         self.sizes["P"] = draw.choice([1, 2, 3, 7])
-        self.sizes["S"] = draw.choice([1, 2, 17, 64, 150, 300, 1100 if self.sizes["T"] < 40 else 33])
+        self.sizes["S"] = draw.choice(
+            [1, 2, 17, 64, 150, 300, 1100 if self.sizes["T"] < 40 else 33]
+        )
         self.rows, self.keys = (draw.choice([name, self.sizes[name]]) for name in "TS")
         if self.page:
             self.pages = draw.choice(["P", self.sizes["P"]])
@@ -44,7 +46,9 @@ class _Writer:
     def given(self, shape, dtype, array):
         name = f"x{len(self.params)}"
         self.params.append(f'{name}: Tensor[({"".join(f"{n}, " for n in shape)}), "{dtype}"]')
-        self.arguments.append(np.asarray(array([*map(self.size, shape)])).astype(DType[dtype].numpy))
+        self.arguments.append(
+            np.asarray(array([*map(self.size, shape)])).astype(DType[dtype].numpy)
+        )
         return name
 
     def normal(self, *shape, scale=1.0, dtype=None):
@@ -143,7 +147,9 @@ class _Writer:
             lambda: f'tf.matmul({narrow}, {self.per_row(width, 0.1)}, a_layout="KM")',
             lambda: f'tf.matmul({self.per_key(width)}, {narrow}, a_layout="KM", b_layout="NK")',
             lambda: f"{top} + tf.log(tf.sum(tf.exp({scores} - {top}), 3, True))",
-            lambda: f"tf.{kind}({draw.choice([x, weights])}, {draw.choice([3, 3, 2, 1, 0, (2, 3)])})",
+            lambda: (
+                f"tf.{kind}({draw.choice([x, weights])}, {draw.choice([3, 3, 2, 1, 0, (2, 3)])})"
+            ),
             lambda: f"tf.sum({odds} * {x}, 3)",
             lambda: "tf.take_along_axis(tf.log_softmax({}), {})".format(
                 x, self.indices(self.keys, "B", self.heads, self.rows, 1)

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 from tilewright import sym
 from tilewright.backends.cuda.lowering.tiles import TAKE, TileBuilder
-from tilewright.ir import DType, TensorType, Value
+from tilewright.ir import DType, Op, TensorType, Value
 from tilewright.lower.buffers import View
 from tilewright.lower.nest import CONSTANT, INDEX, LOAD, Access, Term
 from tilewright.ops import elementwise as ew
@@ -141,6 +141,8 @@ def _evaluated(term: Term, axis: int, period: int, phase: int) -> _Field | int |
         return None
     # The top of a signed word brings its sign along, until a mask takes that off.
     is_signed = first.word.dtype.lowest < 0 and first.shift + first.bits >= first.word.dtype.bits
+    if op is ew.REINTERPRET and dtype.is_integer and first[1:] == (0, dtype.bits):
+        return _Field(term, 0, dtype.bits)
     if op is ew.CAST and dtype.is_integer and dtype.highest >= (1 << first.bits) - 1:
         return None if is_signed and dtype.lowest == 0 else first
     if op is ew.SHIFT_RIGHT and numbers and 0 <= numbers[0] < first.bits:
@@ -151,7 +153,7 @@ def _evaluated(term: Term, axis: int, period: int, phase: int) -> _Field | int |
     return None
 
 
-_ON_NUMBERS = {
+_ON_NUMBERS: dict[Op, Callable[..., int]] = {
     ew.CAST: lambda x: x,
     ew.ADD: lambda x, y: x + y,
     ew.MUL: lambda x, y: x * y,
