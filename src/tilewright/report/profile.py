@@ -20,7 +20,6 @@ VERSION = 1
 _ROWS = 24
 _SUMS = ("measured_ns", "predicted_ns", "roofline_ns", "flops", "bytes", "launches")
 _LAYER = re.compile(r"(?<![^.])\d+(?=\.)")
-_DUPLICATE = re.compile(r"_\d+$")
 
 
 @dataclass(frozen=True, repr=False)
@@ -134,8 +133,8 @@ def _kernel_table(report: Record, most: int) -> list[str]:
     """The same kernel of each layer is one row."""
 
     def same(kernel: Record) -> Hashable:
-        name = _DUPLICATE.sub("", _LAYER.sub("*", kernel["name"]))
-        return name, *(kernel[key] for key in ("file", "line", "ops", "flops", "bytes"))
+        scope, layers = _LAYER.subn("*", kernel["scope"] + ".")
+        return scope, layers or _place(kernel), *(kernel[key] for key in ("ops", "flops", "bytes"))
 
     groups = _grouped((kernel for kernel in report["kernels"] if kernel["launches"]), same)
     rows = [

@@ -19,6 +19,7 @@ from tilewright.backends.cpu.isa import FLAGS, Isa, find_isa, require_isa
 from tilewright.backends.cpu.kernels import form_kernels
 from tilewright.backends.cpu.matmul.product import is_sweep
 from tilewright.backends.cpu.program import CpuCode, ProgramWriter
+from tilewright.backends.cpu.tile_sizes import blocking_for
 from tilewright.backends.settings import Settings, SettingsError
 from tilewright.errors import ArgumentError
 from tilewright.ir import Function
@@ -30,7 +31,7 @@ from tilewright.lower.contraction import is_plain_matmul
 from tilewright.lower.merge import merge_kernels, merge_siblings
 from tilewright.lower.split import split_reductions
 from tilewright.schedule import fuse, tiling
-from tilewright.schedule.decisions import Decisions, Site, ladder
+from tilewright.schedule.decisions import Decisions, Site
 from tilewright.schedule.decoding import fuse_decoding
 from tilewright.schedule.distribute import distribute
 from tilewright.schedule.folding import fold_norms, fold_pads
@@ -49,15 +50,6 @@ if TYPE_CHECKING:
     from tilewright.cost.writer import WorkWriter
     from tilewright.runtime.arrays import ArrayKind
     from tilewright.runtime.call import Runnable
-
-_LEAST_TILED = 1 << 22
-
-
-def _tiles(demand: tiling.Demand) -> tiling.Tiles:
-    """A deep product packs its operands for each tile, so its tiles are larger."""
-    if demand.sizes.columns:
-        return tiling.Tiles(rows=192, keys=1, columns=256)
-    return tiling.Tiles(384, 1024) if demand.width > 512 else tiling.Tiles(96, 256)
 
 
 @dataclass(frozen=True)
@@ -85,12 +77,11 @@ class CpuBackend(Backend):
         return cls(target or estimated_target(cpu), cpu, find_isa(isa, cpu), threads or cpu.cores)
 
     def passes(self, function: Function, options: Options, decisions: Decisions) -> Sequence[Pass]:
-        blocking = tiling.Blocking(_tiles, ladder(32, 2048), 1, self.cpu.cores, _LEAST_TILED, 512)
         return (
             *map(Pass.of, (inline, distribute)),
             Pass.of(fold_norms, options.bound),
             *self.to_primitives(fold_pads, choose_layouts, merge_group_sums, expose_prologues),
-            Pass.of(tiling.tile_and_fuse, blocking, decisions),
+            Pass.of(tiling.tile_and_fuse, blocking_for(self.cpu.cores), decisions),
             Pass.of(fuse_decoding),
             Pass.of(fuse.fuse, fuse.Fusions(prologues=True, siblings=True)),
             Pass.of(bufferize, options.bound, options.donated, prepares=True, shares_slots=False),

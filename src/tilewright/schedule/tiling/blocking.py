@@ -2,10 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple
 
-from tilewright.ir import DType
+from tilewright.ir import DType, Op
 
 WIDEST = 256
 """A product that sums over no more than this is cheaper to compute again than to store."""
@@ -38,6 +38,8 @@ class Demand(NamedTuple):
     """For each row, the bytes of the operands that all steps use."""
     streamed: int
     """For each key, the bytes of the operands that one step reads."""
+    is_masked: bool = False
+    """A block of rows may skip keys."""
 
 
 class Blocking(NamedTuple):
@@ -56,6 +58,8 @@ class Blocking(NamedTuple):
     is_on_chip: bool = False
     """Tiles are in registers and shared memory, and each kernel costs a launch. So long products
     are cut along their depth, a unit takes two small blocks at once, and the longest go first."""
+    nonpositive: Mapping[Op, Op] = {}
+    """Cheaper exponentials for a score less its peak, which is never positive."""
 
     @property
     def least_step(self) -> int:

@@ -35,6 +35,7 @@ from tilewright.schedule.tiling.labels import (
     pushed,
     start_of,
 )
+from tilewright.schedule.tiling.masks import common_masks
 from tilewright.schedule.tiling.online import Online
 from tilewright.schedule.tiling.windows import Puller, Slice, gathers_behind
 from tilewright.sym import Var
@@ -338,4 +339,5 @@ def _demand(puller: Puller, online: Online) -> Demand:
         sum(math.prod(window.whole_sizes()) for window in outer),
         size(x for x in operands if space.keys not in x.loops),
         size(x for x in operands if space.keys in x.loops),
+        bool(space.keys and not space.columns and [*common_masks(order, online)]),
     )

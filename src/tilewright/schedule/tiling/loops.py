@@ -61,6 +61,7 @@ class Writer:
     ) -> None:
         self.b, self.group, self.order, self.online = b, group, group.order, group.online
         self.keys, self.clips = group.space.keys, not blocking.is_on_chip
+        self.nonpositive = blocking.nonpositive
         self.maker = TileMaker(b, new, group.order, sizes)
         self.limits = Limits(group.order, group.online, group.space)
         self.listing = listings.of(self.maker, group, self.limits)
@@ -200,7 +201,7 @@ class Writer:
                     )
                 shifted = ew.as_dtype(b, shifted, window.value.type.dtype)
                 tile[window] = views.expand(b, shifted, maker.box(window)[1])
-            elif form and node and node.op is form.exponential and form.peak in self.scales:
+            elif form and node and node.op is form.exponential and form.peak:
                 b.span = node.span
                 tile[window] = self.exponential(node.op, own[0], form.peak)
             elif keys in window.loops:
@@ -223,10 +224,10 @@ class Writer:
 
     def exponential(self, op: Op, gap: Value, peak: Slice) -> Value:
         """Of a difference from the peak."""
-        if peak not in self.scales:
-            return self.b.emit(op, gap)
-        factor = self.scales[peak].factor * (math.log2(math.e) if op is ew.EXP else 1)
-        return self.b.emit(ew.EXP2, ew.MUL(self.b, gap, factor))
+        if peak in self.scales:
+            factor = self.scales[peak].factor * (math.log2(math.e) if op is ew.EXP else 1)
+            op, gap = ew.EXP2, ew.MUL(self.b, gap, factor)
+        return self.b.emit(self.nonpositive.get(op, op), gap)
 
     def faded(self, window: Slice, total: Value, old: Tile, new: Tile) -> Value:
         form = self.online.totals[window]

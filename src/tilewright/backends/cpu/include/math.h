@@ -110,8 +110,8 @@ TW_INLINE tw_vf tw_expm1_near_zero(tw_vf r) {
 /* 2^(f - 24), for |f| <= 1/2. */
 TW_INLINE tw_vf tw_exp2_near_zero(tw_vf f) {
   const float s = 0x1p-24f;
-  const tw_vf z = f * f, high = s * 0.00961843692f + s * 0.00133988785f * f + s * 0.000153533751f * z;
-  return ((s * 0.240226477f + s * 0.0555033237f * f + high * z) * f + s * 0.693147182f) * f + s;
+  const tw_vf p = (s * 0.000153533751f * f + s * 0.00133988785f) * f + s * 0.00961843692f;
+  return (((p * f + s * 0.0555033237f) * f + s * 0.240226477f) * f + s * 0.693147182f) * f + s;
 }
 
 /* Adding this rounds a float to a whole n, and leaves n + 151 in its low bits. As an exponent field,
@@ -126,13 +126,8 @@ TW_INLINE tw_vf tw_scale(tw_vf x, tw_vf rounded) {
   __asm__("vscalefps %2, %1, %0" : "=v"(x) : "v"(x), "v"(n));
   return x;
 #else
-  tw_vi power = (tw_vi)rounded << 23;
-  const tw_vi is_large = rounded > tw_rounder + 103;
-#if TW_AVX2
-  if (__builtin_expect(tw_any_lane(is_large), 0))
-#endif
-    power -= is_large & 32 << 23, x = (tw_vf)((tw_vi)x + (is_large & 32 << 23));
-  return x * (tw_vf)power;
+  const tw_vi excess = (rounded > tw_rounder + 103) & 32 << 23;
+  return (tw_vf)((tw_vi)x + excess) * (tw_vf)(((tw_vi)rounded << 23) - excess);
 #endif
 }
 
@@ -141,6 +136,8 @@ TW_INLINE tw_vf tw_exp2_bounded(tw_vf x, int shift) {
   const tw_vf rounded = x + (tw_rounder + shift);
   return tw_exp2_near_zero(x - (rounded - (tw_rounder + shift))) * (tw_vf)((tw_vi)rounded << 23);
 }
+
+TW_INLINE tw_vf tw_exp2_nonpositive(tw_vf x) { return tw_exp2_bounded(tw_at_least(tw_float(-151), x), 0); }
 
 /* Splits x into n log(2) + r, and gives n + tw_rounder. */
 TW_INLINE tw_vf tw_reduce_by_log2(tw_vf x, tw_vf *rounded) {
@@ -151,8 +148,8 @@ TW_INLINE tw_vf tw_reduce_by_log2(tw_vf x, tw_vf *rounded) {
 TW_INLINE tw_vf tw_exp(tw_vf x) {
   tw_vf n, r = tw_reduce_by_log2(tw_at_most(tw_float(89), tw_at_least(tw_float(-104.5f), x)), &n);
   const float s = 0x1p-24f;
-  const tw_vf z = r * r, high = s * 0.0416672006f + s * 0.00836653821f * r + s * 0.00138825178f * z;
-  return tw_scale(((s * 0.49999997f + s * 0.166665435f * r + high * z) * r + s) * r + s, n);
+  const tw_vf p = (s * 0.00138825178f * r + s * 0.00836653821f) * r + s * 0.0416672006f;
+  return tw_scale((((p * r + s * 0.166665435f) * r + s * 0.49999997f) * r + s) * r + s, n);
 }
 
 TW_INLINE tw_vf tw_exp2(tw_vf x) {
