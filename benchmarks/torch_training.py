@@ -24,6 +24,7 @@ from tilewright.torch import Report
 
 FORMS = ("eager", "inductor", "tilewright")
 WORDS, BATCHES = 4096, 4
+_CLASSES = {"num_labels": 10, "problem_type": "single_label_classification"}
 
 
 def _tokens(batch, length):
@@ -66,7 +67,7 @@ def _vit(width, layers):
         num_hidden_layers=layers,
         num_attention_heads=width // 64,
         image_size=128,
-        num_labels=10,
+        **_CLASSES,
     )
     return transformers.ViTForImageClassification(config), lambda: _pictures(16, 128)
 
@@ -77,7 +78,7 @@ def _resnet(width, layers):
         hidden_sizes=[width // 8, width // 4, width // 2, width],
         depths=[-(-layers // 4)] * 4,
         layer_type="basic",
-        num_labels=10,
+        **_CLASSES,
     )
     return transformers.ResNetForImageClassification(config), lambda: _pictures(16, 128)
 

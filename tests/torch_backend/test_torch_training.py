@@ -110,6 +110,30 @@ def test_only_the_results_of_products_are_saved(interpreted):
         fast(*inputs, torch.full((32,), 40))
 
 
+def test_a_residual_network_with_its_running_statistics(interpreted):
+    layers = nn.Conv2d(3, 4, 3, padding=1), nn.BatchNorm2d(4), nn.Conv2d(4, 4, 3, padding=1)
+    model, x = nn.ModuleList(layers), torch.randn(2, 3, 6, 6)
+    twin = copy.deepcopy(model)
+
+    def loss(layers):
+        y = functional.max_pool2d(layers[1](layers[0](x)).relu(), 2)
+        return (y + layers[2](y)).square().mean()
+
+    result, saved = saved_by(compiled(loss), twin)
+    assert [each.stride() for each in saved if each.shape == (2, 4, 6, 6)] == [(144, 1, 24, 4)]
+    for each in (result, loss(model)):
+        each.backward()
+    assert_close(*([*m.buffers(), *(p.grad for p in m.parameters())] for m in (twin, model)))
+
+
+def test_norms_between_products_of_a_batch(interpreted):
+    def function(x, w, gain, places):
+        y = functional.layer_norm(x @ w + places, (6,), gain)
+        return functional.gelu(y @ w) * y.sum(0) + y.mean((0, 1))
+
+    check_gradients(function, leaves((2, 3, 6), (6, 6), (6,), (3, 6)), atol=1e-4, rtol=1e-4)
+
+
 def test_a_result_that_the_loss_ignores_costs_no_gradient(interpreted):
     def function(x, w):
         logits = x @ w

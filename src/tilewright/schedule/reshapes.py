@@ -9,12 +9,13 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from tilewright.ir import Function, Node, Value
+from tilewright.ir import Function, Node, TensorType, Value
 from tilewright.ir.rewrite import Rewriter
 from tilewright.ops import views
 from tilewright.ops.elementwise import Elementwise
 from tilewright.ops.generate import FILL
 from tilewright.ops.matmul import MATMUL
+from tilewright.ops.reduce import Reduction
 from tilewright.ops.reshape import reshape
 from tilewright.schedule.prune import prune
 from tilewright.sym import Int, equal, product
@@ -22,6 +23,19 @@ from tilewright.sym import Int, equal, product
 
 def move_reshapes(function: Function) -> Function:
     return prune(_Mover().run(function))
+
+
+def merge_rows(function: Function) -> Function:
+    """Computes in two axes all that a matmul reads or gives in two. A backward pass mixes such
+    results with saved tensors and with sums, which `move_reshapes` leaves as they are."""
+    pairs = (
+        sorted((node.operands[0].type.shape, node.result.type.shape), key=len)
+        for node in function.body.nodes
+        if node.op is views.RESHAPE
+    )
+    rows = {wide[:-1] for flat, wide in pairs if len(flat) == 2 and wide[-1] == flat[-1]}
+    rows = {shape for shape in rows if len(_long_axes(shape)) > 1 and 0 not in shape}
+    return prune(_RowMerger(rows).run(function)) if rows else function
 
 
 def _source(x: Value) -> Value:
@@ -104,6 +118,44 @@ class _Mover(Rewriter):
         if None in shapes:
             return None
         return [self.reshape(x, own or ()) for x, own in zip(operands, shapes, strict=True)]
+
+
+class _RowMerger(_Mover):
+    """Its `products` are those of batched matmuls, which keep their axes."""
+
+    def __init__(self, rows: set[tuple[Int, ...]]) -> None:
+        super().__init__()
+        self.rows = rows
+
+    def rewrite(self, node: Node, operands: list[Value]) -> Sequence[Value]:
+        is_simple = isinstance(node.op, Elementwise | Reduction) or node.op is views.EXPAND
+        is_whole = all(x.type.shape == x.type.extents for x in (*node.operands, *node.results))
+        if is_whole and node.op is views.RESHAPE and node.result.type.elements != 0:
+            return [self.reshape(operands[0], node.result.type.shape)]
+        is_batched = is_simple and not self.products.isdisjoint(operands)
+        if is_whole and is_simple and not is_batched and (merged := self.merged(node, operands)):
+            merged.name = node.result.name
+            return [self.reshape(merged, node.result.type.shape)]
+        results = Rewriter.rewrite(self, node, operands)
+        if is_batched or (node.op is MATMUL and node.result.type.rank > 2):
+            self.products.update(results)
+        return results
+
+    def merged(self, node: Node, operands: list[Value]) -> Value | None:
+        shape = (operands[0] if isinstance(node.op, Reduction) else node.result).type.shape
+        if shape[:-1] not in self.rows:
+            return None
+        wanted, last = (product(shape[:-1]), shape[-1]), len(shape) - 1
+        shapes = [_regrouped(x, shape, wanted) for x in operands]
+        dims = node.attrs["dims"] if isinstance(node.op, Reduction) else ()
+        sums_rows = {dim in dims for dim in range(last)}
+        if None in shapes or len(sums_rows) > 1 or shape[-1] == 0:
+            return None
+        own = [self.reshape(x, each or ()) for x, each in zip(operands, shapes, strict=True)]
+        if node.op is views.EXPAND:
+            return views.expand(self.b, own[0], TensorType.whole(own[0].type.dtype, wanted))
+        summed = {"dims": tuple(sorted({int(dim == last) for dim in dims}))} if dims else {}
+        return self.b.emit(node.op, *own, **{**node.attrs, **summed})
 
 
 def _regrouped(x: Value, shape: Sequence[Int], wanted: Sequence[Int]) -> Sequence[Int] | None:

@@ -50,7 +50,7 @@ def with_segments(
                 new[node].target = _aten.reshape.default
         if outputs := [node for node in members[at] if node in wanted]:
             ordered = [node for node in nodes if node in insides[at]]
-            segment = Segment(f"segment{at}", ordered, outputs, parts.writes, parts.spans)
+            segment = Segment(f"segment{at}", ordered, outputs, parts)
             args = [new[node] for node in segment.inputs]
             for x, dim in map(symbols.__getitem__, segment.symbols):
                 args.append(new[x] if dim is None else graph.call_method("size", (new[x], dim)))

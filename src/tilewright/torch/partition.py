@@ -29,6 +29,8 @@ COPY = torch.ops.aten.copy_.default
 
 @dataclass
 class Partition:
+    stage: str
+    """One of "inference", "forward" or "backward"."""
     segments: dict[Any, int] = field(default_factory=dict)
     """The segment of each node that we compute."""
     floating: set[Any] = field(default_factory=set)
@@ -46,8 +48,7 @@ class Partition:
 
 
 def partition(graph: Any, stage: str = "inference") -> Partition:
-    """`stage` is "inference", "forward" or "backward"."""
-    parts, probe = Partition(), _Probe(graph)
+    parts, probe = Partition(stage), _Probe(graph)
     if stage != "backward":  # whose inputs' strides no guard checks
         parts.spans = {*filter(probe.has_known_gaps, graph.find_nodes(op="placeholder"))}
     copies = graph.find_nodes(op="call_function", target=COPY)
@@ -92,7 +93,7 @@ def partition(graph: Any, stage: str = "inference") -> Partition:
             usable[node] = probe.first_on_its_device(node, max(earliest, usable[node]))
             parts.segments[node], parts.ready[node] = usable[node], usable[node] + 1
     for copy in copies if not probe.reads_strides else ():
-        if _may_write_early(parts, copy, stage):
+        if _may_write_early(parts, copy):
             parts.writes[copy.args[1]] = copy.args[0]
     return parts
 
@@ -102,7 +103,7 @@ def _writes_input(node: Any) -> bool:
     return bool(schema and schema.is_mutable and getattr(node.args[0], "op", "") == "placeholder")
 
 
-def _may_write_early(parts: Partition, copy: Any, stage: str) -> bool:
+def _may_write_early(parts: Partition, copy: Any) -> bool:
     """Whether the segment that computes an input's new value may overwrite the old one."""
     target, new = copy.args[:2]
     if new not in parts.segments or new in parts.writes or target.op != "placeholder":
@@ -110,7 +111,7 @@ def _may_write_early(parts: Partition, copy: Any, stage: str) -> bool:
     if example(new).dtype != example(target).dtype or example(new).device != example(target).device:
         return False
     # Without gradients, an output that is a view of the new value is meant to alias the input.
-    if stage != "inference" and any(reader.op == "output" for reader in readers(new)):
+    if parts.stage != "inference" and any(reader.op == "output" for reader in readers(new)):
         return False
     return all(
         parts.segments.get(reader, parts.ready[reader]) <= parts.segments[new]

@@ -7,6 +7,7 @@ what they are made of anyway. The rewrites before the cut show it what is cheap.
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
@@ -22,6 +23,7 @@ from tilewright.torch.strides import is_view
 from tilewright.torch.translate import example, tensors_in
 
 _aten = torch.ops.aten
+_CHANNELS_LAST = {4: torch.channels_last, 5: torch.channels_last_3d}
 
 
 def forward_and_backward(
@@ -36,7 +38,11 @@ def forward_and_backward(
         forward, backward = min_cut_rematerialization_partition(
             joint, inputs, num_fwd_outputs=num_fwd_outputs, **options
         )
-    _save_old_values(forward, backward, num_fwd_outputs)
+    output = forward.graph.output_node()
+    results, saved = output.args[0][:num_fwd_outputs], output.args[0][num_fwd_outputs:]
+    saved = _with_channels_last(forward.graph, backward.graph, saved, results)
+    output.args = ((*results, *_before_writes(forward.graph, backward.graph, saved)),)
+    forward.recompile()
     return forward, backward
 
 
@@ -101,13 +107,35 @@ _REWRITES = {
 }
 
 
-def _save_old_values(forward: Any, backward: Any, count: int) -> None:
+def _with_channels_last(
+    forward: Any, backward: Any, saved: Sequence[Any], results: Sequence[Any]
+) -> list[Any]:
+    """Both passes keep what convolutions give in that order, so neither need transpose it."""
+    images: set[Any] = set()
+    for node in forward.nodes:
+        ranks = {x.ndim for x in tensors_in(example(node))}
+        follows = not is_view(node) and not images.isdisjoint(node.all_input_nodes)
+        if (follows or node.target is _aten.convolution.default) and ranks & _CHANNELS_LAST.keys():
+            images.add(node)
+    inputs = {node.name: node for node in backward.find_nodes(op="placeholder")}
+
+    def kept(node: Any) -> Any:
+        if node not in images or node in results or node.name not in inputs:
+            return node
+        order = _CHANNELS_LAST[example(node).ndim]
+        clone = add_before(node.next, _aten.clone.default, node, memory_format=order)
+        inputs[node.name].meta["val"] = example(clone)
+        return clone
+
+    return [*map(kept, saved)]
+
+
+def _before_writes(forward: Any, backward: Any, saved: Sequence[Any]) -> list[Any]:
     """PyTorch may save an input for the backward pass though the forward pass overwrites it, and
     then computes gradients from the new value. This saves a copy of the old one."""
-    graph, output = forward.graph, forward.graph.output_node()
     written, written_later = (
-        {node.args[0].name for node in each.graph.find_nodes(op="call_function", target=COPY)}
-        for each in (forward, backward)
+        {node.args[0].name for node in graph.find_nodes(op="call_function", target=COPY)}
+        for graph in (forward, backward)
     )
 
     def kept(node: Any) -> Any:
@@ -116,9 +144,7 @@ def _save_old_values(forward: Any, backward: Any, count: int) -> None:
             base = base.args[0]
         if base.name not in written - written_later:
             return node
-        place = max(node, *graph.find_nodes(op="placeholder")).next
+        place = max(node, *forward.find_nodes(op="placeholder")).next
         return add_before(place, _aten.clone.default, node)
 
-    (results,) = output.args
-    output.args = ((*results[:count], *map(kept, results[count:])),)
-    forward.recompile()
+    return [*map(kept, saved)]

@@ -16,8 +16,10 @@ from tilewright.ir import DType, Function, TensorType, Value
 from tilewright.ops import views
 from tilewright.ranks.tensors import overlap
 from tilewright.runtime.tensors import TENSORS
+from tilewright.schedule.reshapes import merge_rows
 from tilewright.torch.frozen import Snapshot
 from tilewright.torch.narrow import narrow
+from tilewright.torch.partition import Partition
 from tilewright.torch.reinplace import put_back
 from tilewright.torch.strides import dense_order, inverse, order_of, span_length
 from tilewright.torch.translate import Translator, example, tensors_in
@@ -72,18 +74,13 @@ class _Write(NamedTuple):
 
 class Segment(Imported):
     """Its parameters are those of `inputs`, then an empty tensor for each of `symbols`, whose
-    size tells the program the symbol's value. `targets` and `spans` are a `Partition`'s `writes`
-    and `spans`."""
+    size tells the program the symbol's value."""
 
     def __init__(
-        self,
-        name: str,
-        nodes: Sequence[Any],
-        outputs: Sequence[Any],
-        targets: Mapping[Any, Any],
-        spans: Collection[Any],
+        self, name: str, nodes: Sequence[Any], outputs: Sequence[Any], parts: Partition
     ) -> None:
-        self.name, self._nodes, self.spans = name, nodes, spans
+        self.name, self._nodes, self.spans, targets = name, nodes, parts.spans, parts.writes
+        self._has_gradients = parts.stage != "inference"
         # A donated parameter goes to the first result of its type.
         self.outputs = sorted(outputs, key=lambda node: node not in targets)
         self._targets = {node: targets[node] for node in self.outputs if node in targets}
@@ -123,7 +120,8 @@ class Segment(Imported):
         for symbol in self.symbols:
             shape = (translator.sizes.symbols[symbol], 0)
             translator.parameter(f"size.{symbol}", TensorType.whole(DType.u8, shape))
-        return narrow(translator.function(self.name, results, returns_tuple=True, dims=dims.open))
+        function = translator.function(self.name, results, returns_tuple=True, dims=dims.open)
+        return narrow(merge_rows(function) if self._has_gradients else function)
 
 
 class _Binding(NamedTuple):
