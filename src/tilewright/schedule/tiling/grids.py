@@ -34,7 +34,7 @@ class Grid:
                 self.at[space.rows] = (block.hi - block) * sizes[space.rows]
             if space.items and sym.upper_bound(self.loops[-2]) < _MOST_SIDE_BY_SIDE:
                 self.loops[-2:] = block, self.loops[-2]
-        self.splits = self.split_count(blocking) if space.keys else 1
+        self.splits = self.split_count(blocking) if space.keys and not group.online.across else 1
 
     def laid_out(self, sizes: dict[Var, int]) -> tuple[dict[Var, Int], list[Var]]:
         """The position of each parallel loop, and the coordinates that give it."""

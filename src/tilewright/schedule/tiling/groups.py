@@ -42,6 +42,7 @@ from tilewright.sym import Var
 
 _MOST_SWEEPS = 4
 _LEAST_GAIN = 8
+_MOST_IMBALANCE = 1.34
 _LONGEST_EPILOGUE = 96
 """In nodes of the region, whether they are taken in or not."""
 _MOST_GATHERS = 2048
@@ -61,7 +62,7 @@ class Group(NamedTuple):
     @property
     def nodes(self) -> set[Node]:
         """Those that it replaces."""
-        return {window.node for window in self.online.late if window.node}
+        return {window.node for window in self.outputs if window.node}
 
 
 class Root(NamedTuple):
@@ -124,11 +125,23 @@ class Planner:
                 puller = Puller(self.graph, space, self.blocking)
                 puller.cone, puller.inside = {*cone.nodes}, {*cone.nodes, *cone.readers}
                 puller.deepest = deepest if self.blocking.is_on_chip else 1 << 62
-                group, roots = self.grown(puller, roots, {n for g in groups for n in g.nodes})
-                groups.append(group)
+                across = pending.get(space.turned, []) if self.takes_whole_items(space) else []
+                taken = {node for group in groups for node in group.nodes}
+                groups.append(self.grown(puller, [*roots, *across], taken))
+                for each in (roots, across):
+                    each[:] = [root for root in each if root.node not in groups[-1].nodes]
         if is_small and depth > deepest:
             raise Refused("it is small enough to stay in the cache")
         return groups
+
+    def takes_whole_items(self, space: Space) -> bool:
+        """Whether a unit may take all rows of an item, and so sum along them in the same sweep."""
+        items, units = (
+            sym.lower_bound(sym.product(x.length for x in space.items)),
+            self.blocking.units,
+        )
+        is_even = items > 0 and -(-items // units) * units <= _MOST_IMBALANCE * items
+        return is_even and bool(space.rows) and not (space.columns or self.blocking.is_on_chip)
 
     def gathering(self, product: Node) -> list[Group]:
         """A product that reads its operands through their indices, with no copy."""
@@ -140,7 +153,7 @@ class Planner:
         large = [x for x in gathers if bytes_of(x.result) >= self.blocking.least_bytes]
         if keys.hi == 0 or not any(map(puller.is_private, large)):
             return []
-        group, _ = self.grown(puller, [Root(product, labels, Block(keys, keys))])
+        group = self.grown(puller, [Root(product, labels, Block(keys, keys))])
         inside = [window for window in group.order if window.node in large]
         for window in (window for window in inside if not window.operands[1].index):
             others = (var for var in space.blocks if var not in window.loops)
@@ -154,7 +167,7 @@ class Planner:
         if sym.upper_bound(source.type.shape[dim]) > self.blocking.widest:
             return []
         space, labels = _tiled(source, 1, dim)
-        group, _ = self.grown(Puller(self.graph, space, self.blocking), [Root(sort, labels)])
+        group = self.grown(Puller(self.graph, space, self.blocking), [Root(sort, labels)])
         is_wider = any(x.node is not sort and x in group.online.late for x in group.outputs)
         return (
             [group]
@@ -164,12 +177,10 @@ class Planner:
 
     # How it grows.
 
-    def grown(
-        self, puller: Puller, roots: Sequence[Root], others: Iterable[Node] = ()
-    ) -> tuple[Group, list[Root]]:
-        """The group of the first root and of those that can join it, and the roots left."""
-        at, left = self.graph.at, []
-        horizon = at[roots[-1].node] + _LONGEST_EPILOGUE
+    def grown(self, puller: Puller, roots: Sequence[Root], others: Iterable[Node] = ()) -> Group:
+        """The group of the first root, and of those that can join it."""
+        at = self.graph.at
+        horizon = max(at[root.node] for root in roots) + _LONGEST_EPILOGUE
 
         def join(root: Root) -> None:
             count = len(puller.order)
@@ -189,18 +200,14 @@ class Planner:
 
         join(roots[0])
         for root in roots[1:]:
-            try:
+            with suppress(Refused):
                 join(root)
-            except Refused:
-                left.append(root)
         self.add_epilogue(puller, {*others, *(root.node for root in roots)})
         online = Online(puller.order, puller.space)
         order = self.trimmed(puller.order, online)
         online = Online(order, puller.space)
-        outputs = [window for window in order if window in online.late]
-        return Group(
-            puller.space, order, online, outputs, _demand(puller, online), roots[0].node
-        ), left
+        outputs = [window for window in order if window in online.late] + online.across
+        return Group(puller.space, order, online, outputs, _demand(puller, online), roots[0].node)
 
     def add_epilogue(self, puller: Puller, others: set[Node]) -> None:
         at = self.graph.at
@@ -234,7 +241,7 @@ class Planner:
             is_view = window.op is not None and window.op.is_view
             if any(is_view or (x.whole_sizes() and window.whole_sizes()) for x in stored):
                 kept.remove(window)
-        needed = reachable((x for x in kept if x in online.late), lambda x: x.operands)
+        needed = reachable([*online.late.intersection(kept), *online.across], lambda x: x.operands)
         return [window for window in kept if window in needed]
 
 
@@ -317,7 +324,7 @@ def _onward(node: Node, operand: Slice) -> Labels | None:
 def _demand(puller: Puller, online: Online) -> Demand:
     space, order = puller.space, puller.order
     products = [window for window in order if window.op is MATMUL]
-    inner = [window for window in products if window not in online.totals]
+    inner = [window for window in products if window.node in puller.cone]
     outer = [window for window in products if window in online.totals]
     tables = {x.operands[0] for x in order if x.op is GATHER and not x.operands[1].index}
     operands = {x.shown for window in products for x in window.operands}

@@ -58,6 +58,10 @@ class Space(NamedTuple):
         return frozenset(filter(None, (*self.items, self.rows, self.columns, self.keys)))
 
     @property
+    def turned(self) -> Space:
+        return self._replace(rows=self.keys, keys=self.rows)
+
+    @property
     def blocks(self) -> list[Position]:
         return [var for var in (self.rows, self.columns) if var]
 

@@ -11,8 +11,9 @@ from tilewright import sym
 from tilewright.ir import Builder, DType, Op, TensorType, Value
 from tilewright.ops import elementwise as ew
 from tilewright.ops import reduce, views
-from tilewright.ops.generate import FILL
+from tilewright.ops.generate import EMPTY, FILL
 from tilewright.ops.matmul import MATMUL
+from tilewright.ops.slicing import INSERT
 from tilewright.schedule.tiling.blocking import Blocking
 from tilewright.schedule.tiling.grids import Grid
 from tilewright.schedule.tiling.groups import Group
@@ -62,24 +63,25 @@ class Writer:
         self.b, self.group, self.order, self.online = b, group, group.order, group.online
         self.keys, self.clips = group.space.keys, not blocking.is_on_chip
         self.nonpositive = blocking.nonpositive
-        self.maker = TileMaker(b, new, group.order, sizes)
+        self.maker = TileMaker(b, new, group.order, sizes, not self.online.across)
         self.limits = Limits(group.order, group.online, group.space)
         self.listing = listings.of(self.maker, group, self.limits)
         self.grid = Grid(group, sizes, blocking, self.limits.last_rows_see_most)
         self.maker.at = dict(self.grid.at)
+        self.carried = [*self.online.totals, *self.online.across]
         self.scales = scales(self.order, self.online.peaks)
         """While the keys go by, these peaks and their scores lack their factor."""
-        depths = {window.over for window in self.order if window not in self.online.totals}
+        depths = {window.over for window in self.order} - group.space.loops
         self.shallow = [window for window in self.order if depths.isdisjoint(window.loops)]
         """The windows outside the loops of deep products."""
 
     def write(self) -> Sequence[Value]:
         b, grid, totals = self.b, self.grid, self.online.totals
-        whole = functools.partial(
-            over_grid, b, grid.loops, [x.value.type for x in self.group.outputs]
-        )
+        types = [window.value.type for window in self.group.outputs]
+        if self.online.across:
+            return over_grid(b, grid.loops[:-1], types, self.row_by_row)
         if grid.splits == 1:
-            return whole(lambda: self.finish(*self.sweep()))
+            return over_grid(b, grid.loops, types, lambda: self.finish(*self.sweep()))
         split = coordinate(grid.splits, "split")
 
         def partial() -> list[Placed]:
@@ -92,8 +94,28 @@ class Writer:
         stacks = [_stacked(window.value.type, grid.splits) for window in totals]
         parts = over_grid(b, [*grid.loops, split], stacks, partial)
         self.maker.sizes, self.maker.at, loops = grid.for_merging()
-        types = [x.value.type for x in self.group.outputs]
         return over_grid(b, loops, types, lambda: self.finish(self.early(), self.merged(parts)))
+
+    def row_by_row(self) -> list[Placed]:
+        """One unit takes the blocks of rows in turn, and keeps the sums that run across them."""
+        b, maker, rows, outputs = self.b, self.maker, self.group.space.rows, self.group.outputs
+        assert rows is not None and self.keys is not None
+        count, step = len(outputs) - len(self.online.across), maker.sizes[rows]
+        boxes = [maker.strip(x, rows if at < count else self.keys) for at, x in enumerate(outputs)]
+        strips = [b.emit(EMPTY, type=type) for _, type in boxes[:count]]
+        for _, type in boxes[count:]:
+            strips.append(b.emit(FILL, type=replace(type, dtype=summed_in(type.dtype)), value=0))
+        maker.at[rows] = var = Var("rows", 0, rows.hi, VarKind.LOOP, multiple_of=step)
+
+        def trip(before: Sequence[Value]) -> list[Value]:
+            tile, totals = self.sweep(None, before[count:])
+            placed = zip(before, self.finish(tile, totals), outputs, strict=False)
+            done = [b.emit(INSERT, x, y, offsets=maker.within(w, rows)) for x, (y, _), w in placed]
+            return done + [totals[window] for window in self.online.across]
+
+        strips = carried(b, Range(var, 0, rows.length, step), strips, trip)
+        pairs = zip(strips, boxes, strict=True)
+        return [(ew.as_dtype(b, x, type.dtype), starts) for x, (starts, type) in pairs]
 
     def early(self) -> Tile:
         still = (x for x in self.shallow if self.keys not in x.loops and x not in self.online.late)
@@ -115,14 +137,14 @@ class Writer:
 
     # The loop over the keys.
 
-    def sweep(self, split: Var | None = None) -> tuple[Tile, Tile]:
-        b, tile, totals = self.b, self.early(), [*map(self.start, self.online.totals)]
+    def sweep(self, split: Var | None = None, across: Sequence[Value] = ()) -> tuple[Tile, Tile]:
+        b, tile, totals = self.b, self.early(), [*map(self.start, self.online.totals), *across]
         for over, taken in self.runs(tile, split) if self.keys else ():
             trip = functools.partial(self.trip, over, tile, taken)
             b.span = self.group.anchor.span
             totals = carried(b, over, totals, trip)
         self.maker.ends = {}
-        return tile, dict(zip(self.online.totals, totals, strict=True))
+        return tile, dict(zip(self.carried, totals, strict=True))
 
     def start(self, total: Slice) -> Value:
         dtype = summed_in(total.value.type.dtype)
@@ -182,7 +204,7 @@ class Writer:
         maker.at[keys] = self.listing.start(maker, over.var) if self.listing else over.var
         is_short = not (self.listing or sym.is_multiple(over.stop, maker.sizes[keys]))
         maker.ends = {keys: over.stop} if self.clips and is_short else {}
-        tile, before, after = dict(early), dict(zip(online.totals, carries, strict=True)), Tile()
+        tile, before, after = dict(early), dict(zip(self.carried, carries, strict=True)), Tile()
         taken = {**taken, **{scale.product: scale.unscaled for scale in self.scales.values()}}
         for window in self.shallow:
             node, form = window.node, online.forms.get(window)
@@ -191,6 +213,10 @@ class Writer:
                 b.span = node.span
                 part, combine = self.term(window, own), _merge(window).combine
                 after[window] = combine(b, self.faded(window, before[window], before, after), part)
+            elif window in online.across:
+                part, at = self.term(window, own), maker.within(window, keys)
+                total = ew.ADD(b, views.window(b, before[window], part.type, at), part)
+                after[window] = b.emit(INSERT, before[window], total, offsets=at)
             elif window in taken:
                 tile[window] = views.expand(b, tile[taken[window]], maker.box(window)[1])
             elif form and node and len(own) < len(window.operands):
@@ -206,7 +232,7 @@ class Writer:
                 tile[window] = self.exponential(node.op, own[0], form.peak)
             elif keys in window.loops:
                 tile[window] = maker.make(window, tile)
-        return [after[window] for window in online.totals]
+        return [after[window] for window in self.carried]
 
     def term(self, total: Slice, operands: Sequence[Value]) -> Value:
         """What one step adds to a total. A tile is reduced along its last axis."""
@@ -216,7 +242,7 @@ class Writer:
             return b.emit(MATMUL, *operands, dtype=summed_in(total.value.type.dtype))
         op = reduce.SUM if node.op is reduce.MEAN else node.op
         dims, dim = [*range(x.type.rank)], axis_along(self.keys, total.operands[0].labels)
-        if dim is None or all(map(x.type.is_unit, dims[dim + 1 :])):
+        if dim is None or total.over is not self.keys or all(map(x.type.is_unit, dims[dim + 1 :])):
             return op.over(b, self.wide(x), node.attrs["dims"])
         dims[dim], dims[-1] = dims[-1], dims[dim]
         part = op.over(b, self.wide(self.maker.turned(x, dims)), (len(dims) - 1,))
@@ -255,7 +281,9 @@ class Writer:
                 tile[window] = ew.as_dtype(self.b, total, window.value.type.dtype)
             else:
                 tile[window] = self.maker.make(window, tile)
-        return [(tile[window], self.maker.box(window)[0]) for window in self.group.outputs]
+        return [
+            (tile[x], self.maker.box(x)[0]) for x in self.group.outputs if x in self.online.late
+        ]
 
     def finished(self, window: Slice, tile: Tile, totals: Tile) -> Value:
         assert self.keys is not None

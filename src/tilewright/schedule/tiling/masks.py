@@ -67,7 +67,7 @@ def _masks(window: Slice, value: float) -> set[Mask]:
 def common_masks(order: Sequence[Slice], online: Online) -> list[Mask]:
     """Those that hold for every reduction, and are known before any product is."""
     each = []
-    for total in online.totals:
+    for total in (*online.totals, *online.across):
         value = -math.inf if total in online.peaks else 0
         is_neutral = value or total.op in (reduce.SUM, reduce.MEAN, reduce.ABS_MAX, MATMUL)
         terms = (x for x in total.operands if is_neutral)

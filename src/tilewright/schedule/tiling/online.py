@@ -44,9 +44,16 @@ class Online:
         self.totals: dict[Slice, Dependence] = {}
         """The reductions over the keys, and the form of their terms."""
         self.peaks: list[Slice] = []
+        self.across: list[Slice] = []
+        """The sums over the rows, which have an element for each key."""
         for window in order:
             if window.over and window.over is space.keys:
                 self._reduction(window)
+            elif window.over and window.over is space.rows:
+                is_known = not any(x in self.late or x in self.forms for x in window.operands)
+                if not is_known or window.op not in (reduce.SUM, MATMUL):
+                    raise Refused("only a sum of known terms can run across the sweep")
+                self.across.append(window)
             elif space.keys not in window.loops:
                 is_late = isinstance(window.op, Sort) or not self.late.isdisjoint(window.operands)
                 self.late.update([window] * is_late)

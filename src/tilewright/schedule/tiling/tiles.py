@@ -15,7 +15,7 @@ from tilewright.ops.generate import EMPTY, FILL, IOTA
 from tilewright.ops.matmul import MATMUL
 from tilewright.ops.reduce import Reduction
 from tilewright.ops.slicing import INSERT
-from tilewright.schedule.tiling.labels import Block, start_of
+from tilewright.schedule.tiling.labels import Block, Position, axis_along, start_of
 from tilewright.schedule.tiling.windows import Slice
 from tilewright.sym import Int, Var, VarKind
 from tilewright.sym.sums import Range
@@ -71,9 +71,16 @@ def summed_in(dtype: DType) -> DType:
 
 class TileMaker:
     def __init__(
-        self, b: Builder, new: Mapping[Value, Value], order: Sequence[Slice], sizes: dict[Var, int]
+        self,
+        b: Builder,
+        new: Mapping[Value, Value],
+        order: Sequence[Slice],
+        sizes: dict[Var, int],
+        turns: bool,
     ) -> None:
         self.b, self.new, self.order, self.sizes = b, new, order, sizes
+        self.turns = turns
+        """Whether to make a product anew, in place of transposing it."""
         self.at: dict[Var, Int] = {}
         """The position of each loop, and the value of each index."""
         self.ends: dict[Var, Int] = {}
@@ -91,6 +98,21 @@ class TileMaker:
             elif label is not None:
                 type = type.resized(dim, 1, 1)
         return [sym.substitute(start_of(label), self.at) for label in window.labels], type
+
+    def strip(self, window: Slice, loop: Position) -> tuple[list[Int], TensorType]:
+        """The box of all of a window's steps along one loop."""
+        dim, type = axis_along(loop, window.labels), window.value.type
+        assert dim is not None
+        for at, label in enumerate(window.labels):
+            type = (
+                type if label is None else type.resized(at, *[loop.length if at == dim else 1] * 2)
+            )
+        return [sym.substitute(start_of(x), {**self.at, loop: 0}) for x in window.labels], type
+
+    def within(self, window: Slice, loop: Position) -> tuple[Int, ...]:
+        """Where the present step lies in that strip."""
+        dim = axis_along(loop, window.labels)
+        return tuple(self.at[loop] if at == dim else 0 for at in range(len(window.labels)))
 
     def fill(self, tile: Tile, windows: Iterable[Slice]) -> Tile:
         for window in windows:
@@ -166,7 +188,11 @@ class TileMaker:
         if node and node.op is views.PERMUTE:
             behind = [None if dim is None else node.attrs["dims"][dim] for dim in dims]
             return self.turned(node.operands[0], behind)
-        passes = node and (isinstance(node.op, ew.Elementwise) or node.op in (MATMUL, views.EXPAND))
+        passes = (
+            self.turns
+            and node
+            and (isinstance(node.op, ew.Elementwise) or node.op in (MATMUL, views.EXPAND))
+        )
         if long == sorted(long) or not passes or node not in b.scope.nodes:
             return views.permute(b, x, dims)
         if (x, dims) not in self._turned:

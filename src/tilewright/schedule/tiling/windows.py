@@ -126,7 +126,8 @@ class Puller:
         operands = [*map(self.pull, node.operands, wanted)]
         for window in windows:
             window.node, window.operands = node, operands
-            window.over = None if summed is None else self.space.keys
+            if summed is not None:
+                window.over = summed.loop if isinstance(summed, Block) else self.space.keys
         return [*map(self._listed, windows)]
 
     def pull(self, value: Value, labels: Sequence[Label]) -> Slice:
