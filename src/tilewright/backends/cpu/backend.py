@@ -20,6 +20,7 @@ from tilewright.backends.cpu.kernels import form_kernels
 from tilewright.backends.cpu.matmul.product import is_sweep
 from tilewright.backends.cpu.program import CpuCode, ProgramWriter
 from tilewright.backends.cpu.tile_sizes import blocking_for
+from tilewright.backends.cpu.winograd import use_winograd
 from tilewright.backends.settings import Settings, SettingsError
 from tilewright.errors import ArgumentError
 from tilewright.ir import Function
@@ -88,6 +89,7 @@ class CpuBackend(Backend):
             Pass.of(split_reductions, decisions, among_threads=True),
             Pass.of(merge_siblings, is_plain_matmul),
             Pass.of(merge_kernels, is_sweep),
+            Pass.of(use_winograd, decisions, self.isa, self.threads),
             Pass.of(form_kernels, decisions, self.isa, self.threads),
         )
 

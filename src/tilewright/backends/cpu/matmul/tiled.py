@@ -156,6 +156,8 @@ class TiledKernel:
         """Packs a right operand if that is needed, and gives its panel at `column`."""
         product, group = self.product, self.dot.group
         place = self.operands.in_place(term, product.column, "column")
+        if term.access and any(jump.size % self.wide for jump in term.access.jumps):
+            place = None  # its panels were made for another tile
         is_fit = self.has_whole_vectors and not self.choices.packs_right
         if place and place.pitch == "1" and (is_fit or is_in_panels(term.access)):
             if self.choices.packs_right:

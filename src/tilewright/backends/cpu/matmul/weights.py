@@ -12,12 +12,13 @@ from dataclasses import dataclass, replace
 
 from tilewright import sym
 from tilewright.backends.cpu.matmul.product import Product, loads, plain_load
+from tilewright.ir import DType
 from tilewright.lower.buffers import Buffer
 from tilewright.lower.nest import LOAD, Access, Jump, Nest, Term
 from tilewright.sym import Int
 
 
-class _Panels(Buffer):
+class Panels(Buffer):
     """The buffer of a packed weight."""
 
 
@@ -60,23 +61,14 @@ class Weights:
 
     def _evaluated(self, operand: Term, product: Product, width: int) -> Term:
         """The panels hold the operand itself, such as a convolution's filters times their norm."""
-        nest, dtype = product.nest, operand.dtype
-        axes = [
-            *(x for x in product.batch if x in nest.axes[operand]),
-            product.depth,
-            product.column,
-        ]
-        *batch, depth, columns = map(product.most, axes)
-        places, size = _places([*batch, columns, depth], width)
-        buffer, strides = (
-            _Panels("packed", [size * dtype.itemsize]),
-            dict(zip([*axes[:-2], *axes[:-3:-1]], places, strict=True)),
-        )
-        loops = len(nest.extents)
-        jump = Jump.along(product.column, loops, width, width * (depth - 1))
-        access = Access(buffer, dtype, 0, tuple(map(strides.get, range(loops))), jumps=(jump,))
-        self.copies[buffer] = Nest(nest.extents, (), operand, access).with_loops(axes)
-        return Term(LOAD, dtype, access=access)
+        nest, sides = product.nest, (product.column, product.depth)
+        batch = [axis for axis in product.batch if axis in nest.axes[operand]]
+        sizes = [*map(sym.upper_bound, nest.extents)]
+        access = in_panels(operand.dtype, sizes, batch, *sides, width)
+        assert access.buffer is not None
+        copy = Nest(nest.extents, (), operand, access).with_loops([*batch, *sides[::-1]])
+        self.copies[access.buffer] = copy
+        return Term(LOAD, operand.dtype, access=access)
 
     def _packed(self, access: Access, stack: _Stack, product: Product, width: int) -> Access:
         column, depth, loops = product.column, product.depth, len(access.strides)
@@ -87,7 +79,7 @@ class Weights:
         sizes, steps = [stack.count, *sizes], [stack.stride, *steps]
         places, size = _places(sizes, width)
         key = (access.buffer, access.dtype, stack.first, *sizes, *steps, width)
-        buffer = self._buffers.setdefault(key, _Panels("packed", [size * access.dtype.itemsize]))
+        buffer = self._buffers.setdefault(key, Panels("packed", [size * access.dtype.itemsize]))
 
         def panels(axis: int, loops: int) -> Jump:
             return Jump.along(axis, loops, width, width * (sizes[-1] - 1))
@@ -114,6 +106,17 @@ def _places(sizes: Sequence[int], width: int) -> tuple[list[Int], int]:
     for count in reversed(sizes[:-2]):
         places, size = [size, *places], size * count
     return places, size
+
+
+def in_panels(
+    dtype: DType, extents: Sequence[int], batch: Sequence[int], column: int, depth: int, width: int
+) -> Access:
+    """Room for a right operand that runs along these of a nest's loops."""
+    axes = (*batch, column, depth)
+    places, size = _places([extents[axis] for axis in axes], width)
+    strides = tuple(map(dict(zip(axes, places, strict=True)).get, range(len(extents))))
+    jump = Jump.along(column, len(extents), width, width * (extents[depth] - 1))
+    return Access(Panels("packed", [size * dtype.itemsize]), dtype, 0, strides, jumps=(jump,))
 
 
 def _is_fixed(operand: Term, product: Product) -> bool:
@@ -167,4 +170,4 @@ def _is_weight(access: Access, product: Product) -> bool:
 
 
 def is_in_panels(access: Access | None) -> bool:
-    return access is not None and isinstance(access.buffer, _Panels)
+    return access is not None and isinstance(access.buffer, Panels)
