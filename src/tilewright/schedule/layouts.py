@@ -122,13 +122,14 @@ class _Chooser(Rewriter):
         if not x.type.rank:
             return x
         node, added = x.node, len(order) - x.type.rank
-        if node and x not in self.stored and not added:
-            if _is_built_here(x):
+        if node and x not in self.stored:
+            if not added and _is_built_here(x):
                 return self.in_order(node, node.operands, order)
             if node.op is ew.CAST and _slides(node.operands[0].node):
-                return self.in_order(node, node.operands, order)
-            if _slides(node) and _long(x, last):  # it is read many times, so it earns a copy
-                dim = node.attrs["walks"][last[0]].dim
+                return self.b.emit(ew.CAST, self.operand(node.operands[0], order, last), **node.attrs)
+            along = _long(x, [dim - added for dim in last if dim >= added])
+            if _slides(node) and along:  # it is read many times, so it earns a copy
+                dim = node.attrs["walks"][along[0]].dim
                 x = self.viewed(self.walked(node, self.with_last(node.operands[0], dim)))
         return self.permuted(x, [dim - added if dim >= added else None for dim in order])
 

@@ -52,6 +52,7 @@ def element_cycles(nest: Nest, axis: int, sizes: Sequence[int], isa: Isa) -> flo
         elif access.buffer and access.strides[axis] not in (None, 0, 1):
             per_row = access.axes.isdisjoint(nest.reduced)
             total += isa.lanes * (2 if access is nest.out else 1) / (summed if per_row else 1)
+    total += isa.lanes * bool(transposed and sizes[axis] <= isa.lanes // 2)  # masked stores
     total += 2 * isa.lanes * bool(nest.scatter and nest.out.strides[axis] == 0)
     gathers = (term for term in nest.terms if term.op is LOAD and term.args)
     total += isa.lanes * sum(axis in nest.axes[term.args[0]] for term in gathers)

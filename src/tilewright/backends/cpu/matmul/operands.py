@@ -38,6 +38,8 @@ class Operands:
     def __init__(self, body: Body, product: Product, dot: Dot, prefetches: bool = False) -> None:
         self.prefetches = prefetches
         self.body, self.product, self.dot = body, product, dot
+        self.most_depth = 0
+        """A depth of no more than this is one block."""
         self.words = "deep" if dot.group == 1 else f"tw_ceildiv(deep, {dot.group})"
 
     def in_place(self, term: Term, axis: int, first: str) -> Matrix | None:
@@ -152,23 +154,30 @@ class Operands:
         body, depth, lanes = self.body, self.product.depth, self.body.isa.lanes
         jumps = (jump for x in (access, *(x for x, _ in access.guards)) for jump in x.jumps)
         size = min((jump.size for jump in jumps if depth in jump.counter.axes), default=0)
-        is_whole = sym.is_multiple(size or self.product.nest.extents[depth], lanes)
+        extent = self.product.nest.extents[depth]
+        is_whole = sym.is_multiple(size or extent, lanes)
         index, last = {depth: Within("start", "at")}, {depth: Within("start", "count - 1")}
-        rest = FULL if is_whole else f"tw_min({FULL}, count - at)"
-        with body.block("for (int64_t start = k, count; start < k + deep; start += count)"):
-            room = f"tw_min(k + deep - start, {size} - (uint64_t)start % {size})"
-            body.add(f"count = {room if size else 'deep'};", "int64_t at = 0;")
-            ends = [holds(body, access.guards, at) for at in (index, last)]
-            body.overrides[term] = lambda: body.compute(
-                replace(term, access=access._replace(guards=()))
-            )
-            with (
-                body.block(f"if ({' && '.join(ends)})" if access.guards else ""),
-                body.block(f"for (; at + {FULL} <= count; at += {FULL})", index),
-            ):
-                store(0)
+        count = f"tw_min(k + deep - start, {size} - (uint64_t)start % {size})" if size else "deep"
+        start, is_fixed = "k", bool(size) and sym.proves_le(extent, self.most_depth)
+        if is_fixed:
+            start, count = "0", str(size)
+        stop = body.extent(depth) if is_fixed else "k + deep"
+        with body.block(f"for (int64_t start = {start}, count; start < {stop}; start += count)"):
+            body.add(f"count = {count};", "int64_t at = 0;")
+            ends = dict.fromkeys(holds(body, [x], at) for x in access.guards for at in (index, last))
+            inside = replace(term, access=access._replace(guards=()))
+            body.overrides[term] = lambda: body.compute(inside)
+            with body.block(f"if (__builtin_expect({' && '.join(ends) or 1}, 1))"):
+                unroll = "TW_UNROLL " * (is_fixed and size <= 4 * lanes)
+                with body.block(f"{unroll}for (; at + {FULL} <= count; at += {FULL})", index):
+                    store(0)
+                if not is_whole:  # the last vector overlaps the one before
+                    with body.block("if (at && at < count)", {depth: Within("start", f"count - {FULL}")}):
+                        store(0)
+                        body.add("at = count;")
             del body.overrides[term]
             if access.guards or not is_whole:
+                rest = FULL if is_whole else f"tw_min({FULL}, count - at)"
                 with body.block(f"for (; at < count; at += {FULL})", index, rest):
                     store(0)
 

@@ -174,7 +174,7 @@ def _convolution(nest: Nest, lanes: int) -> Product | None:
     runs = [mergeable(loops, at != is_swapped) for at, loops in enumerate(sides)]
     gone = [axis for run in (*runs, depth) for axis in run[:-1]]
     row, column = (run[-1] - sum(at < run[-1] for at in gone) if run else None for run in runs)
-    return _oriented(merged_loops(nest, [*runs, depth]), row, column, is_swapped)
+    return _oriented(merged_loops(nest, [depth, *runs]), row, column, is_swapped)
 
 
 def _oriented(nest: Nest, row: int | None, column: int | None, is_swapped: bool) -> Product:

@@ -39,6 +39,7 @@ class TiledKernel:
         self.body = body = Body(product.nest, isa, product.column)
         self.dot = best_dot(product, isa)
         self.operands = Operands(body, product, self.dot, choices.prefetches)
+        self.operands.most_depth = choices.depth
         self.high, self.wide = choices.tile_rows, choices.tile_vectors * isa.lanes
         self.third = -(-self.high // 3)
         self.rows, self.columns, self.depth = map(
