@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 from programs import normal
 from random_graphs import random_graph
+from random_layers import random_layers
 from random_ops import random_ops
 from random_products import random_product
 from random_programs import random_program, random_reference
@@ -64,12 +65,13 @@ def _writes(seed, folder):
 FAMILIES = {
     "graph": functools.partial(_graph, random_graph),
     "ops": functools.partial(_graph, random_ops),
+    "layers": functools.partial(_graph, random_layers),
     "nest": _nest,
     "tiles": _tiles,
     "product": _product,
     "writes": _writes,
 }
-_TURNS = ("graph", "ops", "nest", "tiles", "graph", "ops", "product", "writes", "ops", "tiles")
+_TURNS = ("graph", "ops", "nest", "tiles", "graph", "ops", "product", "writes", "layers", "tiles")
 
 
 def family_of(seed):

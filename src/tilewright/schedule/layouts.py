@@ -126,7 +126,9 @@ class _Chooser(Rewriter):
             if not added and _is_built_here(x):
                 return self.in_order(node, node.operands, order)
             if node.op is ew.CAST and _slides(node.operands[0].node):
-                return self.b.emit(ew.CAST, self.operand(node.operands[0], order, last), **node.attrs)
+                return self.b.emit(
+                    ew.CAST, self.operand(node.operands[0], order, last), **node.attrs
+                )
             along = _long(x, [dim - added for dim in last if dim >= added])
             if _slides(node) and along:  # it is read many times, so it earns a copy
                 dim = node.attrs["walks"][along[0]].dim

@@ -20,7 +20,7 @@ from tilewright.backends.cpu.kernels import form_kernels
 from tilewright.backends.cpu.matmul.product import is_sweep
 from tilewright.backends.cpu.program import CpuCode, ProgramWriter
 from tilewright.backends.cpu.tile_sizes import blocking_for
-from tilewright.backends.cpu.winograd import use_winograd
+from tilewright.backends.cpu.winograd.steps import use_winograd
 from tilewright.backends.settings import Settings, SettingsError
 from tilewright.errors import ArgumentError
 from tilewright.ir import Function

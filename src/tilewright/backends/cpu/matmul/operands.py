@@ -164,7 +164,9 @@ class Operands:
         stop = body.extent(depth) if is_fixed else "k + deep"
         with body.block(f"for (int64_t start = {start}, count; start < {stop}; start += count)"):
             body.add(f"count = {count};", "int64_t at = 0;")
-            ends = dict.fromkeys(holds(body, [x], at) for x in access.guards for at in (index, last))
+            ends = dict.fromkeys(
+                holds(body, [x], at) for x in access.guards for at in (index, last)
+            )
             inside = replace(term, access=access._replace(guards=()))
             body.overrides[term] = lambda: body.compute(inside)
             with body.block(f"if (__builtin_expect({' && '.join(ends) or 1}, 1))"):
@@ -172,7 +174,9 @@ class Operands:
                 with body.block(f"{unroll}for (; at + {FULL} <= count; at += {FULL})", index):
                     store(0)
                 if not is_whole:  # the last vector overlaps the one before
-                    with body.block("if (at && at < count)", {depth: Within("start", f"count - {FULL}")}):
+                    with body.block(
+                        "if (at && at < count)", {depth: Within("start", f"count - {FULL}")}
+                    ):
                         store(0)
                         body.add("at = count;")
             del body.overrides[term]

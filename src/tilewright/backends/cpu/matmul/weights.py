@@ -46,7 +46,7 @@ class Weights:
             packed = {
                 x: self._evaluated(x, product, width)
                 for x in product.rights
-                if _is_fixed(x, product)
+                if is_fixed(x) and _is_matrix(x, product)
             }
             return replace(product, nest=product.nest.replacing(packed))
         reads = (term for right in product.rights for term in loads(right))
@@ -119,18 +119,20 @@ def in_panels(
     return Access(Panels("packed", [size * dtype.itemsize]), dtype, 0, strides, jumps=(jump,))
 
 
-def _is_fixed(operand: Term, product: Product) -> bool:
+def is_fixed(operand: Term) -> bool:
     """Whether it is computed from constant weights alone, the same in each call."""
-    terms, axes = operand.walk(), product.nest.axes[operand]
+    terms = operand.walk()
     accesses = [term.access for term in terms if term.access]
     if any(x.guards or (x.buffer and not x.buffer.is_constant) for x in accesses):
         return False
-    numbers = (
-        [[x.offset, x.strides, x.jumps] for x in accesses],
-        [product.nest.extents[x] for x in axes],
-    )
-    is_matrix = axes >= {product.column, product.depth}
-    return is_matrix and not any(term.check for term in terms) and not sym.free_vars(numbers)
+    numbers = [[x.offset, x.strides, x.jumps] for x in accesses]
+    return not any(term.check for term in terms) and not sym.free_vars(numbers)
+
+
+def _is_matrix(operand: Term, product: Product) -> bool:
+    axes = product.nest.axes[operand]
+    is_sized = not sym.free_vars([product.nest.extents[axis] for axis in axes])
+    return is_sized and axes >= {product.column, product.depth}
 
 
 def _stack(access: Access, product: Product) -> _Stack | None:

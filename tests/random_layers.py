@@ -3,6 +3,7 @@
 import random
 
 import numpy as np
+from random_graphs import Graph
 
 from tilewright.ops.sliding import Slide
 
@@ -24,7 +25,7 @@ class Chain:
             self.draw.choice(others)()
 
     def channels(self):
-        return self.draw.choice((1, 3, 6, 8, 16, 20, 32))
+        return self.draw.choice((1, 3, 6, 8, 16, 20, 32, 40))
 
     def array(self, *shape, stem="w"):
         name = f"{stem}{len(self.arrays)}"
@@ -109,6 +110,11 @@ class Chain:
     def source(self):
         kinds = {name: "ConstTensor" if name in self.weights else "Tensor" for name in self.arrays}
         params = (f'{name}: {kinds[name]}[{x.shape}, "f32"]' for name, x in self.arrays.items())
-        body = [*self.lines, f"return {self.x}"]
+        body = [*self.lines, f"return ({self.x},)"]
         head = ["from tilewright import ConstTensor, Tensor, func, tf", "@func"]
         return "\n".join([*head, f"def chain({', '.join(params)}):", *(f"    {x}" for x in body)])
+
+
+def random_layers(seed):
+    chain = Chain(seed)
+    return Graph(chain.source(), {}, [*chain.arrays.values()], 1e-4)

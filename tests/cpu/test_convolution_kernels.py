@@ -1,0 +1,84 @@
+"""The CPU's forms of convolution, against the interpreter, and the layouts between layers."""
+
+import numpy as np
+import pytest
+from lowering import generated
+from machines import MACHINES
+from op_harness import M, N, draw, program, same
+from random_layers import Chain, random_layers
+
+import tilewright as tw
+from tilewright import ConstTensor, Tensor, func, tf
+
+
+@pytest.mark.parametrize("seed", range(8))
+def test_random_chains(seed, tmp_path):
+    """Each on another machine. Two in three have their weights bound."""
+    chain, build = Chain(seed), [*MACHINES.values()][seed % len(MACHINES)]
+    layers, weights = random_layers(seed).load(tmp_path), chain.weights if seed % 3 else {}
+    (expected,) = tw.interpret(layers)(*chain.arrays.values())
+    inputs = [x for name, x in chain.arrays.items() if name not in weights]
+    same(build(layers, weights=weights)(*inputs)[0], expected, 1e-5)
+
+
+def block(x, w, v):
+    """A stem, then a residual block of each kind, a concatenation, a pool, and tokens."""
+    scale = tf.rsqrt(v[:, :, :1, 0] ** 2 + 1.0)
+    x = tf.relu(tf.conv(tf.pad(x, ((0, 0), (0, 0), (0, 1), (0, 1))), w[:, :3], stride=2) * scale)
+    x = x + tf.conv(x, v, padding=1, groups=32)
+    x = x + tf.transpose(tf.transpose(x, (0, 2, 3, 1)) @ w[:, :, 0, 0], (0, 3, 1, 2))
+    x = tf.max_pool(tf.concat([x[:, :8], tf.conv(x, w[:24, :, :1, :1])], 1), 2)
+    return tf.transpose(tf.reshape(tf.conv(x, w, stride=2), (1, 32, 4)), (0, 2, 1)) + 1.0
+
+
+@func
+def network(
+    x: Tensor[(1, 3, 20, 20), "f32"],
+    w: ConstTensor[(32, 32, 3, 3), "f32"],
+    v: ConstTensor[(32, 1, 3, 3), "f32"],
+):
+    return block(x, w, v)
+
+
+def test_only_the_input_is_reordered_and_nothing_is_padded():
+    weights = {"w": draw("f32", 32, 32, 3, 3) / 8, "v": draw("f32", 32, 1, 3, 3)}
+    launches = generated(network, weights=weights).launches
+    layers = [x for x in launches if "reduce" in x.summary or "matmul" in x.summary]
+    assert len(layers) == 6
+    assert not any("rsqrt" in x.summary for x in launches)
+    for launch in layers:
+        nest = launch.kernel.body.nest
+        assert nest.extents[nest.out.strides.index(1)] in (24, 32)
+    x = draw("f32", 1, 3, 20, 20)
+    same(tw.compile(network, weights=weights)(x), tw.interpret(network)(x, **weights), 1e-4)
+    assert len(launches) <= 9
+
+
+def winograd(width, height):
+    return f"tilewright schedule 1\nwinograd0.width = {width}\nwinograd0.height = {height}\n"
+
+
+def residual(x, w):
+    return tf.relu(tf.conv(x, w, w[:, 0, 0, 0], padding=((1, 1), (2, 0))) + x[:, 1:])
+
+
+def test_winograd_at_open_sizes_and_with_weights_that_change():
+    layer = program(residual, ((M, 34, 7, N), "f32"), ((33, 34, 3, 3), "f32"))
+    compiled = tw.compile(layer, schedule=winograd(4, 2))
+    for batch, width in [(0, 4), (1, 1), (3, 70)]:
+        x, w = draw("f32", batch, 34, 7, width), draw("f32", 33, 34, 3, 3, seed=batch) / 16
+        same(compiled(x, w), tw.interpret(layer)(x, w), 1e-5)
+
+
+@func
+def wide(x: Tensor[(1, 48, 44, 50), "f32"], w: ConstTensor[(48, 48, 3, 3), "f32"]):
+    return tf.conv(x, w, padding=1)
+
+
+def test_winograd_is_the_default_where_it_pays_and_keeps_to_its_error():
+    x, weights = draw("f32", 1, 48, 44, 50), {"w": draw("f32", 48, 48, 3, 3)}
+    summaries = " ".join(x.summary for x in generated(wide, weights=weights).launches)
+    assert "winograd" in summaries
+    expected = tw.interpret(wide)(x, **weights)
+    errors = tw.compile(wide, weights=weights, threads=2)(x) - expected
+    assert np.abs(errors).max() < 4 * np.sqrt(48 * 9) * 2**-24 * expected.std()
