@@ -31,6 +31,11 @@ class Jump(NamedTuple):
         steps = tuple(1 if at == axis else None for at in range(loops))
         return Jump(Access(None, DType.i64, 0, steps), size, stride)
 
+    def counts(self, axis: int) -> bool:
+        """Whether its counter is that loop's index."""
+        counter = self.counter
+        return counter.axes == {axis} and (counter.offset, counter.step(axis)) == (0, 1)
+
 
 class Access(NamedTuple):
     """`offset` plus each loop's index times its stride: an element of `buffer`, or, without one,

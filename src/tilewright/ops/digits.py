@@ -28,7 +28,7 @@ class Digit(NamedTuple):
     weight: Int = 1
     is_leading: bool = True
 
-    def split(self, radix: Int) -> tuple[Digit, Digit] | None:
+    def split(self, radix: Int | None) -> tuple[Digit, Digit] | None:
         """Two digits that add up to it, the second of which has `radix` values."""
         if not isinstance(radix, int) or not (self.is_leading or sym.mod(self.count, radix) == 0):
             return None
@@ -55,8 +55,8 @@ class Position(NamedTuple):
         high, low = [], []
         for digit in self.digits:
             radix = exact_quotient(by, digit.weight)
-            is_wider = radix is not None and not sym.proves_le(digit.count, radix)
-            for part in (is_wider and radix != 1 and radix and digit.split(radix)) or [digit]:
+            is_cut = isinstance(radix, int) and radix > 1 and not sym.proves_le(digit.count, radix)
+            for part in (digit.split(radix) if is_cut else None) or [digit]:
                 if (weight := exact_quotient(part.weight, by)) is not None:
                     high += [part._replace(weight=weight)] * (part.count != 1)
                 else:

@@ -36,13 +36,26 @@ _MOST_TABLE = 256
 
 def fuse_decoding(function: Function, *, on_chip: bool = False) -> Function:
     """If tiles are `on_chip`, it takes in any decoding, but leaves the loops that are tiled."""
-    nodes = [*function.body.walk()]
-    values = (x for node in nodes for x in node.operands)
-    if not any(node.op is MATMUL for node in nodes) or not any(_is_code(x.type) for x in values):
+    coded = _coded(function)
+    if not any(x in coded for n in function.body.walk() if n.op is MATMUL for x in n.operands):
         return function
-    fuser = _Fuser(on_chip)
+    fuser = _Fuser(coded, on_chip)
     rewritten = fuser.run(function)
     return prune(rewritten) if fuser.has_changed else function
+
+
+def _coded(function: Function) -> set[Value]:
+    """The values that may be decoded from codes, or gathered from a stack of matrices."""
+    coded: set[Value] = set()
+    for node in function.body.walk():
+        op, operands = node.op, node.operands
+        if op is GATHER and operands[0].type.rank == 2:
+            operands = operands[:1]
+        if op in _SOURCES or op in (GATHER, INSERT, JOIN) or isinstance(op, ew.Elementwise):
+            is_stored = (_is_code(x.type) and not (x.node and x.node.op is IOTA) for x in operands)
+            if not coded.isdisjoint(operands) or any(is_stored):
+                coded.add(node.result)
+    return coded
 
 
 def _is_code(type: TensorType) -> bool:
@@ -52,22 +65,22 @@ def _is_code(type: TensorType) -> bool:
 
 
 class _Fuser(Rewriter):
-    def __init__(self, on_chip: bool) -> None:
+    def __init__(self, coded: set[Value], on_chip: bool) -> None:
         super().__init__()
-        self.on_chip, self.has_changed = on_chip, False
+        self.coded, self.on_chip, self.has_changed = coded, on_chip, False
 
     def rewrite(self, node: Node, operands: list[Value]) -> Sequence[Value]:
         if self.on_chip and is_parallel(node):
             return self.copier.rewrite(node, operands)
         if node.op is MATMUL:
-            near = set(self.b.scope.nodes)
-            sides = [_Operand(x, near, self.b) for x in operands]
+            coded = [at for at, x in enumerate(node.operands) if x in self.coded]
+            near = set(self.b.scope.nodes if coded else ())
+            sides = {at: _Operand(operands[at], near, self.b) for at in coded}
             # Each matmul of two quantized operands needs to see the integers in both.
-            are_both = all(side.is_expanded for side in sides)
-            for at, side in enumerate(sides):
-                if side.is_gathered or (
-                    side.is_expanded and (side.has_moves or are_both or self.on_chip)
-                ):
+            are_both = sum(side.is_expanded for side in sides.values()) == 2
+            for at, side in sides.items():
+                is_needed = side.has_moves or are_both or self.on_chip
+                if side.is_gathered or (side.is_expanded and is_needed):
                     self.b.scope.nodes += side.b.scope.nodes
                     operands[at], self.has_changed = side.value, True
         return super().rewrite(node, operands)

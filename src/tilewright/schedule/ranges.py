@@ -143,7 +143,11 @@ class _Prover(Narrower):
             start, count = op.identity(node.result.type.dtype), operands[0].type.elements
             empty = [(int(start), int(start))] * (sym.lower_bound(count) < 1)
             return _hull([self.range(operands[0], depth), *empty])
-        return _RULES[op](*(self.range(x, depth) for x in operands)) if op in _RULES else None
+        return (
+            INTERVAL_RULES[op](*(self.range(x, depth) for x in operands))
+            if op in INTERVAL_RULES
+            else None
+        )
 
     def chosen(self, test: Value, x: Value, holds: bool, depth: int) -> Interval:
         """The range of `x` wherever `test` is as `holds` says."""
@@ -185,7 +189,7 @@ def _is_logic(branch: Node) -> bool:
     return (
         all(x.type.dtype is DType.bool for x in branch.results)
         and all(x.type.rank == 0 for x in values)
-        and all(node.op in _LOGIC or node.op in _RULES for node in inner)
+        and all(node.op in _LOGIC or node.op in INTERVAL_RULES for node in inner)
     )
 
 
@@ -222,6 +226,12 @@ def _shifted(x: Interval, by: Interval) -> Interval | None:
     return _quotient(x, (1 << min(least, 64), 1 << min(most, 64))) if least >= 0 else None
 
 
+def _raised(x: Interval, by: Interval) -> Interval | None:
+    least, most = sym.lower_bound(by[0]), sym.upper_bound(by[1])
+    is_inside = least >= 0 and most < 64
+    return _at_corners(operator.mul)(x, (1 << least, 1 << most)) if is_inside else None
+
+
 def _masked(*ranges: Interval) -> Interval | None:
     masks = [hi for lo, hi in ranges if sym.proves_le(0, lo)]
     return (0, sym.minimum(*masks)) if masks else None
@@ -232,7 +242,7 @@ def _any_bits(*ranges: Interval) -> Interval | None:
     return (0, (1 << sym.upper_bound(hi).bit_length()) - 1) if sym.proves_le(0, lo) else None
 
 
-_RULES: dict[Op, Callable[..., Interval | None]] = {
+INTERVAL_RULES: dict[Op, Callable[..., Interval | None]] = {
     ew.ADD: _at_corners(operator.add),
     ew.SUB: _at_corners(operator.sub),
     ew.MUL: _at_corners(operator.mul),
@@ -243,6 +253,7 @@ _RULES: dict[Op, Callable[..., Interval | None]] = {
     ew.ABS: lambda x: (0, sym.maximum(-x[0], x[1])),
     ew.FLOOR_DIV: _quotient,
     ew.MOD: _remainder,
+    ew.SHIFT_LEFT: _raised,
     ew.SHIFT_RIGHT: _shifted,
     ew.BIT_AND: _masked,
     ew.BIT_OR: _any_bits,

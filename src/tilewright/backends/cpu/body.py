@@ -177,6 +177,19 @@ class Body:
         parts += [f"{self._count(j, at or {})} * {self.number(j.stride)}" for j in access.jumps]
         return " + ".join(parts)
 
+    def address(self, load: Term, at: Mapping[int, str] | None = None) -> str:
+        """As `position`, moved by the load's index if it has one."""
+        assert load.access is not None
+        pitch = 0 if isinstance(load.value, float) else load.value  # a float is a fill
+        moves = (f"{self.element(index)} * {self.number(pitch)}" for index in load.args)
+        return " + ".join([self.position(load.access, at), *moves])
+
+    def ahead(self, access: Access, at: Mapping[int, str]) -> str:
+        """What to prefetch for a matmul's operand, which an index may pick from a stack."""
+        load = next(term for term in self.nest.terms if term.access is access)
+        is_whole = all(self.vector_axis not in self.nest.axes[index] for index in load.args)
+        return self.address(load, at) if is_whole else self.position(access, at)
+
     def _count(self, jump: Jump, at: Mapping[int, str]) -> str:
         """Neighbouring vectors share one division, so that their addresses share a register."""
         axis, *others = jump.counter.axes
@@ -286,22 +299,21 @@ class Body:
 
     def _load(self, term: Term) -> str:
         assert term.access is not None
-        pitch = 0 if isinstance(term.value, float) else term.value  # a float is a fill
-        address, step = self.position(term.access), term.access.step(self.vector_axis)
+        address, step = self.address(term), term.access.step(self.vector_axis)
         bits, jumps = spelling.stored_bits(term.dtype), self.jumps_inside(term.access)
-        moved = "".join(f" + {self.element(x)} * {self.number(pitch)}" for x in term.args)
-        varies = any(self.vector_axis in self.nest.axes[index] for index in term.args)
+        axis = self.vector_axis
+        varies = any(axis in self.nest.axes[index] for index in term.args)
         if jumps == [] and not varies:
-            return load(bits, address + moved, self.number(step), self.lanes, self.unrolls_gathers)
+            return load(bits, address, self.number(step), self.lanes, self.unrolls_gathers)
         if jumps and not varies and (step, *(jump.stride for jump in jumps)) == (0, 1):
             size = jumps[0].size
-            return f"tw_load_repeated(tw_v{bits}, {address}{moved}, {size}, {self.lanes})"
+            return f"tw_load_repeated(tw_v{bits}, {address}, {size}, {self.lanes})"
         if jumps == []:
             address += f" + lane * (int64_t){self.number(step)}" * (step != 0)
         else:
-            address = self.in_lane(term.access)
+            address = self.address(term, {axis: f"({self.index(axis)} + lane)"})
         gather = "tw_gather_whole" if self.lanes == FULL else "tw_gather"
-        return f"{gather}(tw_v{bits}, {address}{moved}, {self.lanes})"
+        return f"{gather}(tw_v{bits}, {address}, {self.lanes})"
 
     def _check_number(self, term: Term) -> str:
         assert term.check is not None

@@ -70,6 +70,8 @@ class MatmulChoices:
     thin_fans_out: bool
     """If an operand is one run of memory, it fetches from several pages at once instead."""
     thread_cycles: int = _THREAD_CYCLES
+    is_default: bool = True
+    """No schedule has chosen any of these, so a quantized kernel, which has none, may run."""
     transposes: bool = False
     """The rows and the columns trade places, and so do the left and the right operands."""
 

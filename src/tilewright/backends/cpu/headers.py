@@ -11,7 +11,7 @@ from tilewright.backends.prelude import NAME, Helpers, read_header
 header = functools.partial(read_header, __package__)
 _HEADERS = (
     *("index.h", "vector.h", "convert.h", "math.h"),
-    *("guards.h", "blocking.h", "dots.h", "clock.h"),
+    *("guards.h", "blocking.h", "dots.h", "codes.h", "clock.h"),
 )
 _DEFINED = re.compile(r"#define (tw_\w+)|\b(tw_\w+)(?:\(| __attribute__|;)")
 

@@ -41,11 +41,13 @@ class _Extension(NamedTuple):
 
 _EXTENSIONS = (
     _Extension("avx512", "vpdpwssd", ("avx512_vnni",)),
+    _Extension("avx512", "vpdpbusd", ("avx512_vnni",)),
     # Only AMD's processors have sse4a. On Intel's, this instruction is no faster than two FMAs.
     _Extension("avx512", "vdpbf16ps", ("avx512_bf16", "sse4a")),
     _Extension("neon", "sdot", ("asimddp",), "+dotprod"),
     _Extension("neon", "bfdot", ("bf16",), "+bf16"),
 )
+_X86_DOTS = ("vpmaddwd", "vpmaddubsw")
 _AVX2 = ("-mavx2", "-mfma", "-mf16c", "-mtune=skylake")
 _AVX512 = (
     *(*_AVX2, "-mavx512f", "-mavx512dq", "-mavx512bw", "-mavx512vl"),
@@ -55,8 +57,8 @@ _AVX512 = (
 ISAS = {
     isa.name: isa
     for isa in (
-        Isa("avx512", 16, 32, 6, 4, _AVX512, ("avx512",), ("vpmaddwd",)),
-        Isa("avx2", 8, 16, 6, 2, _AVX2, ("avx512", "avx2"), ("vpmaddwd",)),
+        Isa("avx512", 16, 32, 6, 4, _AVX512, ("avx512",), _X86_DOTS),
+        Isa("avx2", 8, 16, 6, 2, _AVX2, ("avx512", "avx2"), _X86_DOTS),
         Isa("neon", 4, 32, 6, 4, (), ("neon",)),
         Isa("generic", 4, 16, 6, 2, (), ("avx512", "avx2", "neon", "generic")),
     )

@@ -17,6 +17,8 @@ from tilewright.backends.cpu.matmul.thin import ThinKernel
 from tilewright.backends.cpu.matmul.tiled import TiledKernel
 from tilewright.backends.cpu.matmul.weights import Weights
 from tilewright.backends.cpu.ordered import ordered_kernel
+from tilewright.backends.cpu.quantized.kernel import quantized_kernels
+from tilewright.backends.cpu.quantized.packing import Packer, Packing, packing_kernel
 from tilewright.backends.cpu.rows import RowKernel
 from tilewright.backends.cpu.scatters import scatter_kernel
 from tilewright.backends.cpu.space import pick_choices
@@ -39,7 +41,7 @@ _SMALL_MATRIX = 1 << 12
 class NestKernel(host.Kernel):
     subject: Nest | Product = field(repr=False)
     """What its choices were made for."""
-    form: Nest | Product = field(repr=False)
+    form: Nest | Product | Packing = field(repr=False)
     """Its body with its loops in their roles, reading packed weights where there are any."""
 
 
@@ -48,6 +50,7 @@ def form_kernels(
 ) -> host.HostProgram:
     """Packing a bound weight joins the work before the first call."""
     table, weights = KernelTable(program, offsets=False), Weights()
+    packer = Packer(isa)
 
     def form_nest(compute: host.Compute, context: Nesting, packs: bool = True) -> host.Launch:
         nest = compute.nest.without_kept_jumps().coalesced()
@@ -69,7 +72,8 @@ def form_kernels(
         if product and isinstance(choices, MatmulChoices):
             form = product.transposed() if choices.transposes else product
             if packs and choices.packs_weights:
-                form = weights.bind(form, choices.tile_vectors * isa.lanes)
+                packed = packer.bind(form) if choices.is_default else None
+                form = packed or weights.bind(form, choices.tile_vectors * isa.lanes)
         if context.is_threaded and choices.thread_cycles != NEVER_THREADED:
             site.unmet["threads"] = "it runs in a parallel loop, each trip of which has one thread"
         for variant in _variants(form, isa, choices) if site.wishes else ():
@@ -79,7 +83,7 @@ def form_kernels(
     def launch(
         compute: host.Compute,
         subject: Nest | Product,
-        form: Nest | Product,
+        form: Nest | Product | Packing,
         choices: object,
         kind: str,
         values: Mapping[Var, int],
@@ -93,9 +97,11 @@ def form_kernels(
     unpacked = functools.partial(form_nest, packs=False)
     preparation = kernels.as_launches(program.preparation, Nesting(0.0), table, unpacked)
     body = kernels.as_launches(program.body, Nesting(), table, form_nest)
-    for copy in weights.copies.values():
+    packings: list[Nest | Packing] = [*weights.copies.values(), *packer.packings.values()]
+    for form in packings:
+        copy = form.nest if isinstance(form, Packing) else form
         compute = host.Compute(copy, None, "copy")
-        preparation.append(launch(compute, copy, copy, for_sweep(copy, isa), "pack_weight", {}))
+        preparation.append(launch(compute, copy, form, for_sweep(copy, isa), "pack_weight", {}))
     return program._replace(body=body, preparation=preparation)
 
 
@@ -111,7 +117,9 @@ def write_kernel(kernel: NestKernel, isa: Isa) -> list[KernelVariant]:
     return _variants(kernel.form, isa, kernel.choices)
 
 
-def _variants(form: Nest | Product, isa: Isa, choices: Any) -> list[KernelVariant]:
+def _variants(form: Nest | Product | Packing, isa: Isa, choices: Any) -> list[KernelVariant]:
+    if isinstance(form, Packing):
+        return [KernelVariant(1, "", packing_kernel(form, isa, choices))]
     if isinstance(form, Product):
         return _matmul_variants(form, isa, choices)
     return [KernelVariant(1, "", _sweep(form, isa, choices))]
@@ -135,6 +143,8 @@ def _sweep(nest: Nest, isa: Isa, choices: SweepChoices) -> KernelText:
 
 
 def _matmul_variants(product: Product, isa: Isa, choices: MatmulChoices) -> list[KernelVariant]:
+    if choices.is_default and (found := quantized_kernels(product, isa, choices)):
+        return [*map(KernelVariant._make, found)]
     rows, most = product.nest.extents[product.row], product.most(product.row)
     limits = [most] if 0 < most <= choices.thin_rows else []
     is_open = any(var.kind is sym.VarKind.DIM for var in sym.free_vars([rows]))

@@ -32,6 +32,7 @@ def pick_choices(
     choices: Choices
     if isinstance(kernel, Product):
         nest, choices = kernel.nest, _for_matmul(pick, kernel, isa)
+        choices = replace(choices, is_default=pick.is_default)
     else:
         nest, choices = kernel, _for_sweep(pick, kernel, isa)
     if threads > 1:

@@ -121,7 +121,13 @@ def cast(source: DType, dtype: DType, value: str) -> str:
         highest = _integer_literal(dtype, dtype.highest)
         limits = f"{float(dtype.lowest)}, {dtype.highest + 1.0}, {highest}"
         return f"tw_saturate({type}, {_selector(dtype)}, {value}, {limits})"
-    return narrowed(dtype, value if type == vector_type(source) else f"tw_convert({value}, {type})")
+    return narrowed(dtype, exact_cast(source, dtype, value))
+
+
+def exact_cast(source: DType, dtype: DType, value: str) -> str:
+    """Of a number that both dtypes hold."""
+    type = vector_type(dtype)
+    return value if type == vector_type(source) else f"tw_convert({value}, {type})"
 
 
 _EVERYWHERE: dict[Op, str] = {

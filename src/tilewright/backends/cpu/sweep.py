@@ -124,6 +124,13 @@ def streamable(nest: Nest, choices: SweepChoices) -> list[Access]:
     ]
 
 
+def share(body: Body, start: str, stop: str, part: str, parts: str, whole: str, tile: int) -> None:
+    """Declares the ends of one part of a loop, which is cut between its tiles."""
+    tiles = f"tw_ceildiv({whole}, {tile})"
+    first, last = (f"tw_share({tiles}, {at}, {parts}) * {tile}" for at in (part, f"{part} + 1"))
+    body.add(f"const int64_t {start} = {first}, {stop} = tw_min({whole}, {last});")
+
+
 def carve(areas: Mapping[str, str], word: str) -> tuple[list[str], str]:
     """The lines that find each area in `scratch`, given its 32-bit words, and all their bytes."""
     lines, sizes = [], ["0"]

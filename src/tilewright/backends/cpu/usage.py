@@ -21,6 +21,7 @@ from tilewright.backends.cpu.costs import NEVER_THREADED, element_cycles, vector
 from tilewright.backends.cpu.isa import Isa
 from tilewright.backends.cpu.kernels import NestKernel
 from tilewright.backends.cpu.matmul.product import Product
+from tilewright.backends.cpu.quantized.packing import PackedProduct
 from tilewright.cost import nests
 from tilewright.cost.cpu import PACKED
 from tilewright.cost.usage import VECTOR_FLOP, Key, Usage
@@ -50,7 +51,7 @@ def describe(launch: host.Launch, writer: WorkWriter, isa: Isa, cores: int) -> N
     def overheads(kernel: NestKernel) -> dict[str, float]:
         form, slowdown = kernel.form, _slowdown(kernel.subject, kernel.choices, isa)
         buffers = form.nest.buffers if isinstance(form, Product) else ()
-        is_packed = any(
+        is_packed = isinstance(form, PackedProduct) or any(
             buffer in writer.prepared for buffer in buffers if buffer not in kernel.buffers
         )
         return dict.fromkeys(("matrix", "vector", "special"), slowdown) | {

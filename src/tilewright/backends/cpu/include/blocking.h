@@ -29,3 +29,15 @@ static tw_blocking tw_block(int64_t batch, int64_t rows, int64_t columns, int64_
 TW_INLINE int64_t tw_tile_height(int64_t rest, int64_t most, int64_t third) {
   return rest <= most ? rest : rest <= most + third && third < most ? most - third : most;
 }
+
+/* For tasks that each copy their rows. Threads share the rows while that leaves each enough of
+ * them, and then the `columns`. */
+static tw_blocking tw_block_rows(int64_t batch, int64_t rows, int64_t columns, int64_t most_rows,
+                                 int threads) {
+  tw_blocking cut = {0, tw_ceildiv(rows, most_rows), 1};
+  while (batch * cut.row_blocks % threads && rows >= 48 * (cut.row_blocks + 1)) cut.row_blocks++;
+  const int64_t tasks = batch * cut.row_blocks;
+  while (tasks * cut.column_blocks % threads && tasks * cut.column_blocks < 8 * threads) cut.column_blocks++;
+  cut.column_blocks = tw_min(columns, cut.column_blocks);
+  return cut;
+}

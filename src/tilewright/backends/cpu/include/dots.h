@@ -25,3 +25,27 @@ TW_INLINE tw_vf tw_bfdot(tw_vf c, tw_vi a, tw_vi b) {
   __asm__("bfdot %0.4s, %1.8h, %2.8h" : "+w"(c) : "w"(a), "w"(b));
   return c;
 }
+
+/* The bytes of `a` are unsigned. */
+TW_INLINE tw_vi tw_vpdpbusd(tw_vi c, tw_vi a, tw_vi b) {
+  __asm__("vpdpbusd %2, %1, %0" : "+v"(c) : "v"(a), "v"(b));
+  return c;
+}
+
+/* Likewise, in three steps. The sums are of pairs, in 16 bits, and the caller knows that they fit. */
+TW_INLINE tw_vi tw_byte_pairs(tw_vi a, tw_vi b) {
+  tw_vi pairs;
+  __asm__("vpmaddubsw %2, %1, %0" : "=v"(pairs) : "v"(a), "v"(b));
+  return pairs;
+}
+
+TW_INLINE tw_vi tw_add_byte_pairs(tw_vi c, tw_vi a, tw_vi b) {
+  tw_vi pairs;
+  __asm__("vpmaddubsw %3, %2, %1\n\tvpaddw %1, %0, %0" : "+v"(c), "=&v"(pairs) : "v"(a), "v"(b));
+  return c;
+}
+
+TW_INLINE tw_vi tw_widen_pairs(tw_vi c) {
+  __asm__("vpmaddwd %1, %0, %0" : "+v"(c) : tw_anywhere(tw_splat(tw_vi, 0x10001)));
+  return c;
+}

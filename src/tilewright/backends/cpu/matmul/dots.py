@@ -11,14 +11,20 @@ from typing import NamedTuple
 from tilewright.backends.cpu.isa import Isa
 from tilewright.backends.cpu.matmul.product import Product
 from tilewright.ir import DType
+from tilewright.lower.intervals import fits
+from tilewright.lower.nest import Term
 
 
 class Dot(NamedTuple):
     name: str
     element: DType
     total: DType
-    takes: tuple[DType, ...] = ()
-    """The operands that `element` holds exactly."""
+
+    def takes(self, operand: Term) -> bool:
+        """Whether `element` holds it exactly."""
+        if self.element.is_float:
+            return operand.dtype is self.element
+        return operand.dtype.bits <= 32 and fits(operand, self.element)
 
     @property
     def group(self) -> int:
@@ -38,14 +44,16 @@ class Dot(NamedTuple):
         return f"{total} = tw_{self.name}({total}, {left}, {right});"
 
 
-_SHORTS = (DType.i8, DType.u8, DType.i16)
 _GROUPED = (
-    Dot("sdot", DType.i8, DType.i32, (DType.i8,)),
-    Dot("bfdot", DType.bf16, DType.f32, (DType.bf16,)),
-    Dot("vdpbf16ps", DType.bf16, DType.f32, (DType.bf16,)),
-    Dot("vpdpwssd", DType.i16, DType.i32, _SHORTS),
-    Dot("vpmaddwd", DType.i16, DType.i32, _SHORTS),
+    Dot("sdot", DType.i8, DType.i32),
+    Dot("bfdot", DType.bf16, DType.f32),
+    Dot("vdpbf16ps", DType.bf16, DType.f32),
+    Dot("vpdpwssd", DType.i16, DType.i32),
+    Dot("vpmaddwd", DType.i16, DType.i32),
 )
+_IN_PAIRS = Dot("vpmaddubsw", DType.i8, DType.i32)
+_UNSIGNED = (Dot("vpdpbusd", DType.i8, DType.i32), _IN_PAIRS)
+"""The bytes of their right operand are unsigned."""
 
 
 def plain_dot(product: Product) -> Dot:
@@ -53,6 +61,21 @@ def plain_dot(product: Product) -> Dot:
 
 
 def best_dot(product: Product, isa: Isa) -> Dot:
-    dtypes = {operand.dtype for operand in (*product.lefts, *product.rights)}
-    fitting = (dot for dot in _GROUPED if dot.name in isa.dots and dtypes.issubset(dot.takes))
-    return next(fitting, plain_dot(product))
+    operands = (*product.lefts, *product.rights)
+    usable = (dot for dot in _GROUPED if dot.name in isa.dots and dot.total is product.total)
+    return next((dot for dot in usable if all(map(dot.takes, operands))), plain_dot(product))
+
+
+def code_dot(isa: Isa, bits: int, is_left_narrow: bool) -> Dot | None:
+    """For unsigned codes of so many bits, and a left operand of `i8`, or else of `i16`."""
+    dots = (*_UNSIGNED, *(dot for dot in _GROUPED if dot.total is DType.i32))
+    for dot in (dot for dot in dots if dot.name in isa.dots):
+        saturates = dot is _IN_PAIRS and not pairs_in_16_bits(dot, bits)
+        if not saturates and (is_left_narrow or dot.group == 2):
+            return dot
+    return None
+
+
+def pairs_in_16_bits(dot: Dot, bits: int) -> int:
+    """How many steps a dot that leaves 16-bit sums can add up with no overflow. 0 for another."""
+    return (1 << 15) // (2 * 128 * ((1 << bits) - 1)) if dot is _IN_PAIRS else 0

@@ -128,7 +128,7 @@ class Operands:
         """A processor does not follow rows that are far apart, as those of a tile may be."""
         source = self.product.source(term)
         if source and (self.prefetches or not self.product.is_one_run(term)):
-            self.body.add(f"__builtin_prefetch({self.body.position(source, at)}, 0, 2);")
+            self.body.add(f"__builtin_prefetch({self.body.ahead(source, at)}, 0, 2);")
 
     def _run(self, term: Term, to: str) -> None:
         """One row along the depth."""

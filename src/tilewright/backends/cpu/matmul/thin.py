@@ -123,9 +123,9 @@ class ThinKernel:
                 self.body.unmet["fans_out"] = "with a `lookahead` of 0, nothing is fetched ahead"
             return
         if self.choices.thin_fans_out and self.product.is_one_run(right):
-            self.body.add(f"tw_fan_out({self.body.position(source, {})});")
+            self.body.add(f"tw_fan_out({self.body.ahead(source, {})});")
         else:
-            self.body.add(f"__builtin_prefetch({self.body.position(source, at)}, 0, 3);")
+            self.body.add(f"__builtin_prefetch({self.body.ahead(source, at)}, 0, 3);")
 
     def in_line(self, right: Term) -> int:
         """The vectors in a cache line, or at most four."""

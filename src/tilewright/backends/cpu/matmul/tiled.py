@@ -63,8 +63,8 @@ class TiledKernel:
         body, product, high, wide = self.body, self.product, self.high, self.wide
         blocks = [("down", "cut.row_blocks"), ("across", "cut.column_blocks")]
         with body.units(product.batch, **dict(blocks[:: 1 if self.has_weights else -1])):
-            self.bounds("top", "bottom", "down", "cut.row_blocks", self.rows, high)
-            self.bounds("left", "right", "across", "cut.column_blocks", self.columns, wide)
+            sweep.share(body, "top", "bottom", "down", "cut.row_blocks", self.rows, high)
+            sweep.share(body, "left", "right", "across", "cut.column_blocks", self.columns, wide)
             if self.keeps_left:
                 body.add(
                     "const int is_new = cx->kept != unit - across + 1;",
@@ -86,11 +86,6 @@ class TiledKernel:
         tasks = body.points(product.batch)
         units = f"{tasks} * cut.row_blocks * cut.column_blocks"
         return body.finish([*self.cut(tasks), *sizes], units, size, ["tw_blocking cut;"])
-
-    def bounds(self, start: str, stop: str, part: str, parts: str, whole: str, tile: int) -> None:
-        tiles = f"tw_ceildiv({whole}, {tile})"
-        first, last = (f"tw_share({tiles}, {at}, {parts}) * {tile}" for at in (part, f"{part} + 1"))
-        self.body.add(f"const int64_t {start} = {first}, {stop} = tw_min({whole}, {last});")
 
     def cut(self, tasks: str) -> list[str]:
         """Chooses the threads and the blocks, once the sizes are known."""

@@ -1,0 +1,1 @@
+"""Matmuls whose right operand is decoded from small integers, a group of the depth at a time."""
