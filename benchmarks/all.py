@@ -49,6 +49,7 @@ TABLES = [
     Table("llama-accuracy", "llama.py tokens perplexity simulated", (*_MODEL, "cuda")),
     Table("engines", "engines.py", (*_ENGINES, "transformers")),
     Table("engines-start", "engines.py --start", (*_ENGINES, "transformers")),
+    Table("onnx-nodes", "onnx_nodes.py", ("onnx", "onnxruntime")),
     Table("torch", "torch_models.py", ("torch", "transformers")),
     Table("torch-compile-time", "torch_models.py --compile-time", ("torch", "transformers")),
     Table("torch-generate", "torch_generate.py", ("torch", "transformers")),

@@ -19,7 +19,7 @@ class Span(NamedTuple):
     """The modules and functions that it runs in, as in `layers.3.mlp`, once calls are inlined."""
 
     def __str__(self) -> str:
-        return f"{self.file}:{self.line}:{self.column + 1}"
+        return f"{self.file}:{self.line}:{self.column + 1}" if self.line else self.file
 
     def excerpt(self) -> list[str]:
         """The line, and a row of carets under the span."""

@@ -31,6 +31,7 @@ from tilewright.sym import Var
 from tilewright.target import Target
 
 if TYPE_CHECKING:
+    from tilewright.backends.abi.weights import Weights
     from tilewright.backends.abi.wrapper import Sources
     from tilewright.cost.usage import Usage
     from tilewright.cost.writer import WorkWriter
@@ -242,7 +243,9 @@ class Backend(abc.ABC):
         """More fields for the JSON of `emit`."""
         return {}
 
-    def export(self, name: str, function: Function, options: Options, code: Any) -> Sources:
+    def export(
+        self, name: str, function: Function, options: Options, code: Any, weights: Weights | None
+    ) -> Sources:
         raise ArgumentError(
             f"code for {self.target.label} cannot be exported", help="choose another target"
         )

@@ -25,7 +25,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--name", help="the files' stem and the functions' prefix (default: the function's name)"
     )
     parser.add_argument(
-        "--no-library", action="store_true", help="write only the header and the source"
+        "--no-library", action="store_true", help="build no library, and leave the weights unpacked"
     )
 
 
@@ -47,7 +47,7 @@ def run(args: argparse.Namespace) -> int:
     from tilewright.driver.export import export
 
     workload, protect = options.workload(args)
-    exported = export(workload, args.name, args.schedule)
+    exported = export(workload, args.name, args.schedule, not args.no_library)
     folder = Path(args.output)
     contents = exported.files(with_library=not args.no_library)
     _write(folder, contents, protect)
@@ -56,7 +56,8 @@ def run(args: argparse.Namespace) -> int:
     command = exported.command(folder)
     if args.json is None:
         print("".join(f"wrote {path}\n" for path in paths), end="")
-        print(f"to build the library{' again' * (len(paths) > 2)}: {shlex.join(command)}")
+        again = " again" * (exported.library in contents)
+        print(f"to build the library{again}: {shlex.join(command)}")
     protect += map(Path, paths)
     options.write_report("export", args, protect, name=exported.name, files=paths, build=command)
     return 0

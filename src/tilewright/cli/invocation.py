@@ -118,6 +118,11 @@ class Invocation:
             self._take(parameter, read, path)
 
     def _take(self, parameter: Parameter, read: Callable[[], Array], path: Path) -> None:
+        if parameter.name not in self._parameters:
+            raise ArgumentError(
+                f"`{parameter.name}` is a constant of `{self.entry.name}`",
+                help=f"leave out {path}: the model's own weights are bound already",
+            )
         if parameter.name in self.arrays:
             raise UsageError(
                 f"{parameter.label} is given twice, the second time by {path}",

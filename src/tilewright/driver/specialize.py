@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Callable, Hashable
 from typing import Any
 
@@ -10,6 +11,13 @@ from tilewright.frontend.imported import NeedsValues
 from tilewright.runtime.conversion import view_of
 
 _MOST_KEPT = 64
+
+
+def _contents(name: str, value: Any) -> Hashable:
+    if type(value) in (bool, int, float):
+        return repr(value)
+    array, _ = view_of(value, f"argument `{name}`")
+    return array.dtype, array.shape, array.tobytes()
 
 
 class Specializing:
@@ -28,8 +36,8 @@ class Specializing:
                 "an argument is missing, or given twice, or one too many",
                 help=f"the arguments are {', '.join(self._inputs)}",
             )
-        values = {name: view_of(given.pop(name), f"argument `{name}`")[0] for name in self._names}
-        key = tuple((x.dtype, x.shape, x.tobytes()) for x in values.values())
+        values = {name: given.pop(name) for name in self._names}
+        key = tuple(itertools.starmap(_contents, values.items()))
         if (function := self._made.get(key)) is None:
             if len(self._made) >= _MOST_KEPT:
                 self._made.clear()

@@ -136,8 +136,8 @@ class FoldingBuilder(Builder):
             return results
         if (element := uniform_element(array)) is not None and not type.dtype.is_packed:
             return (generate.fill(self, type, element),)
-        if array.shape == type.extents:
-            self.known[node.result] = array
+        if (shape := _fixed_shape(type)) is not None:
+            self.known[node.result] = np.broadcast_to(array, shape)
         return results
 
     def read_index(self, scalar: Value, lo: Int | None = None, hi: Int | None = None) -> Var:

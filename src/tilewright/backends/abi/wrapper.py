@@ -2,10 +2,12 @@
 
 A device's own part goes between `tables` and `definitions`. It defines `abi_open`, `abi_close` and
 `abi_execute`. They see the tensors as `x`, an array of pointers, and the dimensions as `dims`.
+With a file of weights, it also defines `abi_place`, which puts the file where the device reads it.
 """
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
@@ -13,6 +15,7 @@ from tilewright import sym
 from tilewright._version import __version__
 from tilewright.backends.abi.arguments import CTensor, Role, checks, slots_of
 from tilewright.backends.abi.spelling import failure, number
+from tilewright.backends.abi.weights import WeightsFile
 from tilewright.backends.c_text import block, identifier, remark
 from tilewright.backends.prelude import read_header
 from tilewright.errors import ArgumentError
@@ -47,6 +50,7 @@ class Sources(NamedTuple):
     """What the source must be compiled with."""
     build: tuple[str, ...] = ()
     """If the C compiler cannot make the library: the command that does, up to the paths."""
+    weights: WeightsFile | None = None
 
 
 class _Declared(NamedTuple):
@@ -75,8 +79,9 @@ class Wrapper:
         aliases: Mapping[int, int],
         dims: Sequence[Var],
         device: DeviceHooks,
+        file: WeightsFile | None = None,
     ) -> None:
-        self.name, self.function, self.device = name, function, device
+        self.name, self.function, self.device, self.file = name, function, device, file
         self.slots = slots_of(function, donated, aliases)
         self.dims = {var: f"dims[{at}]" for at, var in enumerate(dims)}
         namer = Namer()
@@ -107,8 +112,10 @@ class Wrapper:
     def tables(self, status_words: int, failures: Sequence[Node], **counts: int) -> str:
         """Check number `n` is `failures[n - 1]`. The `counts` become macros."""
         counts |= {"tensors": len(self.slots), "dims": len(self.dims), "status_words": status_words}
+        counts |= {"weights": len(self._weights)} if self.file else {}
         kept = len(self._weights) + 1
         state = [f"tilewright_tensor weights[{kept}];", f"int64_t shapes[{kept}][ABI_MOST_AXES];"]
+        state += ["char *file, *placed;"] if self.file else []
         cases = [
             f"case {n}: {failure(check, [f'status[{at}]' for at in range(1, status_words)])}"
             for n, check in enumerate(failures, 1)
@@ -123,6 +130,7 @@ class Wrapper:
             + " abi_state;",
             "\n".join(block("static const abi_declared abi_tensors[] =", declared)) + ";",
             f"static const int abi_homes[] = {{{homes}}};",
+            *([*self.file.tables(), read_header(__package__, "weights.h")] if self.file else ()),
             *block(
                 "static int abi_explain(const int64_t *status)",
                 [*block("switch (status[0])", cases), unknown],
@@ -146,7 +154,8 @@ class Wrapper:
         return "\n\n".join(map("\n".join, functions))
 
     def _functions(self) -> list[_Declared]:
-        name = self.name
+        name, file = self.name, self.file
+        unmap = "if (handle && handle->file) munmap(handle->file, ABI_FILE_BYTES);"
         return [
             _Declared(
                 "The TILEWRIGHT_ABI_VERSION that the library was built with.",
@@ -154,14 +163,15 @@ class Wrapper:
                 [],
                 ["return TILEWRIGHT_ABI_VERSION;"],
             ),
-            self._create(),
+            *([] if file and file.are_own else [self._create()]),
+            *([self._load()] if file else []),
             self._shapes(),
             self._run(),
             _Declared(
                 "Frees a handle, which may be null.",
                 f"void {name}_destroy",
                 [CParam(f"{name}_handle *", "handle", "")],
-                ["if (handle) abi_close(handle);", "free(handle);"],
+                ["if (handle) abi_close(handle);", *[unmap] * bool(file), "free(handle);"],
             ),
             _Declared(
                 "Why this thread's last failed call failed.",
@@ -178,45 +188,86 @@ class Wrapper:
             remark += f", updated in place to {held[0]}" if held else ", overwritten"
         return CParam("const tilewright_tensor *", self._names[slot.at], remark)
 
-    def _gather(self, given: Sequence[CTensor]) -> list[str]:
-        """Declares `x` and `dims`. The weights that are not `given` are the handle's."""
-        places = {slot.at: f"handle->weights + {n}" for n, slot in enumerate(self._weights)}
+    def _pointers(self, state: str, given: Sequence[CTensor]) -> str:
+        """Declares `x`. The weights that are not `given` are those of `state`."""
+        places = {slot.at: f"{state}->weights + {n}" for n, slot in enumerate(self._weights)}
         places |= {slot.at: self._names[slot.at] for slot in given}
         pointers = ", ".join(places.get(slot.at, "NULL") for slot in self.slots)
+        return f"const tilewright_tensor *const x[] = {{{pointers}}};"
+
+    def _gather(self, given: Sequence[CTensor]) -> list[str]:
+        """Declares `x` and `dims`."""
         return [
             'if (!handle) return abi_fail(TILEWRIGHT_BAD_ARGUMENT, "the handle is null");',
-            f"const tilewright_tensor *const x[] = {{{pointers}}};",
+            self._pointers("handle", given),
             "abi_int dims[ABI_DIMS + 1];",
         ]
 
-    def _create(self) -> _Declared:
-        own, weights = self.device.to_create, self._weights
-        opening = ", ".join(["state", *(p.name for p in own), "x"])
-        body = [
+    def _opening(self, checked: Sequence[str], filled: Sequence[str]) -> list[str]:
+        """Makes a handle. The lines that fill in its `state` give `x`, and may set `code`."""
+        arguments = ", ".join(["state", *(p.name for p in self.device.to_create), "x"])
+        return [
             "if (handle) *handle = NULL;",
             *self.device.guard,
+            *checked,
+            "abi_state *const state = (abi_state *)calloc(1, sizeof *state);",
+            'if (!state) return abi_fail(TILEWRIGHT_NO_MEMORY, "there is no memory for a handle");',
+            "int code = 0;",
+            *filled,
+            f"if (!code) code = abi_open({arguments});",
+            f"if (code) {self.name}_destroy(state);",
+            "else *handle = state;",
+            "return code;",
+        ]
+
+    def _create(self) -> _Declared:
+        weights = self._weights
+        checked = [
             *self._gather(weights),
             "(void)dims;",
             *checks(weights, self.dims, set()),
             "ABI_TRY(abi_check_memory(x, abi_tensors, ABI_TENSORS));",
-            "abi_state *const state = (abi_state *)calloc(1, sizeof *state);",
-            'if (!state) return abi_fail(TILEWRIGHT_NO_MEMORY, "there is no memory for a handle");',
-            *(
-                f"abi_keep(state->weights + {n}, state->shapes[{n}], x[{slot.at}]);"
-                for n, slot in enumerate(weights)
-            ),
-            f"const int code = abi_open({opening});",
-            f"if (code) {self.name}_destroy(state);",
-            "else *handle = state;",
-            "return code;",
+        ]
+        kept = [
+            f"abi_keep(state->weights + {n}, state->shapes[{n}], x[{slot.at}]);"
+            for n, slot in enumerate(weights)
         ]
         remark = (
             "Makes a handle."
             + " The weights' data must stay as it is until it is destroyed." * bool(weights)
         )
         handle = CParam(f"{self.name}_handle **", "handle", "")
-        parameters = [handle, *own, *map(self._tensor, weights)]
-        return _Declared(remark, f"int {self.name}_create", parameters, body)
+        parameters = [handle, *self.device.to_create, *map(self._tensor, weights)]
+        return _Declared(
+            remark, f"int {self.name}_create", parameters, self._opening(checked, kept)
+        )
+
+    def _load(self) -> _Declared:
+        sizes = [size for slot in self._weights for size in slot.shape]
+        starts = itertools.accumulate((len(slot.shape) for slot in self._weights), initial=0)
+        types = (
+            f"{{NULL, TILEWRIGHT_{slot.dtype.name.upper()}, {len(slot.shape)}, sizes + {start}}},"
+            for slot, start in zip(self._weights, starts, strict=False)
+        )
+        checked = [
+            "if (!handle || !path)",
+            '  return abi_fail(TILEWRIGHT_BAD_ARGUMENT, "the handle or the path is null");',
+            f"static const int64_t sizes[] = {{{', '.join(map(str, [*sizes, 0]))}}};",
+            "\n".join(block("static const tilewright_tensor types[] =", types)) + ";",
+        ]
+        filled = [
+            self._pointers("state", ()),
+            "if (!(code = abi_map_weights(state, path)) && !(code = abi_place(state)))",
+            "  abi_find_weights(state, state->placed, types, ABI_WEIGHTS);",
+        ]
+        remark = (
+            "Makes a handle from a file of weights, which must not change until it is destroyed."
+        )
+        path = CParam("const char *", "path", f"that of {self.name}.weights")
+        parameters = [CParam(f"{self.name}_handle **", "handle", ""), *self.device.to_create, path]
+        return _Declared(
+            remark, f"int {self.name}_load", parameters, self._opening(checked, filled)
+        )
 
     def _shapes(self) -> _Declared:
         body = [*self._gather(self._inputs), "ABI_TRY(abi_fit(x, dims));"]

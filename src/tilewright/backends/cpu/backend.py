@@ -46,6 +46,7 @@ from tilewright.target.cpu import estimated_target
 from tilewright.target.host import HostCpu, host_cpu
 
 if TYPE_CHECKING:
+    from tilewright.backends.abi.weights import Weights
     from tilewright.backends.abi.wrapper import Sources
     from tilewright.cost.usage import Usage
     from tilewright.cost.writer import WorkWriter
@@ -153,10 +154,17 @@ class CpuBackend(Backend):
     def workspace_bytes(self, program: host.HostProgram) -> Int:
         return workspace_bytes(program, self.target.units)
 
-    def export(self, name: str, function: Function, options: Options, code: CpuCode) -> Sources:
+    def export(
+        self,
+        name: str,
+        function: Function,
+        options: Options,
+        code: CpuCode,
+        weights: Weights | None,
+    ) -> Sources:
         from tilewright.backends.cpu.export import sources
 
-        return sources(name, function, options.donated, code, self.isa)
+        return sources(name, function, options.donated, code, self.isa, weights)
 
     def identity(self, options: Options) -> tuple[str, Sequence[int]]:
         return f"{self.cpu.name}, {self.isa.name}, {self.threads} threads", sorted(options.bound)

@@ -110,6 +110,7 @@ class Executable:
         *starts, total = itertools.accumulate(rooms, initial=0)
         self.packed = allocate((total,), np.dtype(np.uint8))  # as one, they get huge pages
         self.packed[...] = 0 if packed is None else packed  # a last panel may be partly unused
+        self.buffers = [self.packed[a:b] for a, b in itertools.pairwise([*starts, total])]
         self._packed_addresses = [self.packed.ctypes.data + start for start in starts]
         positions = range(len(program.program.arguments))
         bound = [weights.get(at, 0) for at in positions]

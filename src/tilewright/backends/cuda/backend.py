@@ -52,6 +52,7 @@ from tilewright.schedule.tileable import mark_tiles
 from tilewright.target import Target, load_target
 
 if TYPE_CHECKING:
+    from tilewright.backends.abi.weights import Weights
     from tilewright.backends.abi.wrapper import Sources
     from tilewright.runtime.arrays import ArrayKind
     from tilewright.runtime.call import Runnable
@@ -199,10 +200,17 @@ class CudaBackend(Backend):
             "kernels": kernel_reports(code, self.target),
         }
 
-    def export(self, name: str, function: Function, options: Options, code: CudaCode) -> Sources:
+    def export(
+        self,
+        name: str,
+        function: Function,
+        options: Options,
+        code: CudaCode,
+        weights: Weights | None,
+    ) -> Sources:
         from tilewright.backends.cuda.export import sources
 
-        return sources(name, function, options.donated, code)
+        return sources(name, function, options.donated, code, weights)
 
     def sample(
         self, bind: Callable[..., Callable[[], object]], arrays: Sequence[Array], seconds: float

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterable, Sequence
 
 from tilewright import sym
 from tilewright.backends.abi.spelling import failure, number, printing
+from tilewright.backends.abi.weights import Weights, WeightsFile
 from tilewright.backends.abi.wrapper import CParam, DeviceHooks, Sources, Wrapper
 from tilewright.backends.c_text import block, break_if
 from tilewright.backends.cuda.headers import header
@@ -27,13 +28,16 @@ from tilewright.sym import Int, Var
 _DEVICE = DeviceHooks(ALIGNMENT, to_run=[CParam("void *", "stream", "a cudaStream_t, or null")])
 
 
-def sources(name: str, function: Function, donated: Collection[int], code: CudaCode) -> Sources:
+def sources(
+    name: str, function: Function, donated: Collection[int], code: CudaCode, weights: Weights | None
+) -> Sources:
     flags = ("-std=c++17", "-O2", "-w", f"-arch={code.architecture}")
     if not code.architecture[-1].isdecimal():  # else nvcc also compiles for the plain architecture
         virtual = code.architecture.replace("sm_", "compute_")
         flags = (*flags[:-1], f"-gencode=arch={virtual},code={code.architecture}")
     program, words = code.program, sym.upper_bound(code.status.bytes) // 8
-    wrapper = Wrapper(name, function, donated, program.aliases, program.dims, _DEVICE)
+    file = weights and WeightsFile(weights, code.source, code.unread)
+    wrapper = Wrapper(name, function, donated, program.aliases, program.dims, _DEVICE, file)
     parts = [
         f'#include <stdio.h>\n\n#include "{name}.h"',
         # Only what the header declares is visible, so that a process can link several programs.
@@ -47,7 +51,7 @@ def sources(name: str, function: Function, donated: Collection[int], code: CudaC
     ]
     build = ("nvcc", *flags, "-shared", "-Xcompiler=-fPIC")
     how = f"Compile {name}.cu with nvcc {' '.join(flags)}. All data is on the current GPU."
-    return Sources(wrapper.header(how), "\n\n".join(parts) + "\n", ".cu", flags, build)
+    return Sources(wrapper.header(how), "\n\n".join(parts) + "\n", ".cu", flags, build, file)
 
 
 class _Launcher:

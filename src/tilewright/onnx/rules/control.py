@@ -53,7 +53,8 @@ def loop(cx: Call, trips: Int, carries: Sequence[Value], step: Step) -> list[Val
         ]
         scope.params = (*params, *stacks)
     operands = [*carries, *(b.emit(generate.EMPTY, type=stack.type) for stack in stacks)]
-    attrs = {"var": var, "start": 0, "stop": trips, "step": 1} | ({"until": until} if until else {})
+    attrs = {"var": var, "start": 0, "stop": trips, "step": 1}
+    attrs |= {"until": until} if until != 0 else {}
     types = [param.type for param in scope.params]
     return [*b.append(LOOP, operands, attrs, types, [scope.close([*results, *written])]).results]
 

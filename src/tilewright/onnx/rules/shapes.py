@@ -163,8 +163,10 @@ def _slice(
     for at, (dim, first, last, step) in enumerate(zip(dims, firsts, lasts, strides, strict=True)):
         extent = x.type.shape[dim]
         if not sym.is_static(first + last) and sym.is_static(last - first) and step == 1:
-            first, size = derived.from_either_end(first, extent), sym.maximum(0, last - first)
+            size = sym.maximum(0, last - first)
+            first, last = (derived.from_either_end(index, extent) for index in (first, last))
             fits = sym.minimum(sym.less_equal(0, first), sym.less_equal(first + size, extent))
+            fits = sym.minimum(fits, sym.equal(sym.maximum(0, last - first), size))
             message = "a slice of {} elements from {} leaves an axis of {}"
             cx.b.require(fits, message, size, first, extent, help="keep it inside the tensor")
         else:
@@ -192,10 +194,10 @@ def _pad(
         fill = value or 0
         fill = uniform_element(cx.b.known[fill]) if fill in cx.b.known else fill
         if isinstance(fill, int | float):
-            return UNFOLD(cx.b, x, like, walks, starts, fill) if any(widths) else x
+            return UNFOLD(cx.b, x, like, walks, starts, fill) if {*widths} - {0} else x
         inside = UNFOLD(cx.b, cx.full(x.type.shape, True, DType.bool), like, walks, starts)
         return tf.where(inside, UNFOLD(cx.b, x, like, walks, starts), value)
-    for dim, (before, after) in ((dim, pair) for dim, pair in pairs.items() if any(pair)):
+    for dim, (before, after) in ((dim, pair) for dim, pair in pairs.items() if pair != (0, 0)):
         start = sym.maximum(0, -before)
         size = x.type.shape[dim] - start - sym.maximum(0, -after)
         length = _not_negative(cx, x.type.shape[dim] + before + after)

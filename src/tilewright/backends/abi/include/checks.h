@@ -79,9 +79,12 @@ static inline int abi_solve(const tilewright_tensor *x, const abi_declared *is, 
                   is->label, (long long)x->shape[axis], name, (long long)lo, (long long)hi);
 }
 
+/* The data of a weight that the file holds only in its packed form. */
+static char abi_nowhere[1];
+
 /* It stops growing where no memory could hold the tensor. */
 static inline abi_int abi_bytes(const tilewright_tensor *x, const abi_declared *is) {
-  abi_int bytes = is->itemsize;
+  abi_int bytes = x->data == abi_nowhere ? 0 : is->itemsize;
   for (int axis = 0; axis < is->rank; axis++) bytes = abi_min(bytes * x->shape[axis], INT64_MAX);
   return bytes;
 }

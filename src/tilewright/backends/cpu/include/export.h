@@ -18,8 +18,15 @@ static int abi_enter(int (*entry)(int64_t *), const abi_state *state,
   return abi_fail(TILEWRIGHT_NO_MEMORY, "there is not enough memory for intermediate tensors");
 }
 
+#ifdef ABI_WEIGHTS
+static int abi_place(abi_state *state) {
+  state->placed = state->file;
+  return 0;
+}
+#endif
+
 static void abi_close(abi_state *state) {
-  for (int at = 0; at < ABI_PACKED; at++) free(state->packed[at]);
+  for (int at = 0; at < ABI_PACKED && !state->is_mapped; at++) free(state->packed[at]);
   tw_trim();
 }
 
@@ -27,6 +34,13 @@ static int abi_open(abi_state *state, int threads, const tilewright_tensor *cons
   if (threads < 0) return abi_fail(TILEWRIGHT_BAD_ARGUMENT, "there cannot be %d threads", threads);
   const int cores = abi_cores();
   state->threads = threads ? threads : cores;
+#if defined ABI_WEIGHTS && ABI_FILE_IS_PACKED
+  if ((state->is_mapped = state->file != NULL)) {
+    for (int at = 0; at < ABI_PACKED; at++)
+      state->packed[at] = state->file + abi_sections[ABI_WEIGHTS + at];
+    return 0;
+  }
+#endif
   for (int at = 0; at < ABI_PACKED; at++) {
     const size_t unit = abi_packed_bytes[at] >= HUGE_PAGE ? HUGE_PAGE : 64;
     const size_t size = (abi_packed_bytes[at] / unit + 1) * unit;

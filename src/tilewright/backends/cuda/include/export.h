@@ -74,7 +74,21 @@ static inline int abi_map(CUtensorMap *map, CUtensorMapDataType type, int rank, 
   return abi_fail(TILEWRIGHT_BAD_DEVICE, "the driver cannot describe a tensor to the copy engine");
 }
 
+#ifdef ABI_WEIGHTS
+static int abi_place(abi_state *state) {
+  ABI_TRY(abi_cuda(cudaMalloc(&state->placed, ABI_FILE_BYTES)));
+  ABI_TRY(abi_cuda(cudaMemcpy(state->placed, state->file, ABI_FILE_BYTES, cudaMemcpyHostToDevice)));
+  munmap(state->file, ABI_FILE_BYTES);
+  state->file = nullptr;
+  return abi_cuda(cudaStreamSynchronize(nullptr)); /* a copy from pageable memory may be in flight */
+}
+
+static void abi_close(abi_state *state) {
+  if (state->placed) cudaFree(state->placed);
+}
+#else
 static void abi_close(abi_state *) {}
+#endif
 
 static int abi_open(abi_state *, const tilewright_tensor *const *) {
   int device;

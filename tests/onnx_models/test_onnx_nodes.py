@@ -1,0 +1,58 @@
+"""The node tests of the `onnx` package pass for each op that we claim."""
+
+import functools
+import re
+from pathlib import Path
+
+import pytest
+from onnx_cases import node_cases, run_case, run_combined
+
+import tilewright as tw
+from tilewright.onnx.rules import BY_BODY, RULES
+
+PAGE = (Path(__file__).parents[2] / "docs" / "onnx.md").read_text("utf-8")
+LACKING_TYPE = re.compile(
+    "no dtype for ONNX's|which no array holds|not a tensor of known rank|BitCast of doubles"
+)
+EXCEPTIONS = re.compile(
+    r"(log1p_near_negative_one|logsoftmax_small_log_probability|sce_small_loss)_float64"
+    r"|training_dropout(?!_zero)|attention_4d_causal_fp16"
+    r"|averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
+)
+"""The page gives the reason for each."""
+SAMPLE = """
+    asin mod_mixed_sign_float32 pow_types_int64_int64 reflect_pad resize_upsample_scales_linear
+    scatter_elements_with_reduction_max gathernd_example_int32_batch_dim1 lstm_with_peepholes
+    convinteger_with_padding qlinearmatmul_2D_uint8_float32 scan9_sum loop11
+"""
+
+
+def test_the_page_lists_exactly_the_ops_that_we_take():
+    listed = re.findall(r"`([A-Z]\w+)`", PAGE.split("## Ops")[1].split("\n## ")[0])
+    assert set(listed) == {*RULES, *BY_BODY}
+    assert f"these {len(set(listed))} ops" in PAGE
+
+
+def test_each_case_of_each_op(tmp_path):
+    failed, passed = {}, set()
+    for case in node_cases():
+        ops = {node.op_type for node in case.model.graph.node}
+        is_ours = ops <= {*RULES, *BY_BODY} and not re.search("_expanded|if_opt", case.name)
+        if is_ours and not EXCEPTIONS.search(case.name):
+            try:
+                run_case(case, tmp_path)
+                passed |= ops
+            except (tw.TilewrightError, AssertionError) as error:
+                if not LACKING_TYPE.search(str(error)):
+                    failed[case.name] = str(error)
+    assert not failed
+    assert len(passed) >= 130
+
+
+@pytest.mark.parametrize("target", ["cpu", "nvidia.a100_sxm"])
+def test_a_sample_compiled(tmp_path, request, target):
+    if target != "cpu":
+        request.getfixturevalue("nvrtc")
+    named = {case.name: case for case in node_cases()}
+    make = functools.partial(tw.compile, target=target, simulate=target != "cpu")
+    run_combined([named[f"test_{name}"] for name in SAMPLE.split()], tmp_path, make)
