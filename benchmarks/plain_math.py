@@ -21,7 +21,7 @@ from torch.utils._pytree import tree_leaves
 import tilewright as tw
 from tilewright.target.host import host_cpu
 
-PROGRAMS = Path(__file__).parents[1] / "examples" / "plain_kernels.py"
+EXAMPLES = Path(__file__).parents[1] / "examples"
 SCALE = 128**-0.5
 F16, BF16, FP8 = torch.float16, torch.bfloat16, torch.float8_e4m3fn
 
@@ -169,13 +169,14 @@ class Case(NamedTuple):
     arguments: Callable[[], tuple]
     on_gpu: dict[str, int]
     note: str = ""
+    file: str = "plain_kernels.py"
 
     @property
     def name(self):
         return self.peer.__name__ + self.note
 
     def program(self):
-        return tw.load(f"{PROGRAMS}:{self.peer.__name__}")
+        return tw.load(f"{EXAMPLES / self.file}:{self.peer.__name__}")
 
 
 CASES = [

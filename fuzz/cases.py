@@ -12,6 +12,7 @@ from random_layers import random_layers
 from random_ops import random_ops
 from random_products import random_product
 from random_programs import random_program, random_reference
+from random_rows import random_rows
 from random_tiles import random_tiles
 from random_writes import random_writes
 
@@ -66,12 +67,13 @@ FAMILIES = {
     "graph": functools.partial(_graph, random_graph),
     "ops": functools.partial(_graph, random_ops),
     "layers": functools.partial(_graph, random_layers),
+    "rows": functools.partial(_graph, random_rows),
     "nest": _nest,
     "tiles": _tiles,
     "product": _product,
     "writes": _writes,
 }
-_TURNS = ("graph", "ops", "nest", "tiles", "graph", "ops", "product", "writes", "layers", "tiles")
+_TURNS = ("graph", "ops", "nest", "tiles", "rows", "ops", "product", "writes", "layers", "tiles")
 
 
 def family_of(seed):

@@ -14,7 +14,7 @@ from tilewright.ir import Count, DType, Node, TensorType, Value
 from tilewright.lower import host
 from tilewright.lower.buffers import Guard, View
 from tilewright.lower.contraction import find_contraction
-from tilewright.lower.nest import LOAD, STORE, Access, Nest, Term
+from tilewright.lower.nest import LOAD, Access, Nest, Partial, Term
 from tilewright.lower.ordered import OrderedNest
 from tilewright.ops.elementwise import Elementwise
 from tilewright.ops.matmul import MATMUL
@@ -55,7 +55,9 @@ def distinct_bytes(nest: Nest) -> Distinct:
         a.dtype.itemsize * math.prod(-(-sizes[axis] // a.repeats(axis)) for axis in a.axes)
         for a in stored
     )
-    written = nest.out.dtype.itemsize * math.prod(sizes[axis] for axis in nest.out.axes)
+    written = sum(
+        x.dtype.itemsize * math.prod(sizes[axis] for axis in x.axes) for _, x in nest.stores
+    )
     return Distinct(every - written, written, own_set=every)
 
 
@@ -78,11 +80,16 @@ class _Nest:
         for term in nest.terms:
             waits = [*dict.fromkeys(x for arg in term.args for x in self.sources[arg])]
             self.sources[term] = self.term(term, waits)
-        axes = sorted(nest.out.axes | {*nest.kept})
-        place, waits = self.place(nest.out, axes), self.sources[nest.root]
-        if nest.scatter and nest.scatter.combine:
-            waits = [self.w.combine(nest.scatter.combine, waits, *place[:2])]
-        self.w.store(waits, *place)
+        for term, out in nest.stores:
+            waits = self.sources[term]
+            view, type, guards = self.place(out, sorted(out.axes | ({*nest.kept} - {*nest.dealt})))
+            if isinstance(term.op, Partial):
+                assert not isinstance(term.value, float)
+                view = view._replace(strides=(term.value, *view.strides))
+                type = TensorType.whole(type.dtype, (nest.parts, *type.extents))
+            if nest.scatter and nest.scatter.combine:
+                waits = [self.w.combine(nest.scatter.combine, waits, view, type)]
+            self.w.store(waits, view, type, guards)
 
     def term(self, term: Term, waits: list[Value]) -> list[Value]:
         w, access, axes = self.w, term.access, sorted(self.nest.axes[term])
@@ -91,11 +98,9 @@ class _Nest:
                 access.step(min(j.counter.axes)) != 0 for j in access.jumps
             )
             return [w.load(Load(*self.place(access, axes), is_gather=is_gather))]
-        if term.op is STORE and access:
-            w.store(waits, *self.place(access, axes))
-        elif term in self.factors:
+        if term in self.factors:
             return [w.compute(MATMUL, waits, [self.product(*self.factors[term])])]
-        elif term not in self.absorbed and (counts := self.counts(term)):
+        if term not in self.absorbed and (counts := self.counts(term)):
             return [w.compute(term.op, waits, counts)]
         return waits
 
@@ -119,7 +124,7 @@ class _Nest:
         return Count(kind, TensorType.whole(left.dtype, sizes), 2)
 
     def counts(self, term: Term) -> Sequence[Count]:
-        nest, op = self.nest, term.op
+        nest, op = self.nest, term.op.reduction if isinstance(term.op, Partial) else term.op
         is_ordered = isinstance(nest, OrderedNest) and term is nest.ordered[0]
         if not (is_ordered or isinstance(op, Elementwise | Reduction)):
             return ()

@@ -43,6 +43,30 @@ def plan_arena(frame: Frame, body: Sequence[host.Statement], room: Callable[[int
     return Arena(offsets, end, slots)
 
 
+def share_slots(program: host.HostProgram) -> host.HostProgram:
+    """For a back end that allocates each slot by itself: temporaries take turns in fewer."""
+    slots: dict[Buffer, Buffer] = {}
+
+    def shared(frame: Frame, body: Sequence[host.Statement]) -> Frame:
+        new, busy = Frame(), list[tuple[int, Buffer]]()
+        for buffer, (first, last) in sorted(_lifetimes(frame, body).items(), key=lambda x: x[1][0]):
+            new.free += [slot for end, slot in busy if end < first]
+            slots[buffer] = new.take(buffer.bytes)
+            busy = [*(held for held in busy if held[0] >= first), (last, slots[buffer])]
+        return new
+
+    def renamed(body: Sequence[host.Statement]) -> list[host.Statement]:
+        new = []
+        for statement in body:
+            if isinstance(statement, host.For) and statement.frame:
+                statement = statement._replace(frame=shared(statement.frame, statement.body))
+            new.append(host.with_blocks(host.with_buffers(statement, slots), renamed))
+        return new
+
+    frame = shared(program.frame, program.body)
+    return program._replace(frame=frame, body=renamed(program.body))
+
+
 def _first_gap(taken: Sequence[tuple[int, int, int]], size: int) -> int:
     start = 0
     for low, high, _ in taken:

@@ -41,7 +41,7 @@ class Member(NamedTuple):
 def generalized(nests: Iterable[Nest], *, offsets: bool) -> dict[Nest, Member]:
     """The members of large families. `offsets` says whether a kernel's text holds the positions
     at which it reads and writes."""
-    listed = [nest for nest in nests if not isinstance(nest, OrderedNest)]
+    listed = [nest for nest in nests if not isinstance(nest, OrderedNest) and nest.parts == 0]
     families: dict[Hashable, dict[Nest, list[int]]] = defaultdict(dict)
     for nest in listed if len(listed) > _MOST_KERNELS else ():
         form, numbers = _split(nest, offsets)

@@ -284,3 +284,30 @@ def buffers_of(statement: Statement) -> Sequence[Buffer]:
     if isinstance(statement, Wait):
         return statement.source, statement.target
     return [statement.source.buffer] if isinstance(statement, Read) else []
+
+
+def written_by(statement: Statement) -> frozenset[Buffer]:
+    """Likewise, those that it writes."""
+    if isinstance(statement, Grid):
+        return frozenset(view.buffer for view in statement.outputs)
+    if isinstance(statement, Start | Wait):
+        return frozenset(buffers_of(statement)[1:])
+    if isinstance(statement, Compute):
+        return statement.nest.written
+    return statement.written if isinstance(statement, Launch) else frozenset()
+
+
+def with_buffers(statement: Statement, changes: Mapping[Any, Buffer]) -> Statement:
+    """For one that is not yet a launch, and not for the statements inside it."""
+    if changes.keys().isdisjoint(buffers_of(statement)):
+        return statement
+    if isinstance(statement, Compute):
+        nest = statement.nest.with_accesses(
+            lambda x: x._replace(buffer=changes.get(x.buffer, x.buffer))
+        )
+        return statement._replace(nest=nest)
+    if isinstance(statement, Grid):
+        inputs = {value: _renamed(view, changes) for value, view in statement.inputs.items()}
+        return Grid(statement.loop, inputs, [_renamed(view, changes) for view in statement.outputs])
+    fields = [name for name in ("source", "target") if name in statement._fields]
+    return statement._replace(**{x: _renamed(getattr(statement, x), changes) for x in fields})

@@ -1,93 +1,300 @@
-"""Makes one kernel of two, which then has more than one result.
+"""Makes one kernel of several, which then has more than one result.
 
-Fusion stops at a value with several readers, such as a residual sum that is both normalized and
-returned. Here its first reader computes it and stores it on the way, which saves reading it back.
-Likewise, matmuls that share an operand read it once.
+`schedule/fuse.py` stops at a value with several readers, at a reshape and at a slice. Here those
+are loads and stores with strides. A nest without a matmul is joined with its readers and with its
+siblings, and a temporary that is still left is recomputed, wherever that lowers the back end's
+price. Likewise, matmuls that share an operand read it once.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Sequence
+import functools
+from collections import Counter
+from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import replace
+from typing import NamedTuple
 
 from tilewright.lower import host
-from tilewright.lower.contraction import find_matmul
-from tilewright.lower.nest import AFTER, LOAD, STORE, Nest, Term
+from tilewright.lower.buffers import Buffer, Frame
+from tilewright.lower.contraction import find_contraction, find_matmul
+from tilewright.lower.join import Joined, Joiner, commute, is_movable
+from tilewright.lower.multiples import whole_multiples, with_sizes
+from tilewright.lower.nest import LOAD, Access, Nest, Term
 from tilewright.lower.ordered import OrderedNest
+from tilewright.lower.recompute import computing, without_store
+from tilewright.lower.split import MERGE
+from tilewright.ops.scan import SCAN
+from tilewright.sym import Int
 
-_MOST_TERMS = 96
-_MOST_SIBLINGS = 3
-_FARTHEST = 4
-"""The most kernels that one is moved past."""
-
-_Join = Callable[[Nest, Nest], Nest | None]
+_MOST_SIBLING_TERMS, _MOST_SIBLINGS = 96, 3
+_FARTHEST_SIBLING, _FARTHEST_JOIN, _FARTHEST_READER = 4, 12, 64
+"""The most statements that work is moved past."""
 
 
-def merge_kernels(program: host.HostProgram, accepts: Callable[[Nest], bool]) -> host.HostProgram:
-    """`accepts` says whether a reader may take a store, which it must do once for each element."""
-    return _merged(program, _joined, accepts)
+class Policy(NamedTuple):
+    """What a back end says of a nest without a matmul."""
+
+    price: Callable[[Nest], float]
+    """Its cost, with its launch. It is infinite for one that the back end would run badly."""
+    parts: Callable[[Nest], Int]
+    """See `Joiner.parts`."""
+
+
+def merge_kernels(program: host.HostProgram, policy: Policy) -> host.HostProgram:
+    frame, body = _Merger(program.body, policy).frame(program.frame, program.body)
+    return program._replace(frame=frame, body=body)
+
+
+def _is_sweep(statement: host.Statement) -> bool:
+    if not isinstance(statement, host.Compute) or "matmul" in statement.summary.split(", "):
+        return False
+    nest = statement.nest
+    if isinstance(nest, OrderedNest):
+        return nest.ordered[0].op is SCAN
+    found = find_contraction(nest)
+    is_product = nest.slides or (found and found.rows and found.columns)
+    return not (is_product or nest.scatter or nest.out.guards)
+
+
+def _may_meet(first: Nest, second: Nest) -> bool:
+    """A scan takes in only elementwise work."""
+    pairs = ((first, second), (second, first))
+    others = (other for nest, other in pairs if isinstance(nest, OrderedNest))
+    return all(_suits_a_scan(nest) for nest in others)
+
+
+def _suits_a_scan(nest: Nest) -> bool:
+    gathers = any(term.op is LOAD and term.args for term in nest.terms)
+    return not (isinstance(nest, OrderedNest) or nest.reduced or gathers) and is_movable(nest)
+
+
+def _loaded(statement: host.Statement) -> Collection[Buffer]:
+    if isinstance(statement, host.Compute) and not statement.nest.scatter:
+        return statement.nest.loaded
+    return {*host.buffers_of(statement)}
+
+
+def _summary(*computes: host.Compute) -> str:
+    return ", ".join(dict.fromkeys(op for x in computes for op in x.summary.split(", ")))
+
+
+class _Merger:
+    def __init__(self, body: Sequence[host.Statement], policy: Policy) -> None:
+        self.policy, self.price = policy, functools.cache(policy.price)
+        self.coalesced = functools.cache(Nest.coalesced)
+        self.readers: Counter[Buffer | None] = Counter()
+        self.writers: Counter[Buffer | None] = Counter()
+        """How many statements read and write each buffer."""
+        self.temporaries: set[Buffer | None] = set()
+        self.count((), [*host.walk(body)])
+        checks = (x for x in host.walk(body) if isinstance(x, host.Check))
+        self.multiples = [
+            (x, own) for x in checks if (own := whole_multiples(x.require.attrs["condition"]))
+        ]
+
+    def count(self, gone: Sequence[host.Statement], new: Sequence[host.Statement]) -> None:
+        for counter, buffers in ((self.readers, _loaded), (self.writers, host.written_by)):
+            counter.subtract(buffer for statement in gone for buffer in buffers(statement))
+            counter.update(buffer for statement in new for buffer in buffers(statement))
+
+    def frame(
+        self, frame: Frame, body: Sequence[host.Statement], is_inner: bool = False
+    ) -> tuple[Frame, list[host.Statement]]:
+        self.temporaries.update(frame.slots)
+        frame = replace(frame, slots=[*frame.slots])
+        body = self.block(body, frame, is_inner)
+        frame.slots = [slot for slot in frame.slots if self.readers[slot] or self.writers[slot]]
+        return frame, body
+
+    def block(
+        self, body: Sequence[host.Statement], frame: Frame, is_inner: bool
+    ) -> list[host.Statement]:
+        new: list[host.Statement] = []
+        for statement in body:
+            if isinstance(statement, host.For) and statement.frame:
+                own, inside = self.frame(statement.frame, statement.body, True)
+                new.append(statement._replace(frame=own, body=inside))
+            else:
+                new.append(host.with_blocks(statement, lambda x: self.block(x, frame, is_inner)))
+        joiner = Joiner(frame, self.policy.parts, lambda _: True, is_inner)
+        new = self.joined(new, joiner)
+        return self.joined(new, joiner) if not is_inner and self.recompute(new, frame) else new
+
+    def joined(self, body: Sequence[host.Statement], joiner: Joiner) -> list[host.Statement]:
+        done: list[host.Statement] = []
+        pending = [*reversed(body)]
+        while pending:
+            statement = pending.pop()
+            if again := _is_sweep(statement) and self.absorb(statement, done, joiner):
+                pending += reversed(again)
+            else:
+                done.append(statement)
+        return done
+
+    def absorb(
+        self, later: host.Statement, done: list[host.Statement], joiner: Joiner
+    ) -> list[host.Statement]:
+        """Joins it with one of the last statements. Those from there on are then taken off `done`
+        and returned, since the new nest may join yet another."""
+        assert isinstance(later, host.Compute)
+        for at in reversed(range(max(0, len(done) - _FARTHEST_JOIN - 1), len(done))):
+            earlier, between = done[at], done[at + 1 :]
+            if not isinstance(earlier, host.Compute | host.Check | host.Read):
+                break
+            if not (isinstance(earlier, host.Compute) and _is_sweep(earlier)):
+                continue
+            are_small = all(x.summary.startswith(MERGE) for x in (earlier, later))
+            if not are_small and later.nest.loaded.isdisjoint(earlier.nest.buffers):
+                continue
+            sinks = all(_may_sink(earlier.nest, x) for x in between)
+            rises = all(
+                isinstance(x, host.Compute) and commute(later.nest, x.nest) for x in between
+            )
+            made: list[host.Statement] | str = "other work must run between it and its reader"
+            if sinks or rises:
+                made = self.join(earlier, later, done, joiner, are_small)
+            if not isinstance(made, str):
+                del done[at:]
+                return [*between, *made] if sinks else [*made, *between]
+            if not self.temporaries.isdisjoint(later.nest.loaded & earlier.nest.written):
+                done[at] = earlier._replace(boundary=made)
+        return []
+
+    def join(
+        self,
+        earlier: host.Compute,
+        later: host.Compute,
+        done: Sequence[host.Statement],
+        joiner: Joiner,
+        are_small: bool,
+    ) -> list[host.Statement] | str:
+        sizes = {
+            var: size
+            for check, own in self.multiples
+            if any(check is x for x in done)
+            for var, size in own.items()
+        }
+        first, second = (self.coalesced(with_sizes(x.nest, sizes)) for x in (earlier, later))
+        if not _may_meet(first, second):
+            return "a scan takes in only elementwise work"
+
+        def is_needed(buffer: Buffer | None) -> bool:
+            own = sum(buffer in nest.loaded for nest in (first, second))
+            return buffer not in self.temporaries or self.readers[buffer] > own
+
+        reasons = []
+        for found in joiner._replace(is_needed=is_needed).joins(first, second, are_small):
+            if isinstance(found, Joined):
+                nests = [self.coalesced(nest) for nest in found if nest]
+                if sum(map(self.price, nests)) < self.price(first) + self.price(second):
+                    return self.replacement(earlier, later, found)
+                found = "one kernel would be slower than two"
+            reasons.append(found)
+        return reasons[0] if reasons else "its reader gathers from it, or repeats its elements"
+
+    def replacement(
+        self, earlier: host.Compute, later: host.Compute, joined: Joined
+    ) -> list[host.Statement]:
+        made: list[host.Statement] = [
+            later._replace(nest=joined.nest, summary=_summary(earlier, later))
+        ]
+        if joined.merge:
+            is_later = not joined.merge.written.isdisjoint(later.nest.written)
+            rows, columns = (earlier, later) if is_later else (later, earlier)
+            made = [
+                rows._replace(nest=joined.nest, summary=_summary(earlier, later)),
+                columns._replace(nest=joined.merge, summary=MERGE),
+            ]
+        self.count((earlier, later), made)
+        return made
+
+    def recompute(self, body: list[host.Statement], frame: Frame) -> bool:
+        """Whether it changed the list. A later writer goes first, so that a chain unravels."""
+        changed = False
+        for at in reversed(range(len(body))):
+            writer = body[at]
+            if _is_sweep(writer) and isinstance(writer, host.Compute):
+                outs = [] if isinstance(writer.nest, OrderedNest) else writer.nest.stores
+                for buffer in (out.buffer for _, out in outs):
+                    if buffer in self.temporaries and self.writers[buffer] == 1:
+                        changed |= self.drop(buffer, body, at, frame)
+        return changed
+
+    def drop(
+        self, buffer: Buffer | None, body: list[host.Statement], at: int, frame: Frame
+    ) -> bool:
+        writer = body[at]
+        assert isinstance(writer, host.Compute)
+        readers: dict[int, host.Compute] = {}
+        written: set[Buffer] = set()
+        for place, statement in enumerate(body[at + 1 : at + 1 + _FARTHEST_READER], at + 1):
+            if buffer in _loaded(statement):
+                if not (isinstance(statement, host.Compute) and _is_sweep(statement)):
+                    return False
+                readers[place] = statement
+            if len(readers) == self.readers[buffer]:
+                break
+            written.update(x for each in host.walk([statement]) for x in host.written_by(each))
+        nest = self.coalesced(writer.nest)
+        outs: list[Access] = [out for _, out in nest.stores if out.buffer is buffer]
+        if not 0 < len(readers) == self.readers[buffer] or len(outs) > 1:
+            return False
+        if not (found := without_store(nest, outs[0], frame)):
+            return False
+        rest, recipe = found
+        nests = [computing(x.nest, recipe) for x in readers.values() if _may_meet(recipe, x.nest)]
+        new = [nest for nest in nests if nest]
+        if len(new) < len(readers) or not recipe.loaded.isdisjoint(written):
+            return False
+        old = [writer, *readers.values()]
+        before = sum(self.price(self.coalesced(x.nest)) for x in old)
+        if sum(self.price(self.coalesced(x)) for x in (*new, rest) if x) >= before:
+            return False
+        for (place, reader), nest in zip(readers.items(), new, strict=True):
+            body[place] = reader._replace(
+                nest=nest, summary=reader.summary if rest else _summary(writer, reader)
+            )
+        left = [writer._replace(nest=rest)] if rest else []
+        self.count(old, [*left, *map(body.__getitem__, readers)])
+        body[at : at + 1] = left
+        return True
+
+
+def _may_sink(nest: Nest, past: host.Statement) -> bool:
+    if isinstance(past, host.Compute):
+        return commute(nest, past.nest)
+    has_checks = any(term.check for term in nest.terms)  # the first failure is the one reported
+    return not has_checks and nest.written.isdisjoint(host.buffers_of(past))
 
 
 def merge_siblings(program: host.HostProgram, accepts: Callable[[Nest], bool]) -> host.HostProgram:
     """`accepts` says whether a matmul would gain by it."""
-    return _merged(program, _side_by_side, accepts)
-
-
-def _merged(
-    program: host.HostProgram, join: _Join, accepts: Callable[[Nest], bool]
-) -> host.HostProgram:
-    def accepted(earlier: Nest, later: Nest) -> Nest | None:
-        is_ordered = isinstance(earlier, OrderedNest) or isinstance(later, OrderedNest)
-        nest = None if is_ordered else join(earlier, later)
-        return nest if nest and accepts(later) else None
 
     def merged(body: Sequence[host.Statement]) -> list[host.Statement]:
         new: list[host.Statement] = []
         for statement in body:
             if isinstance(statement, host.Compute):
-                statement = _absorb(statement, new, accepted)
+                statement = _absorb_sibling(statement, new, accepts)
             new.append(host.with_blocks(statement, merged))
         return new
 
     return program._replace(body=merged(program.body))
 
 
-def _absorb(later: host.Compute, earlier: list[host.Statement], join: _Join) -> host.Compute:
+def _absorb_sibling(
+    later: host.Compute, earlier: list[host.Statement], accepts: Callable[[Nest], bool]
+) -> host.Compute:
     """Takes a kernel out of `earlier`, if one can move here."""
     passed: list[Nest] = []
-    for back, other in enumerate(earlier[: -_FARTHEST - 2 : -1], 1):
+    for back, other in enumerate(earlier[: -_FARTHEST_SIBLING - 2 : -1], 1):
         if not isinstance(other, host.Compute):
             break
-        nest = join(other.nest, later.nest)
-        if nest and all(_commute(other.nest, between) for between in passed):
+        nest = _side_by_side(other.nest, later.nest)
+        if nest and accepts(later.nest) and all(commute(other.nest, x) for x in passed):
             del earlier[-back]
-            names = dict.fromkeys(f"{other.summary}, {later.summary}".split(", "))
-            return later._replace(nest=nest, summary=", ".join(names))
+            return later._replace(nest=nest, summary=_summary(other, later))
         passed.append(other.nest)
     return later
-
-
-def _commute(first: Nest, second: Nest) -> bool:
-    return first.written.isdisjoint(second.buffers) and second.written.isdisjoint(first.buffers)
-
-
-def _joined(writer: Nest, reader: Nest) -> Nest | None:
-    out, reads = writer.out, reader.reads(writer.out.buffer)
-    if len(reads) != 1 or writer.reduced or out.guards or len(writer.written) > 1:
-        return None
-    if writer.scatter or reader.scatter:
-        return None
-    (read,) = reads
-    if read.op is not LOAD or read.args:
-        return None
-    if len(writer.terms) + len(reader.terms) > _MOST_TERMS:
-        return None
-    if not reader.written.isdisjoint(writer.buffers):
-        return None
-    is_whole = writer.extents == reader.extents and read.access == out
-    if not is_whole or any(stride in (None, 0) for stride in out.strides):
-        return None
-    return reader.replacing({read: Term(STORE, read.dtype, (writer.root,), out)})
 
 
 def _side_by_side(first: Nest, second: Nest) -> Nest | None:
@@ -97,16 +304,15 @@ def _side_by_side(first: Nest, second: Nest) -> Nest | None:
     if not (one := find_matmul(first)) or not (other := find_matmul(second)):
         return None
     sums = one.factors | other.factors
-    if len(first.terms) + len(second.terms) > _MOST_TERMS or len(sums) > _MOST_SIBLINGS:
+    if len(first.terms) + len(second.terms) > _MOST_SIBLING_TERMS or len(sums) > _MOST_SIBLINGS:
         return None
-    if len({_form(term, False) for term in sums}) > 1 or not _commute(first, second):
+    if len({_form(term, False) for term in sums}) > 1 or not commute(first, second):
         return None
     if first.out.strides != second.out.strides or first.out.guards or second.out.guards:
         return None
     for side in zip(*sums.values(), strict=True):
         if len({_form(operand, True) for operand in side}) == 1:
-            stored = Term(STORE, first.root.dtype, (first.root,), first.out)
-            both = replace(second, root=Term(AFTER, second.root.dtype, (stored, second.root)))
+            both = second.storing([*first.stores, *second.stores])
             return both.replacing(dict.fromkeys(side, side[0]))
     return None
 

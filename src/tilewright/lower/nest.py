@@ -11,6 +11,7 @@ from typing import NamedTuple, Self, TypeAlias
 
 from tilewright import sym
 from tilewright.ir import DType, Node, Op
+from tilewright.ir.indexing import AxisKind
 from tilewright.lower.buffers import Buffer
 from tilewright.ops.elementwise import CAST, Elementwise
 from tilewright.ops.reduce import Reduction
@@ -83,10 +84,24 @@ INDEX = Op("index")
 """The number that `access` gives."""
 CONSTANT = Op("constant")
 STORE = Op("store")
-"""Its argument, which it also leaves at `access`. On a GPU it may have an index too, as a load
+"""Leaves its argument at `access`: see `Nest.stores`. On a GPU it may have an index too, as a load
 may, and leaves nothing where that is negative. Such a store as the root stands for `out`."""
 AFTER = Op("after")
 """Its second argument. The first is a store that nothing reads."""
+ROUNDED = 1
+"""As the `value` of a product: it may not be fused into a sum."""
+
+
+class Partial(Op):
+    """Reduces its argument along the kept loops that its store does not run along, within each of
+    the nest's `parts`. Only a store takes it. Each part's results lie `value` further on."""
+
+    def __init__(self, reduction: Reduction) -> None:
+        super().__init__(f"partial_{reduction.name}")
+        self.reduction = reduction
+
+
+partial = functools.cache(Partial)
 
 
 @dataclass(frozen=True, eq=False)
@@ -122,6 +137,9 @@ class Term:
         return list(seen)
 
 
+Store: TypeAlias = tuple[Term, Access]
+
+
 class Scattering(NamedTuple):
     """How a nest stores a root that is a `SCATTER` of a value and some indices."""
 
@@ -148,6 +166,9 @@ class Nest:
     scatter: Scattering | None = None
     slides: bool = False
     """It reads the windows of a convolution or of a pool."""
+    parts: Int = 0
+    """With `Partial` terms, how many parts share their loops. The back end deals the trips out,
+    by the sizes alone, and a part that gets none stores the identity."""
 
     @functools.cached_property
     def terms(self) -> list[Term]:
@@ -160,7 +181,8 @@ class Nest:
         for term in self.terms:
             own = term.access.axes if term.access else frozenset()
             own = own.union(*(axes[arg] for arg in term.args))
-            axes[term] = frozenset(self.kept) if term.reduces else own
+            is_whole = term.reduces or term.op.along is AxisKind.SCANNED
+            axes[term] = frozenset(self.kept) if term.reduces else own | {*self.kept * is_whole}
         return axes
 
     @property
@@ -173,11 +195,38 @@ class Nest:
         counters = [jump.counter for access in direct for jump in access.jumps]
         return [index for access in direct for index, _ in access.guards] + counters + direct
 
-    @property
+    @functools.cached_property
     def buffers(self) -> tuple[Buffer, ...]:
         return tuple(dict.fromkeys(access.buffer for access in self.accesses if access.buffer))
 
+    @functools.cached_property
+    def loaded(self) -> frozenset[Buffer]:
+        loads = (term.access for term in self.terms if term.op is LOAD)
+        return frozenset(x.buffer for x in loads if x and x.buffer)
+
     @property
+    def stores(self) -> list[Store]:
+        if self.root.op is not AFTER:
+            return [(self.root, self.out)]
+        others = ((x.args[0], x.access) for x in self.terms if x.op is STORE and x.access)
+        return [*others, (self.root.args[1], self.out)]
+
+    def storing(self, stores: Sequence[Store]) -> Self:
+        (*others, (last, out)), earlier = stores, None
+        for term, access in others:
+            stored = Term(STORE, term.dtype, (term,), access)
+            earlier = Term(AFTER, term.dtype, (earlier, stored)) if earlier else stored
+        return replace(
+            self, root=Term(AFTER, last.dtype, (earlier, last)) if earlier else last, out=out
+        )
+
+    @property
+    def dealt(self) -> list[int]:
+        """The loops whose trips are dealt among the `parts`."""
+        outs = [out for term, out in self.stores if isinstance(term.op, Partial)]
+        return [axis for axis in self.kept if outs and axis not in outs[0].axes]
+
+    @functools.cached_property
     def written(self) -> frozenset[Buffer]:
         stores = (term.access for term in self.terms if term.op is STORE)
         return frozenset(x.buffer for x in (self.out, *stores) if x and x.buffer)
@@ -198,7 +247,7 @@ class Nest:
         """Whether it reads its output's buffer anywhere but at the element it then writes."""
         return any(term.access != self.out or term.args for term in self.reads(self.out.buffer))
 
-    def replacing(self, changes: Mapping[Term, Term]) -> Nest:
+    def replacing(self, changes: Mapping[Term, Term]) -> Self:
         new: dict[Term, Term] = {}
         for term in self.terms:
             new[term] = changes.get(term) or replace(
@@ -220,10 +269,10 @@ class Nest:
             new[term] = replace(term, args=args, access=term.access and moved(term.access))
         return replace(self, root=new[self.root], out=moved(self.out))
 
-    def with_strides(self, change: Callable[[Strides], Strides]) -> Nest:
+    def with_strides(self, change: Callable[[Strides], Strides]) -> Self:
         return self.with_accesses(lambda access: access._replace(strides=change(access.strides)))
 
-    def with_loops(self, order: Sequence[int]) -> Nest:
+    def with_loops(self, order: Sequence[int]) -> Self:
         """Only these loops, in this order. Nothing may run along the others."""
         return replace(
             self.with_strides(lambda strides: tuple(strides[axis] for axis in order)),

@@ -3,13 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
-from typing import Self
+from dataclasses import dataclass
 
 from tilewright.ir import Attrs, DType, Node
 from tilewright.ir.indexing import AxisKind
 from tilewright.lower.buffers import View
-from tilewright.lower.nest import AFTER, LOAD, STORE, Access, Nest, Term
+from tilewright.lower.nest import LOAD, Access, Nest, Term
 from tilewright.ops.scan import SCAN
 
 
@@ -26,25 +25,16 @@ class OrderedNest(Nest):
         return [term for term in self.terms if term.op.along is AxisKind.SCANNED]
 
     @property
+    def is_plain(self) -> bool:
+        """Whether the op reads its operands, and its results are stored, as they are."""
+        is_read = all(x.op is LOAD for x in self.ordered[0].args)
+        return is_read and all(term in self.ordered for term, _ in self.stores)
+
+    @property
     def axis(self) -> int:
         position = self.ordered[0].access
         assert position is not None
         return position.strides.index(1)
-
-    @property
-    def stores(self) -> list[tuple[Term, Access]]:
-        last = self.root.args[1] if self.root.op is AFTER else self.root
-        others = ((x.args[0], x.access) for x in self.terms if x.op is STORE and x.access)
-        return [*others, (last, self.out)]
-
-    def storing(self, stores: Sequence[tuple[Term, Access]]) -> Self:
-        (*others, (last, out)), earlier = stores, None
-        for term, access in others:
-            stored = Term(STORE, term.dtype, (term,), access)
-            earlier = Term(AFTER, term.dtype, (earlier, stored)) if earlier else stored
-        return replace(
-            self, root=Term(AFTER, last.dtype, (earlier, last)) if earlier else last, out=out
-        )
 
 
 def result_number(term: Term) -> int:

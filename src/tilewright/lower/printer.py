@@ -113,7 +113,8 @@ class _Printer:
         loops = (
             f"{'reduce ' * (at in nest.reduced)}i{at} < {n}" for at, n in enumerate(nest.extents)
         )
-        self.out.add(depth, f"compute [{', '.join(loops)}]:", compute.span)
+        parts = f" in {nest.parts} parts" * (nest.parts != 0)
+        self.out.add(depth, f"compute [{', '.join(loops)}]{parts}:", compute.span)
         numbers = {term: f"%{at}" for at, term in enumerate(nest.terms)}
         for term, number in numbers.items():
             operands = [numbers[arg] for arg in term.args]

@@ -1,13 +1,13 @@
 """Split-K: cuts a long reduction into parts that run in parallel, and merges their results.
 
 The `split` site chooses equal parts, which are one more loop of the nest. What is still long after
-that may be cut among a processor's threads: those parts need not be equal, so they are the trips of
-a parallel loop. They follow from the sizes alone, so no result depends on the number of threads.
+that may be cut among a processor's threads or a GPU's blocks, pass by pass, in parts that need not
+be equal. They follow from the sizes alone, so no result depends on the number of threads.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from tilewright import sym
@@ -16,9 +16,16 @@ from tilewright.lower import host
 from tilewright.lower.buffers import Frame
 from tilewright.lower.contraction import is_plain_matmul
 from tilewright.lower.kernels import show_extents, site_identity
-from tilewright.lower.nest import INDEX, LOAD, Access, Nest, Term
+from tilewright.lower.nest import INDEX, LOAD, Access, Nest, Store, Term, partial
+from tilewright.lower.sweeps import (
+    row_stores,
+    sweeps,
+    temporary,
+    with_rounded_products,
+    with_stores,
+)
 from tilewright.ops import elementwise as ew
-from tilewright.ops.reduce import ABS_MAX, MAX, MEAN, SUM
+from tilewright.ops.reduce import ABS_MAX, MAX, MEAN, SUM, Reduction
 from tilewright.schedule.decisions import Decisions, Picker, ladder
 from tilewright.sym import Int, Var, VarKind
 
@@ -30,20 +37,23 @@ _LEAST_LENGTH = 1 << 14
 _ALIGNMENT = 64
 
 
+MERGE = "merge"
+"""The summary of a nest that joins the parts of reductions."""
+
+
 def split_reductions(
     program: host.HostProgram,
     decisions: Decisions,
     default: Callable[[Nest], int] = lambda nest: 1,
     *,
-    among_threads: bool = False,
+    spread: Callable[[host.Compute, Frame], Sequence[host.Statement]],
 ) -> host.HostProgram:
-    """`default` picks from `legal_parts`, for each nest that has a choice."""
+    """`default` picks from `legal_parts`, for each nest that has a choice. Then each nest is
+    `spread`, as by `among_threads` or `among_blocks`."""
 
     def split(compute: host.Compute, frame: Frame) -> list[host.Statement]:
         computes = _as_scheduled(compute, frame, decisions, default)
-        if not among_threads:
-            return [*computes]
-        return [statement for each in computes for statement in _among_threads(each, frame)]
+        return [statement for each in computes for statement in spread(each, frame)]
 
     return host.with_computes(program, split)
 
@@ -61,37 +71,45 @@ def legal_parts(nest: Nest) -> list[int]:
 
 @dataclass(frozen=True)
 class _Cut:
-    """One loop of a nest, as `parts` runs of `run` trips."""
+    """A reduced loop of a nest, as `parts` runs of `run` trips."""
 
     nest: Nest
     axis: int
     parts: Int
-    run: Int
+    run: Int = 0
+    """0 if the back end deals the trips out."""
 
     def extents(self, length: Int) -> tuple[Int, ...]:
         return tuple(length if at == self.axis else n for at, n in enumerate(self.nest.extents))
 
-    def temporary(self, frame: Frame, dtype: DType, copies: Int) -> Access:
-        """Room for `copies` of the results, and the first of those."""
-        nest, kept = self.nest, [self.nest.extents[axis] for axis in self.nest.kept]
-        size = sym.upper_bound(copies) * sym.upper_bound(nest.results) * dtype.itemsize
-        steps = {axis: sym.product(kept[at + 1 :]) for at, axis in enumerate(nest.kept)}
-        return Access(
-            frame.reserve(size), dtype, 0, tuple(map(steps.get, range(len(nest.extents))))
+    def partials(self, totals: Sequence[Term], frame: Frame) -> list[Store]:
+        """What the first part stores, in new buffers with room for the results of all parts."""
+        wide = (
+            replace(
+                x,
+                op=SUM if x.op is MEAN else x.op,
+                dtype=DType.f32 if x.dtype.is_float else x.dtype,
+            )
+            for x in totals
         )
+        return [(x, temporary(self.nest, self.nest.kept, x.dtype, frame, self.parts)) for x in wide]
 
-    def first_part(self, total: Term, length: Int, frame: Frame) -> Nest:
-        """It leaves its partial results in a new buffer, which has room for those of all parts."""
-        wide = DType.f32 if total.dtype.is_float else total.dtype
-        root = replace(total, op=SUM if total.op is MEAN else total.op, dtype=wide)
-        partials = self.temporary(frame, wide, self.parts)
-        return replace(self.nest, extents=self.extents(length), root=root, out=partials)
-
-    def pitch(self, part: Nest, access: Access) -> Int | None:
+    def pitch(self, partials: Sequence[Store], access: Access) -> Int | None:
         """How far an access moves from one part to the next."""
-        if access.buffer is part.out.buffer:
+        if any(access.buffer is out.buffer for _, out in partials):
             return self.nest.results
         return access.step(self.axis) * self.run if self.axis in access.axes else None
+
+    def merge(
+        self, stores: Sequence[Store], totals: Sequence[Term], partials: Sequence[Store]
+    ) -> Nest:
+        """It computes `stores`, and the `totals` in them from their partial results."""
+        pairs = zip(totals, partials, strict=True)
+        nest = self.nest.storing(stores).replacing(
+            {x: self.merged(x, out) for x, (_, out) in pairs}
+        )
+        nest = replace(nest, extents=self.extents(self.parts), reduced=(self.axis,))
+        return nest.with_loops(sorted([*self.nest.kept, self.axis]))
 
     def merged(self, total: Term, partials: Access) -> Term:
         """`total` from its partial results, if the loop that was cut counts the parts."""
@@ -105,6 +123,38 @@ class _Cut:
             number = Access(None, DType.i64, count, (None,) * len(nest.extents))
             root = Term(ew.DIV, wide, (root, Term(INDEX, DType.i64, access=number).cast(wide)))
         return root.cast(total.dtype)
+
+    def dealt(self, stores: Sequence[Store], partials: Sequence[Store]) -> Nest:
+        """All parts of one pass as one nest, whose loops are all kept."""
+        own = []
+        for total, out in partials:
+            assert isinstance(total.op, Reduction)
+            args = (total.args[0].cast(total.dtype),)
+            own.append((Term(partial(total.op), total.dtype, args, value=self.nest.results), out))
+        return with_stores(replace(self.nest, reduced=(), parts=self.parts), [*own, *stores])
+
+    def loop(
+        self, compute: host.Compute, stores: Sequence[Store], partials: Sequence[Store]
+    ) -> host.For:
+        """All parts of one pass as a parallel loop."""
+        var = Var("part", 0, _MOST_TRIPS - 1, VarKind.LOOP)
+        left = self.nest.extents[self.axis] - var * self.run
+        extents = self.extents(sym.maximum(0, sym.minimum(self.run, left)))
+
+        def moved(access: Access) -> Access:
+            pitch = self.pitch(partials, access)
+            return access if pitch is None else access._replace(offset=access.offset + var * pitch)
+
+        first = with_stores(replace(self.nest, extents=extents), [*partials, *stores])
+        part = compute._replace(nest=first.with_accesses(moved))
+        return host.For(var, 0, self.parts, 1, [part], True, Frame())
+
+
+def in_parts(nest: Nest, parts: Int, frame: Frame) -> tuple[Nest, Nest]:
+    """A nest of one pass as one that leaves partial results, and one that finishes them."""
+    ((totals, stores),), cut = sweeps(nest), _Cut(nest, nest.reduced[0], parts)
+    partials = cut.partials(totals, frame)
+    return cut.dealt(stores, partials), cut.merge(row_stores(nest), totals, partials)
 
 
 def _as_scheduled(
@@ -123,42 +173,61 @@ def _as_scheduled(
     if (parts := decisions.decide("split", site_identity(nest), title, define)) == 1:
         return [compute]
     cut = _Cut(nest, axis, parts, sym.floordiv(nest.extents[axis], parts))
-    part = cut.first_part(total, cut.run, frame)
-    batch = part.with_accesses(lambda x: x._replace(strides=(cut.pitch(part, x), *x.strides)))
+    partials = cut.partials([total], frame)
+    part = replace(nest.storing(partials), extents=cut.extents(cut.run))
+    batch = part.with_accesses(lambda x: x._replace(strides=(cut.pitch(partials, x), *x.strides)))
     batch = replace(batch, extents=(parts, *part.extents), reduced=(axis + 1,))
-    rest = replace(nest.replacing({total: cut.merged(total, part.out)}), extents=cut.extents(parts))
     return [
         compute._replace(nest=batch, boundary=f"the schedule cuts its reduction in {parts} parts"),
-        compute._replace(nest=rest, summary="merge"),
+        compute._replace(nest=cut.merge(nest.stores, [total], partials), summary=MERGE),
     ]
 
 
-def _among_threads(compute: host.Compute, frame: Frame) -> list[host.Statement]:
-    """Each reduction has its own loop and merge, since a later one may need its result."""
+def among_threads(compute: host.Compute, frame: Frame) -> list[host.Statement]:
+    cut = _cut_for_threads(compute.nest.coalesced())
+    return _in_stages(compute, cut, frame) if cut else [compute]
+
+
+def among_blocks(compute: host.Compute, parts: Int, frame: Frame) -> list[host.Statement]:
     nest = compute.nest.coalesced()
-    if not (cut := _cut_for_threads(nest)):
-        return [compute]
-    statements: list[host.Statement] = []
+    return _in_stages(compute, _Cut(nest, nest.reduced[0], parts), frame)
+
+
+def _in_stages(compute: host.Compute, cut: _Cut, frame: Frame) -> list[host.Statement]:
+    """Each pass has its own parts and their merge, since a later one needs its results."""
+    nest, statements = with_rounded_products(cut.nest), list[host.Statement]()
+    part = compute._replace(boundary="it is one part of a long reduction")
     while nest.reductions:
-        total = nest.reductions[0]
-        loop, partials = _parallel_loop(compute, cut, total, frame)
-        out = cut.temporary(frame, total.dtype, 1)
-        merge = Nest(cut.extents(cut.parts), (cut.axis,), cut.merged(total, partials), out)
-        merge, why = (
-            merge.with_loops([*nest.kept, cut.axis]),
-            "it joins the parts of a long reduction",
-        )
-        statements += [loop, host.Compute(merge, compute.span, "merge", why)]
-        nest = nest.replacing({total: Term(LOAD, total.dtype, access=out)})
-    rest = nest.with_loops(nest.kept) if nest.out.axes.isdisjoint(nest.reduced) else nest
-    return [*statements, compute._replace(nest=replace(rest, reduced=()))]
+        (totals, stores), *later = sweeps(nest)
+        cut = replace(cut, nest=nest)
+        partials = cut.partials(totals, frame)
+        if cut.run == 0:
+            statements.append(part._replace(nest=cut.dealt(stores, partials)))
+        else:
+            statements.append(cut.loop(part, stores, partials))
+        if cut.run == 0 and not later:
+            merge = cut.merge(row_stores(nest), totals, partials)
+            return [*statements, compute._replace(nest=merge, summary=MERGE)]
+        saved = [(x, temporary(nest, nest.kept, x.dtype, frame)) for x in totals]
+        merge, why = cut.merge(saved, totals, partials), "it joins the parts of a long reduction"
+        merge = merge.with_loops([*merge.kept, *merge.reduced])
+        statements.append(host.Compute(merge, compute.span, MERGE, why))
+        known = [*saved, *(x for x in stores if nest.axes[x[0]] >= {*nest.reduced})]
+        nest = nest.storing([store for store in nest.stores if store not in stores])
+        nest = nest.replacing({x: Term(LOAD, x.dtype, access=out) for x, out in known})
+    rests = (*(stores for _, stores in sweeps(nest)), row_stores(nest))
+    return statements + [compute._replace(nest=with_stores(nest, x)) for x in rests if x]
 
 
 def _cut_for_threads(nest: Nest) -> _Cut | None:
     """For a long reduction whose results are too few to keep the threads busy."""
     lengths = {axis: sym.upper_bound(nest.extents[axis]) for axis in nest.reduced}
     results, points = sym.upper_bound(nest.results), sym.upper_bound(sym.product(nest.extents))
-    if max(lengths.values(), default=0) < _LEAST_LENGTH or points < 2 * _TRIP_ELEMENTS:
+    if (
+        nest.parts != 0
+        or max(lengths.values(), default=0) < _LEAST_LENGTH
+        or points < 2 * _TRIP_ELEMENTS
+    ):
         return None
     if results > (_MOST_MATMUL_RESULTS if is_plain_matmul(nest) else _MOST_OTHER_RESULTS):
         return None
@@ -167,20 +236,3 @@ def _cut_for_threads(nest: Nest) -> _Cut | None:
     wanted = sym.maximum(shortest, sym.ceildiv(length, _MOST_TRIPS))
     run = sym.ceildiv(wanted, _ALIGNMENT) * _ALIGNMENT
     return _Cut(nest, axis, sym.minimum(_MOST_TRIPS, sym.ceildiv(length, run)), run)
-
-
-def _parallel_loop(
-    compute: host.Compute, cut: _Cut, total: Term, frame: Frame
-) -> tuple[host.For, Access]:
-    """The loop over the parts of one reduction, and its first partial results."""
-    var = Var("part", 0, _MOST_TRIPS - 1, VarKind.LOOP)
-    left = cut.nest.extents[cut.axis] - var * cut.run
-    first = cut.first_part(total, sym.maximum(0, sym.minimum(cut.run, left)), frame)
-
-    def moved(access: Access) -> Access:
-        pitch = cut.pitch(first, access)
-        return access if pitch is None else access._replace(offset=access.offset + var * pitch)
-
-    why = "it is one part of a long reduction"
-    part = compute._replace(nest=first.with_accesses(moved), boundary=why)
-    return host.For(var, 0, cut.parts, 1, [part], True, Frame()), first.out

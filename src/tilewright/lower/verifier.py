@@ -16,7 +16,7 @@ def verify_host(program: host.HostProgram, *, is_final: bool = False) -> None:
     """Raises `InternalError` if it is malformed. In a final one, all work has a kernel."""
     buffers = {*program.arguments, *filter(None, [program.status])}
     for statement in program.preparation:
-        written = _written(statement)
+        written = host.written_by(statement)
         read = set(host.buffers_of(statement)) - written
         _expect(all(x.is_constant for x in read), statement, "it is prepared from a variable input")
         buffers |= written
@@ -34,7 +34,7 @@ def _verify_flights(body: Sequence[host.Statement], flying: dict[Buffer, host.St
             flying.pop(statement.target, None)
             continue
         for _, source, target, *_ in flying.values():
-            uses = (source, _written(statement)), (target, host.buffers_of(statement))
+            uses = (source, host.written_by(statement)), (target, host.buffers_of(statement))
             for view, buffers in uses:
                 is_apart = view.buffer not in buffers or not sym.is_static(view.offset)
                 _expect(is_apart, statement, f"`{view.buffer}` is in flight")
@@ -54,7 +54,9 @@ def _verify(
         missing = [x.name for x in host.buffers_of(statement) if x not in buffers]
         _expect(not missing, statement, f"the buffers {missing} are not in scope")
         _expect(
-            not any(x.is_constant for x in _written(statement)), statement, "it writes a weight"
+            not any(x.is_constant for x in host.written_by(statement)),
+            statement,
+            "it writes a weight",
         )
         unbound = sym.free_vars(_expressions(statement)) - known
         _expect(not unbound, statement, f"unbound variables {sorted(map(str, unbound))}")
@@ -74,16 +76,6 @@ def _verify(
             scope = buffers.union(statement.frame.slots) if statement.frame else buffers
         for block in host.blocks(statement):
             _verify(block, scope, inner, is_final)
-
-
-def _written(statement: host.Statement) -> set[Buffer]:
-    if isinstance(statement, host.Grid):
-        return {view.buffer for view in statement.outputs}
-    if isinstance(statement, host.Start):
-        return {statement.target.buffer}
-    if isinstance(statement, host.Compute):
-        return set(statement.nest.written)
-    return set(statement.written) if isinstance(statement, host.Launch) else set()
 
 
 def _expressions(statement: host.Statement) -> Sequence[object]:

@@ -15,9 +15,9 @@ from tilewright.backends.base import (
     RankProgram,
     Recorder,
 )
+from tilewright.backends.cpu.fusion import merging
 from tilewright.backends.cpu.isa import FLAGS, Isa, find_isa, require_isa
 from tilewright.backends.cpu.kernels import form_kernels
-from tilewright.backends.cpu.matmul.product import is_sweep
 from tilewright.backends.cpu.program import CpuCode, ProgramWriter
 from tilewright.backends.cpu.tile_sizes import blocking_for
 from tilewright.backends.cpu.winograd.steps import use_winograd
@@ -30,7 +30,7 @@ from tilewright.lower.arena import workspace_bytes
 from tilewright.lower.bufferize import bufferize
 from tilewright.lower.contraction import is_plain_matmul
 from tilewright.lower.merge import merge_kernels, merge_siblings
-from tilewright.lower.split import split_reductions
+from tilewright.lower.split import among_threads, split_reductions
 from tilewright.schedule import fuse, tiling
 from tilewright.schedule.decisions import Decisions, Site
 from tilewright.schedule.decoding import fuse_decoding
@@ -87,9 +87,9 @@ class CpuBackend(Backend):
             Pass.of(fuse_decoding),
             Pass.of(fuse.fuse, fuse.Fusions(prologues=True, siblings=True)),
             Pass.of(bufferize, options.bound, options.donated, prepares=True, shares_slots=False),
-            Pass.of(split_reductions, decisions, among_threads=True),
+            Pass.of(merge_kernels, merging(self.isa)),
+            Pass.of(split_reductions, decisions, spread=among_threads),
             Pass.of(merge_siblings, is_plain_matmul),
-            Pass.of(merge_kernels, is_sweep),
             Pass.of(use_winograd, decisions, self.isa, self.threads),
             Pass.of(form_kernels, decisions, self.isa, self.threads),
         )

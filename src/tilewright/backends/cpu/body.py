@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -15,7 +16,7 @@ from tilewright.backends.cpu.isa import Isa
 from tilewright.backends.cpu.loads import guarded_load, lane_range, load
 from tilewright.ir import DType, Node, Op
 from tilewright.lower.buffers import Buffer
-from tilewright.lower.nest import AFTER, CONSTANT, INDEX, LOAD, STORE, Access, Jump, Nest, Term
+from tilewright.lower.nest import CONSTANT, INDEX, LOAD, ROUNDED, Access, Jump, Nest, Store, Term
 from tilewright.ops import elementwise as ew
 from tilewright.ops.bits import NIBBLE
 from tilewright.sym import Int
@@ -95,8 +96,6 @@ class Body:
         self._scopes = [_Scope({}, FULL)]
         self._arguments: dict[Pointer | Int | Node, str] = {}
         self._uses = Counter(arg for term in nest.terms for arg in term.args)
-        self._being_stored: set[Term] = set()
-        self._in_memory: set[Term] = set()
         self._names = 0
 
     @contextmanager
@@ -243,8 +242,6 @@ class Body:
             return spelling.constant(term.dtype, term.value)
         if term.op is INDEX:
             return self._ramp(term)
-        if term.op is STORE:
-            return self._stored(term)
         if term.access and term.access.guards:
             return guarded_load(self, term)
         if term.op is LOAD:
@@ -252,13 +249,12 @@ class Body:
         args = [self.value(arg) for arg in term.args]
         if term.check:
             return self._checked(term, args[0])
-        if term.op is AFTER:
-            return args[1]
         if term.op is NIBBLE and self._counts_lanes(term.args[0]):
             args[0] = "tw_lanes"  # so that the shifts are constants
         expression = spelling.apply(term.op, term.dtype, term.args[-1].dtype, args)
         is_product = term.dtype is DType.f32 and term.op in (ew.MUL, ew.SQUARE)
-        return f"tw_keep({expression})" if is_product and self._uses[term] > 1 else expression
+        is_rounded = is_product and (self._uses[term] > 1 or term.value == ROUNDED)
+        return f"tw_keep({expression})" if is_rounded else expression
 
     def _counts_lanes(self, term: Term) -> bool:
         """Whether it is each lane's number, plus a multiple of 8."""
@@ -328,31 +324,25 @@ class Body:
         given = f"{index}, {last}, {self.lanes}, {number}, {self.number(term.value)}"
         return f"tw_checked(tw_above{max(32, term.dtype.bits)}, {given})"
 
-    def _stored(self, term: Term) -> str:
-        """Such a term runs along every loop, so it is computed in the innermost scope."""
-        assert term.access is not None
-        if term in self._in_memory and term.access in self.streamed:
-            return f"tw_keep({self.value(term.args[0])})"
-        if term in self._in_memory:
-            return spelling.decode(
-                term.dtype, self._load(Term(LOAD, term.dtype, access=term.access))
-            )
-        self._being_stored.add(term)
-        value = self.value(term.args[0])
-        self._write(term.access, value)
-        return f"tw_keep({value})" if term.dtype is DType.f32 else value
+    def store(self, stores: Sequence[Store] | None = None) -> None:
+        """By default, all of the nest's. One may overwrite what another's value is made of."""
+        values = [
+            (out, self.value(x)) for x, out in (self.nest.stores if stores is None else stores)
+        ]
+        for out, value in values:
+            self.write(out, value, self.position(out))
 
-    def end_pass(self) -> None:
-        """From here on, what was stored on the way is read back."""
-        self._in_memory |= self._being_stored
+    def read_back(self, stores: Sequence[Store]) -> None:
+        """From here on, these are loaded from where they were stored."""
+        for term, out in stores:
+            if self.nest.axes[term] == out.axes and term.args and out not in self.streamed:
+                self.overrides[term] = functools.partial(
+                    self.compute, Term(LOAD, out.dtype, access=out)
+                )
 
-    def store(self) -> None:
-        self._write(self.nest.out, self.value(self.nest.root))
-
-    def _write(self, out: Access, value: str) -> None:
+    def write(self, out: Access, value: str, address: str) -> None:
         raw = spelling.encode(out.dtype, value)
-        bits, address = spelling.stored_bits(out.dtype), self.position(out)
-        lanes = lane_range(self, out)[1]
+        bits, lanes = spelling.stored_bits(out.dtype), lane_range(self, out)[1]
         if out.strides[self.vector_axis] is None:
             self.add(f"if ({lanes}) " * bool(out.guards) + f"*({address}) = ({raw})[0];")
         elif (step := out.step(self.vector_axis)) == 1 and lanes == FULL and out in self.streamed:
@@ -372,7 +362,8 @@ class Body:
     ) -> KernelText:
         """The task function that holds the statements, and the function that launches its `units`.
         There, `setup` declares `threads` and sets the extra `fields`."""
-        doubtful = (a for a in self.nest.out.axes if sym.lower_bound(self.nest.extents[a]) < 1)
+        common = frozenset.intersection(*(out.axes for _, out in self.nest.stores))
+        doubtful = (axis for axis in common if sym.lower_bound(self.nest.extents[axis]) < 1)
         launch = [f"if ({self.extent(axis)} <= 0) return 0;" for axis in sorted(doubtful)]
         launch += [*setup, f"return cx->launch(cx, @_task, args, {units}, threads, {scratch});"]
         declared = {

@@ -46,12 +46,13 @@ def element_cycles(nest: Nest, axis: int, sizes: Sequence[int], isa: Isa) -> flo
     summed = math.prod(sizes[at] for at in nest.reduced)
     total = float(vector_cycles(nest))
     transposed = [term.access for term in transposed_loads(nest, axis, isa)[1]]
+    outs = [out for _, out in nest.stores]
     for access in nest.accesses:
         if access in transposed:
             total += _TRANSPOSE_CYCLES
         elif access.buffer and access.strides[axis] not in (None, 0, 1):
             per_row = access.axes.isdisjoint(nest.reduced)
-            total += isa.lanes * (2 if access is nest.out else 1) / (summed if per_row else 1)
+            total += isa.lanes * (2 if access in outs else 1) / (summed if per_row else 1)
     total += isa.lanes * bool(transposed and sizes[axis] <= isa.lanes // 2)  # masked stores
     total += 2 * isa.lanes * bool(nest.scatter and nest.out.strides[axis] == 0)
     gathers = (term for term in nest.terms if term.op is LOAD and term.args)
@@ -60,6 +61,11 @@ def element_cycles(nest: Nest, axis: int, sizes: Sequence[int], isa: Isa) -> flo
     return total + (_LANE_MERGE_CYCLES / summed if axis in nest.reduced else 0)
 
 
+def vector_axes(nest: Nest) -> Sequence[int]:
+    """Rows that are dealt among parts are taken one after another."""
+    return nest.reduced if nest.dealt else range(len(nest.extents))
+
+
 def choose_vector_axis(nest: Nest, isa: Isa) -> int:
     sizes = [max(1, min(sym.upper_bound(extent), _USUAL_EXTENT)) for extent in nest.extents]
-    return min(reversed(range(len(sizes))), key=lambda at: element_cycles(nest, at, sizes, isa))
+    return min(reversed(vector_axes(nest)), key=lambda at: element_cycles(nest, at, sizes, isa))

@@ -29,7 +29,7 @@ _SORT_WEIGHT = 16
 def ordered_kernel(nest: OrderedNest, isa: Isa, choices: SweepChoices) -> KernelText:
     if nest.ordered[0].op is not SCAN:
         return _sort_kernel(Body(nest, isa, nest.axis), nest, choices)
-    if _suits_scalars(nest, choices.vector_axis, isa.lanes):
+    if nest.is_plain and suits_scalars(nest, choices.vector_axis, isa.lanes):
         kernel, across = _ScalarScanKernel(Body(nest, isa, nest.axis), nest), choices.vector_axis
         if across != nest.axis and nest.out.step(across) == 1:
             kernel.beside = [across]
@@ -148,7 +148,7 @@ class _ScanKernel:
         self.body.store()
 
 
-def _suits_scalars(nest: OrderedNest, across: int, lanes: int) -> bool:
+def suits_scalars(nest: OrderedNest, across: int, lanes: int) -> bool:
     """Where vectors would be short or strided. One of 64-bit lanes is also wider than a register,
     and compilers shuffle it in memory."""
     combine: Combiner = nest.attrs["combine"]

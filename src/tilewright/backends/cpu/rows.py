@@ -7,15 +7,19 @@ costly value that a later pass needs again is kept in scratch.
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
 
 from tilewright import sym
 from tilewright.backends.cpu import spelling, sweep
 from tilewright.backends.cpu.body import FULL, Body, KernelText
 from tilewright.backends.cpu.choices import SweepChoices
 from tilewright.backends.cpu.costs import is_costly
+from tilewright.backends.cpu.loads import load
 from tilewright.backends.cpu.sweep import Accumulator
-from tilewright.lower.nest import LOAD, STORE, Nest, Term
+from tilewright.lower.nest import LOAD, Access, Nest, Partial, Store, Term
+from tilewright.lower.sweeps import Sweep, row_stores, sweeps
 
 _F32_RUN = 1 << 14
 """A longer sum moves into f64 after each run of this many elements."""
@@ -24,10 +28,11 @@ _F32_RUN = 1 << 14
 def _worth_keeping(nest: Nest, roots: Sequence[Sequence[Term]]) -> dict[Term, int]:
     """The costly terms that several passes need, each with the first of those passes."""
     heavy: set[Term] = set()
+    read_back = {term for each in sweeps(nest)[:-1] for term, _ in each.stores}
     for term in nest.terms:
         along_row = not nest.axes[term].isdisjoint(nest.reduced)
         is_dear = is_costly(term) or not heavy.isdisjoint(term.args)
-        if along_row and is_dear and term.op is not STORE:
+        if along_row and is_dear and term not in read_back:
             heavy.add(term)
     first: dict[Term, int] = {}
     kept: dict[Term, int] = {}
@@ -52,36 +57,72 @@ class RowKernel:
         self.padded = f"tw_ceildiv({self.length}, {FULL}) * {FULL}"
 
     def write(self) -> KernelText:
-        body, nest = self.body, self.nest
-        groups = sweep.passes(nest)
-        stores_row = not nest.out.axes.isdisjoint(nest.reduced)
-        roots = [[term.args[0] for term in group] for group in groups] + [[nest.root]] * stores_row
-        kept = {} if self.others else _worth_keeping(nest, roots)
+        body, nest, passes = self.body, self.nest, sweeps(self.nest)
+        kept = {} if self.others else _worth_keeping(nest, [each.roots for each in passes])
         rows = {term: f"kept{at}" for at, term in enumerate(kept)}
         for at, row in enumerate(rows.values()):
             body.add(f"float *const {row} = (float *)scratch + {at} * {self.padded};")
-        with body.units(nest.kept):
-            for at, group in enumerate(groups):
+        keeps_late = any(at > 0 for at in kept.values())
+        with self.rows_of_part() if nest.dealt else body.units(nest.kept):
+            for at, each in enumerate(passes):
                 own = {term: row for term, row in rows.items() if kept[term] == at}
-                self.reduce(group, own, looks_ahead=at > 0 and bool(own))
-                body.end_pass()
+                is_last = at == len(passes) - 1 and not kept
+                self.sweep(each, own, at > 0 and (bool(own) if keeps_late else is_last))
+                body.read_back([x for x in each.stores if not isinstance(x[0].op, Partial)])
                 for term, row in own.items():
                     body.overrides[term] = functools.partial(self.slot, row)
-            if stores_row:
-                with sweep.loops(body, self.others):
-                    self.along_row(lambda _: self.store(not kept))
-            else:
-                body.store()
+            body.store(row_stores(nest))
         scratch = f"{4 * len(rows)} * {self.padded}" if rows else "0"
-        return sweep.launch(body, self.choices, [*map(body.extent, nest.kept)], scratch)
+        counts = [body.number(nest.parts)] if nest.dealt else [*map(body.extent, nest.kept)]
+        return sweep.launch(body, self.choices, counts, scratch)
+
+    @contextmanager
+    def rows_of_part(self) -> Iterator[None]:
+        """A unit of work is a run of rows, whose results down the columns stay in cache."""
+        body, nest = self.body, self.nest
+        rows, parts = body.points(nest.kept), body.number(nest.parts)
+        with body.units([], part=parts):
+            with sweep.loops(body, self.others):
+                sweep.vectors(body, "0", self.length, lambda _: self.clear())
+            first, end = (
+                f"tw_min({x} * tw_ceildiv({rows}, {parts}), {rows})" for x in ("part", "(part + 1)")
+            )
+            indices = {axis: f"i{axis}" for axis in nest.kept}
+            with body.block(f"for (int64_t row = {first}; row < {end}; row++)", indices):
+                for at, axis in enumerate(nest.kept):
+                    index = f"row / ({body.points(nest.kept[at + 1 :])})"
+                    body.add(
+                        f"const int64_t i{axis} = {index}{f' % {body.extent(axis)}' * (at > 0)};"
+                    )
+                yield
+
+    def clear(self) -> None:
+        for term, out in self.nest.stores:
+            if isinstance(term.op, Partial):
+                identity = spelling.constant(term.dtype, term.op.reduction.identity(term.dtype))
+                self.set_partial(term, out, identity)
+
+    def partial(self, term: Term, out: Access) -> str:
+        assert not isinstance(term.value, float)
+        return f"{self.body.position(out)} + part * {self.body.number(term.value)}"
+
+    def set_partial(self, term: Term, out: Access, value: str) -> None:
+        self.body.write(out, f"({value})", self.partial(term, out))
+
+    def store(self, stores: Sequence[Store]) -> None:
+        body = self.body
+        for term, out in stores:
+            if isinstance(term.op, Partial):
+                bits, step = spelling.stored_bits(term.dtype), body.number(out.step(self.axis))
+                raw = load(bits, self.partial(term, out), step, body.lanes)
+                total = Accumulator(body, replace(term, op=term.op.reduction))
+                self.set_partial(
+                    term, out, total.combine(spelling.decode(term.dtype, raw), total.element())
+                )
+        body.store([store for store in stores if not isinstance(store[0].op, Partial)])
 
     def slot(self, row: str) -> str:
         return f"*(tw_vf *)({row} + {self.body.index(self.axis)})"
-
-    def store(self, looks_ahead: bool) -> None:
-        self.body.store()
-        if looks_ahead:
-            self.prefetch()
 
     def prefetch(self) -> None:
         """Fetches the next row while this one, which is in cache by now, is worked on."""
@@ -93,13 +134,15 @@ class RowKernel:
                     ahead = body.position(access, {axis: f"(i{axis} + 1)"})
                     body.add(f"__builtin_prefetch({ahead}, 0, 2);")
 
-    def reduce(self, group: Sequence[Term], keep: dict[Term, str], looks_ahead: bool) -> None:
-        body, nest = self.body, self.nest
+    def sweep(self, each: Sweep, keep: dict[Term, str], looks_ahead: bool) -> None:
+        body, nest, group = self.body, self.nest, each.reductions
         totals = [Accumulator(body, term) for term in group]
         is_long = sym.upper_bound(nest.extents[self.axis]) >= self.choices.ways * body.isa.lanes
         ways = self.choices.ways if is_long and not keep and len(nest.terms) <= 16 else 1
         ways = min(ways, 2) if any(is_costly(x) for term in group for x in term.walk()) else ways
-        if ways < self.choices.ways:
+        if not group:
+            ways = 1
+        elif ways < self.choices.ways:
             body.unmet["accumulators"] = f"the kernel's other work leaves registers for {ways}"
         wide = [total for total in totals if total.rounds and sweep.most_summed(nest) > _F32_RUN]
         for total in totals:
@@ -116,6 +159,7 @@ class RowKernel:
                 body.add(f"{name} = {merged};")
             for term, row in keep.items():
                 body.add(f"{self.slot(row)} = {body.value(term)};")
+            self.store(each.stores)
             if looks_ahead:
                 self.prefetch()
 

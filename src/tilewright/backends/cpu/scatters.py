@@ -53,7 +53,7 @@ class _ScatterBody(Body):
         key = " + ".join(map(self.element, self.indices))
         return self.block(f"if ((uint32_t)(({key}) * 0x9e3779b1u) * args->owners >> 32 == owner)")
 
-    def store(self) -> None:
+    def store(self, stores: object = None) -> None:
         out, how, value = self.nest.out, self.how, self.value(self.update)
         names = [f"at{number}" for number in range(len(self.indices))]
         sides = [*zip(names, self.indices, how.strides, how.limits, strict=True)]

@@ -13,7 +13,7 @@ from tilewright.backends.cpu.choices import (
     for_matmul,
     for_sweep,
 )
-from tilewright.backends.cpu.costs import NEVER_THREADED, transposed_loads
+from tilewright.backends.cpu.costs import NEVER_THREADED, transposed_loads, vector_axes
 from tilewright.backends.cpu.isa import Isa
 from tilewright.backends.cpu.matmul.product import Product, loads
 from tilewright.lower.kernels import Nesting
@@ -48,7 +48,7 @@ def pick_choices(
 def _for_sweep(pick: Picker, nest: Nest, isa: Isa) -> SweepChoices:
     choices = for_sweep(nest, isa)
     sizes = [*map(sym.upper_bound, nest.extents)]
-    long = [axis for axis, size in enumerate(sizes) if size > 1]
+    long = [axis for axis in vector_axes(nest) if sizes[axis] > 1]
     why = f"the kernel's loops have the extents {', '.join(map(str, nest.extents))}"
     axis = pick.option("vector_loop", choices.vector_axis, long, why=why)
     choices = replace(choices, vector_axis=axis)

@@ -16,7 +16,8 @@ from tilewright.backends.cpu.body import FULL, Body, KernelText
 from tilewright.backends.cpu.choices import SweepChoices
 from tilewright.backends.cpu.sweep import Accumulator
 from tilewright.ir import DType
-from tilewright.lower.nest import LOAD
+from tilewright.lower.nest import LOAD, Store
+from tilewright.lower.sweeps import row_stores, sweeps
 
 _NARROWEST, _LONG_RUN = 64, 256
 _F32_ROWS = 1 << 13
@@ -46,14 +47,14 @@ class StripKernel:
                     "const int64_t start = strip * args->width;",
                     f"const int64_t stop = tw_min(start + args->width, {length});",
                 )
-            for group in sweep.passes(nest):
-                self.reduce([Accumulator(body, term) for term in group])
-            if self.inner and self.inner[0] in nest.out.axes:
-                self.bands(self.store_band)
+            for reductions, stores in sweeps(nest):
+                self.reduce([Accumulator(body, term) for term in reductions], stores)
+            if self.inner and not nest.reduced:
+                self.reduce([], nest.stores)
             elif self.is_copy():
                 self.copy()
-            else:
-                self.across(body.store)
+            elif last := row_stores(nest):
+                self.across(lambda: body.store(last))
         if not is_cut:
             return sweep.launch(body, self.choices, counts, str(self.scratch))
         rows, counts = body.points(outer), [*counts, "args->strips"]
@@ -110,14 +111,11 @@ class StripKernel:
         header = f"for (int64_t {index} = top; {index} < bottom; {index}++)"
         return self.body.block(header, {self.inner[-1]: index})
 
-    def store_band(self) -> None:
-        with self.down_band():
-            self.body.store()
-
     def slot(self, total: Accumulator) -> str:
         return f"{total.name}[(uint64_t)({self.body.index(self.axis)} - {self.start}) / {FULL}]"
 
-    def reduce(self, totals: Sequence[Accumulator]) -> None:
+    def reduce(self, totals: Sequence[Accumulator], stores: Sequence[Store]) -> None:
+        """One pass down the strip."""
         body = self.body
         wide = [t for t in totals if t.rounds and sweep.most_summed(self.nest) > _F32_ROWS]
         for total in totals:
@@ -134,6 +132,7 @@ class StripKernel:
                 for total in totals:
                     band = f"{total.name}_band"
                     body.add(f"{band} = {total.combine(band, total.element())};")
+                body.store(stores)
             for total in totals:
                 slot = self.slot(total)
                 body.add(f"{slot} = {total.combine(slot, stored(total, f'{total.name}_band'))};")
@@ -142,10 +141,11 @@ class StripKernel:
             slot = self.slot(total)
             return total.result(f"tw_convert({slot}, tw_vf)" if total in wide else slot)
 
-        self.across(
-            lambda: body.add(*(f"{self.slot(t)} = {stored(t, t.identity)};" for t in totals))
-        )
+        if totals:
+            self.across(
+                lambda: body.add(*(f"{self.slot(t)} = {stored(t, t.identity)};" for t in totals))
+            )
         self.bands(add_band)
-        body.end_pass()
+        body.read_back(stores)
         for total in totals:
             body.overrides[total.term] = functools.partial(fetch, total)

@@ -12,7 +12,8 @@ from tilewright.backends.cpu.body import FULL, Beyond, Body, KernelText
 from tilewright.backends.cpu.choices import SweepChoices
 from tilewright.backends.cpu.costs import is_costly, vector_cycles
 from tilewright.ir import DType
-from tilewright.lower.nest import LOAD, STORE, Access, Nest, Term
+from tilewright.lower.nest import Access, Nest, Term
+from tilewright.lower.sweeps import sweeps
 from tilewright.ops import elementwise as ew
 from tilewright.ops.reduce import ABS_MAX, MEAN, Reduction
 
@@ -22,19 +23,6 @@ LONG_UNIT = 1 << 24
 
 def poll(body: Body, cycles: str) -> None:
     body.add(f"if (TW_POLL(cx, {cycles})) return 1;")
-
-
-def passes(nest: Nest) -> list[list[Term]]:
-    """The reductions, grouped so that each needs only those of earlier groups."""
-    depth: dict[Term, int] = {}
-    groups: list[list[Term]] = []
-    for term in nest.terms:
-        depth[term] = max((depth[arg] for arg in term.args), default=0)
-        if term.reduces:
-            groups += [[]] * (depth[term] == len(groups))
-            groups[depth[term]].append(term)
-            depth[term] += 1
-    return groups
 
 
 class Accumulator:
@@ -110,17 +98,14 @@ def streamable(nest: Nest, choices: SweepChoices) -> list[Access]:
     """The large f32 results that are written in order, and that the kernel need not read back."""
     if not 0 < choices.stream_bytes <= 4 * sym.upper_bound(sym.product(nest.extents)):
         return []
-    stores = {term.access: term for term in nest.terms if term.op is STORE and term.access}
-    cheap = (access for access, term in stores.items() if not any(map(is_costly, term.walk())))
-    written = {access.buffer for access in (nest.out, *stores)}
-    if any(
-        term.op is LOAD and term.access and term.access.buffer in written for term in nest.terms
-    ):
+    if not nest.written.isdisjoint(nest.loaded):
         return []
+    early = (store for sweep in sweeps(nest)[:-1] for store in sweep.stores)
+    reread = [out for term, out in early if any(map(is_costly, term.walk()))]
     return [
-        access
-        for access in (nest.out, *cheap)
-        if access.dtype is DType.f32 and len(access.axes) == len(nest.extents)
+        out
+        for _, out in nest.stores
+        if out.dtype is DType.f32 and len(out.axes) == len(nest.extents) and out not in reread
     ]
 
 

@@ -17,17 +17,18 @@ from tilewright.backends.cpu.body import Body, KernelText
 from tilewright.backends.cpu.choices import SweepChoices
 from tilewright.backends.cpu.loads import holds
 from tilewright.backends.cpu.sweep import Accumulator
-from tilewright.lower.nest import LOAD, STORE, Access, Nest, Term
+from tilewright.lower.nest import LOAD, Access, Nest, Term
+from tilewright.lower.sweeps import sweeps
 from tilewright.sym import Int
 
 _MOST_TAPS, _MOST_UNROLLED = 1024, 9
 
 
 def is_windowed(nest: Nest, vector_axis: int) -> bool:
-    if not nest.slides or vector_axis in nest.reduced or len(sweep.passes(nest)) != 1:
+    if not nest.slides or vector_axis in nest.reduced or len(sweeps(nest)) != 1:
         return False
     inner = (term for total in nest.reductions for term in total.walk())
-    is_plain = not any(x.op is STORE or (x.access and (x.args or x.access.jumps)) for x in inner)
+    is_plain = not any(x.access and (x.args or x.access.jumps) for x in inner)
     is_small = sweep.most_summed(nest) <= _MOST_TAPS
     return is_plain and is_small and len(nest.kept) > 1 and nest.out.axes.isdisjoint(nest.reduced)
 

@@ -18,7 +18,7 @@ from tilewright.backends.base import (
 from tilewright.backends.cuda import usage, work
 from tilewright.backends.cuda.architectures import ARCHITECTURES
 from tilewright.backends.cuda.launches import form_kernels
-from tilewright.backends.cuda.lowering import nests
+from tilewright.backends.cuda.lowering import fusion, nests
 from tilewright.backends.cuda.lowering.scatters import parallelize_scatters
 from tilewright.backends.cuda.lowering.tile_sizes import blocking
 from tilewright.backends.cuda.lowering.tiles import Chip, Choices
@@ -32,7 +32,9 @@ from tilewright.ir.nodes import Doubts
 from tilewright.layout.threads import WARP
 from tilewright.lazy import Array
 from tilewright.lower import host
+from tilewright.lower.arena import share_slots
 from tilewright.lower.bufferize import bufferize
+from tilewright.lower.merge import merge_kernels
 from tilewright.lower.split import split_reductions
 from tilewright.ops.generate import promises
 from tilewright.schedule import fuse, tiling
@@ -118,9 +120,16 @@ class CudaBackend(Backend):
             Pass.of(fuse_decoding, on_chip=True),
             Pass.of(mark_tiles, _LARGEST_TILE),
             Pass.of(fuse.fuse, nests.FUSIONS),
-            Pass.of(bufferize, (), options.donated),
+            Pass.of(bufferize, (), options.donated, shares_slots=False),
+            Pass.of(merge_kernels, fusion.merging(chip)),
+            Pass.of(share_slots),
             Pass.of(nests.reshape_nests, chip, aligns=aligns),
-            Pass.of(split_reductions, decisions, functools.partial(nests.default_parts, chip=chip)),
+            Pass.of(
+                split_reductions,
+                decisions,
+                functools.partial(nests.default_parts, chip=chip),
+                spread=functools.partial(fusion.spread, chip=chip),
+            ),
             Pass.of(form_kernels, decisions, chip, choices, name, aligns),
         )
 

@@ -187,7 +187,8 @@ class BodyWriter:
         readers = [values.reader(x, layout.moved(seen_by(x.type, type))) for x in node.operands]
         source = node.operands[-1].type.dtype
         # A product that one use fuses into a sum would differ from what its other uses see.
-        is_kept = op is ew.MUL and source.is_float and region.use_counts.get(node.result, 0) > 1
+        is_shared = region.use_counts.get(node.result, 0) > 1 or "is_rounded" in node.attrs
+        is_kept = op is ew.MUL and source.is_float and is_shared
 
         def element(i: Int) -> str:
             args = [reader(i) for reader in readers]

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import functools
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from tilewright import sym
@@ -104,14 +104,6 @@ def _needed_by_host(body: Sequence[host.Statement]) -> set[Var]:
     return needed
 
 
-def _written(statement: host.Statement) -> Collection[Buffer]:
-    if isinstance(statement, host.Compute):
-        return statement.nest.written
-    if isinstance(statement, host.Grid):
-        return [view.buffer for view in statement.outputs]
-    return [statement.target.buffer] if isinstance(statement, host.Start) else ()
-
-
 def _surely_runs(statement: host.Statement) -> bool:
     """Whether it is a kernel with at least one block."""
     sizes: Sequence[Int] = [0]
@@ -138,7 +130,9 @@ class _Former:
         self.status = Status()
         self.on_host = _needed_by_host(program.body)
         self.on_device: dict[Var, View] = {}
-        self.inputs = {*program.arguments}.difference(*map(_written, host.walk(program.body)))
+        self.inputs = {*program.arguments}.difference(
+            *map(host.written_by, host.walk(program.body))
+        )
         self.inputs -= {program.arguments[at] for at in program.aliases.values()}
         self.direct: list[host.Read] = []
         """The indices that each kernel reads for itself, where the caller left them."""

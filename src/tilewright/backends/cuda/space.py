@@ -111,6 +111,9 @@ def _for_sweep(pick: Picker, tiling: NestTiling, chip: Chip, base: Choices) -> C
     for axis in sorted(range(len(sizes)), key=lambda a: (a in nest.kept, -tiling.sizes[a])):
         if nest.reduced and axis in nest.kept:  # warps merge their results in shared memory
             room = min(room, chip.shared_bytes // 16)
+        if nest.dealt and axis in nest.reduced:  # a block holds a sum for each column
+            sizes[axis] = tiling.sizes[axis]
+            continue
         why = f"the tile may have {room:,} elements"
         sizes[axis] = _tile(pick, f"loop{axis}", tiling, axis, room // math.prod(sizes), 1, why)
     elements = math.prod(sizes)

@@ -103,11 +103,12 @@ def _of_nest(tiling: NestTiling, choices: Choices, target: Target, chip: Chip) -
     counts = [max(1, sym.upper_bound(NestTiling(nest, tile).tiles(at))) for at in range(len(tile))]
     blocks, steps = (math.prod(counts[axis] for axis in x) for x in (nest.kept, nest.reduced))
     amounts: dict[Key, float] = defaultdict(float)
+    outs = [out for _, out in nest.stores]
     for access in (access for access in nest.accesses if access.buffer):
         size = access.dtype.itemsize
         each = math.prod(tile[at] * (counts[at] if at in nest.reduced else 1) for at in access.axes)
         moved = blocks * each * size * waste(tile, access.strides, size, bool(axes))
-        amounts[GMEM_WRITE if access is nest.out else GMEM_READ] += moved
+        amounts[GMEM_WRITE if access in outs else GMEM_READ] += moved
     held, stage = math.prod(tile), 0
     if axes:
         (m, n, k), products = (tile[axis] for axis in axes), len(nest.reductions)

@@ -118,10 +118,6 @@ def _supported(nest: Nest) -> Contraction | None:
     return found if has_depth or is_plain_matmul(nest) else None
 
 
-def is_sweep(nest: Nest) -> bool:
-    return find_product(nest.coalesced(), 1) is None
-
-
 def find_product(nest: Nest, lanes: int) -> Product | None:
     if nest.slides and not nest.from_matrices:
         return _convolution(nest, lanes)

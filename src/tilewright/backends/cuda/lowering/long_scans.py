@@ -35,7 +35,8 @@ class LongScan(LongAxis):
         inside = () if is_even else ((self.position(run, 1), self.length),)
 
         def cut(access: Access) -> Access:
-            return self.cut(access, run, 1)._replace(guards=inside) if access.buffer else within
+            is_guarded = access.buffer and self.axis in access.axes
+            return self.cut(access, run, 1)._replace(guards=inside if is_guarded else ())
 
         def scanned(args: Sequence[Term], position: Access | None) -> list[Term]:
             return [Term(SCAN, x.dtype, (*args,), position, at) for at, x in enumerate(args)]

@@ -6,16 +6,14 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 
 from tilewright import sym
-from tilewright.backends.cuda.lowering import digits
-from tilewright.backends.cuda.lowering.tile_sizes import (
-    usual,
-)
+from tilewright.backends.cuda.lowering import digits, totals
+from tilewright.backends.cuda.lowering.tile_places import TilePlace
 from tilewright.backends.cuda.lowering.tiles import GUARDED, TAKE, Choices, TileBuilder, elements
 from tilewright.backends.cuda.lowering.tilings import NestTiling, tiling_of
 from tilewright.errors import InternalError
 from tilewright.ir import BRANCH, LOOP, Attrs, DType, TensorType, Value
 from tilewright.lower import host
-from tilewright.lower.buffers import Buffer, Guard, View
+from tilewright.lower.buffers import Buffer, View
 from tilewright.lower.nest import (
     AFTER,
     CONSTANT,
@@ -23,13 +21,15 @@ from tilewright.lower.nest import (
     LOAD,
     STORE,
     Access,
+    Partial,
     Scattering,
+    Store,
     Term,
 )
 from tilewright.lower.ordered import OrderedNest, result_number
+from tilewright.lower.sweeps import Sweep, row_stores, sweeps, with_rounded_products
 from tilewright.ops import elementwise as ew
 from tilewright.ops import reduce, shapes
-from tilewright.ops.slicing import INSERT
 from tilewright.ops.views import permute
 from tilewright.sym import Int, Var, VarKind
 from tilewright.sym.sums import Range
@@ -77,66 +77,19 @@ class NestTiler:
                 b.append(node.op, (), node.attrs, ())
 
 
-class _Tile:
+class _Tile(TilePlace):
     def __init__(self, tiler: NestTiler, tiling: NestTiling, number: Int) -> None:
-        self.tiler, self.b = tiler, tiler.b
-        self.tiling, self.nest, self.sizes = tiling, tiling.nest, tiling.sizes
-        self.dims = list(tiling.product or (a for a, size in enumerate(self.sizes) if size > 1))
-        """The loop along each axis of a tile."""
-        self.starts: dict[int, Int] = dict.fromkeys(self.nest.reduced, 0)
+        super().__init__(tiler.b, tiling, tiler.view)
+        self.tiler = tiler
         self.walked = [
             axis
             for axis in self.nest.reduced
             if self.sizes[axis] == 1 or not sym.proves_le(self.nest.extents[axis], self.sizes[axis])
         ]
+        if self.walked and not (tiling.matmul or isinstance(self.nest, OrderedNest)):
+            self.nest = with_rounded_products(self.nest)
         self.values: dict[Term, Value] = {}
-        self.locate(number)
-
-    def start(self, axis: int, name: str, kind: VarKind) -> Var:
-        size = self.sizes[axis]
-        last = sym.floordiv(self.nest.extents[axis] - 1, size) * size
-        self.starts[axis] = var = Var(name, 0, last, kind, multiple_of=size)
-        return var
-
-    def locate(self, number: Int) -> None:
-        tiles, product = self.tiling.tiles, self.tiling.product or ()
-        places: dict[int, Int] = {}
-        for axis in reversed([*(a for a in self.nest.kept if a not in product), *product]):
-            places[axis], number = sym.mod(number, tiles(axis)), sym.floordiv(number, tiles(axis))
-        group = self.tiler.choices.group
-        if product and min(map(usual, map(tiles, product))) > group:
-            rows, columns = product
-            first = sym.floordiv(places[rows], group) * group
-            inside = sym.mod(places[rows], group) * tiles(columns) + places[columns]
-            height = sym.minimum(group, tiles(rows) - first)
-            places[rows] = first + sym.mod(inside, height)
-            places[columns] = sym.floordiv(inside, height)
-        names = dict(zip(product, ("row", "column"), strict=False))
-        for axis in self.nest.kept:
-            if tiles(axis) == 1:
-                self.starts[axis] = 0
-            else:
-                var = self.start(axis, names.get(axis, "start"), VarKind.COORDINATE)
-                self.b.let(var, places[axis] * self.sizes[axis])
-
-    def type(self, dtype: DType, axes: frozenset[int], dims: Sequence[int]) -> TensorType:
-        def extent(axis: int) -> Int:
-            return sym.minimum(self.sizes[axis], self.nest.extents[axis] - self.starts[axis])
-
-        shape = tuple(self.sizes[axis] if axis in axes else 1 for axis in dims)
-        return TensorType(dtype, shape, tuple(extent(axis) if axis in axes else 1 for axis in dims))
-
-    def place(self, access: Access, dims: Sequence[int]) -> tuple[Int, tuple[Int, ...]]:
-        strides = [0 if stride is None else stride for stride in access.strides]
-        moves = (self.starts[axis] * strides[axis] for axis in access.axes)
-        return sum(moves, access.offset), tuple(strides[axis] for axis in dims)
-
-    def view(self, access: Access, dims: Sequence[int]) -> View:
-        assert access.buffer is not None
-        return self.tiler.view(View(access.buffer, access.dtype, *self.place(access, dims)))
-
-    def guards(self, access: Access, dims: Sequence[int]) -> tuple[Guard, ...]:
-        return tuple(Guard(*self.place(index, dims), limit) for index, limit in access.guards)
+        self.locate(number, tiler.choices.group)
 
     def run(self) -> None:
         nest, matmul = self.nest, self.tiling.matmul
@@ -150,25 +103,47 @@ class _Tile:
             return self.scan(nest) if nest.reduced else self.sort(nest)
         if matmul:
             self.multiply(matmul.factors)
-        pending = [] if matmul else nest.reductions
-        while pending and self.walked:
-            ready = [term for term in pending if not self.awaits(term, pending)]
-            self.reduce_in_passes(ready)
-            pending = [term for term in pending if term not in ready]
+        if nest.dealt:
+            return self.run_part()
+        if matmul or not self.walked:
+            return self.store_all(nest.stores)
+        for each in sweeps(nest):
+            self.sweep(each)
+        self.store_all(row_stores(nest))
 
-        def store(_: Sequence[Value]) -> list[Value]:
-            value = self.value(nest.root)
-            if nest.root.op is not STORE or len(nest.root.args) == 1:
-                self.store(value, nest.out)
-            return []
+    def run_part(self) -> None:
+        """A block takes every so manyth tile along the dealt loops."""
+        b, nest, dealt = self.b, self.nest, self.nest.dealt
+        partials = [(x, x.op.reduction, out) for x, out in nest.stores if isinstance(x.op, Partial)]
+        whole = frozenset(range(len(self.sizes)))
+        dims = [dim for dim, axis in enumerate(self.dims) if axis in dealt]
+        inits = [
+            totals.started(b, op, self.type(x.dtype, whole, self.dims), dims)
+            for x, op, _ in partials
+        ]
+        count = sym.product(map(self.tiling.tiles, dealt))
+        var = Var("tile", 0, sym.maximum(0, count - 1), VarKind.LOOP)
 
-        self.walk([axis for axis in self.walked if axis in nest.out.axes], [], store)
+        def step(carries: Sequence[Value]) -> list[Value]:
+            self.place_tile(self.places(dealt, var))
+            results = [
+                totals.continued(b, op, total, self.along(x.args[0], whole))
+                for (x, op, _), total in zip(partials, carries, strict=True)
+            ]
+            self.store_all([store for store in nest.stores if not isinstance(store[0].op, Partial)])
+            return results
+
+        running = self.loop(Range(var, self.part, count, nest.parts), inits, step)
+        for (term, op, out), total in zip(partials, running, strict=True):
+            assert not isinstance(term.value, float)
+            place = out._replace(offset=out.offset + self.part * term.value)
+            self.store(totals.finished(b, op, total, dims), place)
 
     def scan(self, nest: OrderedNest) -> None:
         args, attrs = nest.ordered[0].args, {**nest.attrs, "dim": self.dims.index(nest.axis)}
 
         def step(carries: Sequence[Value]) -> Sequence[Value]:
-            operands = [*map(self.value, args), *carries]
+            operands = [*(self.along(x, frozenset(range(len(self.sizes)))) for x in args), *carries]
             own = attrs | {"resumes": sym.positive(self.starts[nest.axis])}
             return self.finish(nest, operands, own, [x.type for x in operands])[len(args) :]
 
@@ -193,19 +168,22 @@ class _Tile:
     ) -> Sequence[Value]:
         results = self.b.append(nest.ordered[0].op, operands, attrs, types).results
         self.values.update((term, results[result_number(term)]) for term in nest.ordered)
-        self.store(self.value(nest.root), nest.out)
+        self.store_all(nest.stores)
         return results
 
     def store(self, value: Value, out: Access) -> None:
-        type = self.type(out.dtype, out.axes | {*self.nest.kept}, self.dims)
+        type = self.type(out.dtype, out.axes | ({*self.nest.kept} - {*self.nest.dealt}), self.dims)
         view, guards = self.view(out, self.dims), self.guards(out, self.dims)
         self.b.store(value, view, type, guards, once=self.tiler.bases is None)
 
-    def awaits(self, term: Term, pending: Sequence[Term]) -> bool:
-        needed = {*term.args}
-        for earlier in reversed(self.nest.terms):
-            needed.update(earlier.args if earlier in needed else ())
-        return not needed.isdisjoint(pending)
+    def store_all(self, stores: Sequence[Store]) -> None:
+        """One may overwrite what another's value is made of, so then all values come first."""
+        for term, _ in stores if not self.nest.written.isdisjoint(self.nest.loaded) else ():
+            self.value(term)
+        for term, out in stores:
+            value = self.value(term)
+            if term.op is not STORE:
+                self.store(value, out)
 
     def walk(
         self,
@@ -216,14 +194,23 @@ class _Tile:
         """Applies `step` to the carries at each tile along `axes`."""
         if not axes:
             return step(inits)
-        axis, outside = axes[0], dict(self.values)
+        axis = axes[0]
         var = self.start(axis, "depth" if self.tiling.matmul else "at", VarKind.LOOP)
-        params = [Value(init.type, init.name) for init in inits]
+        over = Range(var, 0, self.nest.extents[axis], self.sizes[axis])
+        results = self.loop(over, inits, lambda carries: self.walk(axes[1:], carries, step))
+        self.starts[axis] = 0
+        return results
+
+    def loop(
+        self,
+        over: Range,
+        inits: Sequence[Value],
+        step: Callable[[Sequence[Value]], Sequence[Value]],
+    ) -> Sequence[Value]:
+        params, outside = [Value(init.type, init.name) for init in inits], dict(self.values)
         with self.b.region(params) as scope:
-            body = scope.close(self.walk(axes[1:], params, step))
-        self.values, self.starts[axis] = outside, 0
-        attrs = {"var": var, "start": 0, "stop": self.nest.extents[axis], "step": self.sizes[axis]}
-        attrs["prefetches"] = bool(self.tiling.matmul)
+            body = scope.close(step(params))
+        self.values, attrs = outside, {**over._asdict(), "prefetches": bool(self.tiling.matmul)}
         results = self.b.append(LOOP, inits, attrs, [init.type for init in inits], [body]).results
         for result, init in zip(results, inits, strict=True):
             result.name = init.name
@@ -234,7 +221,7 @@ class _Tile:
         rows, columns = self.dims
         (depth,) = self.nest.reduced
 
-        def step(totals: Sequence[Value]) -> list[Value]:
+        def step(sums: Sequence[Value]) -> list[Value]:
             sides = []
             for side, dims in enumerate(([rows, depth], [depth, columns])):
                 self.values, self.dims, whole = {}, dims, frozenset(dims)
@@ -244,39 +231,35 @@ class _Tile:
             self.values, self.dims = {}, [rows, columns]
             return [
                 self.b.product(sides[0][left], sides[1][right], total.type, total)
-                for (left, right), total in zip(factors.values(), totals, strict=True)
+                for (left, right), total in zip(factors.values(), sums, strict=True)
             ]
 
-        totals = [
+        sums = [
             self.b.fill(0, self.type(t.dtype, frozenset(self.dims), self.dims)) for t in factors
         ]
-        for total in totals:
+        for total in sums:
             total.name = "total"
-        totals = list(self.walk(self.walked, totals, step))
-        self.values = dict(zip(factors, totals, strict=True))
+        sums = list(self.walk(self.walked, sums, step))
+        self.values = dict(zip(factors, sums, strict=True))
 
-    def reduce_in_passes(self, terms: Sequence[Term]) -> None:
-        """Each thread keeps running values of its own, and they meet once, at the end."""
-        b, nest = self.b, self.nest
-        ops = [term.op for term in terms if isinstance(term.op, reduce.Reduction)]
-        inits = []
-        for term, op in zip(terms, ops, strict=True):
-            dtype = DType.f32 if term.dtype.is_float else term.dtype
-            type = self.type(dtype, nest.axes[term.args[0]] | {*nest.reduced}, self.dims)
-            for dim in self.reduced_dims:
-                type = type.resized(dim, type.shape[dim], type.shape[dim])
-            inits.append(b.fill(op.identity(dtype), type))
+    def sweep(self, each: Sweep) -> None:
+        b, nest, dims, along = self.b, self.nest, self.reduced_dims, frozenset(self.nest.reduced)
+        terms = [(x, x.op) for x in each.reductions if isinstance(x.op, reduce.Reduction)]
+        inits = [
+            totals.started(b, op, self.type(x.dtype, nest.axes[x.args[0]] | along, self.dims), dims)
+            for x, op in terms
+        ]
 
-        def step(totals: Sequence[Value]) -> list[Value]:
-            results = []
-            for term, op, total in zip(terms, ops, totals, strict=True):
-                x = b.cast(self.spread(term), total.type.dtype)
-                both = b.emit(op.combine, total, ew.ABS(b, x) if op is reduce.ABS_MAX else x)
-                results.append(b.emit(INSERT, total, both, offsets=(0,) * both.type.rank))
+        def step(carries: Sequence[Value]) -> list[Value]:
+            results = [
+                totals.continued(b, op, total, self.along(x.args[0], along))
+                for (x, op), total in zip(terms, carries, strict=True)
+            ]
+            self.store_all(each.stores)
             return results
 
-        for term, op, total in zip(terms, ops, self.walk(self.walked, inits, step), strict=True):
-            total = b.emit(reduce.SUM if op is reduce.MEAN else op, total, dims=self.reduced_dims)
+        for (term, op), total in zip(terms, self.walk(self.walked, inits, step), strict=True):
+            total = totals.finished(b, op, total, dims)
             if op is reduce.MEAN:
                 count = sym.product(nest.extents[axis] for axis in nest.reduced)
                 total = b.emit(ew.DIV, total, b.fill(count, TensorType.whole(DType.f32, ())))
@@ -286,11 +269,11 @@ class _Tile:
     def reduced_dims(self) -> tuple[int, ...]:
         return tuple(dim for dim, axis in enumerate(self.dims) if axis in self.nest.reduced)
 
-    def spread(self, reduction: Term) -> Value:
-        """The operand of a reduction, along all the reduced loops."""
-        x = self.value(reduction.args[0])
-        along = self.type(x.type.dtype, frozenset(self.nest.reduced), self.dims)
-        return self.b.stretch(x, shapes.broadcast("reduce", [x.type, along]))
+    def along(self, term: Term, axes: frozenset[int]) -> Value:
+        """Its value, repeated along those of these loops that it does not depend on."""
+        x = self.value(term)
+        whole = self.type(x.type.dtype, axes, self.dims)
+        return self.b.stretch(x, shapes.broadcast("reduce", [x.type, whole]))
 
     def load(self, term: Term, dims: Sequence[int], axes: frozenset[int]) -> Value:
         assert term.access is not None and term.access.buffer is not None
@@ -334,17 +317,17 @@ class _Tile:
         if op is ew.CAST and term.dtype.is_float and (nibbles := digits.as_nibbles(*term.args)):
             return b.cast(self.value(nibbles), term.dtype)
         if isinstance(op, reduce.Reduction):
-            return b.emit(op, self.spread(term), dims=self.reduced_dims)
+            return b.emit(
+                op, self.along(term.args[0], frozenset(self.nest.reduced)), dims=self.reduced_dims
+            )
         operands = [*map(self.value, term.args)]
-        if op is STORE and access and len(operands) > 1:
+        if op is STORE and access:
             assert not isinstance(term.value, float)
             how = Scattering((term.value,), (int(term.args[1].dtype.highest),), None, "unique")
             value = b.stretch(operands[0], operands[1].type)
             b.scatter(self.view(access, self.dims), how, value, operands[1])
             return value
-        if op is STORE and access:
-            self.store(operands[0], access)
-        if op in (STORE, AFTER):
+        if op is AFTER:
             return operands[-1]
         is_moved = self.tiling.matmul and operands and elements(operands[0].type) == 1
         if op is LOAD and access and (access.jumps or is_moved):
@@ -361,4 +344,6 @@ class _Tile:
             return checked
         if not isinstance(op, ew.Elementwise):
             raise InternalError(f"`{op.name}` has no tile form")
-        return b.emit(op, *operands, dtype=term.dtype)
+        return b.emit(
+            op, *operands, dtype=term.dtype, **({"is_rounded": True} if term.value else {})
+        )

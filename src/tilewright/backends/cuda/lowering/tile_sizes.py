@@ -47,6 +47,8 @@ def _fitted(size: Int, room: int) -> int:
 
 def elementwise_tile(nest: Nest) -> list[int]:
     """For a nest with no matmul. A reduced loop that is longer than its tile takes passes."""
+    if nest.dealt and not nest.reduced:
+        return elementwise_tile(replace(nest, reduced=(*nest.dealt,)))
     loads = [term.access for term in nest.terms if term.access and term.access.buffer]
     main = max(loads if nest.reduced else (), key=lambda a: len(a.axes), default=nest.out)
     order = _innermost_first(main)

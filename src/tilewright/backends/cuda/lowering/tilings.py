@@ -37,7 +37,8 @@ class NestTiling(NamedTuple):
 
     @property
     def count(self) -> Int:  # type: ignore[override]
-        return sym.product(map(self.tiles, self.nest.kept))
+        own = (self.tiles(axis) for axis in self.nest.kept if axis not in self.nest.dealt)
+        return sym.product(own) * (self.nest.parts if self.nest.dealt else 1)
 
     def __str__(self) -> str:
         return "tiles of " + " × ".join(map(str, self.sizes))
