@@ -117,6 +117,16 @@ def test_check_and_bench_on_the_present_gpu(mock):
     assert "L2 cache flushed" in tilewright("bench", *words, "--seconds", "0").out
 
 
+def test_a_profile_has_the_time_between_each_launchs_events(mock):
+    body = TWICE.replace(
+        "return x + x", "for _ in range(3):\n        x = x + tf.sum(x, 0)\n    return x"
+    )
+    words = (write_program(body), "--dim", "n=50", "--target", "cuda", "--seconds", "0", "--json")
+    (run,) = tilewright("profile", *words).json()["runs"]
+    assert 3 in [kernel["launches"] for kernel in run["kernels"]]
+    assert all(k["measured_ns"] == 250_000 * k["launches"] for k in run["kernels"])
+
+
 def test_weights_may_be_on_the_device_already(mock):
     w = Packed(on_device(mock, W.T.copy()).T)
     f = tw.compile(tw.load(write_program(LINEAR)), "cuda", weights={"w": w})

@@ -7,6 +7,31 @@ from commands import tilewright, write_program
 EXAMPLES = Path(__file__).parents[2] / "examples"
 HYBRID = f"{EXAMPLES / 'hybrid.py'}:Hybrid"
 H200 = "nvidia.h200_sxm"
+STACK = """
+from tilewright import ConstTensor, ModuleList, Tensor, func, module
+
+Rows = Tensor[(8, 16), "f32"]
+
+@module(entry="forward")
+class Layer:
+    @func
+    def up(x: Rows, w: ConstTensor[(16, 32), "f32"]):
+        return x @ w
+
+    @func
+    def forward(x: Rows, a: ConstTensor[(16, 32), "f32"], b: ConstTensor[(32, 16), "f32"]):
+        return up(x, a) @ b
+
+@module
+class Stack:
+    layers = ModuleList(Layer, 3)
+
+    @func
+    def run(x: Rows, head: ConstTensor[(16, 4), "f32"]):
+        for at in range(3):
+            x = layers[at](x)
+        return x @ head
+"""
 
 
 def draw(option, path, source, *words):

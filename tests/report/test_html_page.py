@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 from commands import tilewright, write_program
-from drawn import EXAMPLES, H200, HYBRID, chain_program, draw, loop_program
+from drawn import EXAMPLES, H200, HYBRID, STACK, chain_program, draw, loop_program
 
 pytestmark = pytest.mark.usefixtures("scratch")
 OFFLINE = ["--disable-gpu", "--disable-quic", "--disable-background-networking"]
@@ -302,3 +302,21 @@ def test_a_phone_shows_the_code_and_the_times(visit):
     for selector in ("#source code", "#source .time", "td.right:visible", "td:has-text('×')"):
         assert is_on_screen(page, selector)
     assert page.locator("#source code").first.bounding_box()["width"] > 200
+
+
+def test_modules_open_and_give_their_shares(visit):
+    Path("stack.py").write_text(STACK)
+    page = visit("stack.py:Stack", "--target", H200)
+    rows = page.locator("#modules tbody tr")
+    cells = [row.locator("td").all_text_contents() for row in rows.all()]
+    names = ["▾run", "▾layers.0-2 × 3", "up", "(own)", "(own)", "of which 7 launches"]
+    assert [(row[0], row[-1]) for row in cells] == [*zip(names, [*"76331", ""], strict=True)]
+    assert [row[2] for row in cells[:2]] == ["100%", "86%"]
+    rows.nth(1).click()
+    assert rows.count() == 4
+    page.keyboard.press("Enter")
+    assert rows.count() == 6
+    assert tilewright("profile", "stack.py:Stack", "--seconds", "0", "--html", "page.html")[0] == 0
+    page.reload()
+    assert "Measured time" in page.locator("#totals").text_content()
+    assert "predicted" in page.locator("#modules th").all_text_contents()

@@ -45,16 +45,20 @@ class _MeasuredFigures(Figures):
 
 def add_times(report: Record, figures: Figures, times: Mapping[str, Measured]) -> None:
     """`report` is the document of `figures`, and `times` are by the names of the launches. Its
-    timeline becomes the measured one."""
+    timeline and its rates become the measured ones."""
     measured = _MeasuredFigures(figures, times)
     positions = {kernel["name"]: at for at, kernel in enumerate(report["kernels"])}
     tree = SpanTree(measured, {x: positions[x.site.name] for x in figures.kernels.values()})
     report["performance"]["timeline"], report["memory"]["over_time"] = tree.root, tree.memory()
+    report["performance"]["critical_path"] = []
     report["totals"]["measured_ns"] = measured.predicted_ns
+    report["roofline"]["flops_per_s"] *= figures.predicted_ns / max(1, measured.predicted_ns)
     report["modules"] = module_tree(figures, measured)
     for kernel in report["kernels"]:
         ns, runs = times[kernel["name"]]
         kernel |= {"measured_ns": tidy(ns), "measured_launches": tidy(runs)}
+        kernel["launch_time_ns"] = tidy(each := ns / runs if runs else 0)
+        kernel["flops_per_s"] = each and kernel["flops"] / kernel["launches"] / each * 1e9
     by_line = {(x["file"], x["line"]): x["predicted_ns"] for x in records.lines(measured)}
     for line in report["lines"]:
         line["measured_ns"] = by_line.get((line["file"], line["line"]), 0)

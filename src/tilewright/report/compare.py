@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from tilewright.analysis.units import QUALIFIERS, show_bytes
-from tilewright.report.labels import Record, sizes, title
+from tilewright.report.labels import Record, sizes, time_of, title
 from tilewright.report.table import table
 from tilewright.report.text import advice_lines
 
@@ -28,12 +28,12 @@ def comparison(reports: Sequence[Record]) -> str:
 
 
 def ratios(reports: Sequence[Record]) -> list[float | None]:
-    """Each predicted time over the first's. With several targets, the first's at the same sizes."""
+    """Each time over the first's. With several targets, the first's at the same sizes."""
     has_targets = any(report["dims"] == reports[0]["dims"] for report in reports[1:])
-    firsts: dict[str, int | None] = {}
+    firsts: dict[str, float] = {}
     found = []
     for report in reports:
-        ns = report["totals"]["predicted_ns"]
+        ns = time_of(report["totals"])
         first = firsts.setdefault(repr(report["dims"]) if has_targets else "", ns)
         found.append(ns / first if first else None)
     return found

@@ -14,17 +14,27 @@ from string import Template
 from tilewright._version import __version__
 from tilewright.report.bars import bars
 from tilewright.report.compare import ratios
-from tilewright.report.labels import Record, title
+from tilewright.report.labels import Record, time_of, title
 from tilewright.report.listing import own_lines
 
 VERSION = 1
 _SCRIPTS = (
     *("text", "layout", "scene", "painter", "timeline"),
-    *("plots", "source", "panels", "devices", "main"),
+    *("plots", "source", "panels", "devices", "modules", "main"),
 )
 _MOST_KERNELS = 400
-_KEPT = ("target", "target_description", "stage", "dims", "precision", "totals", "roofline")
-_COSTS = ("flops", "gmem_read_bytes", "gmem_write_bytes", "predicted_ns")
+_KEPT = (
+    "target",
+    "target_description",
+    "stage",
+    "dims",
+    "precision",
+    "totals",
+    "roofline",
+    "function",
+    "modules",
+)
+_COSTS = ("flops", "gmem_read_bytes", "gmem_write_bytes", "predicted_ns", "measured_ns")
 
 
 def html_report(reports: Sequence[Record]) -> str:
@@ -60,6 +70,7 @@ def _analysis(report: Record, ratio: float | None) -> Record:
     kernels, numbers = _alike(report["kernels"])
     return {key: report[key] for key in _KEPT} | {
         "ratio": ratio,
+        "calls": report.get("calls"),
         "devices": report.get("devices"),
         "advice": _advice(report["advice"]),
         "timeline": bars(report),
@@ -71,7 +82,7 @@ def _analysis(report: Record, ratio: float | None) -> Record:
         "kernels": kernels[:_MOST_KERNELS],
         "kernel_count": len(kernels),
         "lines": [
-            {key: line[key] for key in ("file", "line", "precision", *_COSTS)}
+            {key: line[key] for key in ("file", "line", "precision", *_COSTS) if key in line}
             for line in report["lines"]
             if line["file"]
         ],
@@ -86,7 +97,7 @@ def _alike(kernels: Sequence[Record]) -> tuple[list[Record], list[int]]:
         group = groups.setdefault(key, kernel | {"lines": [], "predicted_ns": 0})
         group["lines"].append(kernel["line"])
         group["predicted_ns"] += kernel["predicted_ns"]
-    order = sorted(groups, key=lambda key: -groups[key]["predicted_ns"])
+    order = sorted(groups, key=lambda key: -time_of(groups[key]))
     numbers = {key: at for at, key in enumerate(order)}
     return [groups[key] for key in order], [numbers[key] for key in keys]
 

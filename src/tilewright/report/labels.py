@@ -17,6 +17,11 @@ def sizes(report: Record) -> str:
     return "".join(f", {dim}={size}" for dim, size in report["dims"].items())
 
 
+def time_of(record: Record) -> float:
+    """In a profile, what was measured."""
+    return float(record.get("measured_ns", record["predicted_ns"]) or 0)
+
+
 def where(report: Record, record: Record) -> str:
     if record["line"] is None or record["file"] == report["file"]:
         return str(record["line"] or "")

@@ -6,7 +6,7 @@ import heapq
 from collections.abc import Iterator
 
 from tilewright.analysis.units import show_bytes, show_count, show_time
-from tilewright.report.labels import Record
+from tilewright.report.labels import Record, time_of
 from tilewright.report.table import percent, table
 
 _ROWS = 32
@@ -16,7 +16,6 @@ def module_table(root: Record, most: int = _ROWS) -> list[str]:
     """The costliest rows are opened, while there is room. Nothing, if there is only the root."""
     if "children" not in root:
         return []
-    key = "measured_ns" if "measured_ns" in root else "predicted_ns"
     opened, pending = set(), [(0.0, 0, root)]
     while pending:
         *_, node = heapq.heappop(pending)
@@ -24,13 +23,13 @@ def module_table(root: Record, most: int = _ROWS) -> list[str]:
             most -= len(children)
             opened.add(id(node))
             for child in children:
-                heapq.heappush(pending, (-child[key], id(child), child))
+                heapq.heappush(pending, (-time_of(child), id(child), child))
 
     def rows(node: Record, depth: int) -> Iterator[list[object]]:
         yield [
             "  " * depth + node["name"] + f" (x {node['count']:,})" * (node["count"] > 1),
-            *(show_time(node[key]), percent(node[key], root[key])),
-            show_time(node["predicted_ns"]) if key == "measured_ns" else "",
+            *(show_time(time_of(node)), percent(time_of(node), time_of(root))),
+            show_time(node["predicted_ns"]) if "measured_ns" in node else "",
             *(show_count(node["flops"]), show_bytes(node["bytes"]), round(node["launches"])),
         ]
         for child in node["children"] if id(node) in opened else ():
@@ -38,7 +37,7 @@ def module_table(root: Record, most: int = _ROWS) -> list[str]:
 
     overheads = {"launches": root.get("launch_ns"), "communication": root.get("communication_ns")}
     totalled = [
-        [f"of which {name}", show_time(ns), percent(ns, root[key]), *[""] * 4]
+        [f"of which {name}", show_time(ns), percent(ns, time_of(root)), *[""] * 4]
         for name, ns in overheads.items()
         if ns
     ]

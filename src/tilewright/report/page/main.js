@@ -25,6 +25,7 @@ function showAnalysis(analysis) {
   }
   byId("tooltip").hidden = true;
   byId("totals").replaceChildren(...totalCards(analysis));
+  byId("modules").replaceChildren(...modulesCard(analysis));
   timeline.show(analysis, selection);
   byId("devices").replaceChildren(...devicesCard(analysis, selection));
   byId("panels").replaceChildren(...panels(analysis, selection));

@@ -40,16 +40,20 @@ function kernelFacts(kernel) {
   ];
 }
 
+const isProfile = ({ totals }) => "measured_ns" in totals;
+
 const totalCard = (name, value, note, isBad = false) =>
   element("div.card", muted(name), element(isBad ? "strong.bad" : "strong", value), muted(note));
 
 function totalCards(analysis) {
   const { totals, roofline, peaks, launches } = analysis;
   const launched = `${showTrips(launches)} ${launches === 1 ? "launch" : "launches"}`;
+  const calls = `medians of ${showWhole(analysis.calls)} calls`;
   const work = qualified(analysis, showCount(totals.flops, "FLOP"));
   const { gmem_read_bytes: read, gmem_write_bytes: written } = totals;
   const moved = (size) => qualified(analysis, showBytes(size));
   return [
+    ...(isProfile(analysis) ? [totalCard("Measured time", showTime(timeOf(totals)), calls)] : []),
     totalCard("Predicted time", showTime(totals.predicted_ns), `in ${launched}`),
     ...communicationTotals(analysis),
     totalCard("Roofline", showTime(totals.roofline_ns), `bound by ${roofline.bound_by}`),
@@ -85,6 +89,7 @@ function adviceCard({ advice }, selection) {
 }
 
 const PLACE_COLUMN = ["line", showPlace, "wraps"];
+const PREDICTED_COLUMN = ["predicted", (item) => showTime(item.predicted_ns), "right"];
 
 function timeColumns(ns, total) {
   return [
@@ -98,7 +103,7 @@ function criticalCard({ critical_path: steps, kernels, totals }, selection) {
   const columns = [
     ["op", (step) => [step.name, muted(kernelOfStep(step))], "wraps"],
     PLACE_COLUMN,
-    ...timeColumns((step) => step.ns, totals.predicted_ns),
+    ...timeColumns((step) => step.ns, timeOf(totals)),
     ["", (step) => meter(step.ns, steps[0].ns), "extra"],
   ];
   const list = table(columns, steps, (row, step) => selection.link(row, step));
@@ -109,8 +114,10 @@ function kernelCard({ kernels, kernel_count: count, totals }, selection) {
   const columns = [
     ["kernel", kernelName, "wraps"],
     PLACE_COLUMN,
-    ...timeColumns((kernel) => kernel.predicted_ns, totals.predicted_ns),
-    ["bound by", (kernel) => kernel.roofline.bound_by, "extra"],
+    ...timeColumns(timeOf, timeOf(totals)),
+    isProfile({ totals })
+      ? PREDICTED_COLUMN
+      : ["bound by", (kernel) => kernel.roofline.bound_by, "extra"],
   ];
   const finish = (row, kernel) =>
     selection.link(withTooltip(row, [kernel.name, ...kernelFacts(kernel)]), kernel);
@@ -152,7 +159,7 @@ function comparison(analyses, current, open) {
   const byTarget = analyses.some(({ target }) => target !== current.target);
   const rivals = ({ dims }) =>
     analyses.filter((a) => !byTarget || String(showDims(a.dims)) === String(showDims(dims)));
-  const slowest = (analysis) => greatest(rivals(analysis).map(({ totals }) => totals.predicted_ns));
+  const slowest = (analysis) => greatest(rivals(analysis).map(({ totals }) => timeOf(totals)));
   const color = (a) => seriesColor(sweep.series.findIndex((members) => members.includes(a)));
   const overflows = ({ peaks }) =>
     peaks.filter((peak) => !peak.fits).map((peak) => peak.memory_level);
@@ -162,15 +169,16 @@ function comparison(analyses, current, open) {
   const fits = (a) =>
     overflows(a).length ? element("span.bad", `not in ${overflows(a).join(", ")}`) : "yes";
   const columns = [
+    ...(varies((a) => a.function) ? [["program", (a) => a.function, "wraps"]] : []),
     ["target", (a) => [sweep.dim && swatch(color(a)), a.target], "wraps"],
     ...Object.keys(current.dims).map((name) => [
       name,
       size(name),
       varies(size(name)) ? "right" : "right.extra",
     ]),
-    ["predicted", (a) => showTime(a.totals.predicted_ns), "right"],
+    [isProfile(current) ? "measured" : "predicted", (a) => showTime(timeOf(a.totals)), "right"],
     ["ratio", (a) => a.ratio && `${scaled(a.ratio, 1, [""])}×`, "right"],
-    ["", (a) => meter(a.totals.predicted_ns, slowest(a)), "extra"],
+    ["", (a) => meter(timeOf(a.totals), slowest(a)), "extra"],
     ["roofline", (a) => showTime(a.totals.roofline_ns), "right.extra"],
     ["bound by", (a) => a.roofline.bound_by, "extra"],
     ["FLOPs", (a) => qualified(a, showCount(a.totals.flops)), "right.extra"],

@@ -68,7 +68,7 @@ function rooflinePlot({ roofline: whole, kernels: all, totals }, selection) {
   const centre = (work) => ({ cx: x(work.intensity), cy: y(work.flops_per_s) });
   const reached = (work) =>
     work === whole
-      ? totals.roofline_ns / totals.predicted_ns
+      ? totals.roofline_ns / timeOf(totals)
       : Math.min(1, work.roofline.ideal_ns / work.launch_time_ns);
   const facts = (work) => [
     `${showCount(work.flops_per_s, "FLOP/s")} at ${showCount(work.intensity)} FLOP per byte`,
@@ -84,7 +84,7 @@ function rooflinePlot({ roofline: whole, kernels: all, totals }, selection) {
     label("text.name", "whole program", ...side),
   );
   for (const kernel of kernels) {
-    const r = 3.5 + 5 * Math.sqrt(kernel.predicted_ns / totals.predicted_ns);
+    const r = 3.5 + 5 * Math.sqrt(timeOf(kernel) / timeOf(totals));
     const color = kernel.placed ? "accent" : FAMILY_NAMES[familyOf(kernel.name)];
     const dot = shape("circle", { ...centre(kernel), r, style: { fill: `var(--${color})` } });
     const title = `${kernelName(kernel)} · ${showPlace(kernel)}`;
@@ -146,13 +146,13 @@ function sweepSeries(analyses) {
 const seriesColor = (at) => `var(--${SERIES_COLORS[at % SERIES_COLORS.length]})`;
 
 function sweepPlot({ dim, series }, current, open) {
-  const point = (analysis) => [analysis.dims[dim], analysis.totals.predicted_ns];
+  const point = (analysis) => [analysis.dims[dim], timeOf(analysis.totals)];
   const isPlotted = (analysis) => point(analysis).every((value) => value > 0);
   const all = series.flat().filter(isPlotted).map(point);
   if (!all.length) return null;
   const { svg, x, y, through } = logPlot(
     { values: all.map(([size]) => size), name: dim, show: showCount },
-    { values: all.map(([, ns]) => ns), name: "predicted time", show: showTime },
+    { values: all.map(([, ns]) => ns), name: `${isProfile(current) ? "measured" : "predicted"} time`, show: showTime },
     200,
   );
   series.forEach((members, at) => {

@@ -37,7 +37,7 @@ const rowsOf = ({ blocks }) =>
 class Source {
   constructor(sources, analysis, selection) {
     Object.assign(this, { sources, analysis, selection });
-    this.slowest = greatest(analysis.lines.map((line) => line.predicted_ns));
+    this.slowest = greatest(analysis.lines.map((line) => timeOf(line)));
     this.listing = element("div.listing");
     const options = sources.map(({ file }) => element("option", file));
     this.picker = element("select", { "aria-label": "File" }, options);
@@ -45,7 +45,7 @@ class Source {
     const name = sources.length > 1 ? this.picker : muted(sources[0]?.file);
     byId("source").replaceChildren(heading("Source", name), this.listing);
     selection.follow((place, origin) => place && origin !== this && this.scrollTo(place));
-    const costliest = analysis.lines.find((line) => line.predicted_ns === this.slowest);
+    const costliest = analysis.lines.find((line) => timeOf(line) === this.slowest);
     this.scrollTo(costliest ?? analysis.timeline);
   }
 
@@ -86,8 +86,8 @@ class Source {
     const cost = this.costs.get(line) ?? {};
     const count = (value, show) =>
       element("span.extra", value && SIGNS[cost.precision] + show(value));
-    const time = element("span.time", cost.predicted_ns && showTime(cost.predicted_ns));
-    time.style.setProperty("--share", `${(100 * cost.predicted_ns) / this.slowest || 0}%`);
+    const time = element("span.time", timeOf(cost) && showTime(timeOf(cost)));
+    time.style.setProperty("--share", `${(100 * timeOf(cost)) / this.slowest || 0}%`);
     const advice = this.advice.filter((item) => item.lines.includes(line));
     const mark = element("span.mark", advice.length && "●");
     mark.classList.add(...advice.map((item) => item.severity));

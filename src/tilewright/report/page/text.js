@@ -19,6 +19,8 @@ const showCount = (count, unit) => scaled(count, 1000, ["", "k", "M", "G", "T", 
 const showTrips = (trips) => (Number.isInteger(trips) ? showWhole(trips) : trips.toFixed(1));
 const showDims = (dims) => Object.entries(dims).map(([name, n]) => `${name} = ${showWhole(n)}`);
 const showPlace = ({ file, line }) => (file ? `${file.split(/[\\/]/).pop()}:${line}` : "");
+/** In a profile, what was measured. */
+const timeOf = (thing) => thing.measured_ns ?? thing.predicted_ns;
 const SIGNS = { exact: "", upper_bound: "≤", estimate: "≈" };
 const qualified = ({ precision }, text) => `${SIGNS[precision]} ${text}`.trimStart();
 
