@@ -117,7 +117,8 @@ def test_check_and_bench_on_the_present_gpu(mock):
     assert "L2 cache flushed" in tilewright("bench", *words, "--seconds", "0").out
 
 
-def test_a_profile_has_the_time_between_each_launchs_events(mock):
+def test_a_profile_has_the_time_between_each_launchs_events(mock, monkeypatch):
+    monkeypatch.setattr("tilewright.backends.cuda.runtime.timing._LAUNCHES_A_FLUSH", 100)
     body = TWICE.replace(
         "return x + x", "for _ in range(3):\n        x = x + tf.sum(x, 0)\n    return x"
     )

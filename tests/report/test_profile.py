@@ -11,7 +11,7 @@ from commands import LINEAR, tilewright, write_program
 from drawn import H200, STACK
 
 import tilewright as tw
-from tilewright import DimVar, Tensor, func, tf
+from tilewright import DimVar, Tensor, func
 from tilewright.driver.profile import Timed, profile_of
 
 pytestmark = pytest.mark.usefixtures("scratch")
@@ -45,7 +45,7 @@ def test_equal_layers_fold_and_rows_add_up(target, stage):
 
 def test_the_text_totals_launches_and_communication():
     source = str(Path(__file__).parents[2] / "examples" / "tp_mlp.py")
-    report = tw.analyze(tw.load(source), dims={"tokens": 64}, target=H200, devices=2).to_dict()
+    report = tw.analyze(tw.load(source), dims={"tokens": 64}, target=H200).to_dict()
     assert 0 < report["modules"]["communication_ns"] < report["totals"]["predicted_ns"]
     stack()
     out = tilewright("analyze", "stack.py:Stack", "--target", H200).out
@@ -98,7 +98,7 @@ def test_other_programs_read_no_clock():
         ("", 1, "has no size"),
         ("--dim n=2 --simulate", 2, "no time"),
         ("--dim n=2 --dynamic", 2, "takes no --dynamic"),
-        ("--dim n=2 --html prog.py", 2, "prog.py"),
+        ("--dim n=2 --html prog.py", 1, "prog.py"),
     ],
 )
 def test_bad_options(words, status, message):

@@ -70,13 +70,15 @@ class SpanTree:
         site, figures = step.site, self._figures
         source, end = site.node.span, start + step.ns * scale
         outer = inner = _span(step.kind, site.name, source, start, end, critical)
-        if site.node.op is not MESH:
-            own = figures.liveness.live[site]
+        if site.node.op is not MESH or not step.parts:  # a measured kernel is not opened
+            own = figures.liveness.live[site.inner[0].sites[0] if site.node.op is MESH else site]
             base = {name: base.get(name, 0) + own.get(name, 0) for name in base | own}
         if step.kind == "kernel":
             outer["kernel"] = self._numbers[figures.kernels[site]]
         if not step.parts:
             outer["lane"] = next(iter(step.busy))
+            if dispatch := site.node.attrs.get("dispatch"):
+                outer["ops"] = dispatch.launch.summary
             self._samples.append((start, base))
             times = {key: outer[key] for key in ("start_ns", "end_ns")}
             self.intervals.setdefault(site.node, times | self._loops[-1])

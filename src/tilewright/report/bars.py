@@ -8,7 +8,18 @@ from tilewright.report.labels import Record
 
 Series = dict[str, list[list[float]]]
 
-_COPIED = ("kind", "name", "file", "line", "start_ns", "end_ns", "critical", "lane", "kernel")
+_COPIED = (
+    "kind",
+    "name",
+    "file",
+    "line",
+    "start_ns",
+    "end_ns",
+    "critical",
+    "lane",
+    "kernel",
+    "ops",
+)
 
 
 def bars(report: Record) -> Record:

@@ -95,7 +95,8 @@ class SymSizes:
 def span_of(node: Any) -> Span | None:
     """The innermost line outside PyTorch that made an FX node, in its module."""
     span = _last_frame(node.meta.get("stack_trace") or "")
-    paths = [path for path, _ in (node.meta.get("nn_module_stack") or {}).values()]
+    modules = node.meta.get("nn_module_stack") or node.meta.get("fwd_nn_module_stack") or {}
+    paths = [path for path, _ in modules.values()]
     names = re.findall(
         r"\w+", re.sub(r"^[LG]\['(self|fn)'\]|^[LG]\b", "", paths[-1] if paths else "")
     )

@@ -42,7 +42,7 @@ function arrange(bar, kernelNumbers, group) {
   bar.row = BANDS.map(() => 0);
   bar.floor = bar.live;
   if (bar.lane) {
-    bar.family = familyOf(bar.name, bar.lane);
+    bar.family = familyOf(bar.ops ?? bar.name, bar.lane);
     bar.op ??= bar.name;
     bar.busy[LANES.indexOf(bar.lane)][bar.family] = duration(bar);
     return;
