@@ -25,7 +25,7 @@ from tilewright.ir import DType, Op
 from tilewright.lower import host
 from tilewright.lower.buffers import Frame
 from tilewright.lower.kernels import show_extents, site_identity
-from tilewright.lower.nest import AFTER, CONSTANT, LOAD, STORE, Access, Nest, Term
+from tilewright.lower.nest import CONSTANT, LOAD, Access, Nest, Term
 from tilewright.ops import elementwise as ew
 from tilewright.schedule.decisions import Decisions, Picker
 from tilewright.sym import Int, Var, VarKind
@@ -70,11 +70,9 @@ def use_winograd(
 
 def _stored(grid: Grid, place: Callable[[tuple[int, ...]], Access]) -> tuple[Term, Access]:
     """The root and the `out` of a nest that stores them all."""
-    *others, last = sorted(grid)
-    root = grid[last]
-    for at in reversed(others):
-        root = Term(AFTER, root.dtype, (Term(STORE, grid[at].dtype, (grid[at],), place(at)), root))
-    return root, place(last)
+    stores = [(grid[at], place(at)) for at in sorted(grid)]
+    nest = Nest((), (), *stores[0]).storing(stores)
+    return nest.root, nest.out
 
 
 def _shifted(access: Access, moves: Mapping[int, Int]) -> Access:
