@@ -61,34 +61,6 @@ class Operands:
             self._run(term, f"{to} + r * {pitch}")
         return Matrix(to, pitch, "1")
 
-    def copies_rows(self, term: Term) -> bool:
-        """Whether a copy of a left operand runs along the depth, and not across it."""
-        product = self.product
-        jumps = any(part.access and part.access.jumps for part in term.walk())
-        return (
-            jumps or product.step(term, product.row) != 1 or product.step(term, product.depth) == 1
-        )
-
-    def tile_rows(self, term: Term, to: str, pitch: str, most: int, copies: bool) -> Matrix:
-        """Copies rows `row` to `row + high` of a left operand, in the order nearer its own."""
-        body, product, lanes = self.body, self.product, self.body.isa.lanes
-        if not copies:
-            body.unmet["packs_left"] = "its rows are not runs of 32-bit words"
-        if self.copies_rows(term):
-            return self.rows(term, to, pitch, "row", "high")
-        step = -(-most // lanes) * lanes
-        with (
-            body.along(product.row),
-            body.block(
-                f"for (int64_t r = 0; r < high; r += {FULL})",
-                {product.row: "(row + r)"},
-                f"tw_min({FULL}, high - r)",
-            ),
-            body.block(f"for (int64_t word = 0; word < {self.words}; word++)"),
-        ):
-            self._word(term, f"{to} + r + word * {step}")
-        return Matrix(to, "1", str(step))
-
     def panels(self, term: Term, to: str, spare: str, width: int) -> None:
         """Columns `left` to `right` of a right operand, in panels of `width` by `panel_words`.
         `spare` has room for one vector's worth of columns, each of `panel_words`."""
@@ -108,7 +80,7 @@ class Operands:
 
         def last_panel(_: int) -> None:
             with body.block(each_word):
-                self._word(term, f"{place(body.index(product.column))} + word * {width}")
+                self.word(term, f"{place(body.index(product.column))} + word * {width}")
 
         with body.block(f"for (int64_t band = 0; band < {self.words}; band += {band})"):
             body.add("int64_t column = left;")
@@ -117,14 +89,14 @@ class Operands:
                 for at in range(0, width, lanes):
                     with body.block("", {product.column: f"(column + {at})"}):
                         corner = f"{to} + (column - left) * panel_words + {at}"
-                        self._word(term, f"{corner} + word * {width}")
+                        self.word(term, f"{corner} + word * {width}")
                         if at % _LINE_WORDS == 0 and not is_packed:
                             later = f"(k + (word + {_AHEAD}) * {self.dot.group})"
-                            self._prefetch(term, {product.depth: later})
+                            self.prefetch(term, {product.depth: later})
             if not sym.is_multiple(product.nest.extents[product.column], width):
                 sweep.vectors(body, "column", "right", last_panel)
 
-    def _prefetch(self, term: Term, at: Mapping[int, str]) -> None:
+    def prefetch(self, term: Term, at: Mapping[int, str]) -> None:
         """A processor does not follow rows that are far apart, as those of a tile may be."""
         source = self.product.source(term)
         if source and (self.prefetches or not self.product.is_one_run(term)):
@@ -185,7 +157,7 @@ class Operands:
                 with body.block(f"for (; at < count; at += {FULL})", index, rest):
                     store(0)
 
-    def _word(self, term: Term, to: str) -> None:
+    def word(self, term: Term, to: str) -> None:
         """The vector of words across the depth at step `word`."""
         body, dot, depth = self.body, self.dot, self.product.depth
         bits = dot.element.bits
@@ -214,7 +186,7 @@ class Operands:
             body.add(f"tw_vf square[{FULL}];")
             with body.block(f"{'TW_UNROLL ' * (body.lanes == FULL)}{each}", column):
                 body.add(f"square[at] = (tw_vf){body.value(term)};")
-                self._prefetch(term, {product.column: f"(column + at + {FULL})"})
+                self.prefetch(term, {product.column: f"(column + at + {FULL})"})
             store_square(f"({body.index(product.depth)} - k)")
 
         if self.dot.group == 1:

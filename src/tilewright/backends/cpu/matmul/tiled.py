@@ -16,8 +16,9 @@ from tilewright import sym
 from tilewright.backends import c_text
 from tilewright.backends.cpu import spelling, sweep
 from tilewright.backends.cpu.body import FULL, Body, KernelText
-from tilewright.backends.cpu.choices import MatmulChoices, has_room_for_left
+from tilewright.backends.cpu.choices import MatmulChoices
 from tilewright.backends.cpu.isa import Isa
+from tilewright.backends.cpu.matmul.bands import Bands
 from tilewright.backends.cpu.matmul.dots import best_dot
 from tilewright.backends.cpu.matmul.epilogue import store_rows
 from tilewright.backends.cpu.matmul.microkernel import Tile
@@ -41,7 +42,6 @@ class TiledKernel:
         self.operands = Operands(body, product, self.dot, choices.prefetches)
         self.operands.most_depth = choices.depth
         self.high, self.wide = choices.tile_rows, choices.tile_vectors * isa.lanes
-        self.third = -(-self.high // 3)
         self.rows, self.columns, self.depth = map(
             body.extent, (product.row, product.column, product.depth)
         )
@@ -53,11 +53,10 @@ class TiledKernel:
         self.has_whole_vectors = sym.is_multiple(self.nest.extents[product.column], isa.lanes)
         self.is_deep = product.most(product.depth) > choices.depth * self.dot.group
         self.has_weights = is_in_panels(product.source(product.rights[0]))
-        self.pitch = min(choices.depth, -(-product.most(product.depth) // 16) * 16) + 16
-        """Of a copy of the left operand, so that its rows fall in different cache sets."""
-        self.keeps_left = self.has_weights and has_room_for_left(product, choices)
         self.areas: dict[str, str] = {}
         """The parts of scratch, and the words in each."""
+        self.bands = Bands(self.operands, choices, self.areas, self.has_weights)
+        self.third = self.bands.third
 
     def write(self) -> KernelText:
         body, product, high, wide = self.body, self.product, self.high, self.wide
@@ -65,12 +64,7 @@ class TiledKernel:
         with body.units(product.batch, **dict(blocks[:: 1 if self.has_weights else -1])):
             sweep.share(body, "top", "bottom", "down", "cut.row_blocks", self.rows, high)
             sweep.share(body, "left", "right", "across", "cut.column_blocks", self.columns, wide)
-            if self.keeps_left:
-                body.add(
-                    "const int is_new = cx->kept != unit - across + 1;",
-                    "cx->kept = unit - across + 1;",
-                    "int64_t bands = 0;",
-                )
+            self.bands.begin_task()
             with body.block(f"for (int64_t k = 0; k == 0 || k < {self.depth}; k += cut.depth)"):
                 deep = f"tw_min(cut.depth, {self.depth} - k)" if self.is_deep else self.depth
                 is_last = f"k + deep >= {self.depth}" if self.is_deep else 1
@@ -121,14 +115,16 @@ class TiledKernel:
             sums = self.area("sums", f"({self.depth} > cut.depth ? {rows} * block_width : 0)")
             body.add(f"uint32_t *partial = (uint32_t *){sums};")
         if self.has_weights and self.choices.prefetches:
-            body.add(
-                f"const int64_t slices = tw_max(1, (bottom - top) / {high});", "int64_t slice = 0;"
-            )
-        with body.block("for (int64_t row = top, high; row < bottom; row += high)"):
-            body.add(f"high = tw_tile_height(bottom - row, {high}, {self.third});")
+            body.add(f"const int64_t slices = tw_max(1, (bottom - top) / {high});")
+        with body.block(
+            "for (int64_t row = top, high, band = 0; row < bottom; row += high, band++)"
+        ):
+            body.add(f"high = {self.bands.height('row')};")
             if sym.upper_bound(sym.product(self.nest.extents)) > sweep.LONG_UNIT << 6:
                 sweep.poll(body, f"(right - left) * deep * {high} / {FULL}")
-            lefts = {term: self.left(term, at) for at, term in enumerate(product.lefts)}
+            lefts = {
+                term: self.bands.band(term, f"rows{at}") for at, term in enumerate(product.lefts)
+            }
             bands = {
                 term: self.area(f"band{at}", f"{high} * block_width")
                 for at, term in enumerate(product.operands)
@@ -138,8 +134,6 @@ class TiledKernel:
                 body.add(f"const int64_t wide = tw_min({wide}, right - column);")
                 for term, (left, right) in product.operands.items():
                     self.tile(lefts[left], rights[right], bands[term], left, right)
-            body.add(*["bands++;"] * self.keeps_left)
-            body.add(*["slice++;"] * (self.has_weights and self.choices.prefetches))
             if not self.is_plain:
                 with body.block("if (is_last)"):
                     store_rows(body, product, bands, "block_width", "row", "high", "left")
@@ -165,25 +159,6 @@ class TiledKernel:
         spare = self.area("spare", f"{FULL} * panel_words") if group > 1 else ""
         self.operands.panels(term, panels, spare, self.wide)
         return Matrix(f"{panels} + (column - left) * panel_words", "1", str(self.wide))
-
-    def left(self, term: Term, at: int) -> Matrix:
-        """Copies a band of a left operand if that is needed, and gives it."""
-        operands, pitch, high = self.operands, self.pitch, self.high
-        place = operands.in_place(term, self.product.row, "row")
-        if place and place.step == "1" and not self.choices.packs_left:
-            return place
-        room, rows = pitch * (high + self.isa.lanes), f"rows{at}"
-        if not self.keeps_left:
-            self.area(rows, str(room))
-            return operands.tile_rows(term, rows, str(pitch), high, self.choices.packs_left)
-        each = pitch * (
-            high if operands.copies_rows(term) else -(-high // self.isa.lanes) * self.isa.lanes
-        )
-        steps = f"tw_max(1, tw_ceildiv({self.depth}, cut.depth))"
-        self.area(rows, f"tw_ceildiv({self.row_tiles}, cut.row_blocks) * {steps} * {each} + {room}")
-        with self.body.block("if (is_new)"):
-            band = f"({rows} + bands * {each})"
-            return operands.tile_rows(term, band, str(pitch), high, self.choices.packs_left)
 
     def tile(
         self, left: Matrix, right: Matrix, band: str, left_term: Term, right_term: Term
@@ -237,7 +212,7 @@ class TiledKernel:
         }
         step = f"tw_ceildiv({self.panel_row_bytes(term)}, slices)"
         panel = f"(char *)({self.body.position(source, at)})"
-        return f"{panel} + slice * {step} * {self.operands.words}, {step}"
+        return f"{panel} + band * {step} * {self.operands.words}, {step}"
 
     def panel_row_bytes(self, term: Term) -> int:
         source = self.product.source(term)
