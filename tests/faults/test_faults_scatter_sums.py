@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from tilewright import DimVar, DType, Tensor, func, tf
+from tilewright import DimVar, DType, Mesh, Tensor, func, tf
 
 
 @pytest.mark.parametrize(("dtype", "count"), [("bf16", 1000), ("f16", 3000)])
@@ -36,3 +36,17 @@ def test_wide_slices_are_summed_by_their_owners(backend):
         np.add.at(expected, at, y[: len(at)].astype(np.float32))
         sums, rows = f(x, at, y)
         assert np.array_equal(sums, expected.astype(x.dtype)) and np.array_equal(rows, x[at])
+
+
+def test_a_term_that_units_have_in_common_counts_once_beside_their_own(backend):
+    @func
+    def add(x: Tensor[(5,), "f32"]):
+        total = tf.zeros((5,))
+        with Mesh(("cta",), (3, 2), ("a", "b")) as m:
+            for i in range(2):
+                if m.b == 0:
+                    total[m.a + i] += x[m.a]
+                    total += x
+        return total
+
+    assert backend(add)(np.ones(5, np.float32)).tolist() == [3, 4, 4, 3, 2]

@@ -222,12 +222,14 @@ def _copied(type: TensorType, counts: dict[MeshAxis, int]) -> TensorType:
 
 
 def _into_copies(b: Builder, scatter: Scatter, counts: dict[MeshAxis, int]) -> Scatter:
+    """A term that the units along an axis have in common counts once, in the first copy."""
     type = scatter.target.type
     update = ew.as_dtype(b, scatter.update, type.dtype)
+    copy = (sym.mod(axis, n) if axis in scatter.shared else 0 for axis, n in counts.items())
     return scatter._replace(
         update=views.pad_rank(b, update, type.rank),
         dims=tuple(dim + len(counts) for dim in scatter.dims),
-        offsets=(*(sym.mod(axis, count) for axis, count in counts.items()), *scatter.offsets),
+        offsets=(*copy, *scatter.offsets),
         steps=(1,) * len(counts) + scatter.steps,
-        copies=tuple(counts.items()),
+        copies=tuple((axis, n) for axis, n in counts.items() if axis in scatter.shared),
     )
