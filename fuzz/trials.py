@@ -14,6 +14,7 @@ from gradients import NoGradient, gradient_case
 
 import tilewright as tw
 from tilewright.pipeline.workload import Workload
+from tilewright.runtime.nested import flattened
 from tilewright.schedule.decisions import trace_of
 
 _protect = ctypes.CDLL(None).mprotect
@@ -41,7 +42,7 @@ def run_trial(engine, seed, folder, show=lambda text: None, *, grad=False):
                 show(path.read_text())
         if grad:
             case = _differentiated(case, seed, show)
-        interpreted = tw.interpret(case.program)
+        interpreted = flattened(tw.interpret(case.program))
         names = [*interpreted._signature.names]
         options = _options(rng, case, names)
         calls = [case.arguments]
@@ -51,7 +52,7 @@ def run_trial(engine, seed, folder, show=lambda text: None, *, grad=False):
         with ENGINES[engine](rng, folder) as own:
             show(f"# shapes: {[x.shape for x in case.arguments]}")
             show(f"# options: {options | own | {'weights': [*options['weights']]}}")
-            compiled = _compile(rng, case.program, options | own, show)
+            compiled = flattened(_compile(rng, case.program, options | own, show))
         if engine == "sim":
             order = {
                 "copies": rng.choice(("early", "late")),

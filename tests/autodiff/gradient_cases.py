@@ -211,6 +211,11 @@ CASES = {
         *[lambda at, x: x[at, 1:, at] * x[at, :3, 0] + x[0][at][..., ::2]] * 2,
         *(picks(2, 3, among=3), CUBE),
     ),
+    "subscripts, one from each row": indexed(
+        lambda at, x: tf.log_softmax(x)[tf.arange(4), at] + x[3 - tf.arange(4), at],
+        lambda at, x: x.log_softmax(1)[torch.arange(4), at] + x[3 - torch.arange(4), at],
+        *(picks(4, among=5), MATRIX),
+    ),
     "index_select": indexed(
         lambda at, x: tf.index_select(x, at, 1), lambda at, x: x[:, at], picks(7, among=4), CUBE
     ),

@@ -10,9 +10,10 @@ from tilewright import sym
 from tilewright.ir import Builder, DType, Op, Storage, TensorType, Value
 from tilewright.layout import Layout, MeshAxis
 from tilewright.ops import elementwise as ew
-from tilewright.ops import views
+from tilewright.ops import shapes, views
 from tilewright.ops.generate import FILL, constant, fill
 from tilewright.ops.reduce import SUM, Reduction
+from tilewright.ops.reshape import stretch
 from tilewright.sym import Int
 
 _TYPICAL_SIZE = 4096
@@ -118,6 +119,7 @@ Term: TypeAlias = "Expr | float | Int"
 
 
 def apply(op: Op, *terms: Term) -> Expr:
+    """An operand that is repeated is used as it was before, so that no work is repeated too."""
     tensors = [term for term in terms if isinstance(term, Expr)]
     b, dtypes = tensors[0].b, [term.value.type.dtype for term in tensors]
     dtype = next((x for x in dtypes if x.is_integer), DType.f32)
@@ -125,9 +127,21 @@ def apply(op: Op, *terms: Term) -> Expr:
     def operand(term: Term) -> Value:
         if not isinstance(term, Expr):
             return constant(b, term, dtype)
-        return cast(b, term.value) if term.value.type.dtype.is_float else term.value
+        x = _unexpanded(term.value)
+        return cast(b, x) if x.type.dtype.is_float else x
 
-    return Expr(b, b.emit(op, *map(operand, terms)))
+    result = b.emit(op, *map(operand, terms))
+    if any(_unexpanded(x.value) is not x.value for x in tensors):
+        result = stretch(b, result, shapes.broadcast(op.name, [x.value.type for x in tensors]))
+    return Expr(b, result)
+
+
+def _unexpanded(x: Value) -> Value:
+    if x.node is None or x.node.op is not views.EXPAND:
+        return x
+    (source,) = x.node.operands
+    is_plain = all(map(source.type.is_unit, repeated_axes(source.type, x.type)))
+    return source if is_plain and source.type.varies == x.type.varies else x
 
 
 def where(condition: Expr, chosen: Term, other: Term = 0) -> Expr:

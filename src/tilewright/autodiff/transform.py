@@ -10,6 +10,7 @@ from tilewright.autodiff.algebra import GradientBuilder, cast, cotangent_type, o
 from tilewright.autodiff.cotangents import Cotangents
 from tilewright.autodiff.meshes import MeshOpener, close_meshes
 from tilewright.autodiff.overwrites import first_writes
+from tilewright.autodiff.picks import pick_from_rows
 from tilewright.autodiff.reverse import sweep
 from tilewright.autodiff.rules import rule_of
 from tilewright.autodiff.shifts import idle_maxima
@@ -17,6 +18,7 @@ from tilewright.ir import CALL, Builder, Function, Node, Region, Storage, Value
 from tilewright.ir.rewrite import Rewriter
 from tilewright.layout import Layout
 from tilewright.ops.composite import Composite
+from tilewright.ops.gather import GATHER
 from tilewright.ops.generate import fill
 from tilewright.ops.reshard import RESHARD
 from tilewright.ops.stop_gradient import STOP_GRADIENT
@@ -84,10 +86,13 @@ class _Expander(Rewriter):
 
     def __init__(self, active: Collection[Value]) -> None:
         super().__init__()
+        self.b = GradientBuilder()
         self.active = {*active}
 
     def rewrite(self, node: Node, operands: list[Value]) -> Sequence[Value]:
         op = node.op
+        if op is GATHER and not node.axes and (picked := pick_from_rows(self.b, *operands)):
+            return [picked]
         has_rule = rule_of(op) or op is STOP_GRADIENT
         if not isinstance(op, Composite) or has_rule or self.active.isdisjoint(node.results):
             return super().rewrite(node, operands)
