@@ -130,6 +130,23 @@ class ThreadLayout(NamedTuple):
 
         return ThreadLayout(tuple(map(divide, self.threads)), tuple(map(divide, self.registers)))
 
+    def unflattened(self, box: Sequence[Sequence[int]]) -> ThreadLayout | None:
+        """The layout after each dim is cut into those of its box, if no digit straddles two."""
+        parts = [
+            (dim, math.prod(sizes[at + 1 :]), size if at else 0)
+            for dim, sizes in enumerate(box)
+            for at, size in enumerate(sizes)
+        ]
+        new = {digit: digit for digit in self.threads + self.registers if digit.dim is None}
+        for digit in self.threads + self.registers:
+            for at, (dim, unit, size) in enumerate(parts):
+                stride, rest = divmod(digit.stride, unit)
+                if dim == digit.dim and not rest and size % (stride * digit.size) == 0:
+                    new.setdefault(digit, Digit(digit.size, at, stride))
+            if digit not in new:
+                return None
+        return ThreadLayout(*(tuple(map(new.__getitem__, digits)) for digits in self))
+
     def multiplied(self, dim: int, count: int) -> ThreadLayout:
         """The layout after each element becomes `count` along `dim`, in the first registers."""
         threads, registers = (

@@ -19,6 +19,7 @@ from tilewright.backends.cuda import usage, work
 from tilewright.backends.cuda.architectures import ARCHITECTURES
 from tilewright.backends.cuda.launches import form_kernels
 from tilewright.backends.cuda.lowering import fusion, nests
+from tilewright.backends.cuda.lowering.convolutions import pad_channels
 from tilewright.backends.cuda.lowering.scatters import parallelize_scatters
 from tilewright.backends.cuda.lowering.tile_sizes import blocking
 from tilewright.backends.cuda.lowering.tiles import Chip, Choices
@@ -43,8 +44,10 @@ from tilewright.schedule.capacity import check_shared_memory
 from tilewright.schedule.decisions import Decisions, Site
 from tilewright.schedule.decoding import fuse_decoding
 from tilewright.schedule.distribute import distribute
+from tilewright.schedule.folding import fold_pads
 from tilewright.schedule.grid import form_grids
 from tilewright.schedule.inline import inline
+from tilewright.schedule.layouts import choose_layouts
 from tilewright.schedule.localize import localize
 from tilewright.schedule.overlaps import unproved_grids
 from tilewright.schedule.overwrite import zeroed_for_grids
@@ -114,7 +117,9 @@ class CudaBackend(Backend):
         choices = replace(self.choices, warps=self.choices.warps or _declared_warps(function, chip))
         return (
             *(Pass.of(inline), Pass.of(place), Pass("form_grids", grids)),
-            *self.to_primitives(scatters=parallelize_scatters),
+            *self.to_primitives(
+                fold_pads, choose_layouts, pad_channels, scatters=parallelize_scatters
+            ),
             Pass.of(note_doubts),
             Pass.of(tiling.tile_and_fuse, blocking(chip), decisions),
             Pass.of(fuse_decoding, on_chip=True),

@@ -16,14 +16,17 @@ from tilewright.backends.cuda.hopper.wgmma import emit_wgmma
 from tilewright.backends.cuda.layouts import origin, seen_by, spare_registers
 from tilewright.backends.cuda.lookahead import Lookahead
 from tilewright.backends.cuda.lowering.tiles import (
+    BOX,
     GLOBAL,
     GUARDED,
     LET,
     PRODUCT,
     RAMP,
+    SPLIT,
     STORE,
     TAKE,
     capacity,
+    split_view,
 )
 from tilewright.backends.cuda.moves import TileAccess
 from tilewright.backends.cuda.packed import emit_in_pairs, emit_join, emit_spread
@@ -79,8 +82,12 @@ class BodyWriter:
         self.defined(region.params)
         for node in region.nodes:
             self.code.span, log.at = node.span or self.code.span, node
-            if node.op is GLOBAL and (node.result, "place") in self.code.known:  # loaded ahead
-                log.note(Load(node.attrs["view"], node.result.type))
+            if node.op in (GLOBAL, BOX) and (node.result, "place") in self.code.known:  # ahead
+                type, guards = (
+                    node.attrs.get("part", node.result.type),
+                    node.attrs.get("guards", ()),
+                )
+                log.note(Load(node.attrs["view"], type, guards))
             if node.regions:
                 carries = self.carries(node)
                 (self.loop if node.op is LOOP else self.branch)(node, carries)
@@ -103,7 +110,7 @@ class BodyWriter:
         is_placed = (
             node.result in self.values.on_demand or (node.result, "place") in self.code.known
         )
-        return not (is_placed or node.op in (GLOBAL, FILL, RAMP) or node.op.is_view)
+        return not (is_placed or node.op in (GLOBAL, BOX, FILL, RAMP) or node.op.is_view)
 
     def defer(self, nodes: Iterable[Node], region: Region) -> None:
         """Leaves values to their readers, and checks to whoever loads ahead."""
@@ -175,6 +182,8 @@ class BodyWriter:
             place = self.values.place(node.operands[0])
             view, guards = walked(node, place.view)
             return self.guarded(node, layout, place._replace(view=view), guards)
+        if node.op is SPLIT:
+            return self.split(node, layout)
         if node.op is FOLD:
             return self.fold(node, layout)
         if node.op in (GATHER, TAKE):
@@ -219,6 +228,15 @@ class BodyWriter:
             new = values.elements(array)
         element = values.selected(guards, layout, new, values.reader(target, layout))
         array = values.compute(values.name(node.result), type.dtype, layout.size, element)
+        return Registers(array, layout)
+
+    def split(self, node: Node, layout: ThreadLayout) -> Registers:
+        values, (source,), box = self.values, node.operands, node.attrs["box"]
+        if (own := self.layouts.of(source)).unflattened(box) == layout:
+            return Registers(values.array(source, own), layout)
+        place = moves.Place(split_view(values.place(source).view, box))
+        array = values.declare(values.name(source), source.type.dtype, layout.size)
+        TileAccess(self.code, place, node.result.type, layout).load(array)
         return Registers(array, layout)
 
     def fold(self, node: Node, layout: ThreadLayout) -> Registers:

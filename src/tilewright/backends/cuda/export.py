@@ -146,12 +146,13 @@ class _Launcher:
         arguments = [
             f"&{name}, CU_TENSOR_MAP_DATA_TYPE_UINT{8 * map.itemsize}, {len(map.sizes)}",
             f"{self.buffers[map.buffer]} + (int64_t)({self.number(map.offset)})",
-            f"sizes, strides, box, CU_TENSOR_MAP_SWIZZLE_{map.box[0] * map.itemsize}B",
+            f"sizes, strides, box, steps, CU_TENSOR_MAP_SWIZZLE_{map.box[0] * map.itemsize}B",
         ]
         lines = [
             self.array("cuuint64_t", "sizes", map.sizes),
             self.array("cuuint64_t", "strides", map.strides),
             self.array("cuuint32_t", "box", map.box),
+            self.array("cuuint32_t", "steps", map.steps),
             f"ABI_TRY(abi_map({', '.join(arguments)}));",
         ]
         return [f"CUtensorMap {name};", *block("", lines)]

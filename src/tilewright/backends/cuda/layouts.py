@@ -15,15 +15,18 @@ from tilewright.backends.cuda import moves
 from tilewright.backends.cuda.code import KernelCode
 from tilewright.backends.cuda.fragments import Fragments, fragments, warpgroup_fragments
 from tilewright.backends.cuda.lowering.tiles import (
+    BOX,
     GLOBAL,
     GUARDED,
     PRODUCT,
+    SPLIT,
     STORE,
     TAKE,
     Chip,
     capacity,
     elements,
     global_view,
+    is_loaded,
     is_resident,
     renaming,
 )
@@ -106,7 +109,7 @@ def choose_threads(body: Region, chip: Chip) -> int:
         if x not in tables and not (is_resident(x) and (node.op is GLOBAL or node.op.is_view))
     )
     operands = (x for node in body.walk() if node.op is PRODUCT for x in node.operands[:2])
-    loaded = {y for x in operands if global_view(x) for y in (x, transposed_from(x, ())[0])}
+    loaded = {y for x in operands if is_loaded(x) for y in (x, transposed_from(x, ())[0])}
     most = dict.fromkeys(loaded, _MOST_FOR_SUMS * _ACCUMULATORS)  # they stay in shared memory
     largest = max((min(elements(x.type), most.get(x, math.inf)) for x in values), default=1)
     threads = max(min(at_least(largest / 16), 256), at_least(largest / 32))
@@ -119,7 +122,7 @@ def choose_threads(body: Region, chip: Chip) -> int:
         products = [n for n in body.walk() if n.op is PRODUCT and _takes_tensor_cores(n, chip)]
 
         # A second warpgroup would cut the columns, which the next product sums over.
-        is_chain = not all(global_view(node.operands[0]) for node in products)
+        is_chain = not all(is_loaded(node.operands[0]) for node in products)
         is_low = all(wide.rows // 2 < capacity(n.result.type)[-2] <= wide.rows for n in products)
         if is_chain and is_low and spare_registers(body, wide.threads) >= 0:
             threads = min(threads, wide.threads)
@@ -201,6 +204,9 @@ class Layouts:
         for node in nodes:
             self._link(node)
         self._spread([(node.result, own.result) for node, own in self.products.items()])
+        for node in (node for node in nodes if node.op is SPLIT):
+            if split := self.of(node.operands[0]).unflattened(node.attrs["box"]):
+                self._spread([(node.result, split)])
         for node, own in self.products.items():
             held = own.instruction.from_registers if own.instruction else ()
             sides = zip(node.operands, (own.left, own.right), held, strict=False)
@@ -291,7 +297,9 @@ class Layouts:
     def _holds(self, value: Value, layout: ThreadLayout) -> bool:
         """Whether a value is computed in registers, as `layout` wants them."""
         value, layout = origin(value, layout)
-        is_computed = not value.node or not (value.node.op is GLOBAL or value.node.op.is_view)
+        is_computed = not value.node or not (
+            value.node.op in (GLOBAL, BOX) or value.node.op.is_view
+        )
         return is_computed and value in self.chosen and self.chosen[value].provides(layout)
 
     def _stage(self, product: Node, own: Fragments) -> None:
@@ -311,6 +319,8 @@ class Layouts:
             room = self.staged.setdefault(source, list(capacity(source.type)))
             for at, size in reach.items():
                 room[at] = max(room[at], size)
+            for at, sides in enumerate(source.node.attrs.get("box", ()) if source.node else ()):
+                room[at] += -room[at] % math.prod(sides[1:])  # a copy fills whole slices of a box
 
 
 def _is_read_in_place(window: Node, reach: dict[int, int], depth: int, own: Fragments) -> bool:

@@ -11,10 +11,10 @@ from tilewright.backends.cuda import spelling
 from tilewright.backends.cuda.code import KernelCode
 from tilewright.backends.cuda.indices import Indices
 from tilewright.backends.cuda.lowering.tile_sizes import usual
-from tilewright.backends.cuda.lowering.tiles import capacity
+from tilewright.backends.cuda.lowering.tiles import capacity, split_room, split_view
 from tilewright.backends.cuda.shared import SharedTile
 from tilewright.cost.work import Load
-from tilewright.ir import TensorType
+from tilewright.ir import Node, TensorType
 from tilewright.layout.threads import LANE_DIGITS, ThreadLayout, blocked
 from tilewright.lower.buffers import Guard, View
 from tilewright.sym import Int
@@ -240,3 +240,11 @@ def copy_in(read: TileAccess, target: Place, room: Sequence[int]) -> None:
     code.loads.note(read.loaded)
     text = code.each(read.count, statement)
     code.line(text, reads=[source.buffer], writes=[target.view.buffer], is_async=True)
+
+
+def copy_box(code: KernelCode, box: Node, target: Place, room: Sequence[int]) -> None:
+    """As `copy_in`, along the box's own axes."""
+    view, part, sizes = (box.attrs[key] for key in ("view", "part", "box"))
+    room, target = split_room(room, sizes), target._replace(view=split_view(target.view, sizes))
+    layout = copy_layout(code, view, part, target.view, room)
+    copy_in(TileAccess(code, Place(view), part, layout, box.attrs["guards"]), target, room)

@@ -15,7 +15,7 @@ from tilewright.backends.cuda.gathers import Gather
 from tilewright.backends.cuda.indices import TYPES, bits_of
 from tilewright.backends.cuda.lookahead import most_held_ahead
 from tilewright.backends.cuda.lowering.narrow import stops
-from tilewright.backends.cuda.lowering.tiles import GLOBAL, capacity, global_view
+from tilewright.backends.cuda.lowering.tiles import BOX, GLOBAL, capacity, global_view
 from tilewright.backends.cuda.moves import Place
 from tilewright.backends.cuda.slices import address_slice
 from tilewright.backends.cuda.values import Values
@@ -47,7 +47,7 @@ def loads_ahead(values: Values, loop: Node, written: set[Buffer]) -> dict[Value,
     for node in body.nodes:
         if stops(node):
             break  # it may be all that keeps a later load in bounds
-        if node.op in (GLOBAL, GATHER, RESHAPE) and _is_wanted(values, loop, node):
+        if node.op in (GLOBAL, BOX, GATHER, RESHAPE) and _is_wanted(values, loop, node):
             nodes = address_slice([_load_of(node.result)], body, written) or set()
             is_chained = any(x in found for each in nodes for x in each.operands)
             # Past the trip that ends a loop, an index may be anything.
@@ -79,8 +79,8 @@ def _is_wanted(values: Values, loop: Node, node: Node) -> bool:
             return False
     if not is_staged and not (loop.attrs.get("prefetches") and value in values.layouts.chosen):
         return False
-    if is_staged and load.op is GLOBAL:
-        return True
+    if load.op is BOX or (is_staged and load.op is GLOBAL):
+        return is_staged
     view = global_view(value if load.op is GLOBAL else load.operands[0])
     is_small = math.prod(shape) * size < _LEAST_BYTES and not is_staged
     if view is None or (
@@ -186,6 +186,9 @@ class Pipeline:
             for value in self.rings:
                 (view, room), is_gather = self._target(value), _load_of(value).op is GATHER
                 code.loads.at = value.node if is_noted and is_gather else None
-                moves.copy_in(self._access(value), Place(view, stage), room)
+                if (load := _load_of(value)).op is BOX:
+                    moves.copy_box(code, load, Place(view, stage), room)
+                else:
+                    moves.copy_in(self._access(value), Place(view, stage), room)
         code.span = span
         code.line("tw_commit_copies();")

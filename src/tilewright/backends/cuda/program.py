@@ -42,6 +42,8 @@ class TensorMap(NamedTuple):
     sizes: tuple[Int, ...]
     strides: tuple[Int, ...]
     box: tuple[int, ...]
+    steps: tuple[int, ...]
+    """It takes every so manyth element of the box."""
 
 
 Argument: TypeAlias = Buffer | Scalar | TensorMap

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Container, Iterable
 
-from tilewright.backends.cuda.lowering.tiles import GLOBAL, LET, RAMP, global_view, renaming
+from tilewright.backends.cuda.lowering.tiles import BOX, GLOBAL, LET, RAMP, global_view, renaming
 from tilewright.ir import READ_INDEX, REQUIRE, Node, Region, Value
 from tilewright.ir.graph import reachable
 from tilewright.lower.buffers import Buffer
@@ -38,7 +38,7 @@ def address_slice(
 
 
 def _is_local(node: Node, written: Container[Buffer]) -> bool:
-    if node.op is GLOBAL:
+    if node.op in (GLOBAL, BOX):
         return node.attrs["view"].buffer not in written
     if node.op is GATHER:
         table = global_view(node.operands[0])

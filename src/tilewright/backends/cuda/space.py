@@ -89,6 +89,11 @@ def _tile(
     pick: Picker, name: str, tiling: NestTiling, axis: int, most: int, grain: int, why: str
 ) -> int:
     """The usual sizes are round ones, and those that cut the loop evenly or nearly so."""
+    for side, size, length in zip(tiling.boxes, tiling.tile, tiling.lengths, strict=False):
+        if axis in side:  # a box may overhang each of its loops
+            longest = max(size, min(most, 2 ** len(side) * sym.upper_bound(length)))
+            legal = [1 << bits for bits in range(4, longest.bit_length())]
+            return pick.option(name, size, legal, why=f"a box takes powers of two, and {why}")
     extent = tiling.nest.extents[axis]
     length = max(1, sym.upper_bound(extent))
     most = max(1, min(most, -(-length // grain) * grain))
@@ -156,7 +161,8 @@ def stage_bytes(tile: Cover, depth: int, dtype: DType, count: int) -> int:
 
 
 def _for_matmul(pick: Picker, tiling: NestTiling, chip: Chip, base: Choices) -> Choices:
-    nest, (row, column), (depth,) = tiling.nest, tiling.product or (0, 0), tiling.nest.reduced
+    nest, (row, column, depth) = tiling.nest, (side[-1] for side in tiling.sides)
+    lengths = [*map(sym.upper_bound, tiling.lengths)]
     dtype, on_tensor_cores = operand_dtype(tiling, chip)
     around = [access for access in nest.accesses if access.buffer and depth not in access.axes]
     whole = sum(access.dtype.itemsize for access in around if {row, column} <= access.axes)
@@ -192,17 +198,14 @@ def _for_matmul(pick: Picker, tiling: NestTiling, chip: Chip, base: Choices) -> 
     )
     choices = replace(base, tile=(m, n, k), warps=warps, by_rows=by_rows)
 
-    steps = -(-sym.upper_bound(nest.extents[depth]) // k)
+    steps = -(-lengths[2] // k)
     if steps > 1:
         each = stage_bytes(tile, k, dtype, count)
         most = min(MOST_STAGES, steps + 1, shared // each)
         why = f"there are {steps} steps, and each takes {each:,} of {chip.shared_bytes:,} bytes"
         stages = pick.option("stages", AUTO, [AUTO, *range(1, most + 1)], why=why)
         choices = replace(choices, stages=_unless_auto(stages))
-    tiles = [
-        -(-sym.upper_bound(nest.extents[axis]) // size) for axis, size in ((row, m), (column, n))
-    ]
-    if min(tiles) > 2:
+    if min(-(-lengths[0] // m), -(-lengths[1] // n)) > 2 and not tiling.boxes:
         choices = replace(
             choices, group=pick.option("group", base.group, range(1, 65), ladder(1, 16))
         )

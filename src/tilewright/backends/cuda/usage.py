@@ -20,7 +20,7 @@ from tilewright.backends.cuda.lowering.tiles import (
     capacity,
     elements,
 )
-from tilewright.backends.cuda.lowering.tilings import NestTiling
+from tilewright.backends.cuda.lowering.tilings import NestTiling, tiling_of
 from tilewright.backends.cuda.moves import SECTOR, WIDEST
 from tilewright.cost import gpu
 from tilewright.cost.nests import distinct_bytes
@@ -97,8 +97,10 @@ def _threads(choices: Choices, held: int) -> int:
 def _of_nest(tiling: NestTiling, choices: Choices, target: Target, chip: Chip) -> Usage:
     """As for a mesh, `held` has the elements in registers and the bytes of one stage."""
     nest, tile = tiling.nest, [*(choices.sizes or tiling.sizes)]
-    axes = (*tiling.product, *nest.reduced) if tiling.product else ()
-    for axis, size in zip(axes, choices.tile or (), strict=False):
+    axes = tiling.sides if tiling.product else ()
+    if tiling.boxes:
+        tile = tiling_of(nest, chip, choices).sizes
+    for (axis,), size in zip(() if tiling.boxes else axes, choices.tile or (), strict=False):
         tile[axis] = size
     counts = [max(1, sym.upper_bound(NestTiling(nest, tile).tiles(at))) for at in range(len(tile))]
     blocks, steps = (math.prod(counts[axis] for axis in x) for x in (nest.kept, nest.reduced))
@@ -111,7 +113,7 @@ def _of_nest(tiling: NestTiling, choices: Choices, target: Target, chip: Chip) -
         amounts[GMEM_WRITE if access in outs else GMEM_READ] += moved
     held, stage = math.prod(tile), 0
     if axes:
-        (m, n, k), products = (tile[axis] for axis in axes), len(nest.reductions)
+        (m, n, k), products = tiling._replace(sizes=tile).tile, len(nest.reductions)
         threads, (dtype, is_fast) = _threads(choices, m * n), space.operand_dtype(tiling, chip)
         cover = space.cover(m, n, threads // WARP, is_fast, choices.by_rows)
         each_step = gpu.tile_product((cover.rows, cover.columns, k), dtype, threads, target)

@@ -12,7 +12,14 @@ from tilewright import sym
 from tilewright.backends.cuda import moves, spelling
 from tilewright.backends.cuda.code import KernelCode
 from tilewright.backends.cuda.layouts import Layouts, origin
-from tilewright.backends.cuda.lowering.tiles import GLOBAL, RAMP, capacity, elements, global_view
+from tilewright.backends.cuda.lowering.tiles import (
+    BOX,
+    GLOBAL,
+    RAMP,
+    capacity,
+    elements,
+    global_view,
+)
 from tilewright.backends.cuda.moves import Place, TileAccess
 from tilewright.backends.cuda.shared import SWIZZLE_ALIGNMENT, SharedTile
 from tilewright.ir import DType, Node, TensorType, Value
@@ -200,6 +207,9 @@ class Values:
         room = self.layouts.staged.get(value) or capacity(value.type)
         if source := target or global_view(value):
             order = moves.order_of(source, capacity(value.type))
+        elif (node := value.node) and node.op is BOX:
+            inner = moves.order_of(node.attrs["view"], node.attrs["part"].shape)[0]
+            order = [0, 1] if inner < len(node.attrs["box"][0]) else [1, 0]
         else:
             first = [digit.dim for digit in self.layouts.of(value).registers if digit.stride == 1]
             order = sorted(
@@ -219,6 +229,8 @@ class Values:
         if source := global_view(value):
             copier = moves.copy_layout(code, source, type, view, room)
             moves.copy_in(TileAccess(code, Place(source), type, copier), place, room)
+        elif value.node and value.node.op is BOX:
+            moves.copy_box(code, value.node, place, room)
         elif not padded:
             TileAccess(code, place, type, layout).store(self.array(value, layout))
         else:

@@ -14,14 +14,21 @@ from tilewright import sym
 from tilewright.backends.cuda.architectures import WARPGROUP
 from tilewright.backends.cuda.code import KernelCode, Line, lines_of
 from tilewright.backends.cuda.hopper.tensor_maps import TmaBox, Unsuitable, box_of
+from tilewright.backends.cuda.indices import Indices
 from tilewright.backends.cuda.lowering.narrow import stops
-from tilewright.backends.cuda.lowering.tiles import PRODUCT, global_view
+from tilewright.backends.cuda.lowering.tiles import (
+    BOX,
+    PRODUCT,
+    global_view,
+    split_room,
+    split_view,
+)
 from tilewright.backends.cuda.moves import Place
 from tilewright.backends.cuda.pipeline import loads_ahead
 from tilewright.backends.cuda.shared import SWIZZLE_ALIGNMENT, SharedTile
 from tilewright.backends.cuda.slices import address_slice
 from tilewright.backends.cuda.values import Registers, Values
-from tilewright.ir import LOOP, READ_INDEX, Node, Region, Value
+from tilewright.ir import LOOP, READ_INDEX, Attrs, Node, Region, Value
 from tilewright.layout.threads import ThreadLayout
 from tilewright.lower.buffers import Buffer, View
 from tilewright.ops.reduce import Reduction
@@ -58,9 +65,12 @@ def tma_loops(
             staged, view = values.tile_for(value), global_view(value)
             staged[0].alignment = SWIZZLE_ALIGNMENT
             try:
-                if view is None:
+                if value.node.op is BOX:
+                    box = _of_box(value.node.attrs, staged, inside, values.code.indices)
+                elif view is None:
                     raise Unsuitable("its rows are gathered")
-                box = box_of(view, value.type, staged, inside, values.code.indices)
+                else:
+                    box = box_of(view, value.type, staged, inside, values.code.indices)
                 # A vector's panel is the first of a swizzle's eight rows, which stays in order.
                 staged[0].rows = max(8, staged[0].rows)
                 loads.append(TmaLoad(value, *staged[:2], box))
@@ -71,6 +81,18 @@ def tma_loops(
         else:
             fed.update({loop: loads} if loads else {})
     return fed, reasons
+
+
+def _of_box(
+    attrs: Attrs,
+    staged: tuple[SharedTile, View, Sequence[int]],
+    inside: Collection[Var],
+    indices: Indices,
+) -> TmaBox:
+    (tile, within, room), box = staged, attrs["box"]
+    fine = tile, split_view(within, box), split_room(room, box)
+    bounds = [*zip(attrs["guards"], attrs["pitches"], strict=True)]
+    return box_of(attrs["view"], attrs["part"], fine, inside, indices, bounds=bounds)
 
 
 def followed(body: Region, fed: Mapping[Node, list[TmaLoad]], written: set[Buffer]) -> set[Node]:

@@ -60,7 +60,7 @@ def _follow(ring: Ring, region: Region, statement: Callable[[Node], None]) -> No
             ):
                 _follow(ring, inner, statement)
                 if loads := ring.loops.get(node):
-                    size = sum(load.box.map.box[1] * load.tile.pitch for load in loads)
+                    size = sum(load.box.rows * load.tile.pitch for load in loads)
                     code.line(f"ring.wait_until_empty({size});")
                     for load in loads:
                         _copy(ring, load)
@@ -73,7 +73,12 @@ def _copy(ring: Ring, load: TmaLoad) -> None:
     map, (column, row, *others) = load.box
     code.span = load.value.node.span if load.value.node else None
     is_common = bool(ring.apart) and sym.free_vars(load.box.coordinates).isdisjoint(ring.apart)
-    if is_common := is_common and tile.rows % 16 == 0:
+    if (
+        is_common := is_common
+        and tile.rows % 16 == 0
+        and map.box[1] == load.box.rows
+        and max(map.steps) == 1
+    ):
         code.loads.multicast.add(load.value.node)
         half = code.indices.own("ring.rank()", 1) * (tile.rows // 2)
         map = map._replace(box=(map.box[0], tile.rows // 2, *map.box[2:]))

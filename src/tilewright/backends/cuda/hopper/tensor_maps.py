@@ -7,20 +7,22 @@ says, at the cost of two more axes.
 
 from __future__ import annotations
 
-from collections.abc import Collection, Sequence
+import math
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple
 
 from tilewright import sym
 from tilewright.backends.cuda.code import KernelCode
 from tilewright.backends.cuda.indices import Indices
+from tilewright.backends.cuda.lowering.tile_sizes import usual
 from tilewright.backends.cuda.program import TensorMap
 from tilewright.backends.cuda.shared import SharedTile
 from tilewright.ir import TensorType
-from tilewright.lower.buffers import View
+from tilewright.lower.buffers import Guard, View
 from tilewright.sym import Apply, Int, Var, VarKind
 from tilewright.sym.bounds import exact_quotient
 
-_GRAIN, _MOST_RANK, _LONGEST_BOX = 16, 5, 256
+_GRAIN, _MOST_RANK, _LONGEST_BOX, _LONGEST_STEP = 16, 5, 256, 8
 _LARGEST_SIZE, _LARGEST_STRIDE = (1 << 31) - 1, (1 << 40) - 1
 _FAR = 1 << 30
 
@@ -34,6 +36,10 @@ class TmaBox(NamedTuple):
 
     map: TensorMap
     coordinates: tuple[Int, ...]
+
+    @property
+    def rows(self) -> int:
+        return math.prod(self.map.box[1:]) // math.prod(self.map.steps)
 
 
 def each_panel(code: KernelCode, call: str, tile: SharedTile, start: Int, box: TmaBox) -> str:
@@ -54,6 +60,7 @@ class _Axis(NamedTuple):
     coordinate: Int = 0
     size: Int | None = None
     """None if nothing clips it."""
+    step: int = 1
 
 
 def box_of(
@@ -64,34 +71,48 @@ def box_of(
     indices: Indices,
     *,
     stores: bool = False,
+    bounds: Sequence[tuple[Guard, Int | None]] | None = None,
 ) -> TmaBox:
-    """`inside` are the variables that only the kernel knows."""
+    """`inside` are the variables that only the kernel knows. A `BOX` gives its guards and their
+    pitches as `bounds`."""
     tile, within, room = staged
     size = view.dtype.itemsize
     dims = sorted(
-        (d for d, n in enumerate(room) if n > 1), key=lambda dim: within.strides[dim] != 1
+        (d for d, n in enumerate(room) if n > 1), key=lambda dim: usual(within.strides[dim])
     )
-    is_vector = len(dims) == 1 and not stores
-    if len(dims) != 2 - is_vector or view.strides[dims[0]] != 1 or tile.panel < 2 * _GRAIN:
+    is_vector, is_box = len(dims) == 1 and not stores, stores or bounds is not None
+    is_shaped = len(dims) == 2 - is_vector or (is_box and len(dims) > 2)
+    if not is_shaped or view.strides[dims[0]] != 1 or tile.panel < 2 * _GRAIN:
         raise Unsuitable("it is not a matrix with contiguous rows of 32 bytes or more")
-    columns, *others = ((view.strides[dim], room[dim], type.extents[dim]) for dim in dims)
-    rows = others[0] if others else (_GRAIN // size, 1, 1)
-    if rows[1] > _LONGEST_BOX or (others and rows[1] % 8) or columns[1] * size != tile.pitch:
+    sides = [(view.strides[dim], room[dim], type.extents[dim]) for dim in dims]
+    sides += [(_GRAIN // size, 1, 1)] * is_vector
+    columns, *rows = sides
+    is_odd = not is_vector and math.prod(length for _, length, _ in rows) % 8
+    if max(row[1] for row in rows) > _LONGEST_BOX or is_odd or columns[1] * size != tile.pitch:
         raise Unsuitable("its rows are not 8 to 256, in eights")
     if any(dim not in dims and not sym.proves_le(1, n) for dim, n in enumerate(type.extents)):
         raise Unsuitable("it may be empty")
-    axes, offset = [_axis(*columns, inside)], view.offset
-    if _ends_at_data(*rows[1:], inside):
-        *ragged, offset = _ragged(*rows, offset, inside, size)
+    padded, outer = _padded(bounds or (), dict(zip(dims, sides, strict=False)))
+    axes, offset = [padded.get(dims[0]) or _axis(*columns, inside)], view.offset
+    if len(rows) == 1 and not padded and _ends_at_data(*rows[0][1:], inside):
+        *ragged, offset = _ragged(*rows[0], offset, inside, size)
         axes += ragged
     else:
-        axes.append(_axis(*rows, inside))
-        offset -= axes[1].coordinate * axes[1].stride
+        pairs = zip([*dims[1:], -1], rows, strict=False)
+        axes += (padded.get(dim) or _axis(*row, inside) for dim, row in pairs)
+        offset -= sum(axis.coordinate * axis.stride for axis in axes[1:])
+    axes += outer
+    offset -= sum(axis.coordinate * axis.stride for axis in outer)
     base, rest = _apart(offset - axes[0].coordinate, inside)
+    moves = []
     for atoms, factor in sym.terms_of(rest).items():
         moving = sym.product(atom for atom in atoms if not atom.vars.isdisjoint(inside))
         stride = sym.product(atom for atom in atoms if atom.vars.isdisjoint(inside)) * abs(factor)
-        _absorb(axes, moving if factor > 0 else -moving, stride)
+        moves.append((moving if factor > 0 else -moving, stride))
+    if bounds is not None:  # it has few axes to spare, and the finest takes the others' moves
+        moves.sort(key=lambda move: sym.upper_bound(move[1]))
+    for move in moves:
+        _absorb(axes, *move)
     steps = [base, *(axis.stride for axis in axes[1:])]
     if any(indices.divisor(step * size, _GRAIN) < _GRAIN for step in steps):
         raise Unsuitable("its rows do not start on 16-byte boundaries")
@@ -110,9 +131,33 @@ def box_of(
         for axis in axes
     )
     box = (tile.panel // size, *(axis.length for axis in axes[1:]))
+    every = tuple(axis.step for axis in axes)
     strides = tuple(axis.stride * size for axis in axes[1:])
-    described = TensorMap(view.buffer, base * size, size, tuple(sizes), strides, box)
+    described = TensorMap(view.buffer, base * size, size, tuple(sizes), strides, box, every)
     return TmaBox(described, tuple(axis.coordinate for axis in axes))
+
+
+def _padded(
+    bounds: Sequence[tuple[Guard, Int | None]], sides: Mapping[int, tuple[Int, int, Int]]
+) -> tuple[dict[int, _Axis], list[_Axis]]:
+    """TMA gives zeros before an axis too, so each guard is one. The first result has those that
+    the tile runs along, by its own axes."""
+    along: dict[int, _Axis] = {}
+    outer = []
+    for (start, steps, limit), pitch in bounds:
+        dims = [dim for dim in sides if steps[dim] != 0]
+        if pitch is None or len(dims) > 1 or along.keys() & dims or sym.lower_bound(limit) < 1:
+            raise Unsuitable("its padding is not along the axes of a box")
+        if not dims:
+            outer.append(_Axis(pitch, 1, start, limit))
+            continue
+        (stride, length, extent), step = sides[dims[0]], steps[dims[0]]
+        if not isinstance(step, int) or stride != step * pitch or _limits(length, extent):
+            raise Unsuitable("both its padding and its last window cut it")
+        if not 0 < step <= _LONGEST_STEP or length * step > _LONGEST_BOX or stride == step > 1:
+            raise Unsuitable("its windows are too far apart")
+        along[dims[0]] = _Axis(pitch, length * step, start, limit, step)
+    return along, outer
 
 
 def _apart(value: Int, inside: Collection[Var]) -> tuple[Int, Int]:
@@ -201,7 +246,7 @@ def _is_in_range(axis: _Axis, itemsize: int, inside: Collection[Var]) -> bool:
     size = 0 if axis.size is None else axis.size
     reach = max(sym.upper_bound(axis.coordinate) + axis.length, sym.upper_bound(size))
     return (
-        sym.lower_bound(axis.coordinate) >= 0
+        sym.lower_bound(axis.coordinate) >= (0 if axis.size is None else -_LARGEST_SIZE)
         and reach <= _LARGEST_SIZE
         and sym.free_vars([axis.stride]).isdisjoint(inside)
         and sym.lower_bound(axis.stride) >= 0

@@ -60,13 +60,12 @@ struct abi_call {
 /* Describes a tensor to the copy engine. The driver is found at run time, and need not be linked. */
 static inline int abi_map(CUtensorMap *map, CUtensorMapDataType type, int rank, char *address,
                           const cuuint64_t *sizes, const cuuint64_t *strides, const cuuint32_t *box,
-                          CUtensorMapSwizzle swizzle) {
+                          const cuuint32_t *steps, CUtensorMapSwizzle swizzle) {
   static const auto encode = [] {
     void *found = nullptr;
     cudaGetDriverEntryPointByVersion("cuTensorMapEncodeTiled", &found, 12000, cudaEnableDefault);
     return (decltype(&cuTensorMapEncodeTiled))found;
   }();
-  const cuuint32_t steps[] = {1, 1, 1, 1, 1};
   if (encode && !encode(map, type, rank, address, sizes, strides, box, steps,
                         CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle, CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
                         CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE))

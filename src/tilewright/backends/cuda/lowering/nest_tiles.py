@@ -7,6 +7,7 @@ from dataclasses import replace
 
 from tilewright import sym
 from tilewright.backends.cuda.lowering import digits, totals
+from tilewright.backends.cuda.lowering.boxes import multiply_boxes
 from tilewright.backends.cuda.lowering.tile_places import TilePlace
 from tilewright.backends.cuda.lowering.tiles import GUARDED, TAKE, Choices, TileBuilder, elements
 from tilewright.backends.cuda.lowering.tilings import NestTiling, tiling_of
@@ -101,7 +102,9 @@ class _Tile(TilePlace):
             return self.b.scatter(self.view(nest.out, self.dims), nest.scatter, value, *indices)
         if isinstance(nest, OrderedNest):
             return self.scan(nest) if nest.reduced else self.sort(nest)
-        if matmul:
+        if self.tiling.boxes:
+            self.values = multiply_boxes(self)
+        elif matmul:
             self.multiply(matmul.factors)
         if nest.dealt:
             return self.run_part()

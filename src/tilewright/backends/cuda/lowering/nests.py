@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from tilewright import sym
+from tilewright.backends.cuda.lowering.convolutions import pack_weights
 from tilewright.backends.cuda.lowering.long_scans import LongScan
 from tilewright.backends.cuda.lowering.long_sorts import LongSort
 from tilewright.backends.cuda.lowering.padding import pad_nest
@@ -38,6 +39,7 @@ _WORTH_SPLITTING = 0.8
 def reshape_nests(program: host.HostProgram, chip: Chip, *, aligns: bool) -> host.HostProgram:
     program = _spread_long_axes(program, chip)
     program = merge_siblings(program, lambda nest: default_parts(nest.coalesced(), chip) == 1)
+    program = host.with_computes(program, pack_weights)
     program = host.with_computes(program, pad_nest) if aligns else program
     return program._replace(body=_gather_small_loops(program.body))
 
@@ -103,7 +105,7 @@ def _matmul_parts(tiling: NestTiling, chip: Chip) -> int:
     """Small tiles fill the chip too, but read their operands many times. Parts allow large ones."""
     nest, matmul = tiling.nest, tiling.matmul
     assert matmul and tiling.product
-    m, n, k = (usual(nest.extents[axis]) for axis in (*tiling.product, *nest.reduced))
+    m, n, k = map(usual, tiling.lengths)
     results, rate = usual(nest.results), _BYTES_PER_CLOCK * chip.units
     dtype = max((operand.dtype for operand in matmul.operands), key=lambda dtype: dtype.bits)
     batches, repeats = max(1, results // (m * n)), (j.size for a in nest.accesses for j in a.jumps)

@@ -29,7 +29,7 @@ _ROW_BYTES = 128
 
 def pad_nest(launch: host.Compute, frame: Frame) -> list[host.Statement]:
     nest = launch.nest
-    operands = matmul.operands if (matmul := find_matmul(nest)) else ()
+    operands = matmul.operands if (matmul := find_matmul(nest)) and not nest.slides else ()
     needs = {term: need for term in operands if (need := _need(nest, term)) != 0}
     if not needs:
         return [launch]
@@ -96,12 +96,20 @@ def _copy(
     assert load.access is not None
     size, axes = load.dtype.itemsize, _innermost_first(load.access)
     pitch = sym.ceildiv(extents[axes[0]], _ROW_BYTES // size) * (_ROW_BYTES // size)
+    copy, place = dense_copy(extents, load, axes, pitch, frame, condition)
+    return host.Compute(copy, span, "pad", "a matmul needs its rows aligned"), place
+
+
+def dense_copy(
+    extents: Sequence[Int], term: Term, axes: Sequence[int], pitch: Int, frame: Frame, runs: Int = 1
+) -> tuple[Nest, Access]:
+    """Stores a term along `axes`, innermost first, in rows of `pitch`. Unless it `runs`, that takes
+    no room."""
     room = [pitch, *(extents[axis] for axis in axes[1:])]
     strides: dict[int, Int] = {axis: sym.product(room[:at]) for at, axis in enumerate(axes)}
-    buffer = frame.reserve(sym.product(room) * size * condition)
-    place = Access(buffer, load.dtype, 0, tuple(map(strides.get, range(len(extents)))))
-    copy = Nest(tuple(extents), (), load, place).with_loops(axes[::-1])
-    return host.Compute(copy, span, "pad", "a matmul needs its rows aligned"), place
+    buffer = frame.reserve(sym.product(room) * term.dtype.itemsize * runs)
+    place = Access(buffer, term.dtype, 0, tuple(map(strides.get, range(len(extents)))))
+    return Nest(tuple(extents), (), term, place).with_loops(axes[::-1]), place
 
 
 def _innermost_first(access: Access) -> list[int]:

@@ -21,7 +21,8 @@ class TilePlace:
         """`based` moves a view to the block's own part of its buffer."""
         self.b, self.based = b, based
         self.tiling, self.nest, self.sizes = tiling, tiling.nest, tiling.sizes
-        self.dims = list(tiling.product or (a for a, size in enumerate(self.sizes) if size > 1))
+        spans = tiling.spans[:2] if tiling.product else [range(len(self.sizes))]
+        self.dims = [a for span in spans for a in span if tiling.product or self.sizes[a] > 1]
         """The loop along each axis of a tile."""
         self.starts: dict[int, Int] = dict.fromkeys((*self.nest.reduced, *self.nest.dealt), 0)
 

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 
 from tilewright import sym
@@ -24,6 +26,9 @@ _SORTED_RUN = 2048
 _LINE_BYTES = 128
 _MOST_SUMS = 192 * 256
 """The floats that two groups of warps can keep in registers, and still have some to work with."""
+_ROW_OVERHEAD, _SHORT_STORE, _WITHOUT_TMA = 32, 1 / 16, 1.25
+"""Starting a row of a box or a trip costs about as much as so many bytes more. A store's rows count
+for less, since it happens once. A box whose rows in shared memory are in pieces has no TMA."""
 _USUAL_SIZE = 4096
 """What a symbolic size is taken to be, if it may be that large."""
 
@@ -116,6 +121,43 @@ def matmul_tile(
         if chip.architecture.async_mma and is_small:
             step *= 2  # a small tile's trip is too short to hide its barriers
     return m, n, min(step, -(-depth // 16) * 16)
+
+
+def box_tile(
+    nest: Nest,
+    sides: Sequence[Sequence[int]],
+    tile: Sequence[int],
+    loads: Sequence[Access],
+    *,
+    may_shrink: bool,
+) -> list[int]:
+    """Shares M, N and K of a tile among the loops of each side, in powers of two. A box should
+    overhang its loops little, and its rows in memory should be long."""
+
+    def cost(side: Sequence[int], box: Sequence[int]) -> float:
+        pairs = [*zip(side, box, strict=True)]
+        price = float(math.prod(-(-usual(nest.extents[axis]) // n) * n for axis, n in pairs))
+        for access in (*loads, nest.out):
+            size, weight = access.dtype.itemsize, _SHORT_STORE if access is nest.out else 1
+            for axis, n in (pair for pair in pairs if access.step(pair[0]) == 1):
+                run = min(n, usual(nest.extents[axis])) * size
+                price *= 1 + weight * _ROW_OVERHEAD / min(run, _LINE_BYTES)
+                if access is not nest.out and n < math.prod(box):
+                    price *= _WITHOUT_TMA
+        return price * (1 + _ROW_OVERHEAD / (math.prod(box) * loads[0].dtype.itemsize))
+
+    sizes = [1] * len(nest.extents)
+    for side, size in zip(sides, tile, strict=True):
+        most, least = (size - 1).bit_length(), (32 // loads[0].dtype.itemsize - 1).bit_length()
+        totals = range(most, min(most, max(4, least)) - 1, -1)
+        boxes = (
+            [1 << picks.count(at) for at in reversed(range(len(side)))]
+            for bits in (totals if may_shrink and side is sides[2] else [most])
+            for picks in itertools.combinations_with_replacement(range(len(side)), bits)
+        )
+        for axis, length in zip(side, min(boxes, key=functools.partial(cost, side)), strict=True):
+            sizes[axis] = length
+    return sizes
 
 
 def attention_tiles(chip: Chip, dtype: DType, width: int) -> Tiles:

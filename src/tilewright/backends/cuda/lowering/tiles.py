@@ -46,6 +46,12 @@ STORE = Statement("store")
 With `scatter`, a nest's `Scattering`, its further operands are the indices."""
 GUARDED = Op("guarded")
 """The elements at `view` that meet the `guards`, and `fill` elsewhere. A store has guards too."""
+BOX = Op("box")
+"""A matrix in global memory, each of whose axes is several: `box` has their sizes, outer first.
+`view` and `guards` are along those. It is 0 where a guard fails, and past the extents of `part`.
+`pitches` has the stride in memory of the axis that each guard bounds, or None."""
+SPLIT = Op("split")
+"""Its operand, with each axis cut into those of its `box`."""
 LET = Statement("let")
 """Binds `var` to `value`."""
 RAMP = Op("ramp")
@@ -341,6 +347,27 @@ def global_view(x: Value) -> View | None:
     if x.node and x.node.op is views.PERMUTE and (view := global_view(x.node.operands[0])):
         return apply_view(x.node, view)
     return x.node.attrs["view"] if x.node and x.node.op is GLOBAL else None
+
+
+def is_loaded(x: Value) -> bool:
+    """Whether a copy can take it from global memory to shared memory."""
+    return global_view(x) is not None or (x.node is not None and x.node.op is BOX)
+
+
+def split_view(view: View, box: Sequence[Sequence[int]]) -> View:
+    """With each axis cut into those of its box."""
+    strides = (
+        stride * math.prod(sizes[at + 1 :])
+        for stride, sizes in zip(view.strides, box, strict=True)
+        for at in range(len(sizes))
+    )
+    return view._replace(strides=tuple(strides))
+
+
+def split_room(room: Sequence[int], box: Sequence[Sequence[int]]) -> list[int]:
+    """Likewise, a shape that holds the box. The outermost axes take what it has to spare."""
+    pairs = zip(room, box, strict=True)
+    return [n for whole, (_, *inner) in pairs for n in (whole // math.prod(inner), *inner)]
 
 
 def is_resident(x: Value) -> bool:

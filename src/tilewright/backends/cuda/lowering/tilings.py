@@ -2,22 +2,21 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 from typing import NamedTuple
 
 from tilewright import sym
 from tilewright.backends.cuda.lowering.tile_sizes import (
+    box_tile,
     elementwise_tile,
     matmul_tile,
     ordered_tile,
     usual,
 )
 from tilewright.backends.cuda.lowering.tiles import Chip, Choices
-from tilewright.lower.contraction import Contraction, find_matmul
-from tilewright.lower.nest import (
-    LOAD,
-    Nest,
-)
+from tilewright.lower.contraction import Contraction, by_stride, find_contraction, find_matmul
+from tilewright.lower.nest import LOAD, Nest
 from tilewright.lower.ordered import OrderedNest
 from tilewright.ops.scan import SCAN
 from tilewright.sym import Int
@@ -31,6 +30,26 @@ class NestTiling(NamedTuple):
     product: tuple[int, int] | None = None
     """The loops along the rows and the columns of a tile of its `matmul`."""
     matmul: Contraction | None = None
+    boxes: tuple[tuple[int, ...], ...] = ()
+    """For an implicit GEMM, the loops along M, N and K, outermost first: see `boxes.py`."""
+
+    @property
+    def sides(self) -> tuple[tuple[int, ...], ...]:
+        """The loops along M, N and K."""
+        return self.boxes or tuple((axis,) for axis in (*(self.product or ()), *self.nest.reduced))
+
+    @property
+    def spans(self) -> list[list[int]]:
+        """Of those, the ones that are axes of a tile."""
+        return [[x for x in side if self.sizes[x] > 1] or [side[-1]] for side in self.sides]
+
+    @property
+    def tile(self) -> list[int]:
+        return [math.prod(self.sizes[axis] for axis in side) for side in self.sides]
+
+    @property
+    def lengths(self) -> list[Int]:
+        return [sym.product(self.nest.extents[axis] for axis in side) for side in self.sides]
 
     def tiles(self, axis: int) -> Int:
         return sym.maximum(0, sym.ceildiv(self.nest.extents[axis], self.sizes[axis]))
@@ -58,6 +77,8 @@ def tiling_of(nest: Nest, chip: Chip, choices: Choices = _DEFAULTS) -> NestTilin
     if isinstance(nest, OrderedNest):  # a block walks along a scan, as it does along a reduction
         walked = (nest.axis,) * (nest.ordered[0].op is SCAN)
         return NestTiling(replace(nest, reduced=walked), ordered_tile(nest))
+    if boxed := _in_boxes(nest, chip, choices):
+        return boxed
     if (matmul := find_matmul(nest)) is None:
         return NestTiling(nest, [*(choices.sizes or elementwise_tile(nest))])
     if chip.architecture.async_mma and _decodes_right_only(matmul):
@@ -72,3 +93,22 @@ def tiling_of(nest: Nest, chip: Chip, choices: Choices = _DEFAULTS) -> NestTilin
     along = dict(zip(axes, tile, strict=True))
     sizes = [along.get(axis, 1) for axis in range(len(nest.extents))]
     return NestTiling(nest, sizes, (axes[0], axes[1]), matmul)
+
+
+def _in_boxes(nest: Nest, chip: Chip, choices: Choices) -> NestTiling | None:
+    """For a product of windows, unless it is a plain matmul."""
+    found = find_contraction(nest) if nest.slides else None
+    if not (found and found.rows and found.columns and len(found.factors) == 1):
+        return None
+    plain = (x for x in found.operands if x.op is LOAD and not x.args and x.value == 0)
+    loads = [x.access for x in plain if x.access and not x.access.jumps]
+    groups = (found.rows, found.columns, found.depth)
+    if len(loads) != 2 or not (any(x.guards for x in loads) or any(x[1:] for x in groups)):
+        return None
+    sides = tuple(tuple(by_stride(loads[at % 2], group)) for at, group in enumerate(groups))
+    dtype = max((x.dtype for x in loads), key=lambda dtype: dtype.bits)
+    m, n, k = (math.prod(usual(nest.extents[axis]) for axis in side) for side in sides)
+    batches = sym.product(nest.extents[axis] for axis in found.batch)
+    tile = choices.tile or matmul_tile((m, n, k), batches, dtype, chip)
+    sizes = box_tile(nest, sides, tile, loads, may_shrink=not choices.tile)
+    return NestTiling(nest, sizes, (sides[0][-1], sides[1][-1]), found, sides)

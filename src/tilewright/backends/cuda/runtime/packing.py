@@ -26,7 +26,7 @@ def _tiled(map: TensorMap, values: Mapping[Var, int]) -> tuple[Any, ...]:
     sizes, strides = (tuple(sym.evaluate(n, values) for n in ns) for ns in (map.sizes, map.strides))
     start = (_UNSIGNED_TYPES[map.itemsize], len(sizes), sym.evaluate(map.offset, values))
     modes = (_NOT_INTERLEAVED, _SWIZZLES[map.box[0] * map.itemsize], _LINES_OF_128, _ZERO_FILL)
-    return (*start, sizes, strides, map.box, (1,) * len(sizes), *modes)
+    return (*start, sizes, strides, map.box, map.steps, *modes)
 
 
 class PackedLaunch(NamedTuple):
