@@ -53,6 +53,8 @@ TABLES = [
     Table("onnx-nodes", "onnx_nodes.py", ("onnx", "onnxruntime")),
     Table("torch", "torch_models.py", ("torch", "transformers")),
     Table("torch-compile-time", "torch_models.py --compile-time", ("torch", "transformers")),
+    Table("torch-training", "torch_training.py", ("torch", "transformers")),
+    Table("torch-training-memory", "torch_training.py --memory", ("torch", "transformers")),
     Table("torch-generate", "torch_generate.py", ("torch", "transformers")),
     Table("torch-views", "torch_views.py", ("torch",)),
     Table("gpu", "gpu_kernels.py", ("torch",), needs_gpu=True),

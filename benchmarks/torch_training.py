@@ -23,12 +23,12 @@ from tilewright.backends.cpu import native
 from tilewright.torch import Report
 
 FORMS = ("eager", "inductor", "tilewright")
-WORDS, BATCHES = 4096, 4
+BATCHES = 4
 _CLASSES = {"num_labels": 10, "problem_type": "single_label_classification"}
 
 
-def _tokens(batch, length):
-    ids = torch.randint(WORDS, (batch, length))
+def _tokens(words, batch, length):
+    ids = torch.randint(words, (batch, length))
     return {"input_ids": ids, "labels": ids}
 
 
@@ -37,9 +37,9 @@ def _pictures(batch, side):
     return {"pixel_values": pixels, "labels": torch.randint(10, (batch,))}
 
 
-def _decoder(kind, width, layers, **more):
+def _decoder(kind, width, layers, words, **more):
     config = getattr(transformers, f"{kind}Config")(
-        vocab_size=WORDS,
+        vocab_size=words,
         hidden_size=width,
         intermediate_size=more.pop("intermediate_size", width * 11 // 4),
         num_hidden_layers=layers,
@@ -48,19 +48,19 @@ def _decoder(kind, width, layers, **more):
         use_cache=False,
         **more,
     )
-    return getattr(transformers, f"{kind}ForCausalLM")(config), lambda: _tokens(1, 1024)
+    return getattr(transformers, f"{kind}ForCausalLM")(config), lambda: _tokens(words, 1, 1024)
 
 
-def _gpt2(width, layers):
+def _gpt2(width, layers, words):
     config = transformers.GPT2Config(
-        vocab_size=WORDS, n_embd=width, n_layer=layers, n_head=width // 64, use_cache=False
+        vocab_size=words, n_embd=width, n_layer=layers, n_head=width // 64, use_cache=False
     )
     model = transformers.GPT2LMHeadModel(config)
     model.loss_type = "ForCausalLM"  # or it logs a warning, which breaks the graph
-    return model, lambda: _tokens(2, 512)
+    return model, lambda: _tokens(words, 2, 512)
 
 
-def _vit(width, layers):
+def _vit(width, layers, _):
     config = transformers.ViTConfig(
         hidden_size=width,
         intermediate_size=4 * width,
@@ -72,7 +72,7 @@ def _vit(width, layers):
     return transformers.ViTForImageClassification(config), lambda: _pictures(16, 128)
 
 
-def _resnet(width, layers):
+def _resnet(width, layers, _):
     config = transformers.ResNetConfig(
         embedding_size=width // 8,
         hidden_sizes=[width // 8, width // 4, width // 2, width],
@@ -97,7 +97,7 @@ def training(name, form, args, report=None):
     """A function that takes the next step and gives its loss."""
     build, kind = MODELS[name]
     torch.manual_seed(0)
-    model, draw = build(args.width, args.layers)
+    model, draw = build(args.width, args.layers, args.words)
     batches, parameters = [draw() for _ in range(BATCHES)], [*model.parameters()]
     optimizer = kind(parameters, **({"fused": True} if form == "eager" else {"foreach": True}))
 
@@ -153,7 +153,7 @@ def train_alone(args):
 
 def compare_memory(args):
     print_header(["Model", "Eager", "Inductor", "Ours", "Loss", "Ours off eager's by at most"])
-    sizes = [f"--{name}={getattr(args, name)}" for name in ("width", "layers", "steps")]
+    sizes = [f"--{name}={getattr(args, name)}" for name in ("width", "layers", "words", "steps")]
     for name in args.models:
         commands = ([sys.executable, __file__, name, "--alone", form, *sizes] for form in FORMS)
         peaks, losses = zip(
@@ -170,6 +170,7 @@ def main():
     parser.add_argument("models", nargs="*", default=[*MODELS], help=", ".join(MODELS))
     parser.add_argument("--width", type=int, default=256)
     parser.add_argument("--layers", type=int, default=4)
+    parser.add_argument("--words", type=int, default=4096)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--steps", type=int, default=20)
     parser.add_argument("--memory", action="store_true")

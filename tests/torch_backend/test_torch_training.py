@@ -10,6 +10,7 @@ torch = pytest.importorskip("torch")
 from torch import nn  # noqa: E402
 from torch.nn import functional  # noqa: E402
 from torch.testing import assert_close  # noqa: E402
+from torch.utils.checkpoint import checkpoint  # noqa: E402
 
 import tilewright as tw  # noqa: E402
 from tilewright.torch import Report, coverage, releases, segment  # noqa: E402
@@ -87,6 +88,14 @@ def test_losses_and_slices(interpreted):
         )
 
     check_gradients(loss, leaves((4, 5), (2, 5, 3, 4)))
+
+
+def test_replicated_edges_and_normed_weights(interpreted):
+    def function(x, v, gain):
+        padded = functional.pad(functional.leaky_relu(x), (2, 1, 0, 3), "replicate")
+        return padded @ torch._weight_norm(v, gain, 0)
+
+    check_gradients(function, leaves((2, 3, 4), (7, 5), (7, 1)))
 
 
 def saved_by(function, *inputs):
@@ -172,13 +181,14 @@ def test_activations_are_freed_during_the_backward_pass(interpreted, monkeypatch
 
 def test_dropout_draws_what_eager_draws(interpreted):
     def function(x, w):
-        return functional.dropout(functional.dropout(x @ w, 0.3).t().sin(), 0.3)
+        y = functional.dropout(x @ w, 0.3).t()
+        return checkpoint(lambda y: functional.dropout(y.sin(), 0.3).exp(), y, use_reentrant=False)
 
     report = Report()
     fast = compiled(function, strict=False, report=report)
     with torch._functorch.config.patch(aggressive_recomputation=True):
         check_gradients(function, leaves((6, 4), (4, 6)), fast)
-    assert [each.op for each in report.fallbacks] == ["aten.bernoulli.p"]
+    assert "aten.bernoulli.p" in [each.op for each in report.fallbacks]
     assert report.segments == 2
 
 

@@ -1,4 +1,4 @@
-"""The decompositions of `torch.compile` that are for training: losses, slices and dropout."""
+"""The decompositions that training needs: those that PyTorch lacks, or that fuse better."""
 
 from __future__ import annotations
 
@@ -41,6 +41,23 @@ def _slice_backward(grad: Any, shape: Any, dim: int, start: Any, end: Any, step:
     return _aten.constant_pad_nd(grad, [0, 0] * (grad.ndim - 1 - dim) + [first, rest]).contiguous()
 
 
+def _replication_pad_backward(grad: Any, x: Any, widths: Any) -> Any:
+    for dim, before in zip(reversed(range(x.ndim)), widths[::2], strict=False):
+        sources = torch.arange(grad.shape[dim], device=x.device) - before
+        zeros = grad.new_zeros([*grad.shape[:dim], *x.shape[dim:]])
+        grad = zeros.index_add(dim, sources.clamp(0, x.shape[dim] - 1), grad)
+    return grad
+
+
+def _weight_norm_backward(grad: Any, v: Any, gain: Any, norms: Any, dim: int) -> Any:
+    others = [at for at in range(v.ndim) if at != dim]
+    if not others:
+        return NotImplemented
+    of_gain = (grad.to(norms.dtype) * v).sum(others, keepdim=True) / norms
+    of_v = gain / norms * (grad - v * of_gain / norms)
+    return of_v.to(v.dtype), of_gain.to(gain.dtype)
+
+
 def _own_bernoulli(x: Any, chance: float, generator: Any = None) -> Any:
     if generator is not None:
         return NotImplemented
@@ -62,6 +79,10 @@ TRAINING = {
     _aten.nll_loss_backward.default: _nll_loss_backward,
     _aten.nll_loss2d_backward.default: _nll_loss_backward,
     _aten.slice_backward.default: _slice_backward,
+    _aten.replication_pad1d_backward.default: _replication_pad_backward,
+    _aten.replication_pad2d_backward.default: _replication_pad_backward,
+    _aten.replication_pad3d_backward.default: _replication_pad_backward,
+    _aten._weight_norm_interface_backward.default: _weight_norm_backward,
     _aten.native_dropout.default: _dropout,
 }
 OWN_DRAWS = {
