@@ -98,8 +98,9 @@ def _reader(weight: Any) -> Callable[[], bytes]:
 def _diagonal(shape: tuple[int, ...], strides: tuple[int, ...]) -> Any:
     """The offsets of elements that meet every row and column. Later axes count as columns."""
     rows, columns = shape[0], math.prod(shape[1:])
-    steps = np.arange(max(rows, columns))
-    coordinates = np.unravel_index(steps % rows * columns + steps % columns, shape)
+    steps = np.arange(count := max(rows, columns))  # neighbours in a row share a cache line
+    places = steps * rows // count * columns + steps * columns // count
+    coordinates = np.unravel_index(places, shape)
     return np.sort(np.dot(strides, coordinates))
 
 

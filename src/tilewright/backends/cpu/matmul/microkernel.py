@@ -89,13 +89,16 @@ class Tile(NamedTuple):
             f"__builtin_prefetch({row} + {4 * at});" for row in ("out", "held") for at in across
         ]
         advance = f"out += out_pitch, held += {4 * self.from_vectors * self.lanes};"
-        trip = [*c_text.block("if (unfetched-- > 0)", [*fetches, advance]), *steps]
-        return [
+        start = [
             f"soon_step = soon_step * {self.unroll} / {self.prefetches};",
             "const char *held = from ? (const char *)from : (const char *)b;",
             f"int unfetched = {self.rows};",
-            *c_text.block(self._loop(self.unroll), trip),
         ]
+        if len(across) == 1:  # so few lines are no burst
+            start += c_text.block("while (unfetched--)", [*fetches, advance])
+        else:
+            steps[:0] = c_text.block("if (unfetched-- > 0)", [*fetches, advance])
+        return [*start, *c_text.block(self._loop(self.unroll), steps)]
 
     def _step(self, k: int) -> list[str]:
         dot, vectors = self.dot, range(self.vectors)
