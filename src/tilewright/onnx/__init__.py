@@ -14,7 +14,7 @@ def load_onnx(path: Path) -> Imported:
         raise ToolchainError(
             f"reading {path} needs the `onnx` package", help="pip install 'tilewright[onnx]'"
         )
-    from tilewright.onnx.model import read_model
     from tilewright.onnx.program import OnnxProgram
+    from tilewright.onnx.storage import load_model
 
-    return OnnxProgram(read_model(path))
+    return OnnxProgram(load_model(path))

@@ -16,6 +16,7 @@ from tilewright.onnx.folding import is_small
 from tilewright.onnx.idioms import rewrite_idioms
 from tilewright.onnx.model import Constant, Model, Node
 from tilewright.onnx.rules import BY_BODY, RULES, Unknown
+from tilewright.onnx.storage import require_unchanged
 from tilewright.onnx.translate import Translator
 from tilewright.runtime import signature
 from tilewright.schedule.reshapes import move_reshapes
@@ -28,7 +29,7 @@ class OnnxProgram(Imported):
     `constants`. Its results are the graph's outputs, with each tensor of a sequence as one."""
 
     def __init__(self, model: Model, values: Mapping[str, Array] = {}) -> None:
-        self.name, self.files, self.constants = model.path.stem, model.files, {}
+        self.name, self.files, self.constants = model.path.stem, (*model.files,), {}
         self._model, self._values = model, values
         self._span = Span(str(model.path), 0)
         self._refuse_lacking_ops()
@@ -38,6 +39,7 @@ class OnnxProgram(Imported):
 
     def build(self, dims: EntryDims) -> Function:
         model, lowest = self._model, dict.fromkeys(self._cache_lengths(), 0)
+        require_unchanged(model)
         translator, inputs = Translator(model.functions), {}
         for name, (dtype, shape) in model.inputs.items():
             sizes = [

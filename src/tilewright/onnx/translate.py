@@ -2,19 +2,18 @@
 
 from __future__ import annotations
 
-import functools
 from collections import ChainMap
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import onnx
 
 from tilewright.errors import ProgramError
 from tilewright.ir import DType, TensorType, Value
 from tilewright.onnx.folding import SMALL, FoldingBuilder, uniform_element
-from tilewright.onnx.model import Constant, Graph, Node, Reader, Reference, code_of
+from tilewright.onnx.model import Constant, Graph, Input, Node, Reference
 from tilewright.onnx.rules import RULES, Call
+from tilewright.onnx.storage import definition_of
 from tilewright.ops import bits, derived, generate, join
 from tilewright.ops.reshape import reshape
 
@@ -86,11 +85,14 @@ class Translator:
         if node.op in self._functions:
             return self._call(self._functions[node.op], node, inputs)
         if node.op not in RULES:
-            return self._call(_definition(node, inputs, opset), node, inputs)
+            types, wanted = [x and _described(x) for x in inputs], [*map(bool, node.outputs)]
+            return self._call(
+                definition_of(node.op, opset, node.attrs, types, wanted), node, inputs
+            )
 
         def apply(op: str, *operands: Any, **attrs: Any) -> Any:
-            other = node._replace(op=op, inputs=tuple("abc"[: len(operands)]), outputs=("y",))
-            return self._apply(other._replace(attrs=attrs), operands, opset)[0]
+            other = node._replace(op=op, outputs=("y",), attrs=attrs)
+            return self._apply(other, operands, opset)[0]
 
         cx = Call(self.b, node.op, opset, node.outputs, self.graph, apply)
         made = RULES[node.op](cx, *inputs, **node.attrs)
@@ -146,40 +148,5 @@ class Translator:
         return x if array.ndim else reshape(self.b, x, ())
 
 
-def _definition(node: Node, inputs: Sequence[Any], opset: int) -> Graph:
-    """An op as a function of others. One whose older versions have none means the same there."""
-    schema = onnx.defs.get_schema(node.op, max(opset, _first_defined(node.op)))
-    if schema.has_context_dependent_function:
-        proto = onnx.helper.make_node(node.op, node.inputs, node.outputs, **node.attrs)
-        types = [_type_proto(x).SerializeToString() for x in inputs]
-        version = min(schema.context_dependent_function_opset_versions)
-        text = schema.get_context_dependent_function_with_opset_version(
-            version, proto.SerializeToString(), types
-        )
-    else:
-        version = min(schema.function_opset_versions)
-        text = schema.get_function_with_opset_version(version)
-    if not text:
-        raise ValueError("the `onnx` package has no definition of it for these")
-    reader, attributes = Reader(), schema.attributes.items()
-    given = {name: x.default_value for name, x in attributes if x.default_value.type}
-    defaults = {name: reader.attribute(x, name, version) for name, x in given.items()}
-    return reader.function(onnx.FunctionProto.FromString(text), version)._replace(defaults=defaults)
-
-
-@functools.cache
-def _first_defined(op: str) -> int:
-    """The first opset in which it is a function."""
-    for opset in range(1, onnx.defs.onnx_opset_version() + 1):
-        if onnx.defs.has(op, opset):
-            schema = onnx.defs.get_schema(op, opset)
-            if schema.has_function or schema.has_context_dependent_function:
-                return opset
-    raise ProgramError(f"the `onnx` package does not define `{op}`", help="upgrade it")
-
-
-def _type_proto(x: Value | None) -> Any:
-    if x is None:
-        return onnx.TypeProto()
-    shape = [size if isinstance(size, int) else str(size) for size in x.type.shape]
-    return onnx.helper.make_tensor_type_proto(code_of(x.type.dtype), shape)
+def _described(x: Value) -> Input:
+    return Input(x.type.dtype, tuple(n if isinstance(n, int) else str(n) for n in x.type.shape))

@@ -9,13 +9,15 @@ import pickle
 import sys
 from collections.abc import Callable
 from pathlib import Path
+from typing import TypeVar
 
-from tilewright.backends.base import Code
 from tilewright.ir.fingerprint import Fingerprint
 from tilewright.runtime import cache
 
+_Made = TypeVar("_Made")
 
-def cached(inputs: object, generate: Callable[[], Code]) -> Code:
+
+def cached(inputs: object, generate: Callable[[], _Made]) -> _Made:
     """`inputs` must hold all that `generate` depends on, apart from our own source."""
     if (fingerprint := Fingerprint(inputs)).opaque:  # such as an op of the user's, which may change
         return generate()
@@ -23,10 +25,10 @@ def cached(inputs: object, generate: Callable[[], Code]) -> Code:
     key = cache.key_of("code", _our_source(), is_verified, fingerprint.tokens)
     with contextlib.suppress(FileNotFoundError):  # another process may evict it
         if path := cache.find(key):
-            found: Code = pickle.loads(path.read_bytes())
+            found: _Made = pickle.loads(path.read_bytes())
             return found
     cache.store(key, ".pickle", content := pickle.dumps(generate()))
-    made: Code = pickle.loads(content)  # so that a miss holds no more memory than a hit
+    made: _Made = pickle.loads(content)  # so that a miss holds no more memory than a hit
     return made
 
 

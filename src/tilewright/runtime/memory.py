@@ -25,12 +25,12 @@ def address(array: Array) -> int:
     return _pointer_at(id(array) + _OBJECT_HEADER).value
 
 
-def allocate(shape: tuple[int, ...], dtype: Any) -> Array:
-    """An uninitialized dense array that starts on a cache line."""
+def allocate(shape: tuple[int, ...], dtype: Any, make: Any = np.empty) -> Array:
+    """A dense array that starts on a cache line. It is uninitialized, unless `make` is `zeros`."""
     size = math.prod(shape) * dtype.itemsize + ALIGNMENT
     if size > sys.maxsize:
         raise MemoryError(f"An array of shape {shape} is larger than the address space")
-    raw = np.empty(size, _BYTE)
+    raw = make(size, _BYTE)
     return np.ndarray(shape, dtype, raw, -address(raw) % ALIGNMENT)
 
 

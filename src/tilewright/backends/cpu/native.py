@@ -108,8 +108,10 @@ class Executable:
         self._fail = functools.partial(_fail, program.checks)
         rooms = (-(-size // ALIGNMENT) * ALIGNMENT for size in program.packed_bytes)
         *starts, total = itertools.accumulate(rooms, initial=0)
-        self.packed = allocate((total,), np.dtype(np.uint8))  # as one, they get huge pages
-        self.packed[...] = 0 if packed is None else packed  # a last panel may be partly unused
+        # As one, they get huge pages. A last panel may be partly unused.
+        self.packed = allocate((total,), np.dtype(np.uint8), np.zeros)
+        if packed is not None:
+            self.packed[...] = packed
         self.buffers = [self.packed[a:b] for a, b in itertools.pairwise([*starts, total])]
         self._packed_addresses = [self.packed.ctypes.data + start for start in starts]
         positions = range(len(program.program.arguments))

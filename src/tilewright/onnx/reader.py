@@ -1,0 +1,229 @@
+"""All that needs the `onnx` package: reading a file, and the definitions of ops as functions."""
+
+from __future__ import annotations
+
+import itertools
+import re
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import onnx
+from google.protobuf.message import DecodeError
+
+from tilewright.errors import ProgramError, Span
+from tilewright.ir import DType
+from tilewright.ir.printer import Namer
+from tilewright.onnx.model import (
+    DOUBLE,
+    DTYPES,
+    Constant,
+    External,
+    Graph,
+    Input,
+    Model,
+    Node,
+    Reference,
+    dtype_of,
+)
+
+_OLDEST_OPSET = 7
+"""Before it, broadcasting was an attribute. The `onnx` package converts such files."""
+
+
+def read_model(path: Path) -> Model:
+    try:
+        proto = onnx.load(path, "protobuf", load_external_data=False)
+    except DecodeError:
+        raise _damaged(path, "it does not parse") from None
+    if not proto.graph.output or not proto.opset_import:
+        raise _damaged(path, "it has no graph with outputs, or no opset")
+    try:
+        return Reader(path).model(proto)
+    except (ValueError, TypeError, KeyError, RuntimeError, onnx.checker.ValidationError) as error:
+        raise _damaged(path, str(error).partition("\n")[0]) from error
+
+
+def _damaged(path: Path, reason: str) -> ProgramError:
+    return ProgramError(
+        f"{path} is cut short or damaged, or is not an ONNX file: {reason}",
+        help="export or download it again; if it is a pointer of Git LFS, run `git lfs pull`",
+    )
+
+
+def _opset(proto: Any, default: int) -> int:
+    return next((x.version for x in proto.opset_import if x.domain in ("", "ai.onnx")), default)
+
+
+def _qualified(domain: str, name: str, overload: str) -> str:
+    name = f"{name}:{overload}" if overload else f"{name}"
+    return name if domain in ("", "ai.onnx") else f"{domain}.{name}"
+
+
+class Reader:
+    """Nodes are numbered from 1 as they are read, and a number stands for a line of source."""
+
+    def __init__(self, path: Path | None = None) -> None:
+        self._path, self._lines, self._namer = path, itertools.count(1), Namer()
+        self._has_doubles = False
+
+    def model(self, proto: Any) -> Model:
+        assert self._path
+        if _opset(proto, _OLDEST_OPSET) < _OLDEST_OPSET:
+            proto = _converted(proto)
+        opset = _opset(proto, onnx.defs.onnx_opset_version())
+        if opset > onnx.defs.onnx_opset_version():
+            raise ProgramError(
+                f"{self._path} has opset {opset}, which is newer than the `onnx` package",
+                help="pip install --upgrade onnx, or export with an older opset",
+            )
+        graph = self.graph(proto.graph, opset)
+        inputs = {x.name: self._input(x) for x in proto.graph.input if x.name in graph.inputs}
+        functions = {
+            _qualified(x.domain, x.name, x.overload): self.function(x, opset)
+            for x in proto.functions
+        }
+        return Model(self._path, graph, inputs, functions, self._has_doubles)
+
+    def graph(self, proto: Any, opset: int) -> Graph:
+        if proto.sparse_initializer:
+            raise ProgramError(
+                f"{self._path} has sparse weights", help="export the model with dense ones"
+            )
+        constants = {x.name: self._constant(x, x.name) for x in proto.initializer}
+        inputs = tuple(x.name for x in proto.input if x.name not in constants)
+        nodes = tuple(self._node(node, opset) for node in proto.node)
+        return Graph(inputs, tuple(x.name for x in proto.output), nodes, constants, opset)
+
+    def function(self, proto: Any, opset: int) -> Graph:
+        opset = _opset(proto, opset)
+        defaults = {x.name: self.attribute(x, x.name, opset) for x in proto.attribute_proto}
+        nodes = tuple(self._node(node, opset) for node in proto.node)
+        return Graph(tuple(proto.input), tuple(proto.output), nodes, {}, opset, defaults)
+
+    def _input(self, proto: Any) -> Input:
+        name, tensor = proto.name, proto.type.tensor_type
+        if not tensor.HasField("shape"):
+            raise ProgramError(
+                f"the input `{name}` of {self._path} is not a tensor of known rank",
+                help="export the model with tensors as inputs, each with a shape",
+            )
+        shape = tuple(
+            size.dim_value
+            if size.HasField("dim_value") and size.dim_value >= 0
+            else _identifier(size.dim_param) or _identifier(f"{name}_{at}")
+            for at, size in enumerate(tensor.shape.dim)
+        )
+        return Input(self._dtype(tensor.elem_type), shape)
+
+    def _dtype(self, code: int) -> DType:
+        self._has_doubles |= code == DOUBLE
+        return dtype_of(code)
+
+    def _node(self, proto: Any, opset: int) -> Node:
+        op = _qualified(proto.domain, proto.op_type, proto.overload)
+        inputs, outputs = tuple(proto.input), tuple(proto.output)
+        first = next(iter(outputs), "")
+        attrs = {x.name: self.attribute(x, first, opset) for x in proto.attribute}
+        self._has_doubles |= DOUBLE in (attrs.get("to"), attrs.get("dtype"))
+        text = f"{', '.join(outputs)} = {op}({', '.join(inputs)})"
+        text += f"  # {proto.name}" if proto.name else ""
+        scope, label = _place(proto)
+        text = "".join(filter(str.isprintable, text)) if not text.isprintable() else text
+        span = Span(str(self._path), next(self._lines), text=text, scope=scope)
+        return Node(op, inputs, outputs, attrs, span, label)
+
+    def attribute(self, proto: Any, name: str, opset: int) -> Any:
+        if proto.ref_attr_name:
+            return Reference(proto.ref_attr_name)
+        value = onnx.helper.get_attribute_value(proto)
+        if proto.type == proto.TENSOR:
+            return self._constant(value, name)
+        if proto.type == proto.GRAPH:
+            return self.graph(value, opset)
+        if proto.type == proto.STRINGS:
+            return [text.decode(errors="replace") for text in value]
+        return value.decode(errors="replace") if proto.type == proto.STRING else value
+
+    def _constant(self, proto: Any, name: str) -> Constant:
+        dtype = self._dtype(proto.data_type)
+        array: Any
+        if proto.data_location == proto.EXTERNAL:
+            fields = {entry.key: entry.value for entry in proto.external_data}
+            array = External(name, fields, proto.data_type, tuple(proto.dims))
+        else:
+            with np.errstate(over="ignore"):
+                array = onnx.numpy_helper.to_array(proto).astype(dtype.numpy, copy=False)
+        return Constant(self._namer(object(), name) if self._path else "", dtype, array)
+
+
+def _converted(proto: Any) -> Any:
+    try:
+        return onnx.version_converter.convert_version(proto, _OLDEST_OPSET)
+    except (RuntimeError, onnx.version_converter.ConvertError) as error:
+        raise ProgramError(
+            f"the `onnx` package cannot bring opset {_opset(proto, 0)} up to {_OLDEST_OPSET}",
+            notes=str(error).splitlines()[:1],
+            help="export the model with a newer opset",
+        ) from None
+
+
+def _identifier(name: str) -> str:
+    """A dimension's name as `--dim` can give it: `past + 1` is `past_1`, and `?` is none."""
+    return "_".join(re.findall(r"\w+", name))
+
+
+def _place(node: Any) -> tuple[str, str]:
+    """The module that a node is in, and its own name there. PyTorch's exporter lists the modules
+    beside the node. Others write a path, as in `/encoder/layer.0/query/MatMul`."""
+    for entry in node.metadata_props:
+        if entry.key == "pkg.torch.onnx.name_scopes":
+            *modules, _ = ["", "", *re.findall(r"'([\w.]*)'", entry.value)]
+            return modules[-1], node.op_type.lower()
+    *modules, own = (node.name or node.op_type).split("/")
+    pairs = itertools.pairwise([*modules, ""])  # `/layers/layers.0/` names a list and its element
+    path = (module for module, inner in pairs if not inner.startswith(f"{module}."))
+    return ".".join(re.findall(r"\w+", " ".join(path))), _identifier(own)
+
+
+def definition(
+    op: str, opset: int, attrs: Mapping[str, Any], inputs: Sequence[Any], outputs: Sequence[bool]
+) -> Graph:
+    """An op as a function of others, for inputs of these dtypes and shapes, and for the outputs
+    that are wanted. An op whose older versions have no definition means the same there."""
+    schema = _schema(op, opset)
+    if schema.has_context_dependent_function:
+        names = [
+            [f"{side}{at}" * bool(x) for at, x in enumerate(each)]
+            for side, each in (("x", inputs), ("y", outputs))
+        ]
+        node = onnx.helper.make_node(op, *names, **attrs).SerializeToString()
+        types = [_type(x).SerializeToString() for x in inputs]
+        version = min(schema.context_dependent_function_opset_versions)
+        text = schema.get_context_dependent_function_with_opset_version(version, node, types)
+    else:
+        version = min(schema.function_opset_versions)
+        text = schema.get_function_with_opset_version(version)
+    if not text:
+        raise ValueError("the `onnx` package has no definition of it for these")
+    reader, attributes = Reader(), schema.attributes.items()
+    given = {name: x.default_value for name, x in attributes if x.default_value.type}
+    defaults = {name: reader.attribute(x, name, version) for name, x in given.items()}
+    return reader.function(onnx.FunctionProto.FromString(text), version)._replace(defaults=defaults)
+
+
+def _schema(op: str, least: int) -> Any:
+    for opset in range(least, onnx.defs.onnx_opset_version() + 1):
+        if onnx.defs.has(op, opset):
+            schema = onnx.defs.get_schema(op, opset)
+            if schema.has_function or schema.has_context_dependent_function:
+                return schema
+    raise ProgramError(f"the `onnx` package does not define `{op}`", help="upgrade it")
+
+
+def _type(x: Input | None) -> Any:
+    if x is None:
+        return onnx.TypeProto()
+    code = next(code for code, dtype in DTYPES.items() if dtype is x.dtype)
+    return onnx.helper.make_tensor_type_proto(code, x.shape)
