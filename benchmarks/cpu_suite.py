@@ -1,9 +1,11 @@
-"""The CPU suite, against the fastest of PyTorch eager, torch.compile, NumPy and IREE on each.
+"""The CPU suite, against the fastest of PyTorch eager, torch.compile, NumPy, IREE, ONNX Runtime and
+OpenVINO on each.
 
 All sides get the same arrays and the same number of threads, and allocate their own results. The C
 library is told to keep freed memory, so that no side pays for fresh pages. Both compilers start
-with empty caches, and build one small function first, which is not timed. IREE is left out unless
-`iree-base-compiler` and `iree-base-runtime` are installed.
+with empty caches, and build one small function first, which is not timed. A peer that is not
+installed is left out. The two engines read what PyTorch's exporter writes, and OpenVINO keeps the
+memory of its results.
 """
 
 import argparse
@@ -28,7 +30,7 @@ from timing import duration, machine, print_header, print_row
 import tilewright as tw
 from tilewright.target.host import host_cpu
 
-PEERS = ("eager", "torch.compile", "NumPy", "IREE")
+PEERS = ("eager", "torch.compile", "NumPy", "IREE", *peers.ENGINES)
 _TRIM_THRESHOLD, _MMAP_MAX = -1, -4
 
 
@@ -82,6 +84,7 @@ def prepare(workload: workloads.Workload, dtype: torch.dtype, threads: int) -> E
         calls["NumPy"] = lambda: workload.numpy(*arrays)
         if peers.has_iree():
             calls["IREE"] = peers.with_iree(workload.for_iree or workload.torch, tensors, threads)
+        calls |= peers.with_engines(workload.torch, tensors, threads)
     moved = sum(array.nbytes for array in (*arrays, *results))
     return Entry(workload, calls, moved, (our_seconds, their_seconds))
 
@@ -91,7 +94,7 @@ def share(entry: Entry, seconds: float, roof: roofs.Roof) -> str:
         rate = entry.workload.flops / seconds
         return f"{rate / 1e9:.0f} GFLOP/s, {rate / roof.flops:.0%}"
     rate = entry.moved_bytes / seconds
-    return f"{rate / 1e9:.0f} GB/s, {rate / roof.bytes:.0%}"
+    return f"{rate / 1e9:.0f} GB/s, {rate / roof.moved:.0%}"
 
 
 def main() -> None:
@@ -117,7 +120,7 @@ def main() -> None:
 def report(entries: list[Entry], threads: int, rounds: int) -> None:
     roof = roofs.measure(threads)
     print(f"{machine(threads)}; NumPy {np.__version__}, PyTorch {torch.__version__}")
-    print(f"Peak {roof.flops / 1e9:.0f} GFLOP/s; memory is read at {roof.bytes / 1e9:.0f} GB/s\n")
+    print(f"Peak {roof.flops / 1e9:.0f} GFLOP/s; memory moves {roof.moved / 1e9:.0f} GB/s\n")
     names = [name for name in PEERS if name in entries[0].calls]
     print_header(["Workload", "Tilewright", *names, "Against the fastest", "Share of the peak"])
     ratios = []

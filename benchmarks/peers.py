@@ -6,6 +6,7 @@ from __future__ import annotations
 import importlib.util
 import os
 import sys
+import tempfile
 import timeit
 from collections.abc import Callable, Sequence
 from pathlib import Path
@@ -56,6 +57,18 @@ def with_openvino(path: Path, arrays: Sequence[np.ndarray], threads: int) -> Cal
 
 
 ENGINES = {"onnxruntime": with_onnxruntime, "openvino": with_openvino}
+
+
+def with_engines(
+    function: Callable, tensors: Sequence[torch.Tensor], threads: int
+) -> dict[str, Callable[[], list]]:
+    """Those that are installed, if the exporter is."""
+    names = [*filter(importlib.util.find_spec, ENGINES)]
+    if not names or not importlib.util.find_spec("onnxscript"):
+        return {}
+    with tempfile.TemporaryDirectory() as folder:
+        path = to_onnx(function, tensors, Path(folder, "workload.onnx"))
+        return {name: ENGINES[name](path, [x.numpy() for x in tensors], threads) for name in names}
 
 
 def with_inductor(function: Callable, tensors: Sequence[torch.Tensor]) -> Callable[[], object]:

@@ -1,4 +1,4 @@
-"""The machine's peak rate of f32 multiply-adds and of reading memory, from two loops in C."""
+"""The machine's peak rate of f32 multiply-adds and of moving memory, from three loops in C."""
 
 import ctypes
 import time
@@ -14,6 +14,8 @@ from tilewright.target.host import host_cpu
 
 _SUMS, _TRIPS, _BYTES = 12, 10_000_000, 1 << 29
 _SOURCE = """
+#include <string.h>
+
 typedef float vector __attribute__((vector_size(4 * LANES), aligned(4)));
 
 #define EACH(f) f(0) f(1) f(2) f(3) f(4) f(5) f(6) f(7) f(8) f(9) f(10) f(11)
@@ -36,12 +38,18 @@ void sum(vector *data, long bytes) {
     total += (data[at] + data[at + part]) + (data[at + 2 * part] + data[at + 3 * part]);
   *data = total;
 }
+
+/* The C library's stores go around the cache, and a read and a write together may beat a read. */
+void copy(char *data, long bytes) { memcpy(data, data + bytes / 2, bytes / 2); }
 """
 
 
 class Roof(NamedTuple):
     flops: float
     bytes: float
+    """Read in a second."""
+    moved: float
+    """Read or written in a second, by the faster of the two loops."""
 
 
 def _best_seconds(function: Callable, arrays: np.ndarray, count: int) -> float:
@@ -62,7 +70,8 @@ def measure(threads: int) -> Roof:
     library = load_library(_SOURCE, [*FLAGS, *isa.flags, f"-DLANES={isa.lanes}"])
     sums, data = (np.full((threads, n), 0.5, np.float32) for n in (256, _BYTES // 4 // threads))
     flops = threads * _TRIPS * _SUMS * isa.lanes * 2
-    return Roof(
-        flops / _best_seconds(library.multiply, sums, _TRIPS),
-        data.nbytes / _best_seconds(library.sum, data, data[0].nbytes),
+    read, copied = (
+        data.nbytes / _best_seconds(loop, data, data[0].nbytes)
+        for loop in (library.sum, library.copy)
     )
+    return Roof(flops / _best_seconds(library.multiply, sums, _TRIPS), read, max(read, copied))

@@ -1,6 +1,7 @@
 """The workloads of the CPU suite, each written the usual way for Tilewright, PyTorch and NumPy.
 
-Every tensor is an argument of the call, so no side packs a weight ahead of time.
+Every tensor is an argument of the call, so no side packs a weight ahead of time. Each workload that
+is bound by memory moves at least 256 MiB, which is far more than a cache holds.
 """
 
 from collections.abc import Callable
@@ -208,17 +209,17 @@ def linear_attention_chunk(heads, chunk, dim):
 def f32_suite():
     return [
         matmul("square matmul", 1024, 1024, 1024),
-        matmul("skinny matmul", 8, 4096, 4096, bound_by_bytes=True),
+        matmul("skinny matmul", 8, 8192, 8192, bound_by_bytes=True),
         matmul("ragged matmul", 999, 3999, 777),
         bias_gelu(512, 3072, 768),
         matmul("batched matmul", 32, 32, 32, batch=(100,)),
-        matvec(4096, 4096),
-        softmax(4096, 4096),
-        residual_rms_norm(2048, 4096),
-        layer_norm(4096, 1024),
+        matvec(8192, 8192),
+        softmax(8192, 4096),
+        residual_rms_norm(4096, 4096),
+        layer_norm(32768, 1024),
         gated_mlp(128, 576, 1536),
         causal_attention(8, 2048, 64),
-        grouped_decode(32, 8, 16384, 128),
+        grouped_decode(32, 8, 32768, 128),
         linear_attention_chunk(16, 64, 64),
     ]
 
@@ -226,7 +227,7 @@ def f32_suite():
 def bf16_suite():
     return [
         matmul("square matmul", 512, 512, 512, dtype="bf16"),
-        matvec(4096, 4096, "bf16"),
-        softmax(4096, 4096, "bf16"),
-        gated_mlp(1, 2048, 5632, "bf16")._replace(flops=0, scale=0.1),
+        matvec(16384, 8192, "bf16"),
+        softmax(16384, 4096, "bf16"),
+        gated_mlp(1, 4096, 11008, "bf16")._replace(flops=0, scale=0.1),
     ]

@@ -3,6 +3,7 @@
 import os
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import numpy as np
@@ -54,10 +55,24 @@ def test_each_command_takes_it():
     )
 
 
-def test_it_needs_no_pytorch():
+def test_a_plain_file_needs_no_slow_import():
     code = "import sys, tilewright as t; t.interpret(t.load('model.onnx')); print(*sys.modules)"
     write_model(LAYER, w=W)
-    assert "torch" not in subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    imported = subprocess.check_output([sys.executable, "-c", code], text=True).split()
+    assert not {"torch", "onnx", "ml_dtypes"} & {*imported}
+
+
+def test_a_cached_graph_gets_the_weights_of_its_own_file(monkeypatch):
+    text = "g (float[2048] x) => (float y) { a = Add(x, first) b = Mul(a, same) y = Sub(b, last) }"
+    x = np.arange(2048, dtype=np.float32)
+    for last in (x * (x > 99), x * (x > 999)):  # it starts as `first` does
+        path = write_model(text, first=x * (x > 20), same=x * (x > 20), last=last)
+        time.sleep(0.06)  # a file that was just written is not cached
+        tw.load(path)
+        with monkeypatch.context() as patch:
+            patch.delattr("tilewright.onnx.reader.read_model")
+            result = tw.interpret(tw.load(path))(x)
+        assert np.array_equal(result, (x + x * (x > 20)) * x * (x > 20) - last)
 
 
 def test_the_ops_that_we_lack_are_named_at_once():
@@ -118,5 +133,8 @@ def test_external_data_that_is_missing_short_or_elsewhere():
         assert "outside the model's folder" in refusal(with_external_data(location=location))
     assert "gone, which is missing" in refusal(with_external_data(location="gone"))
     path = with_external_data("short")
+    program = tw.load(path)
     Path("short/data").write_bytes(W.tobytes()[:-1])
+    with pytest.raises(tw.ProgramError, match="has changed since it was loaded"):
+        tw.interpret(program)
     assert "does not have its 48 bytes" in refusal(path)

@@ -1,15 +1,19 @@
-"""All that needs the `onnx` package: reading a file, and the definitions of ops as functions."""
+"""Reads the protobuf of an ONNX file.
+
+`import onnx` takes over a second, most of it in `ml_dtypes`. So its messages are loaded by
+themselves, and the rest only for a file that needs it.
+"""
 
 from __future__ import annotations
 
+import functools
+import importlib.util
 import itertools
 import re
-from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
-import onnx
 from google.protobuf.message import DecodeError
 
 from tilewright.errors import ProgramError, Span
@@ -17,7 +21,6 @@ from tilewright.ir import DType
 from tilewright.ir.printer import Namer
 from tilewright.onnx.model import (
     DOUBLE,
-    DTYPES,
     Constant,
     External,
     Graph,
@@ -28,20 +31,33 @@ from tilewright.onnx.model import (
     dtype_of,
 )
 
-_OLDEST_OPSET = 7
-"""Before it, broadcasting was an attribute. The `onnx` package converts such files."""
+_OLDEST_OPSET, _NEWEST_OPSET = 7, 29
+"""In older ones, broadcasting was an attribute. The `onnx` package converts such files."""
+_ATTRIBUTE_FIELDS = {1: "f", 2: "i", 6: "floats", 7: "ints"}
+"""By their numbers in `AttributeProto`, where the types of numbers are held."""
 
 
-def read_model(path: Path) -> Model:
+@functools.cache
+def _messages() -> Any:
+    package = importlib.util.find_spec("onnx")
+    assert package and package.origin
+    path = Path(package.origin).with_name("onnx_ml_pb2.py")
+    spec = importlib.util.spec_from_file_location("onnx_messages", path)
+    assert spec and spec.loader
+    spec.loader.exec_module(module := importlib.util.module_from_spec(spec))
+    return module
+
+
+def read_model(path: Path, file: BinaryIO) -> Model:
     try:
-        proto = onnx.load(path, "protobuf", load_external_data=False)
+        proto = _messages().ModelProto.FromString(file.read())
     except DecodeError:
         raise _damaged(path, "it does not parse") from None
     if not proto.graph.output or not proto.opset_import:
         raise _damaged(path, "it has no graph with outputs, or no opset")
     try:
         return Reader(path).model(proto)
-    except (ValueError, TypeError, KeyError, RuntimeError, onnx.checker.ValidationError) as error:
+    except (ValueError, TypeError, KeyError, RuntimeError) as error:
         raise _damaged(path, str(error).partition("\n")[0]) from error
 
 
@@ -72,11 +88,11 @@ class Reader:
         assert self._path
         if _opset(proto, _OLDEST_OPSET) < _OLDEST_OPSET:
             proto = _converted(proto)
-        opset = _opset(proto, onnx.defs.onnx_opset_version())
-        if opset > onnx.defs.onnx_opset_version():
+        opset = _opset(proto, _NEWEST_OPSET)
+        if opset > _NEWEST_OPSET:
             raise ProgramError(
-                f"{self._path} has opset {opset}, which is newer than the `onnx` package",
-                help="pip install --upgrade onnx, or export with an older opset",
+                f"{self._path} has opset {opset}, and Tilewright knows those up to {_NEWEST_OPSET}",
+                help="export the model with an older opset",
             )
         graph = self.graph(proto.graph, opset)
         inputs = {x.name: self._input(x) for x in proto.graph.input if x.name in graph.inputs}
@@ -137,14 +153,17 @@ class Reader:
     def attribute(self, proto: Any, name: str, opset: int) -> Any:
         if proto.ref_attr_name:
             return Reference(proto.ref_attr_name)
-        value = onnx.helper.get_attribute_value(proto)
         if proto.type == proto.TENSOR:
-            return self._constant(value, name)
+            return self._constant(proto.t, name)
         if proto.type == proto.GRAPH:
-            return self.graph(value, opset)
+            return self.graph(proto.g, opset)
         if proto.type == proto.STRINGS:
-            return [text.decode(errors="replace") for text in value]
-        return value.decode(errors="replace") if proto.type == proto.STRING else value
+            return [text.decode(errors="replace") for text in proto.strings]
+        if proto.type == proto.STRING:
+            return proto.s.decode(errors="replace")
+        if field := _ATTRIBUTE_FIELDS.get(proto.type):
+            return [*getattr(proto, field)] if field.endswith("s") else getattr(proto, field)
+        return NotImplemented  # for the rule to refuse, if the op has one
 
     def _constant(self, proto: Any, name: str) -> Constant:
         dtype = self._dtype(proto.data_type)
@@ -152,13 +171,19 @@ class Reader:
         if proto.data_location == proto.EXTERNAL:
             fields = {entry.key: entry.value for entry in proto.external_data}
             array = External(name, fields, proto.data_type, tuple(proto.dims))
+        elif proto.HasField("raw_data") and dtype.bits >= 8 and proto.data_type != DOUBLE:
+            array = np.frombuffer(proto.raw_data, dtype.numpy).reshape(proto.dims)
         else:
+            from onnx.numpy_helper import to_array
+
             with np.errstate(over="ignore"):
-                array = onnx.numpy_helper.to_array(proto).astype(dtype.numpy, copy=False)
+                array = to_array(proto).astype(dtype.numpy, copy=False)
         return Constant(self._namer(object(), name) if self._path else "", dtype, array)
 
 
 def _converted(proto: Any) -> Any:
+    import onnx
+
     try:
         return onnx.version_converter.convert_version(proto, _OLDEST_OPSET)
     except (RuntimeError, onnx.version_converter.ConvertError) as error:
@@ -185,45 +210,3 @@ def _place(node: Any) -> tuple[str, str]:
     pairs = itertools.pairwise([*modules, ""])  # `/layers/layers.0/` names a list and its element
     path = (module for module, inner in pairs if not inner.startswith(f"{module}."))
     return ".".join(re.findall(r"\w+", " ".join(path))), _identifier(own)
-
-
-def definition(
-    op: str, opset: int, attrs: Mapping[str, Any], inputs: Sequence[Any], outputs: Sequence[bool]
-) -> Graph:
-    """An op as a function of others, for inputs of these dtypes and shapes, and for the outputs
-    that are wanted. An op whose older versions have no definition means the same there."""
-    schema = _schema(op, opset)
-    if schema.has_context_dependent_function:
-        names = [
-            [f"{side}{at}" * bool(x) for at, x in enumerate(each)]
-            for side, each in (("x", inputs), ("y", outputs))
-        ]
-        node = onnx.helper.make_node(op, *names, **attrs).SerializeToString()
-        types = [_type(x).SerializeToString() for x in inputs]
-        version = min(schema.context_dependent_function_opset_versions)
-        text = schema.get_context_dependent_function_with_opset_version(version, node, types)
-    else:
-        version = min(schema.function_opset_versions)
-        text = schema.get_function_with_opset_version(version)
-    if not text:
-        raise ValueError("the `onnx` package has no definition of it for these")
-    reader, attributes = Reader(), schema.attributes.items()
-    given = {name: x.default_value for name, x in attributes if x.default_value.type}
-    defaults = {name: reader.attribute(x, name, version) for name, x in given.items()}
-    return reader.function(onnx.FunctionProto.FromString(text), version)._replace(defaults=defaults)
-
-
-def _schema(op: str, least: int) -> Any:
-    for opset in range(least, onnx.defs.onnx_opset_version() + 1):
-        if onnx.defs.has(op, opset):
-            schema = onnx.defs.get_schema(op, opset)
-            if schema.has_function or schema.has_context_dependent_function:
-                return schema
-    raise ProgramError(f"the `onnx` package does not define `{op}`", help="upgrade it")
-
-
-def _type(x: Input | None) -> Any:
-    if x is None:
-        return onnx.TypeProto()
-    code = next(code for code, dtype in DTYPES.items() if dtype is x.dtype)
-    return onnx.helper.make_tensor_type_proto(code, x.shape)

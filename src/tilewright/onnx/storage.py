@@ -1,6 +1,6 @@
 """Brings a model's weights into memory, and keeps the rest of it in the cache.
 
-Importing the `onnx` package and parsing a file take longer than all else in a warm start. So a
+Parsing a file copies its weights twice, and takes longer than all else in a warm start. So a
 model is pickled with the place of each weight in its stead, and is always loaded from that pickle.
 """
 
@@ -43,10 +43,10 @@ def _package_stamp() -> tuple[int, ...]:
 
 
 def definition_of(*call: Any) -> Graph:
-    """As `reader.definition`."""
+    """As `definitions.definition`."""
 
     def define() -> Graph:
-        from tilewright.onnx.reader import definition
+        from tilewright.onnx.definitions import definition
 
         return definition(*call)
 
@@ -78,7 +78,7 @@ def require_unchanged(model: Model) -> None:
         with contextlib.suppress(OSError):
             if (
                 os.path.samestat(now := path.stat(), before)
-                and now.st_mtime_ns != before.st_mtime_ns
+                and _stamp(now)[:-1] != _stamp(before)[:-1]
             ):
                 raise ProgramError(f"{path} has changed since it was loaded", help="load it again")
 
@@ -87,7 +87,7 @@ def _dump(path: Path, file: BinaryIO) -> tuple[bytes, int]:
     """The pickle, and the bytes of memory for the weights that it leaves in the file."""
     from tilewright.onnx.reader import read_model
 
-    model, content = read_model(path), io.BytesIO()
+    model, content = read_model(path, file), io.BytesIO()
     with mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) as data:
         (dumper := _Dumper(content, data)).dump(model)
     return content.getvalue(), dumper.room
