@@ -277,3 +277,14 @@ def test_its_weights_are_bound_and_travel_with_it():
         np.testing.assert_allclose(function(x), x @ w, atol=1e-6)
     with pytest.raises(tw.ArgumentError, match="`w` is a constant of `model`"):
         tw.interpret(program, weights={"w": w})
+
+
+def test_a_gather_by_tuples_that_the_graph_joins():
+    """As `transformers` reads a padding mask. The kernel that makes the indices also uses them."""
+    path = write_model(
+        """g (float[n, 9] x, int64[n, m, 1] rows, int64[n, m, 1] columns) => (float y) {
+            pairs = Concat<axis = -1>(rows, columns)
+            y = GatherND(x, pairs)
+        }"""
+    )
+    check(tw.compile(tw.load(path)), path, floats(3, 9), *RNG.integers(-3, 3, (2, 3, 5, 1)))

@@ -65,7 +65,8 @@ class Joiner(NamedTuple):
         for load in (term for term in second.terms if term.op is LOAD and term.access):
             if isinstance(value := _forwarded(first, written, load), str):
                 return value
-            changes[load] = value
+            if value is not load:  # else its index may yet change
+                changes[load] = value
         stores = {**written, **{out: x for x, out in _replaced(second, changes)}}
         base = first if isinstance(first, OrderedNest) else second
         parts = second.parts if first.parts == 0 else first.parts

@@ -209,7 +209,7 @@ class Nest:
         if self.root.op is not AFTER:
             return [(self.root, self.out)]
         others = ((x.args[0], x.access) for x in self.terms if x.op is STORE and x.access)
-        return [*others, (self.root.args[1], self.out)]
+        return [*others, (self.root.args[-1], self.out)]
 
     def storing(self, stores: Sequence[Store]) -> Self:
         (*others, (last, out)), earlier = stores, None
