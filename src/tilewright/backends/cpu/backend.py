@@ -15,6 +15,7 @@ from tilewright.backends.base import (
     RankProgram,
     Recorder,
 )
+from tilewright.backends.cpu.chains import chain_layers
 from tilewright.backends.cpu.fusion import merging
 from tilewright.backends.cpu.isa import FLAGS, Isa, find_isa, require_isa
 from tilewright.backends.cpu.kernels import form_kernels
@@ -91,6 +92,7 @@ class CpuBackend(Backend):
             Pass.of(split_reductions, decisions, spread=among_threads),
             Pass.of(merge_siblings, is_plain_matmul),
             Pass.of(use_winograd, decisions, self.isa, self.threads),
+            Pass.of(chain_layers, decisions, self.isa, self.threads),
             Pass.of(form_kernels, decisions, self.isa, self.threads),
         )
 

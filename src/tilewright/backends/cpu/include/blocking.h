@@ -3,14 +3,22 @@
 typedef struct { int64_t depth, row_blocks, column_blocks; } tw_blocking;
 
 /* The cut that finishes soonest among those whose blocks fit the caches. Each task packs its own
- * rows and columns, which costs about as much as `row_cost` or `column_cost` more tiles each. */
+ * rows and columns, which costs about as much as `row_cost` or `column_cost` more tiles each.
+ * `by_rows` gives each thread the same share of the rows as in the kernels around this one, if there
+ * are enough of them, so that the left operand and the result stay in one core's caches. */
 static tw_blocking tw_block(int64_t batch, int64_t rows, int64_t columns, int64_t depth, int threads,
                             int64_t most_rows, int64_t most_depth, int64_t granule,
-                            int64_t panel_budget, int64_t row_cost, int64_t column_cost) {
+                            int64_t panel_budget, int64_t row_cost, int64_t column_cost,
+                            int by_rows) {
   int64_t steps = tw_max(1, tw_ceildiv(depth, most_depth));
   tw_blocking best = {tw_max(1, tw_ceildiv(tw_ceildiv(depth, steps), granule)) * granule, 1, 1};
   int64_t least_rows = tw_ceildiv(rows, most_rows);
   int64_t least_columns = tw_ceildiv(columns, tw_max(1, panel_budget / best.depth)), soonest = -1;
+  if (by_rows && batch * rows >= 6 * threads) {
+    for (best.row_blocks = least_rows; batch * best.row_blocks % threads && best.row_blocks < rows;) best.row_blocks++;
+    best.column_blocks = least_columns;
+    return best;
+  }
   for (int64_t across = least_columns; across < least_columns + threads && across <= columns; across++) {
     int64_t waves = tw_ceildiv(batch * across * least_rows, threads);
     for (int64_t more = 0; more < 2; more++) {

@@ -96,8 +96,10 @@ class TiledKernel:
             choices.depth * group,
             self.isa.lanes * group,
         ]
+        rows, columns, depth = product.sizes
+        by_rows = int(self.has_weights and 2 * rows * (columns + depth) >= columns * depth)
         sizes = [tasks, self.row_tiles, self.column_tiles, self.depth, "threads"]
-        arguments = ", ".join(map(str, [*sizes, *limits, budget, 1, column_cost]))
+        arguments = ", ".join(map(str, [*sizes, *limits, budget, 1, column_cost, by_rows]))
         return [
             f"const int threads = tw_threads(cx, {cycles}, {choices.thread_cycles});",
             f"const tw_blocking cut = args->cut = tw_block({arguments});",
