@@ -138,7 +138,19 @@ class _Writer:
         draw, width = self.draw, self.draw.choice([1, 8, 24, 32])
         scores = self.masked(x, mask, "-math.inf")
         odds, top = self.let(f"tf.softmax({scores})"), self.let(f"tf.amax({scores}, 3, True)")
-        weights = draw.choice([odds, f"{self.masked(f'tf.sigmoid({x})', mask, 0)} / 64"])
+        log_total = self.let(f"{top} + tf.log(tf.sum(tf.exp({scores} - {top}), 3, True))")
+        others = [
+            f"{self.masked(f'tf.sigmoid({x})', mask, 0)} / 64",
+            f"tf.exp({scores} - {log_total})",
+            f"tf.exp({scores} - tf.maximum({top}, 1.0)) / 8",
+            f"tf.where(tf.arange({self.keys}) % 3 > 0, {odds} / 0.7, 0.0)",
+        ]
+        weights = draw.choice([odds] * 3 + others)
+
+        def steps():
+            """Whole numbers with many ties, whose order no rounding can change."""
+            return f'tf.cast({self.indices(50, self.rows, self.keys)}, "f32")'
+
         narrow = f'tf.cast({weights}, "{self.dtype}")'
         kind = draw.choice(["sum", "mean", "amax", "amin"])
         options = [
@@ -146,11 +158,15 @@ class _Writer:
             lambda: f"tf.softmax(tf.transpose({narrow} @ {self.per_key(width)}, (0, 2, 1, 3)))",
             lambda: f'tf.matmul({narrow}, {self.per_row(width, 0.1)}, a_layout="KM")',
             lambda: f'tf.matmul({self.per_key(width)}, {narrow}, a_layout="KM", b_layout="NK")',
-            lambda: f"{top} + tf.log(tf.sum(tf.exp({scores} - {top}), 3, True))",
+            lambda: log_total,
             lambda: (
                 f"tf.{kind}({draw.choice([x, weights])}, {draw.choice([3, 3, 2, 1, 0, (2, 3)])})"
             ),
             lambda: f"tf.sum({odds} * {x}, 3)",
+            lambda: f"tf.{draw.choice(['argmax', 'argmin'])}(tf.round({x} / 1e9) + {steps()}, 3)",
+            lambda: f"tf.sum(tf.softmax({x}) * tf.log_softmax({x}), 3)",
+            lambda: f"tf.mean(tf.log_softmax({x}) - tf.log_softmax({self.product()}), 3)",
+            lambda: f"tf.amax({x}[:, :, :, ::2], 3)",
             lambda: "tf.take_along_axis(tf.log_softmax({}), {})".format(
                 x, self.indices(self.keys, "B", self.heads, self.rows, 1)
             ),

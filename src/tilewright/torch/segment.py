@@ -16,9 +16,9 @@ from tilewright.ir import DType, Function, TensorType, Value
 from tilewright.ops import views
 from tilewright.ranks.tensors import overlap
 from tilewright.runtime.tensors import TENSORS
+from tilewright.schedule.narrow import narrow
 from tilewright.schedule.reshapes import merge_rows
 from tilewright.torch.frozen import Snapshot
-from tilewright.torch.narrow import narrow
 from tilewright.torch.partition import Partition
 from tilewright.torch.reinplace import put_back
 from tilewright.torch.strides import dense_order, inverse, order_of, span_length

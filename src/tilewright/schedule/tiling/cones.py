@@ -12,7 +12,7 @@ from tilewright.ops.elementwise import Elementwise
 from tilewright.ops.gather import GATHER
 from tilewright.ops.matmul import MATMUL
 from tilewright.ops.reduce import Reduction
-from tilewright.ops.views import PERMUTE, RESHAPE
+from tilewright.ops.views import PERMUTE, RESHAPE, WINDOW
 from tilewright.schedule.tiling.labels import Labels, Position, Refused, pulled, pushed
 
 
@@ -50,6 +50,11 @@ class Cone:
     def bytes(self) -> int:
         return max(bytes_of(node.result) for node in self.nodes)
 
+    @property
+    def depth(self) -> int:
+        """The longest axis that one of its products sums over."""
+        return max(sym.upper_bound(node.operands[0].type.shape[-1]) for node in self.products)
+
     def positions(self) -> dict[Value, Labels]:
         """Where one and the same element lies in each value. The variables run along the axes of
         the value that has most."""
@@ -78,8 +83,22 @@ def bytes_of(value: Value) -> int:
     return sym.upper_bound(value.type.elements) * value.type.dtype.itemsize
 
 
+def slices_a_product(region: Region, least_bytes: int) -> bool:
+    """Whether a large cone is read through one slice alone."""
+    graph = Graph(region)
+    for cone in (cone for cone in _all_cones(graph) if cone.bytes >= least_bytes):
+        readers = {reader for node in cone.nodes for reader in graph.readers(node)} - {*cone.nodes}
+        if [reader and reader.op for reader in readers] == [WINDOW]:
+            return True
+    return False
+
+
 def cones(graph: Graph) -> list[Cone]:
     """Those that something reduces or picks from."""
+    return [cone for cone in _all_cones(graph) if cone.readers]
+
+
+def _all_cones(graph: Graph) -> list[Cone]:
     cone_of: dict[Value, Cone] = {}
     for node in graph.region.nodes:
         sources = [x for x in node.inputs if x in cone_of]
@@ -101,7 +120,7 @@ def cones(graph: Graph) -> list[Cone]:
             cone_of[node.result] = cone
     for x in (x for x in graph.region.results if x in cone_of):
         cone_of[x].escape = "a result is made from it, element by element"
-    found = [cone for cone in dict.fromkeys(cone_of.values()) if cone.readers]
+    found = [*dict.fromkeys(cone_of.values())]
     for cone in found:
         cone.nodes.sort(key=graph.at.__getitem__)
         cone.readers = sorted({*cone.readers}, key=graph.at.__getitem__)

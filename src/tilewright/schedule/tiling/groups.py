@@ -107,7 +107,7 @@ class Planner:
         wide = [_width(reader, cone) for reader in cone.readers if reader.op is MATMUL]
         if max(wide, default=0) > self.blocking.widest:
             raise Refused("the product that reads it is too wide for a tile to hold its sums")
-        at, depth = cone.positions(), max(map(_depth, cone.products))
+        at, depth = cone.positions(), cone.depth
         deepest = max(WIDEST, 2 * max(wide, default=0))
         pending: dict[Space, list[Root]] = {}
         for reader in cone.readers:
@@ -248,10 +248,6 @@ class Planner:
 def _has_peak(cone: Cone) -> bool:
     """Whether it looks like the scores of attention, which are worth streaming at any size."""
     return {reduce.MAX, MATMUL} <= {reader.op for reader in cone.readers}
-
-
-def _depth(product: Node) -> int:
-    return sym.upper_bound(product.operands[0].type.shape[-1])
 
 
 def _width(reader: Node, cone: Cone) -> int:

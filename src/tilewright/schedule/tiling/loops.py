@@ -69,7 +69,7 @@ class Writer:
         self.grid = Grid(group, sizes, blocking, self.limits.last_rows_see_most)
         self.maker.at = dict(self.grid.at)
         self.carried = [*self.online.totals, *self.online.across]
-        self.scales = scales(self.order, self.online.peaks)
+        self.scales = scales(self.order, self.online)
         """While the keys go by, these peaks and their scores lack their factor."""
         depths = {window.over for window in self.order} - group.space.loops
         self.shallow = [window for window in self.order if depths.isdisjoint(window.loops)]
@@ -220,19 +220,24 @@ class Writer:
             elif window in taken:
                 tile[window] = views.expand(b, tile[taken[window]], maker.box(window)[1])
             elif form and node and len(own) < len(window.operands):
-                shifted, peak = own[0], form.peak
-                if node.op is ew.SUB and peak:
-                    shifted = ew.SUB(
-                        b, self.wide(shifted), self.along_rows(after[peak], peak, window)
-                    )
-                shifted = ew.as_dtype(b, shifted, window.value.type.dtype)
-                tile[window] = views.expand(b, shifted, maker.box(window)[1])
+                tile[window] = views.expand(
+                    b, self.so_far(window, own[0], after), maker.box(window)[1]
+                )
             elif form and node and node.op is form.exponential and form.peak:
                 b.span = node.span
                 tile[window] = self.exponential(node.op, own[0], form.peak)
             elif keys in window.loops:
                 tile[window] = maker.make(window, tile)
         return [after[window] for window in self.carried]
+
+    def so_far(self, window: Slice, x: Value, totals: Tile) -> Value:
+        """An op on `x` and a reduction that is not finished. A factor or a second shift waits."""
+        b, form = self.b, self.online.forms[window]
+        if form.tie:
+            return ew.CMP_EQ(b, self.wide(x), self.along_rows(totals[form.tie], form.tie, window))
+        if form.peak and window.op is ew.SUB and window.operands[0] not in self.online.forms:
+            x = ew.SUB(b, self.wide(x), self.along_rows(totals[form.peak], form.peak, window))
+        return ew.as_dtype(b, x, window.value.type.dtype)
 
     def term(self, total: Slice, operands: Sequence[Value]) -> Value:
         """What one step adds to a total. A tile is reduced along its last axis."""
@@ -257,6 +262,11 @@ class Writer:
 
     def faded(self, window: Slice, total: Value, old: Tile, new: Tile) -> Value:
         form = self.online.totals[window]
+        if form.tie:
+            b, was = self.b, old[form.tie]
+            stays = ew.OR(b, ew.CMP_EQ(b, was, new[form.tie]), ew.isnan(b, was))
+            nothing = _merge(window).identity(total.type.dtype)
+            return ew.where(b, self.along_rows(stays, form.tie, window), total, nothing)
         if not form.peak or not form.exponential:
             return total
         gap = ew.SUB(self.b, old[form.peak], new[form.peak])
@@ -291,7 +301,13 @@ class Writer:
         form = online.totals[window]
         for op, factor in form.factors:
             total = b.emit(op, total, self.along_rows(self.wide(tile[factor]), factor, window))
-        if window in online.subtracted:
+        if form.peak and form.exponential and form.shifts:
+            terms = (
+                self.along_rows(self.wide(tile[x]), x, window) for x in (form.peak, *form.shifts)
+            )
+            gap = functools.reduce(functools.partial(ew.SUB, b), terms)
+            total = ew.MUL(b, total, b.emit(form.exponential, gap))
+        elif window in online.subtracted:
             total = ew.where(b, self.is_blind(window, totals), -math.inf, total)
         elif form.peak and any(form.peak in x.operands for x in online.late):
             is_blind = self.along_rows(self.is_blind(form.peak, totals), form.peak, window)

@@ -14,15 +14,16 @@ from tilewright.ir.rewrite import Rewriter
 from tilewright.ops.matmul import MATMUL
 from tilewright.ops.ranking import Sort
 from tilewright.schedule.decisions import Decisions, Picker
+from tilewright.schedule.narrow import narrow
 from tilewright.schedule.prune import prune
 from tilewright.schedule.simplify import simplify
 from tilewright.schedule.tiling.blocking import WIDEST, Blocking, Tiles
-from tilewright.schedule.tiling.cones import Graph
+from tilewright.schedule.tiling.cones import Graph, slices_a_product
 from tilewright.schedule.tiling.groups import Group, Planner, has_effect
 from tilewright.schedule.tiling.labels import Block
 from tilewright.schedule.tiling.listing import Listings
 from tilewright.schedule.tiling.loops import Writer
-from tilewright.schedule.tiling.picks import restate_readers
+from tilewright.schedule.tiling.readers import restate_readers
 from tilewright.sym import Var
 
 
@@ -30,6 +31,8 @@ def tile_and_fuse(function: Function, blocking: Blocking, decisions: Decisions) 
     """A product that is reduced, and yet stored, gets the attribute `stored`, which says why."""
     if not any(node.op is MATMUL or isinstance(node.op, Sort) for node in function.body.walk()):
         return function
+    if slices_a_product(function.body, blocking.least_bytes):
+        function = narrow(function)
     restated, tiler = restate_readers(function, blocking), _Tiler(blocking, decisions)
     result = tiler.run(function if restated is function else simplify(restated))
     if tiler.has_tiled:

@@ -13,6 +13,7 @@ from typing import NamedTuple
 
 from tilewright.ir import DType
 from tilewright.ops import elementwise as ew
+from tilewright.schedule.tiling.online import Online
 from tilewright.schedule.tiling.windows import Slice
 
 _LEAST = 2.0**-20
@@ -26,14 +27,14 @@ class Scale(NamedTuple):
     factor: float
 
 
-def scales(order: Sequence[Slice], peaks: Sequence[Slice]) -> dict[Slice, Scale]:
+def scales(order: Sequence[Slice], online: Online) -> dict[Slice, Scale]:
     """For each peak whose scores nothing else reads, and whose differences only feed `exp`."""
     readers: dict[Slice, set[Slice]] = defaultdict(set)
     for window in order:
         for operand in window.operands:
             readers[operand].add(window)
     found = {}
-    for peak in peaks:
+    for peak in online.peaks:
         scores = peak.operands[0]
         differences = readers[scores] - {peak}
         if (
@@ -41,7 +42,7 @@ def scales(order: Sequence[Slice], peaks: Sequence[Slice]) -> dict[Slice, Scale]
             and all(
                 x.op is ew.SUB
                 and x.operands[0] is scores
-                and x.operands[1].shown is peak
+                and x in online.forms
                 and all(reader.op in (ew.EXP, ew.EXP2) for reader in readers[x])
                 for x in differences
             )

@@ -2,18 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from tilewright import sym
-from tilewright.ir import Function, Node, Region, Value
+from tilewright.ir import DType, Function, Node, Region, TensorType, Value
 from tilewright.ir.control import is_parallel
 from tilewright.ir.graph import reachable
 from tilewright.ir.rewrite import Rewriter
 from tilewright.ops import elementwise as ew
 from tilewright.ops import reduce, views
 from tilewright.ops.gather import GATHER, index_dtype
-from tilewright.ops.generate import positions
-from tilewright.schedule.tiling.blocking import Blocking
+from tilewright.ops.generate import FILL, positions
+from tilewright.schedule.tiling.blocking import WIDEST, Blocking
 from tilewright.schedule.tiling.cones import Cone, Graph, cones
 from tilewright.schedule.tiling.labels import Position, Refused, Space, start_of
 from tilewright.schedule.tiling.masks import Formulas
@@ -24,12 +24,22 @@ from tilewright.schedule.tiling.windows import Puller
 def restate_readers(function: Function, blocking: Blocking) -> Function:
     """One element that is picked from each row is a sum under a mask. A reduction of several axes
     takes the last one first. It leaves the old ops for `simplify` to remove."""
-    nodes = function.body.walk()
-    if not any(node.op is GATHER or _has_several_axes(node) for node in nodes):
+    found = [cone for cone in cones(Graph(function.body)) if cone.bytes >= blocking.least_bytes]
+    if not any(node.regions for node in function.body.nodes) and all(x.escape for x in found):
         return function
     restater = _Restater(blocking)
     result = restater.run(function)
     return result if restater.has_changed else function
+
+
+def _after(graph: Graph, cone: Cone) -> set[Node]:
+    """The nodes that need a statistic of the cone's rows."""
+    last = graph.at[cone.readers[-1]]
+
+    def onward(node: Node) -> Iterator[Node]:
+        return (x for x in graph.readers(node) if x and graph.at[x] <= last)
+
+    return reachable(cone.readers, onward)
 
 
 def _has_several_axes(node: Node) -> bool:
@@ -57,6 +67,8 @@ class _Restater(Rewriter):
             found = self.pick(node, *self.readers[node])
         elif node in self.readers and _has_several_axes(node):
             found = self.in_two_steps(node, operands[0])
+        elif node in self.readers and node.op in (reduce.SUM, reduce.MEAN):
+            found = self.distributed(node, *self.readers[node])
         self.has_changed |= found is not None
         return [found] if found else super().rewrite(node, operands)
 
@@ -65,6 +77,47 @@ class _Restater(Rewriter):
         assert isinstance(op, reduce.Reduction)
         rows = op.over(b, ew.as_dtype(b, x, summed_in(x.type.dtype)), (last,))
         return ew.as_dtype(b, op.over(b, rows, tuple(others)), x.type.dtype)
+
+    def distributed(self, total: Node, graph: Graph, cone: Cone) -> Value | None:
+        """`sum(w * (x - c))` is `sum(w * x) - c * sum(w)`, where `c` is a statistic of the row.
+        That spares a deep product its second sweep."""
+        (x,), b, dims, op = total.operands, self.b, total.attrs["dims"], total.op
+        assert isinstance(op, reduce.Reduction)
+        if x.type.dtype is not DType.f32 or cone.depth <= WIDEST or dims != (x.type.rank - 1,):
+            return None
+        after = _after(graph, cone)
+
+        def parts(value: Value) -> tuple[Value, Value | None]:
+            """What varies along the row, and what is taken from all of it."""
+            node = value.node
+            if not node or node not in after or node.op is not ew.SUB:
+                return self.new[value], None
+            (first, shift), second = parts(node.operands[0]), node.operands[1]
+            if second.type.shape[-1:] == (1,):
+                other, more = None, self.new[second]
+            else:
+                other, more = parts(second)
+                more = more and ew.NEG(b, more)
+            both = ew.ADD(b, shift, more) if shift and more else shift or more
+            return ew.SUB(b, first, other) if other else first, both
+
+        factors = x.node.operands if x.node and x.node.op is ew.MUL else (x,)
+        for at, factor in enumerate(factors):
+            weights = [self.new[y] for y in factors[:at] + factors[at + 1 :]]
+            varying, shift = parts(factor) if factor.type.shape == x.type.shape else (x, None)
+            if shift and all(w.type.shape == x.type.shape for w in weights):
+                if not weights and op is reduce.SUM:
+                    count = b.emit(
+                        FILL, type=TensorType.whole(DType.f32, ()), value=x.type.shape[-1]
+                    )
+                    shift = ew.MUL(b, shift, count)
+                for weight in weights:
+                    varying, shift = (
+                        ew.MUL(b, weight, varying),
+                        ew.MUL(b, shift, op.over(b, weight, dims)),
+                    )
+                return ew.SUB(b, op.over(b, varying, dims), shift)
+        return None
 
     def pick(self, gather: Node, graph: Graph, cone: Cone) -> Value | None:
         flat, index = gather.operands
@@ -80,8 +133,7 @@ class _Restater(Rewriter):
             b, ew.as_dtype(b, self.new[column], dtype), 0, column.type.rank, [*rows, 1]
         )
         hit = ew.CMP_EQ(b, positions(b, x.type, last, dtype), wanted)
-        statistics = [reader for reader in cone.readers if reader is not gather]
-        after = reachable(statistics, lambda node: filter(None, graph.readers(node)))
+        after = _after(graph, cone)
 
         def picked(value: Value) -> Value:
             """The ops that need a whole row's statistics are applied to the one element."""
