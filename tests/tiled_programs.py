@@ -197,6 +197,31 @@ def cross_entropy(x: Hidden, w: Head, labels: Tensor[(B * T,), "i64"]):
     return -tf.log_softmax(logits)[tf.arange(B * T), labels]
 
 
+def greedy_arguments():
+    x, w, _ = classes()
+    x, w = np.sign(x), np.sign(w)
+    x[0, 3, 0] = np.nan
+    return x, np.concatenate([w, w[::-1]])
+
+
+@case(greedy_arguments, lambda x, w: (x @ w.T).argmax(-1), 2)
+@func
+def greedy(x: Hidden, w: Head):
+    return tf.argmax(pairs(x, w))
+
+
+def divergence(x, w, _):
+    a, b = (logits - log_sum_exp(logits) for logits in (x @ w.T, x[::-1] @ w.T))
+    return (np.exp(a) * (a - b)).sum(-1)
+
+
+@case(classes, divergence, 2)
+@func
+def distillation(x: Hidden, w: Head, labels: Tensor[(B * T,), "i64"]):
+    a, b = tf.log_softmax(pairs(x, w)), tf.log_softmax(pairs(x[::-1], w))
+    return tf.sum(tf.exp(a) * (a - b), 2)
+
+
 def distances(x, y):
     gaps = ((x[:, :, None] - y[:, None]) ** 2).sum(-1)
     return gaps.min(2), gaps.mean(1), np.abs(x @ y.mT).max()
@@ -227,8 +252,10 @@ def scaled_by_blocks(
 
 
 @case(
-    lambda: (half(90, 72, scale=0.2), numbers(90, 5, 40), half(4, 72, 88), numbers(4, 5)),
-    lambda x, tokens, w, expert: np.maximum(x[tokens] @ w[expert], 0),
+    lambda: (half(90, 72, scale=0.1), numbers(90, 5, 40), half(4, 72, 88), numbers(4, 5)),
+    lambda x, tokens, w, expert: (
+        np.maximum(x[tokens] @ w[expert], 0) * (x[tokens] @ w[(expert + 1) % 4])
+    ),
 )
 @func
 def experts(
@@ -237,7 +264,8 @@ def experts(
     w: Tensor[(N, 72, 88), "f16"],
     expert: Tensor[(B,), "i64"],
 ):
-    return tf.relu(x[tokens] @ w[expert])
+    rows = x[tokens]
+    return tf.relu(rows @ w[expert]) * (rows @ w[(expert + 1) % N])
 
 
 def routes(logits):

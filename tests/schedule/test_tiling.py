@@ -3,15 +3,19 @@
 import numpy as np
 import pytest
 from gpus import BUILDS
+from lowering import generated
 from programs import close
-from tiled_programs import CASES
+from random_sweeps import random_sweeps
+from tiled_programs import CASES, Keys, Queries, T, heads, pairs
 
 import tilewright as tw
+from tilewright.target.host import host_cpu
 
 
 @pytest.mark.parametrize(
     ("name", "build"),
-    [(name, x) for at, name in enumerate(CASES) for x in ("cpu", "sm_90a" if at % 3 else "sm_80")],
+    [(name, "cpu") for name in CASES if name != "backward"]
+    + [(name, "sm_90a" if at % 3 else "sm_80") for at, name in enumerate(CASES)],
 )
 def test_values(name, build):
     program, arguments, reference, _ = CASES[name]
@@ -33,3 +37,49 @@ def test_launches_and_workspace(name):
     report = tw.analyze(program, dims=dims, target="nvidia.h200_sxm", stage="scheduled").to_dict()
     assert report["performance"]["launches"] <= launches
     assert report["memory"]["workspace_bytes"] < 8e6
+
+
+def test_a_core_that_takes_whole_heads_sums_all_three_gradients_in_one_sweep():
+    program, arguments, reference, _ = CASES["backward"]
+    given = [np.concatenate([x] * host_cpu().cores) for x in arguments()]
+    f = tw.compile(program, dims={"b": len(given[0])})
+    for pair in zip(f(*given), reference(*(x.astype(np.float64) for x in given)), strict=True):
+        close(*pair, 1e-2)
+    assert len(f.kernels) == 2
+
+
+def test_the_lowest_float_is_a_score_and_minus_infinity_is_none():
+    @tw.func
+    def totals(q: Queries, k: Keys, bias: tw.Tensor[(T, 1), "f32"]):
+        scores = pairs(q, k) + bias
+        top = tw.tf.amax(scores, 2, True)
+        return top, top + tw.tf.log(tw.tf.sum(tw.tf.exp(scores - top), 2, True))
+
+    lowest = np.finfo(np.float32).min
+    top, log_total = tw.compile(totals)(*heads(2)[:2], np.float32([[lowest], [-np.inf]]))
+    np.testing.assert_array_equal(top[0, :, 0], [lowest, -np.inf])
+    np.testing.assert_array_equal(log_total[0, :, 0], [lowest, np.nan])
+
+
+def test_a_page_out_of_range_is_an_error():
+    program, arguments, _, _ = CASES["paged"]
+    q, keys, values, table, lengths = arguments()
+    table[1, 5] = 40
+    with pytest.raises(tw.ExecutionError, match="index 40 is out of range"):
+        tw.compile(program)(q, keys, values, table, lengths)
+
+
+def test_a_product_that_is_stored_says_why():
+    @tw.func
+    def odds(q: Queries, k: Keys):
+        return tw.tf.softmax(pairs(q, k))
+
+    launches = generated(odds, "nvidia.h200_sxm").program.body
+    assert launches[0].boundary == "a result is made from it, element by element"
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_random_sweeps(seed, tmp_path):
+    graph = random_sweeps(seed)
+    program = graph.load(tmp_path)
+    graph.check(program, tw.compile(program, dims=graph.dims))

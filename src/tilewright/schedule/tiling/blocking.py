@@ -60,7 +60,3 @@ class Blocking(NamedTuple):
     are cut along their depth, a unit takes two small blocks at once, and the longest go first."""
     nonpositive: Mapping[Op, Op] = {}
     """Cheaper exponentials for a score less its peak, which is never positive."""
-
-    @property
-    def least_step(self) -> int:
-        return max(16, self.grain)

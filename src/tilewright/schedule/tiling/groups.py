@@ -64,6 +64,12 @@ class Group(NamedTuple):
         """Those that it replaces."""
         return {window.node for window in self.outputs if window.node}
 
+    @property
+    def blocks(self) -> list[Block]:
+        """The labels that take blocks, those of whole pages first."""
+        found = (x for window in self.order for x in window.labels if isinstance(x, Block))
+        return sorted(found, key=lambda label: label.per == 1)
+
 
 class Root(NamedTuple):
     node: Node
@@ -144,16 +150,23 @@ class Planner:
         return is_even and bool(space.rows) and not (space.columns or self.blocking.is_on_chip)
 
     def gathering(self, product: Node) -> list[Group]:
-        """A product that reads its operands through their indices, with no copy."""
+        """A product that reads its operands through their indices, with no copy. Those that
+        share its left operand go with it."""
         space, labels = _tiled(product.result, 2)
         keys = Position(product.operands[0].type.shape[-1], "key")
         puller = Puller(self.graph, space._replace(keys=keys), self.blocking)
-        puller.inside = {product}
-        gathers = (node for x in product.operands for node in gathers_behind(x))
+        products = [product] + [
+            node
+            for node in self.graph.users[product.operands[0]]
+            if node and node.op is MATMUL and node is not product and node not in self.claimed
+            if (node.operands[0], node.result.type) == (product.operands[0], product.result.type)
+        ][:1]
+        puller.inside = {*products}
+        gathers = (node for each in products for x in each.operands for node in gathers_behind(x))
         large = [x for x in gathers if bytes_of(x.result) >= self.blocking.least_bytes]
         if keys.hi == 0 or not any(map(puller.is_private, large)):
             return []
-        group = self.grown(puller, [Root(product, labels, Block(keys, keys))])
+        group = self.grown(puller, [Root(x, labels, Block(keys, keys)) for x in products])
         inside = [window for window in group.order if window.node in large]
         for window in (window for window in inside if not window.operands[1].index):
             others = (var for var in space.blocks if var not in window.loops)

@@ -35,6 +35,8 @@ class Block(NamedTuple):
     start: Int
     period: int = 0
     """If not 0, the step must divide this, as the positions in a page must not cross its end."""
+    per: int = 1
+    """Each element stands for this many positions, as a short page does for its rows."""
 
 
 Label: TypeAlias = "Block | Int | None"
@@ -80,11 +82,12 @@ def axis_along(loop: Position | None, labels: Labels) -> int | None:
     return next(blocks, None)
 
 
-def pulled(node: Node, labels: Labels, summed: Label = None) -> list[Labels] | None:
-    """Those of each operand, from those of the result and of the loop that it reduces."""
+def pulled(node: Node, labels: Labels, summed: Label = None, least: int = 1) -> list[Labels] | None:
+    """Those of each operand, from those of the result and of the loop that it reduces. A reshape
+    leaves the step a multiple of `least`."""
     if node.op is RESHAPE:
         groups = [pair[::-1] for pair in node.attrs["groups"]]
-        before = _regrouped(labels, node.result.type, node.operands[0].type, groups)
+        before = _regrouped(labels, node.result.type, node.operands[0].type, groups, least)
         return None if before is None else [before]
     if not (maps := node.op.indexing(node)):
         return None
@@ -114,6 +117,7 @@ def _regrouped(
     old: TensorType,
     new: TensorType,
     groups: Iterable[tuple[Sequence[int], Sequence[int]]],
+    least: int = 1,
 ) -> Labels | None:
     """Of the same elements in another shape, if they are a box in that too."""
     after: list[Label] = [None] * new.rank
@@ -137,8 +141,13 @@ def _regrouped(
             outer, size = _divided(whole, new.shape[news[-1]])[0], new.shape[news[-1]]
             if len(news) > 1 and block.loop in sym.free_vars([outer]):
                 is_aligned = isinstance(size, int) and sym.is_multiple(whole - block.loop, size)
-                if not (isinstance(size, int) and is_aligned):
+                if not (isinstance(size, int) and is_aligned) or block.per > 1:
                     return None
+                if size % least:
+                    if least % size or len(news) > 2:
+                        return None
+                    after[news[0]], after[news[1]] = Block(block.loop, outer, per=size), None
+                    continue
                 block = block._replace(period=size)
             after[news[-1]] = block._replace(start=start_of(after[news[-1]]))
     return tuple(after)

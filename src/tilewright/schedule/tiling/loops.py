@@ -61,7 +61,8 @@ class Writer:
         listings: Listings,
     ) -> None:
         self.b, self.group, self.order, self.online = b, group, group.order, group.online
-        self.keys, self.clips = group.space.keys, not blocking.is_on_chip
+        is_paged = any(label.per > 1 for label in group.blocks)
+        self.keys, self.clips = group.space.keys, not (blocking.is_on_chip or is_paged)
         self.nonpositive = blocking.nonpositive
         self.maker = TileMaker(b, new, group.order, sizes, not self.online.across)
         self.limits = Limits(group.order, group.online, group.space)

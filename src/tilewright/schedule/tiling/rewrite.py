@@ -20,7 +20,6 @@ from tilewright.schedule.simplify import simplify
 from tilewright.schedule.tiling.blocking import WIDEST, Blocking, Tiles
 from tilewright.schedule.tiling.cones import Graph, slices_a_product
 from tilewright.schedule.tiling.groups import Group, Planner, has_effect
-from tilewright.schedule.tiling.labels import Block
 from tilewright.schedule.tiling.listing import Listings
 from tilewright.schedule.tiling.loops import Writer
 from tilewright.schedule.tiling.readers import restate_readers
@@ -86,9 +85,9 @@ class _Tiler(Rewriter):
         wanted += [(space.rows, tiles.rows), (space.columns, tiles.columns)]
         wanted.append((space.keys, tiles.keys if demand.sizes.keys else 1))
         steps: dict[Var, int] = {var: step for var, step in wanted if var}
-        for label in (label for window in group.order for label in window.labels):
-            if isinstance(label, Block):
-                steps[label.loop] = math.gcd(steps[label.loop], label.period or steps[label.loop])
+        for label in group.blocks:
+            step = -(-steps[label.loop] // label.per) * label.per
+            steps[label.loop] = math.gcd(step, label.period or step)
         return {var: max(1, min(step, sym.upper_bound(var) + 1)) for var, step in steps.items()}
 
 

@@ -94,7 +94,8 @@ class TileMaker:
             if isinstance(label, Block):
                 size, loop = self.sizes[label.loop], label.loop
                 end = sym.minimum(loop.length, self.ends.get(loop, loop.length))
-                type = type.resized(dim, size, sym.minimum(size, end - self.at[loop]))
+                valid = sym.minimum(size, end - self.at[loop])
+                type = type.resized(dim, size // label.per, sym.floordiv(valid, label.per))
             elif label is not None:
                 type = type.resized(dim, 1, 1)
         return [sym.substitute(start_of(label), self.at) for label in window.labels], type
@@ -144,7 +145,7 @@ class TileMaker:
         elif node.op is GATHER:
             table, index = operands
             if not window.operands[1].index:
-                long = [dim for dim in range(index.type.rank) if index.type.shape[dim] != 1] or [0]
+                long = [dim for dim in range(index.type.rank) if not index.type.is_unit(dim)] or [0]
                 table = b.emit(GATHER, table, views.permute(b, index, long), **attrs)
             return self._renamed(table, type)
         if isinstance(node.op, Reduction):

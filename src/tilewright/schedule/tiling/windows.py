@@ -32,8 +32,8 @@ from tilewright.sym import Var
 _MOST_WINDOWS = 200
 _FARTHEST = 8
 """How many ops are looked through, to see where a value comes from or goes."""
-_LONG_PERIOD = 64
-"""Steps shorter than this are only worth taking for as few rows."""
+_SHORT_PERIOD, _LONG_PERIOD = 16, 64
+"""The least step. The short one is only worth taking for fewer rows than the long one."""
 
 
 @dataclass(eq=False)
@@ -170,12 +170,11 @@ class Puller:
         if sym.upper_bound(depth) > self.deepest:
             window.over = var = Position(depth, "depth")
             self._loops[var] = frozenset([var])
-        wanted = pulled(node, window.labels, window.over and Block(window.over, window.over))
-        if (
-            node.op is RESHAPE
-            and node not in self.cone
-            and not self._regroups(node, window, wanted)
-        ):
+        summed = window.over and Block(window.over, window.over)
+        is_few = not self.space.rows or sym.upper_bound(self.space.rows) < _LONG_PERIOD
+        wanted = pulled(node, window.labels, summed, _SHORT_PERIOD if is_few else _LONG_PERIOD)
+        is_aside = node.op is RESHAPE and node not in self.cone
+        if is_aside and not (wanted and self._regroups(node, window, wanted[0])):
             return None
         if wanted is None:
             raise Refused("a reshape mixes its axes")
@@ -216,26 +215,19 @@ class Puller:
 
         return node in self.graph.at and all(map(ends_inside, self.graph.readers(node)))
 
-    def _regroups(self, node: Node, window: Slice, wanted: list[Labels] | None) -> bool:
+    def _regroups(self, node: Node, window: Slice, wanted: Labels) -> bool:
         """Whether to go behind a reshape. That may shorten a step, or move a tile's elements, which
         is worth it only to spare a copy."""
-        if wanted is None:
-            return False
-        source, rows = node.operands[0], self.space.rows
-        before = Slice(source, wanted[0], window.loops)
-        periods = {x.period for x in before.labels if isinstance(x, Block)}
-        periods -= {x.period for x in window.labels if isinstance(x, Block)}
-        if not periods and before.whole_sizes() == window.whole_sizes():
+        source, maker = node.operands[0], node.operands[0].node
+        old, new = ({x[2:] for x in xs if isinstance(x, Block)} for xs in (wanted, window.labels))
+        if old == new and Slice(source, wanted, window.loops).whole_sizes() == window.whole_sizes():
             return True
-        is_few = not rows or sym.upper_bound(rows) < _LONG_PERIOD
-        least = self.blocking.least_step if is_few else _LONG_PERIOD
-        maker = source.node
-        is_copied = maker and (maker.op is EXPAND or any(gathers_behind(source)))
+        if maker and (maker.op is EXPAND or any(gathers_behind(source))):
+            return True
         is_unpacked = (
             maker and isinstance(maker.op, Elementwise) and self.space.keys in window.loops
         )
-        is_wanted = is_copied or (is_unpacked and not periods and self.is_private(node))
-        return bool(is_wanted) and all(period % least == 0 for period in periods)
+        return bool(is_unpacked) and old == new and self.is_private(node)
 
     def _gathered(self, node: Node, window: Slice) -> list[Slice] | None:
         """One index moves the window of the table. A block of them reads it where it lies."""

@@ -182,7 +182,9 @@ def _group_tiles(chip: Chip, demand: Demand) -> Tiles | None:
         return Tiles(max(1, _SORTED_RUN // max(16, demand.width)), 1)
     if columns or not demand.products:  # the tile of a matmul, with a product or a term to a step
         sizes = (rows or 1, columns or 1, keys or depth or demand.width)
-        m, n, k = matmul_tile(sizes, demand.items, dtype, chip, 1 + demand.products)
+        m, n, k = matmul_tile(
+            sizes, demand.items, dtype, chip, demand.products + max(1, demand.sums)
+        )
         return Tiles(m, k if keys else 1, n, k)
     if depth and not demand.sums:
         m, n, k = matmul_tile((rows or 1, keys, depth), demand.items, dtype, chip, demand.products)
