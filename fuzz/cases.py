@@ -13,6 +13,7 @@ from random_ops import random_ops
 from random_products import random_product
 from random_programs import random_program, random_reference
 from random_rows import random_rows
+from random_sweeps import random_sweeps
 from random_tiles import random_tiles
 from random_writes import random_writes
 
@@ -68,12 +69,13 @@ FAMILIES = {
     "ops": functools.partial(_graph, random_ops),
     "layers": functools.partial(_graph, random_layers),
     "rows": functools.partial(_graph, random_rows),
+    "sweeps": functools.partial(_graph, random_sweeps),
     "nest": _nest,
     "tiles": _tiles,
     "product": _product,
     "writes": _writes,
 }
-_TURNS = ("graph", "ops", "nest", "tiles", "rows", "ops", "product", "writes", "layers", "tiles")
+_TURNS = ("graph", "ops", "nest", "tiles", "rows", "ops", "product", "writes", "layers", "sweeps")
 
 
 def family_of(seed):

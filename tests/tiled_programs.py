@@ -256,6 +256,7 @@ def scaled_by_blocks(
     lambda x, tokens, w, expert: (
         np.maximum(x[tokens] @ w[expert], 0) * (x[tokens] @ w[(expert + 1) % 4])
     ),
+    2,
 )
 @func
 def experts(

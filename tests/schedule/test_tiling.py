@@ -74,11 +74,11 @@ def test_a_product_that_is_stored_says_why():
     def odds(q: Queries, k: Keys):
         return tw.tf.softmax(pairs(q, k))
 
-    launches = generated(odds, "nvidia.h200_sxm").program.body
+    launches = generated(odds, "nvidia.h200_sxm", {"b": 8, "t": 512, "s": 512}).program.body
     assert launches[0].boundary == "a result is made from it, element by element"
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(2))
 def test_random_sweeps(seed, tmp_path):
     graph = random_sweeps(seed)
     program = graph.load(tmp_path)

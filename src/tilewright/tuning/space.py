@@ -22,7 +22,7 @@ from tilewright.schedule.trace import Option, Trace
 Wishes: TypeAlias = Mapping[str, Option]
 """By the label of each choice. One that is left out follows the default."""
 
-_RESHAPING = {"program": 0.6, "attention": 0.4, "split": 0.1, "edges": 0.02}
+_RESHAPING = {"program": 0.6, "attention": 0.4, "sweep": 0.4, "split": 0.1, "edges": 0.02}
 """How often each kind of site without a subject is mutated, against 1 for all the kernels."""
 _DRAWN_SHARE = 0.25
 """How often a sample draws such a site. Otherwise it keeps the default."""

@@ -155,12 +155,13 @@ class Planner:
         space, labels = _tiled(product.result, 2)
         keys = Position(product.operands[0].type.shape[-1], "key")
         puller = Puller(self.graph, space._replace(keys=keys), self.blocking)
-        products = [product] + [
+        siblings = [
             node
             for node in self.graph.users[product.operands[0]]
             if node and node.op is MATMUL and node is not product and node not in self.claimed
             if (node.operands[0], node.result.type) == (product.operands[0], product.result.type)
-        ][:1]
+        ]
+        products = [product, *siblings[:1]]
         puller.inside = {*products}
         gathers = (node for each in products for x in each.operands for node in gathers_behind(x))
         large = [x for x in gathers if bytes_of(x.result) >= self.blocking.least_bytes]

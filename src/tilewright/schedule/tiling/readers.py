@@ -93,9 +93,9 @@ class _Restater(Rewriter):
             if not node or node not in after or node.op is not ew.SUB:
                 return self.new[value], None
             (first, shift), second = parts(node.operands[0]), node.operands[1]
-            if second.type.shape[-1:] == (1,):
-                other, more = None, self.new[second]
-            else:
+            other: Value | None = None
+            more: Value | None = self.new[second]
+            if second.type.shape[-1:] != (1,):
                 other, more = parts(second)
                 more = more and ew.NEG(b, more)
             both = ew.ADD(b, shift, more) if shift and more else shift or more
