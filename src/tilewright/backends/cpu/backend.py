@@ -84,7 +84,7 @@ class CpuBackend(Backend):
             *map(Pass.of, (inline, distribute)),
             Pass.of(fold_norms, options.bound),
             *self.to_primitives(fold_pads, choose_layouts, merge_group_sums, expose_prologues),
-            Pass.of(tiling.tile_and_fuse, blocking_for(self.cpu.cores), decisions),
+            Pass.of(tiling.stream, blocking_for(self.cpu.cores), decisions),
             Pass.of(fuse_decoding),
             Pass.of(fuse.fuse, fuse.Fusions(prologues=True, siblings=True)),
             Pass.of(bufferize, options.bound, options.donated, prepares=True, shares_slots=False),

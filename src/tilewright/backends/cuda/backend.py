@@ -121,7 +121,7 @@ class CudaBackend(Backend):
                 fold_pads, choose_layouts, pad_channels, scatters=parallelize_scatters
             ),
             Pass.of(note_doubts),
-            Pass.of(tiling.tile_and_fuse, blocking(chip), decisions),
+            Pass.of(tiling.stream, blocking(chip), decisions),
             Pass.of(fuse_decoding, on_chip=True),
             Pass.of(mark_tiles, _LARGEST_TILE),
             Pass.of(fuse.fuse, nests.FUSIONS),

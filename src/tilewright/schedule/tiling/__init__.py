@@ -6,6 +6,6 @@ maximum grows, `masks` and `listing` find the tiles that add nothing, and `loops
 """
 
 from tilewright.schedule.tiling.blocking import Blocking, Demand, Tiles
-from tilewright.schedule.tiling.rewrite import tile_and_fuse
+from tilewright.schedule.tiling.rewrite import stream
 
-__all__ = ["Blocking", "Demand", "Tiles", "tile_and_fuse"]
+__all__ = ["Blocking", "Demand", "Tiles", "stream"]

@@ -26,7 +26,7 @@ from tilewright.schedule.tiling.readers import restate_readers
 from tilewright.sym import Var
 
 
-def tile_and_fuse(function: Function, blocking: Blocking, decisions: Decisions) -> Function:
+def stream(function: Function, blocking: Blocking, decisions: Decisions) -> Function:
     """A product that is reduced, and yet stored, gets the attribute `stored`, which says why."""
     if not any(node.op is MATMUL or isinstance(node.op, Sort) for node in function.body.walk()):
         return function
