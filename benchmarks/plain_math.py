@@ -144,9 +144,9 @@ def nibbles(tokens):
     return normal(F16, tokens, 4096), w, normal(F16, 4096, 32, scale=0.01)
 
 
-def scaled_blocks():
-    operands = normal(FP8, 256, 16, 128), normal(FP8, 2048, 16, 128)
-    return *operands, torch.rand(16, 256, 1), torch.rand(16, 1, 16)
+def scaled_blocks(tokens):
+    operands = normal(FP8, tokens, 16, 128), normal(FP8, 2048, 16, 128)
+    return *operands, torch.rand(16, tokens, 1), torch.rand(16, 1, 16)
 
 
 def experts():
@@ -190,7 +190,9 @@ CASES = [
     ),
     Case(int4_linear, lambda: nibbles(1), {"t": 1, "n": 8192, "k": 64}, ", 1 token"),
     Case(int4_linear, lambda: nibbles(16), {"t": 16, "n": 8192, "k": 64}, ", 16 tokens"),
-    Case(block_scaled_linear, scaled_blocks, {"t": 4096, "n": 56, "k": 56}),
+    Case(int4_linear, lambda: nibbles(256), {"t": 4096, "n": 8192, "k": 64}, ", 256 tokens"),
+    Case(block_scaled_linear, lambda: scaled_blocks(1), {"t": 1, "n": 56, "k": 56}, ", 1 token"),
+    Case(block_scaled_linear, lambda: scaled_blocks(256), {"t": 4096, "n": 56, "k": 56}),
     Case(expert_linear, experts, {"b": 640, "e": 128, "k": 2048, "n": 1536}),
     Case(cross_entropy, labelled, {"t": 8192, "n": 128256, "k": 4096}),
     Case(add_rms_norm, two_and_a_gain, {"t": 8192, "n": 4096}),

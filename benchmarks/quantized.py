@@ -90,11 +90,11 @@ def main():
     columns = ["1 token, GB/s", "of the roof", "8 tokens, GOP/s", "512 tokens", "of the f32 roof"]
     print_header(["Model", "Weights", "Activations", *columns])
     for model, (width, _) in MODELS.items():
-        for name, format in formats.FORMATS.items():
+        for name in ("F16", "BF16", *_SCALES):
             for rounds in (False, True) if name in _SCALES else (False,):
                 labels = [model, name, "i8" if rounds else "f32"]
                 is_wanted = all(word in " ".join(labels) for word in args.only.split())
-                if width % format.elements or not is_wanted:
+                if width % formats.FORMATS[name].elements or not is_wanted:
                     continue
                 if rates := row(model, name, rounds, args):
                     (read, _), (_, few), (_, many) = rates

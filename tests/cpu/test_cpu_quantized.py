@@ -23,7 +23,7 @@ from tilewright.models import formats
 from tilewright.runtime.toolchain import find_compiler
 
 T = DimVar("t", 1, 999)
-F16_PLACES = {"Q8_0": [0], "Q4_0": [0], "Q4_K": [0, 2], "Q6_K": [208], "F16": [0], "BF16": [0]}
+F16_PLACES = {"Q4_1": [0, 2], "Q5_1": [0, 2], "Q4_K": [0, 2], "Q5_K": [0, 2], "Q6_K": [208]}
 
 
 def like(array):
@@ -56,7 +56,7 @@ def blocks(name, *shape):
     """Random bytes of a GGUF format, and their values."""
     format, rng = formats.FORMATS[name], np.random.default_rng(0)
     raw = rng.integers(0, 256, (*shape[:-1], shape[-1] // format.elements, format.bytes), np.uint8)
-    for at in F16_PLACES[name]:
+    for at in F16_PLACES.get(name, [0]):
         raw[..., at + 1] = raw[..., at + 1] & 0x87 | 0x28
     raw = raw.reshape(*shape[:-1], -1)
     return raw, gguf.dequantize(raw, gguf.GGMLQuantizationType[name])

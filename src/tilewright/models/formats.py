@@ -52,16 +52,49 @@ def q4_0(raw: Any) -> Any:
     return _merged((tf.cast(_fields(block[..., 2:], 4, 16), "f32") - 8) * f16(block[..., :2]))
 
 
-def q4_k(raw: Any) -> Any:
-    """8 groups of 32 nibbles. Each has a scale and a minimum of 6 bits, with a scale for each."""
-    block = _blocks(raw, 144)
+def q4_1(raw: Any) -> Any:
+    """A scale, a minimum, and 32 nibbles."""
+    block = _blocks(raw, 20)
+    codes = tf.cast(_fields(block[..., 4:], 4, 16), "f32")
+    return _merged(codes * f16(block[..., :2]) + f16(block[..., 2:4]))
+
+
+def _five_bits(raw: Any) -> Any:
+    return tf.cast(_fields(raw[..., 4:], 4, 16) | _fields(raw[..., :4], 1, 1) << 4, "f32")
+
+
+def q5_0(raw: Any) -> Any:
+    """A scale, and 32 codes of 1 + 4 bits that count from -16."""
+    block = _blocks(raw, 22)
+    return _merged((_five_bits(block[..., 2:]) - 16) * f16(block[..., :2]))
+
+
+def q5_1(raw: Any) -> Any:
+    """A scale, a minimum, and 32 codes of 1 + 4 bits."""
+    block = _blocks(raw, 24)
+    return _merged(_five_bits(block[..., 4:]) * f16(block[..., :2]) + f16(block[..., 2:4]))
+
+
+def _eight_groups(block: Any, codes: Any) -> Any:
+    """Each group of 32 has a scale and a minimum of 6 bits, and the block a scale for each kind."""
     first, second, rest = block[..., 4:8], block[..., 8:12], block[..., 12:16]
     scales = tf.concat((first & 63, rest & 15 | first >> 6 << 4), -1)
     minima = tf.concat((second & 63, rest >> 4 | second >> 6 << 4), -1)
     scale = f16(block[..., :2]) * tf.cast(scales, "f32")
     least = f16(block[..., 2:4]) * tf.cast(minima, "f32")
-    codes = tf.cast(_blocks(_fields(block[..., 16:], 4, 32), 32), "f32")
-    return _merged(_merged(codes * scale[..., None] - least[..., None]))
+    groups = tf.cast(_blocks(codes, 32), "f32")
+    return _merged(_merged(groups * scale[..., None] - least[..., None]))
+
+
+def q4_k(raw: Any) -> Any:
+    block = _blocks(raw, 144)
+    return _eight_groups(block, _fields(block[..., 16:], 4, 32))
+
+
+def q5_k(raw: Any) -> Any:
+    block = _blocks(raw, 176)
+    codes = _fields(block[..., 48:], 4, 32) | _fields(block[..., 16:48], 1, 32) << 4
+    return _eight_groups(block, codes)
 
 
 def q6_k(raw: Any) -> Any:
@@ -115,7 +148,11 @@ FORMATS = {
     "BF16": Format(1, 2, bf16),
     "Q8_0": Format(32, 34, q8_0, to_q8_0),
     "Q4_0": Format(32, 18, q4_0, to_q4_0),
+    "Q4_1": Format(32, 20, q4_1),
+    "Q5_0": Format(32, 22, q5_0),
+    "Q5_1": Format(32, 24, q5_1),
     "Q4_K": Format(256, 144, q4_k),
+    "Q5_K": Format(256, 176, q5_k),
     "Q6_K": Format(256, 210, q6_k),
 }
 """By their names in GGUF."""
