@@ -104,6 +104,9 @@ def for_matmul(product: Product, isa: Isa) -> MatmulChoices:
     right_pitch = sym.upper_bound(product.step(product.rights[0], product.depth))
     is_short = isa.name == "avx2" and rows in (16, 20, 28, 32) and depth <= 64
     is_slim = is_wide and rows > _USUAL_THIN_ROWS and columns <= 2 * isa.lanes
+    is_small = depth * columns <= 1 << 14
+    is_open = not isinstance(product.nest.extents[product.row], int)
+    is_batch = is_widened and is_open and rows > 8 and not is_small
     choices = MatmulChoices(
         tile_rows=4 if is_short else 8 if is_slim else isa.tile_rows,
         tile_vectors=2 if is_slim else isa.tile_vectors,
@@ -116,7 +119,7 @@ def for_matmul(product: Product, isa: Isa) -> MatmulChoices:
         packs_weights=True,
         prefetches=footprint > l2_bytes and not (is_short and footprint < 4 * l2_bytes),
         panel_lookahead=0,
-        thin_rows=4 if is_weight or depth * columns <= 1 << 14 else _USUAL_THIN_ROWS,
+        thin_rows=8 if is_batch else 4 if is_weight or is_small else _USUAL_THIN_ROWS,
         thin_sums=isa.tile_rows * isa.tile_vectors,
         thin_band=8,
         thin_lookahead=1024 * (depth * columns > 1 << 16)

@@ -139,7 +139,9 @@ class ThinKernel:
         source = self.product.source(right)
         stride = sym.upper_bound(source.pitch(axis)) * source.dtype.itemsize if source else 0
         stride //= source.repeats(axis) if source else 1
-        return max(least, self.choices.thin_lookahead // max(1, abs(stride)))
+        # Only the first tile of rows finds a panel missing, so its fetches must cover the others.
+        passes = self.room // self.high if is_in_panels(source) else 1
+        return max(least, self.choices.thin_lookahead * passes**2 // max(1, abs(stride)))
 
     def across_columns(self, left: Matrix, right: Term, sums: str) -> None:
         body, product, lanes = self.body, self.product, self.lanes

@@ -166,9 +166,11 @@ class Decoder:
     def block_loop(self, group: Callable[[int], None], advance: str) -> list[str]:
         self._lines, self._known, layout = [], {}, self.plan.layout
         lines, groups = -(-layout.bytes // _LINE), layout.length // self.group
+        has_time = self.is_thin and self.plan.dot and layout.bits == 8
+        fetch = "tw_fan_out(w" if has_time else f"__builtin_prefetch(w + {_AHEAD}"
         for at in range(groups):
             own = range(at * lines // groups, (at + 1) * lines // groups)
-            fetches = (f"__builtin_prefetch(w + {_AHEAD + _LINE * line});" for line in own)
+            fetches = (f"{fetch} + {_LINE * line});" for line in own)
             self._lines += () if self.plan.traced else fetches
             group(at * self.group)
         return c_text.block(f"for (; blocks--; w += {layout.bytes}, {advance})", self._lines)

@@ -106,10 +106,10 @@ class _Kernel:
         cycles = c_text.product([f"(double){tasks}", self.columns, self.depth, f"({each})"])
         size = max(x.element.itemsize for x in self.decoders)
         most = f"tw_max(24, tw_min({_MOST_ROWS}, {_LEFT_BYTES // size} / tw_max(1, {self.depth})))"
-        sizes = f"{tasks}, {self.rows}, tw_ceildiv({self.columns}, {self.wide}), {most}, threads"
+        sizes = f"{tasks}, {self.rows}, tw_ceildiv({self.columns}, {self.wide}), {most}"
         return [
             f"const int threads = tw_threads(cx, {cycles}, {self.choices.thread_cycles});",
-            f"const tw_blocking cut = args->cut = tw_block_rows({sizes});",
+            f"const tw_blocking cut = args->cut = tw_block_rows({sizes}, {1024 // self.wide}, threads);",
         ]
 
     def chunk(self, decoder: Decoder) -> int:

@@ -19,11 +19,13 @@ from tilewright.backends.cpu.isa import Isa
 from tilewright.backends.cpu.matmul.product import Product, loads
 from tilewright.backends.cpu.quantized.blocks import Layout, Plan, find_plans, store_factors
 from tilewright.backends.cpu.quantized.fields import planes
-from tilewright.ir import DType
+from tilewright.ir import DType, Op
 from tilewright.ir.fingerprint import Fingerprint
 from tilewright.lower.buffers import Buffer
-from tilewright.lower.nest import AFTER, LOAD, Access, Nest, Term
+from tilewright.lower.nest import LOAD, Access, Nest, Term
 from tilewright.sym import Int
+
+_PARTS = Op("parts")
 
 
 @dataclass(frozen=True)
@@ -76,7 +78,7 @@ class Packer:
         return None
 
     def _packing(self, product: Product, plan: Plan) -> tuple[Packing, list[int], _Choice] | None:
-        root = Term(AFTER, DType.u8, (plan.right.code, *plan.varying))
+        root = Term(_PARTS, DType.u8, (plan.right.code, *plan.varying))
         nest, matrix = replace(product.nest, root=root), [product.column, product.depth]
         changes, choices, counts = {}, {}, []
         for load in _matrix_loads(root, nest, matrix):
