@@ -91,10 +91,10 @@ def _plan(product: Product, left: Term, right: Term, isa: Isa, is_packed: bool) 
     scaled = None if coded.table or coded.rounds else finder.scaled(left)
     dot = scaled and code_dot(isa, coded.bits, fits(scaled.code, DType.i8))
     scaled = scaled if scaled and dot else Scaled(left)
-    if not (dot or total.is_float) or not _gains(coded, dot, total, is_packed):
-        return None
     grains = {factor: grain(factor, depth) for factor in coded.factors}
     varying = {x: n if n <= _LONGEST else math.gcd(n, _LONGEST) for x, n in grains.items() if n}
+    if not (dot or total.is_float) or not _gains(coded, dot, bool(varying), is_packed, total):
+        return None
     length, traced = math.lcm(_SHORTEST, *varying.values()), None
     if not is_packed:
         jumps = (jump for x in coded.code.walk() if x.access for jump in x.access.jumps)
@@ -118,12 +118,12 @@ def _plan(product: Product, left: Term, right: Term, isa: Isa, is_packed: bool) 
     return Plan(scaled, coded, dot, group, layout, [*varying], fixed, traced)
 
 
-def _gains(coded: Coded, dot: Dot | None, total: DType, is_packed: bool) -> bool:
-    """The other kernels are as fast on a plain matrix of bytes, unless the integer units can take
-    over from the float ones, or can take a byte at a time."""
+def _gains(coded: Coded, dot: Dot | None, has_groups: bool, is_packed: bool, total: DType) -> bool:
+    """The other kernels are as fast on a plain matrix of bytes, but for dots and packed scales."""
     access = coded.code.access if coded.code.op is LOAD else None
-    is_plain = coded.bits == 8 and access is not None and not access.jumps
-    return not is_plain or (dot is not None and (total.is_float or dot.group == 4 or is_packed))
+    if coded.bits < 8 or access is None or access.jumps:
+        return True
+    return (is_packed or total.is_float or dot.group == 4) if dot else is_packed and has_groups
 
 
 def _stored(term: Term, total: DType) -> DType:

@@ -104,12 +104,13 @@ class _Kernel:
         row = sum(x.element.itemsize for x in self.decoders) / 8 / self.lanes
         each = f"{read} + {row} * {self.rows}"
         cycles = c_text.product([f"(double){tasks}", self.columns, self.depth, f"({each})"])
+        wide_enough = 1024 // self.wide
         size = max(x.element.itemsize for x in self.decoders)
         most = f"tw_max(24, tw_min({_MOST_ROWS}, {_LEFT_BYTES // size} / tw_max(1, {self.depth})))"
         sizes = f"{tasks}, {self.rows}, tw_ceildiv({self.columns}, {self.wide}), {most}"
         return [
             f"const int threads = tw_threads(cx, {cycles}, {self.choices.thread_cycles});",
-            f"const tw_blocking cut = args->cut = tw_block_rows({sizes}, {1024 // self.wide}, threads);",
+            f"const tw_blocking cut = args->cut = tw_block_rows({sizes}, {wide_enough}, threads);",
         ]
 
     def chunk(self, decoder: Decoder) -> int:
