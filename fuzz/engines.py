@@ -28,6 +28,7 @@ int tw_launch(tw_context *cx, tw_task task, const void *args, int64_t units, int
     void *scratch;
     if (posix_memalign(&scratch, 128, bytes)) abort();
     memset(scratch, 0xff, bytes);
+    cx->kept = alone.kept = 0;
     int failure = task(threads > 1 && units > 1 ? &alone : cx, args,
                        end > chunk ? end - chunk : 0, end, scratch);
     free(scratch);
