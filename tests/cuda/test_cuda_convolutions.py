@@ -3,13 +3,18 @@ sum is exact."""
 
 import pytest
 from gpus import A100, opcodes, simulate
+from lowering import generated
 
 import tilewright as tw
 from tilewright import DimVar, Tensor, func, tf
+from tilewright.frontend.context import current
+from tilewright.frontend.values import unwrap, wrap
+from tilewright.ops import sliding
+from tilewright.ops.conv import CONV_WEIGHT_GRAD
 
 torch = pytest.importorskip("torch")
 F, H200 = torch.nn.functional, "nvidia.h200_sxm"
-BATCH, HEIGHT = DimVar("batch", 1, 64), DimVar("height", 1, 300)
+BATCH, HEIGHT = DimVar("batch", 1, 1024), DimVar("height", 1, 300)
 
 
 @pytest.fixture
@@ -60,6 +65,7 @@ def test_layers_run_on_tensor_cores(chip, name):
     (target, is_hopper), ((ours, theirs), *shapes, has_tma) = chip, LAYERS[name]
     f, (x, w) = simulate(program(ours, *shapes), target), drawn(*shapes)
     assert torch.equal(f(x, w), theirs(x.float(), w.float()).half())
+    assert len(f.kernels) <= (3 if name != "transposed" else 5)
     ran = " ".join(opcodes(f))
     assert ("wgmma" if is_hopper else "mma.sync") in ran
     assert ("tensor" in ran and "mbarrier" in ran) == (is_hopper and has_tma)
@@ -89,6 +95,45 @@ def test_gradients(chip):
     f = simulate(tw.from_torch(Gradients(), (y, x, w)), chip[0])
     for result, theirs in zip(f(*given), Gradients()(*(x.float() for x in given)), strict=True):
         assert torch.equal(result, theirs.half())
+
+
+def test_a_long_sum_over_an_open_batch_is_split():
+    def weight_gradient(x, y):
+        slides = sliding.slides_of((3, 3), 1, 1, 1)
+        return wrap(
+            current().builder.emit(CONV_WEIGHT_GRAD, unwrap(x), unwrap(y), slides=slides, groups=1)
+        )
+
+    f = simulate(program(weight_gradient, (BATCH, 16, 7, 7), (BATCH, 16, 7, 7)))
+    assert any("merge" in launch.summary for launch in f.kernels)
+    for batch in (1, 37):
+        x, y = drawn((batch, 16, 7, 7), (batch, 16, 7, 7))
+        expected = torch.nn.grad.conv2d_weight(x.float(), (16, 16, 3, 3), y.float(), padding=1)
+        assert torch.equal(f(x, y), expected.half())
+
+
+def test_overlapping_windows_read_their_image_once():
+    def layers(x, w):
+        last = tf.transpose(tf.reshape(x, (2, 20, 30, 8)), (0, 3, 1, 2))
+        return tf.conv2d(x, w, None, 1, 2, 2, 8), tf.max_pool(last, 3, 2, 1)
+
+    x, w = drawn((2, 8, 20, 30), (8, 1, 3, 3))
+    f = simulate(program(layers, x.shape, w.shape))
+    mixed, peaks = f(x, w)
+    assert torch.equal(mixed, F.conv2d(x.float(), w.float(), None, 1, 2, 2, 8).half())
+    assert torch.equal(peaks, F.max_pool2d(x.view(2, 20, 30, 8).permute(0, 3, 1, 2), 3, 2, 1))
+    assert f.counts.global_read_bytes < 3 * x.nbytes
+
+
+def test_a_large_layer_stores_no_windows_and_a_shared_weight_stays_narrow():
+    def twice(x, w):
+        return tf.conv2d(tf.relu(tf.conv2d(x, w, padding=1)), w, padding=1)
+
+    layer = program(twice, (64, 128, 56, 56), (128, 128, 3, 3))
+    code = generated(layer, H200)
+    assert sum("wgmma on tensor cores" in x.kernel.notes for x in code.launches) == 2
+    report = tw.analyze(layer, target=H200, stage="scheduled").to_dict()
+    assert report["memory"]["workspace_bytes"] < 2.1 * 2 * 64 * 128 * 56 * 56
 
 
 def test_a_schedule_chooses_the_sides_of_the_boxes():

@@ -42,13 +42,13 @@ def substituted(nest: _N, indices: Sequence[Access], extents: Sequence[Int]) -> 
 
 
 def reversed_along(nest: _N, axis: int) -> _N:
-    indices = [_counter(at, len(nest.extents)) for at in range(len(nest.extents))]
+    indices = [counter(at, len(nest.extents)) for at in range(len(nest.extents))]
     steps = tuple(None if step is None else -1 for step in indices[axis].strides)
     indices[axis] = indices[axis]._replace(offset=nest.extents[axis] - 1, strides=steps)
     return substituted(nest, indices, nest.extents)
 
 
-def _counter(axis: int, loops: int) -> Access:
+def counter(axis: int, loops: int) -> Access:
     return Access(None, DType.i64, 0, tuple(1 if at == axis else None for at in range(loops)))
 
 
@@ -77,7 +77,7 @@ def writer_indices(
     indices = [
         Access(None, DType.i64, *own) for own in zip(offsets, map(tuple, steps), strict=True)
     ]
-    is_inside = all(_is_below(indices[axis], loaded, stored[axis]) for axis in store.axes)
+    is_inside = all(is_below(indices[axis], loaded, stored[axis]) for axis in store.axes)
     return indices if rest == 0 and not loops and is_inside else None
 
 
@@ -85,7 +85,7 @@ def _moving(access: Access) -> list[int]:
     return [axis for axis in sorted(access.axes) if access.step(axis) != 0]
 
 
-def _is_below(index: Access, extents: Sequence[Int], limit: Int) -> bool:
+def is_below(index: Access, extents: Sequence[Int], limit: Int) -> bool:
     least = most = index.offset
     for axis in index.axes:
         reach = index.step(axis) * (extents[axis] - 1)
@@ -214,7 +214,7 @@ def _unrolled(nest: _N) -> _N:
     *extents, count = nest.extents
     assert isinstance(count, int)
     last = len(extents)
-    kept = [_counter(axis, last) for axis in range(last)]
+    kept = [counter(axis, last) for axis in range(last)]
     trips = [
         substituted(nest, [*kept, Access(None, DType.i64, trip, (None,) * last)], extents)
         for trip in range(count)

@@ -16,6 +16,7 @@ from tilewright.lower import host
 from tilewright.lower.buffers import Frame
 from tilewright.lower.contraction import is_plain_matmul
 from tilewright.lower.kernels import show_extents, site_identity
+from tilewright.lower.loops import counter
 from tilewright.lower.nest import INDEX, LOAD, Access, Nest, Store, Term, partial
 from tilewright.lower.sweeps import (
     row_stores,
@@ -163,7 +164,7 @@ def _as_scheduled(
     nest = compute.nest.coalesced()
     if len(legal := legal_parts(nest)) == 1:
         return [compute]
-    (axis,), (total,) = nest.reduced, nest.reductions
+    (axis,) = nest.reduced
 
     def define(pick: Picker) -> int:
         why = f"the parts must divide {nest.extents[axis]}, and be long"
@@ -172,15 +173,31 @@ def _as_scheduled(
     title = f"the reduction of {show_extents(nest)}"
     if (parts := decisions.decide("split", site_identity(nest), title, define)) == 1:
         return [compute]
-    cut = _Cut(nest, axis, parts, sym.floordiv(nest.extents[axis], parts))
-    partials = cut.partials([total], frame)
-    part = replace(nest.storing(partials), extents=cut.extents(cut.run))
-    batch = part.with_accesses(lambda x: x._replace(strides=(cut.pitch(partials, x), *x.strides)))
-    batch = replace(batch, extents=(parts, *part.extents), reduced=(axis + 1,))
+    batch, merge = in_batches(nest, axis, parts, frame)
     return [
         compute._replace(nest=batch, boundary=f"the schedule cuts its reduction in {parts} parts"),
-        compute._replace(nest=cut.merge(nest.stores, [total], partials), summary=MERGE),
+        compute._replace(nest=merge, summary=MERGE),
     ]
+
+
+def in_batches(nest: Nest, axis: int, parts: int, frame: Frame) -> tuple[Nest, Nest]:
+    """A nest of one reduction, with a first loop over the parts of `axis`; and their merge. The
+    last part may overhang only if the reduction is a sum of products of loads."""
+    cut, length = (
+        _Cut(nest, axis, parts, sym.ceildiv(nest.extents[axis], parts)),
+        nest.extents[axis],
+    )
+    partials = cut.partials(nest.reductions, frame)
+    part = replace(nest.storing(partials), extents=cut.extents(cut.run))
+    if cut.run * parts != length:
+        bound = (counter(axis, len(nest.extents)), length)
+        part = part.with_accesses(
+            lambda x: x._replace(guards=(*x.guards, bound)) if x.buffer and axis in x.axes else x
+        )
+    batch = part.with_accesses(lambda x: x._replace(strides=(cut.pitch(partials, x), *x.strides)))
+    reduced = tuple(at + 1 for at in nest.reduced)
+    batch = replace(batch, extents=(parts, *part.extents), reduced=reduced)
+    return batch, replace(cut.merge(nest.stores, nest.reductions, partials), slides=False)
 
 
 def among_threads(compute: host.Compute, frame: Frame) -> list[host.Statement]:

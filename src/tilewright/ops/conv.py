@@ -12,7 +12,7 @@ from typing import Any, TypeVar
 
 from tilewright import sym
 from tilewright.errors import ProgramError
-from tilewright.ir import Attrs, Builder, Count, Evaluate, Node, TensorType, Value
+from tilewright.ir import Attrs, Builder, Count, DType, Evaluate, Node, TensorType, Value
 from tilewright.ir.indexing import IndexingMaps, keeping
 from tilewright.ir.numerics import widen
 from tilewright.ir.types import show_shape
@@ -230,7 +230,12 @@ def _hints(weight: TensorType, groups: int) -> dict[str, int]:
 
 
 def _product(b: Builder, left: Value, right: Value) -> Value:
-    return ew.MUL(b, ew.widened(b, left), ew.widened(b, right))
+    """Each product has casts of its own, so that a shared weight is never stored widened."""
+    is_narrow = left.type.dtype is not DType.f32
+    factors = (
+        b.emit(ew.CAST, x, dtype=DType.f32, slides=True) if is_narrow else x for x in (left, right)
+    )
+    return ew.MUL(b, *factors)
 
 
 def _finished(b: Builder, total: Value, bias: Sequence[Value], type: TensorType) -> Value:

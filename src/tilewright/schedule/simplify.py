@@ -11,7 +11,6 @@ from tilewright.ir.rewrite import Rewriter
 from tilewright.ops.collectives import START, WAIT
 from tilewright.ops.gather import IndexCheck
 from tilewright.ops.generate import EMPTY, FILL, IOTA, Generator
-from tilewright.ops.unfold import UNFOLD
 from tilewright.ops.views import PERMUTE
 from tilewright.schedule.prune import prune
 
@@ -31,7 +30,7 @@ class _Merger(Rewriter):
         self.known = self.known.parents
 
     def rewrite(self, node: Node, operands: list[Value]) -> Sequence[Value]:
-        is_private = node.op is UNFOLD and "slides" in node.attrs
+        is_private = "slides" in node.attrs
         if (
             is_private
             or node.regions

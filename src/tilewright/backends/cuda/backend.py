@@ -20,6 +20,7 @@ from tilewright.backends.cuda.architectures import ARCHITECTURES
 from tilewright.backends.cuda.launches import form_kernels
 from tilewright.backends.cuda.lowering import fusion, nests
 from tilewright.backends.cuda.lowering.convolutions import pad_channels
+from tilewright.backends.cuda.lowering.epilogues import fuse_epilogues
 from tilewright.backends.cuda.lowering.scatters import parallelize_scatters
 from tilewright.backends.cuda.lowering.tile_sizes import blocking
 from tilewright.backends.cuda.lowering.tiles import Chip, Choices
@@ -126,6 +127,7 @@ class CudaBackend(Backend):
             Pass.of(mark_tiles, _LARGEST_TILE),
             Pass.of(fuse.fuse, nests.FUSIONS),
             Pass.of(bufferize, (), options.donated, shares_slots=False),
+            Pass.of(fuse_epilogues),
             Pass.of(merge_kernels, fusion.merging(chip)),
             Pass.of(share_slots),
             Pass.of(nests.reshape_nests, chip, aligns=aligns),

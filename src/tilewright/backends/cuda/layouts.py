@@ -102,6 +102,9 @@ def choose_threads(body: Region, chip: Chip) -> int:
         return 1 << max(0, math.ceil(count) - 1).bit_length()
 
     tables = {node.operands[0] for node in body.walk() if node.op in (GATHER, UNFOLD)}
+    tables |= {
+        node.result for node in body.walk() if node.op is GUARDED and "resident" in node.attrs
+    }
     values = (
         x
         for node in body.walk()
@@ -243,7 +246,7 @@ class Layouts:
                 self._join(node.operands[0], index, seen_by(index.type, node.operands[0].type))
         elif op in (GLOBAL, GUARDED):
             self._memory[capacity(node.result.type)].append(node.attrs["view"])
-            if is_resident(node.result):
+            if "resident" in node.attrs:
                 self.staged[node.result] = list(capacity(node.result.type))
         elif node.regions:
             for region in node.regions:

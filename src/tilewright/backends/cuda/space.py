@@ -41,6 +41,8 @@ def register_room(warps: int) -> int:
 
 def pick_for_nest(pick: Picker, tiling: NestTiling, chip: Chip, base: Choices) -> Choices:
     """`tiling` is the default one."""
+    if (own := tiling.stencil) and 1 in (taps.pitch for taps in own.taps.values()):
+        base = replace(base, vector_bytes=4)  # shifted rows are read narrowly, so banks would clash
     choices = (_for_matmul if tiling.product else _for_sweep)(pick, tiling, chip, base)
     choices = _for_memory(pick, choices)
     return base if pick.is_default else choices

@@ -54,9 +54,14 @@ def waste(tile: Sequence[int], strides: Sequence[object], itemsize: int, is_stag
     run, along = 1, {step: size for size, step in zip(tile, strides, strict=True) if size > 1}
     while run in along:
         run *= along[run]
-    run *= itemsize
-    narrow = math.sqrt(WIDEST / math.gcd(run, WIDEST)) if is_staged else 1
-    return -(-run // SECTOR) * SECTOR / run * narrow
+    used = grain = run
+    for pitch in (
+        x for x in along if isinstance(x, int) and run < x < 2 * run <= SECTOR // itemsize
+    ):
+        used, grain, run = used * along[pitch], pitch, pitch * along[pitch]  # padded channels
+        break
+    narrow = math.sqrt(WIDEST / math.gcd(grain * itemsize, WIDEST)) if is_staged else 1
+    return -(-run * itemsize // SECTOR) * SECTOR / (used * itemsize) * narrow
 
 
 def held_elements(body: Region) -> int:

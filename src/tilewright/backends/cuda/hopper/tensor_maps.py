@@ -108,6 +108,9 @@ def box_of(
     for atoms, factor in sym.terms_of(rest).items():
         moving = sym.product(atom for atom in atoms if not atom.vars.isdisjoint(inside))
         stride = sym.product(atom for atom in atoms if atom.vars.isdisjoint(inside)) * abs(factor)
+        if factor < 0 and bounds is not None:  # a transposed convolution walks down its taps
+            last = sym.upper_bound(moving)
+            moving, base = moving - last, base - last * stride
         moves.append((moving if factor > 0 else -moving, stride))
     if bounds is not None:  # it has few axes to spare, and the finest takes the others' moves
         moves.sort(key=lambda move: sym.upper_bound(move[1]))

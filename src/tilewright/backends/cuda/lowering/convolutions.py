@@ -100,4 +100,4 @@ def _has_rows(load: Term, axis: int, nest: Nest) -> bool:
     steps = [access.step(other) for other in access.axes if other != axis]
     grain = min(_WIDE_ENOUGH // load.dtype.itemsize, sym.upper_bound(nest.extents[axis])) or 1
     is_aligned = all(sym.is_multiple(step, grain) for step in (access.offset, *steps))
-    return access.step(axis) == 1 and is_aligned and all(sym.lower_bound(x) >= 0 for x in steps)
+    return access.step(axis) == 1 and is_aligned

@@ -8,6 +8,7 @@ from dataclasses import replace
 from tilewright import sym
 from tilewright.backends.cuda.lowering import digits, totals
 from tilewright.backends.cuda.lowering.boxes import multiply_boxes
+from tilewright.backends.cuda.lowering.stencils import Stencil
 from tilewright.backends.cuda.lowering.tile_places import TilePlace
 from tilewright.backends.cuda.lowering.tiles import GUARDED, TAKE, Choices, TileBuilder, elements
 from tilewright.backends.cuda.lowering.tilings import NestTiling, tiling_of
@@ -90,6 +91,7 @@ class _Tile(TilePlace):
         if self.walked and not (tiling.matmul or isinstance(self.nest, OrderedNest)):
             self.nest = with_rounded_products(self.nest)
         self.values: dict[Term, Value] = {}
+        self.halos: dict[tuple[Access, object], tuple[Stencil, Value]] = {}
         self.locate(number, tiler.choices.group)
 
     def run(self) -> None:
@@ -110,6 +112,11 @@ class _Tile(TilePlace):
             return self.run_part()
         if matmul or not self.walked:
             return self.store_all(nest.stores)
+        for stencil in self.tiling.stencil.with_weights(nest) if self.tiling.stencil else ():
+            access, dims = stencil.access, self.dims
+            first = self.view(access, dims), self.guards(access, dims)
+            halo = stencil.halo(self.b, *first, self.type(access.dtype, access.axes, dims), dims)
+            self.halos[access, stencil.load.value] = stencil, halo
         for each in sweeps(nest):
             self.sweep(each)
         self.store_all(row_stores(nest))
@@ -281,6 +288,9 @@ class _Tile(TilePlace):
     def load(self, term: Term, dims: Sequence[int], axes: frozenset[int]) -> Value:
         assert term.access is not None and term.access.buffer is not None
         view, type = self.view(term.access, dims), self.type(term.dtype, axes, dims)
+        if held := self.halos.get((term.access, term.value)):
+            stencil, halo = held
+            return stencil.window(self.b, halo, type, dims, self.starts)
         if guards := self.guards(term.access, dims):
             value = self.b.add(GUARDED, (), type, view=view, guards=guards, fill=term.value)
         else:

@@ -22,9 +22,10 @@ from tilewright.lower.buffers import Frame
 from tilewright.lower.merge import merge_siblings
 from tilewright.lower.nest import Nest
 from tilewright.lower.ordered import OrderedNest
-from tilewright.lower.split import legal_parts
+from tilewright.lower.split import MERGE, in_batches, legal_parts
 from tilewright.ops.scan import SCAN
 from tilewright.schedule import fuse
+from tilewright.schedule.decisions import ladder
 from tilewright.sym import Var, VarKind
 
 FUSIONS = fuse.Fusions(prologues=True, siblings=True, most_repeats=64)
@@ -34,12 +35,14 @@ _MACS_PER_CLOCK, _BYTES_PER_CLOCK, _LAUNCH_CLOCKS = 2048, 16, 3500
 """Rough figures for one SM, the bytes being its share of device memory. Like the default tile, the
 default split takes no rates from the target."""
 _WORTH_SPLITTING = 0.8
+_MOST_BOX_PARTS, _OPEN_PARTS = 256, 32
 
 
 def reshape_nests(program: host.HostProgram, chip: Chip, *, aligns: bool) -> host.HostProgram:
     program = _spread_long_axes(program, chip)
     program = merge_siblings(program, lambda nest: default_parts(nest.coalesced(), chip) == 1)
     program = host.with_computes(program, pack_weights)
+    program = host.with_computes(program, functools.partial(_split_boxes, chip=chip))
     program = host.with_computes(program, pad_nest) if aligns else program
     return program._replace(body=_gather_small_loops(program.body))
 
@@ -99,6 +102,42 @@ def default_parts(nest: Nest, chip: Chip) -> int:
     most = min(2 * chip.units // blocks, trips // _LEAST_TRIPS) if 2 * blocks <= chip.units else 1
     parts = max(parts for parts in legal_parts(nest) if parts == 1 or 4 <= parts <= most)
     return _matmul_parts(tiling, chip) if parts == 1 and tiling.product else parts
+
+
+def _split_boxes(compute: host.Compute, frame: Frame, chip: Chip) -> list[host.Statement]:
+    """Cuts a loop along an implicit GEMM's K, if that fills the chip with larger tiles."""
+    tiling = tiling_of(compute.nest, chip) if compute.nest.slides else None
+    if not (tiling and tiling.boxes) or len(legal_parts(nest := tiling.nest)) > 1:
+        return [compute]
+    if sym.free_vars([nest.results]) or usual(nest.results) > 128 * 128 * chip.units:
+        return [compute]
+
+    def clocks(own: NestTiling) -> float:
+        (m, n, k), trips = own.tile, math.prod(usual(own.tiles(x)) for x in own.nest.reduced)
+        each = tile_cost(Gemm(usual(own.count), m, n, k), (m, n), chip.units)
+        return each * trips * k / _MACS_PER_CLOCK
+
+    def cost(cut: tuple[int, int]) -> float:
+        merging = _LAUNCH_CLOCKS + 8 * usual(nest.results) * cut[1] / _BYTES_PER_CLOCK / chip.units
+        return merging + clocks(tiling_of(in_batches(nest, *cut, Frame())[0], chip))
+
+    cuts: dict[int, int] = {}
+    for axis in sorted(tiling.sides[2], key=lambda x: not isinstance(nest.extents[x], int)):
+        extent = nest.extents[axis]
+        most = min(_MOST_BOX_PARTS if isinstance(extent, int) else _OPEN_PARTS, usual(extent))
+        even = [n for n in range(2, most + 1) if sym.is_multiple(extent, n)]
+        for parts in even if len(even) > 1 else {*even, *ladder(2, most)}:
+            cuts.setdefault(parts, axis)
+    deepest = usual(tiling.lengths[2]) // (_LEAST_TRIPS * tiling.tile[2])
+    options = [(axis, parts) for parts, axis in sorted(cuts.items()) if parts <= deepest]
+    best = min(options, key=cost, default=None)
+    if best is None or cost(best) > _WORTH_SPLITTING * clocks(tiling):
+        return [compute]
+    batch, merge = in_batches(nest, *best, frame)
+    return [
+        compute._replace(nest=batch, boundary=f"its reduction is cut in {best[1]} parts"),
+        compute._replace(nest=merge, summary=MERGE),
+    ]
 
 
 def _matmul_parts(tiling: NestTiling, chip: Chip) -> int:

@@ -29,6 +29,7 @@ _MOST_SUMS = 192 * 256
 _ROW_OVERHEAD, _SHORT_STORE, _WITHOUT_TMA = 32, 1 / 16, 1.25
 """Starting a row of a box or a trip costs about as much as so many bytes more. A store's rows count
 for less, since it happens once. A box whose rows in shared memory are in pieces has no TMA."""
+_OPEN_BATCH, _OPEN_SIDE = 4, 48
 _USUAL_SIZE = 4096
 """What a symbolic size is taken to be, if it may be that large."""
 
@@ -37,14 +38,14 @@ def usual(size: Int) -> int:
     return max(1, size if isinstance(size, int) else min(sym.upper_bound(size), _USUAL_SIZE))
 
 
-def _innermost_first(access: Access) -> list[int]:
+def innermost_first(access: Access) -> list[int]:
     def stride(axis: int) -> float:
         return usual(step) if (step := access.pitch(axis)) != 0 else math.inf
 
     return sorted(range(len(access.strides) - 1, -1, -1), key=stride)
 
 
-def _fitted(size: Int, room: int) -> int:
+def fitted(size: Int, room: int) -> int:
     """The whole axis if it fits, else a power of two."""
     most = max(1, sym.upper_bound(size))
     return most if most <= room else 1 << max(1, room).bit_length() - 1
@@ -56,7 +57,7 @@ def elementwise_tile(nest: Nest) -> list[int]:
         return elementwise_tile(replace(nest, reduced=(*nest.dealt,)))
     loads = [term.access for term in nest.terms if term.access and term.access.buffer]
     main = max(loads if nest.reduced else (), key=lambda a: len(a.axes), default=nest.out)
-    order = _innermost_first(main)
+    order = innermost_first(main)
     tile, room = [1] * len(nest.extents), _MAP_ELEMENTS
     crossing = [axis for a in (*loads, nest.out) for axis in order[1:] if a.strides[axis] == 1
                 if a.strides[order[0]] not in (None, 0)]  # fmt: skip
@@ -65,17 +66,17 @@ def elementwise_tile(nest: Nest) -> list[int]:
         is_fixed = all(isinstance(nest.extents[axis], int) for axis in nest.reduced)
         room = row if row <= (_LONGEST_HELD_ROW if is_fixed else _PASS_ELEMENTS) else _PASS_ELEMENTS
         if order[0] not in nest.reduced:
-            tile[order[0]] = _fitted(nest.extents[order[0]], _LINE_BYTES // main.dtype.itemsize)
+            tile[order[0]] = fitted(nest.extents[order[0]], _LINE_BYTES // main.dtype.itemsize)
             room = _PASS_ELEMENTS // tile[order[0]]
         for axis in (axis for axis in order if axis in nest.reduced):
-            tile[axis] = _fitted(nest.extents[axis], room)
+            tile[axis] = fitted(nest.extents[axis], room)
             room //= tile[axis]
         order = [axis for axis in order if axis not in nest.reduced]
     elif crossing:  # a transpose: both sides get whole lines
-        tile[crossing[0]] = _fitted(nest.extents[crossing[0]], 32)
+        tile[crossing[0]] = fitted(nest.extents[crossing[0]], 32)
     for axis in order:
         room = _MAP_ELEMENTS * tile[axis] // math.prod(tile)
-        tile[axis] = max(tile[axis], _fitted(nest.extents[axis], room))
+        tile[axis] = max(tile[axis], fitted(nest.extents[axis], room))
     return tile
 
 
@@ -87,8 +88,8 @@ def ordered_tile(nest: OrderedNest) -> list[int]:
     if nest.ordered[0].op is SCAN:
         return elementwise_tile(replace(nest, extents=tuple(extents), reduced=(axis,)))
     tile = [row if at == axis else 1 for at in range(len(extents))]
-    for other in (at for at in _innermost_first(nest.out) if at != axis):
-        tile[other] = _fitted(extents[other], _SORTED_RUN // math.prod(tile))
+    for other in (at for at in innermost_first(nest.out) if at != axis):
+        tile[other] = fitted(extents[other], _SORTED_RUN // math.prod(tile))
     return tile
 
 
@@ -134,9 +135,15 @@ def box_tile(
     """Shares M, N and K of a tile among the loops of each side, in powers of two. A box should
     overhang its loops little, and its rows in memory should be long."""
 
+    def covered(axis: int, size: int, side: Sequence[int]) -> float:
+        """An open loop overhangs by half a box. The outermost, a batch, may well be short."""
+        if isinstance(extent := nest.extents[axis], int):
+            return max(1, -(-extent // size)) * size
+        return min(usual(extent), _OPEN_BATCH if axis == side[0] else _OPEN_SIDE) + (size - 1) / 2
+
     def cost(side: Sequence[int], box: Sequence[int]) -> float:
         pairs = [*zip(side, box, strict=True)]
-        price = float(math.prod(-(-usual(nest.extents[axis]) // n) * n for axis, n in pairs))
+        price = math.prod(covered(axis, n, side) for axis, n in pairs)
         for access in (*loads, nest.out):
             size, weight = access.dtype.itemsize, _SHORT_STORE if access is nest.out else 1
             for axis, n in (pair for pair in pairs if access.step(pair[0]) == 1):

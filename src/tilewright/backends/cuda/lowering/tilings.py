@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from tilewright import sym
+from tilewright.backends.cuda.lowering.stencils import Stencil, find_stencil
 from tilewright.backends.cuda.lowering.tile_sizes import (
     box_tile,
     elementwise_tile,
@@ -32,6 +33,7 @@ class NestTiling(NamedTuple):
     matmul: Contraction | None = None
     boxes: tuple[tuple[int, ...], ...] = ()
     """For an implicit GEMM, the loops along M, N and K, outermost first: see `boxes.py`."""
+    stencil: Stencil | None = None
 
     @property
     def sides(self) -> tuple[tuple[int, ...], ...]:
@@ -80,7 +82,9 @@ def tiling_of(nest: Nest, chip: Chip, choices: Choices = _DEFAULTS) -> NestTilin
     if boxed := _in_boxes(nest, chip, choices):
         return boxed
     if (matmul := find_matmul(nest)) is None:
-        return NestTiling(nest, [*(choices.sizes or elementwise_tile(nest))])
+        stencil = find_stencil(nest)
+        sizes = [*(choices.sizes or (stencil and stencil.tile(nest)) or elementwise_tile(nest))]
+        return NestTiling(nest, sizes, stencil=stencil if stencil and stencil.fits(sizes) else None)
     if chip.architecture.async_mma and _decodes_right_only(matmul):
         factors = {term: (right, left) for term, (left, right) in matmul.factors.items()}
         matmul = matmul._replace(factors=factors, rows=matmul.columns, columns=matmul.rows)
