@@ -129,9 +129,11 @@ def for_matmul(product: Product, isa: Isa) -> MatmulChoices:
     )
     if not is_weight:
         return choices
+    stays = rows > 2 * columns and weight_bytes(product) <= choices.panel_bytes
+    """The whole weight stays in the L2 cache, and it is the left operand that streams past."""
     narrow = replace(
         choices,
-        panel_bytes=l2_bytes // 5,
+        panel_bytes=choices.panel_bytes if stays else l2_bytes // 5,
         block_rows=512 if is_widened else 256,
         packs_left=choices.packs_left and columns >= 256 and left_pitch % _WAY_WORDS == 0,
         prefetches=choices.prefetches or depth * columns > 1 << 14,
@@ -142,6 +144,11 @@ def for_matmul(product: Product, isa: Isa) -> MatmulChoices:
         plain_load(x, DType.f32) and product.step(x, product.depth) == 1 for x in product.lefts
     )
     return replace(narrow, packs_left=False) if is_in_place else choices
+
+
+def weight_bytes(product: Product) -> int:
+    """Of the right operands in 32-bit words, for one item of the batch."""
+    return 4 * product.most(product.column) * product.most(product.depth) * len(product.rights)
 
 
 def has_room_for_left(product: Product, choices: MatmulChoices) -> bool:

@@ -19,15 +19,16 @@ _WORDS = 8
 
 class Bands:
     def __init__(
-        self, operands: Operands, choices: MatmulChoices, areas: dict[str, str], has_weights: bool
+        self, operands: Operands, choices: MatmulChoices, areas: dict[str, str], streams: bool
     ) -> None:
-        """It enters its copies among `areas`, the words in each part of scratch."""
+        """It enters its copies among `areas`, the words in each part of scratch. `streams` says
+        that a thread's tasks take several blocks of weights past the same rows."""
         self.operands, self.body, self.product = operands, operands.body, operands.product
         self.choices, self.areas, self.high = choices, areas, choices.tile_rows
         self.third = -(-self.high // 3)
         self.pitch = min(choices.depth, -(-self.product.most(self.product.depth) // 16) * 16) + 16
         """Of a copy, so that its rows fall in different cache sets."""
-        self.keeps = has_weights and has_room_for_left(self.product, choices)
+        self.keeps = streams and has_room_for_left(self.product, choices)
         """Whether a thread keeps the copies of a block for its next tasks with the same rows."""
 
     def height(self, row: str) -> str:

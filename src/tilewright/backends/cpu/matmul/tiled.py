@@ -16,7 +16,7 @@ from tilewright import sym
 from tilewright.backends import c_text
 from tilewright.backends.cpu import spelling, sweep
 from tilewright.backends.cpu.body import FULL, Body, KernelText
-from tilewright.backends.cpu.choices import MatmulChoices
+from tilewright.backends.cpu.choices import MatmulChoices, weight_bytes
 from tilewright.backends.cpu.isa import Isa
 from tilewright.backends.cpu.matmul.bands import Bands
 from tilewright.backends.cpu.matmul.dots import best_dot
@@ -53,9 +53,11 @@ class TiledKernel:
         self.has_whole_vectors = sym.is_multiple(self.nest.extents[product.column], isa.lanes)
         self.is_deep = product.most(product.depth) > choices.depth * self.dot.group
         self.has_weights = is_in_panels(product.source(product.rights[0]))
+        self.streams = self.has_weights and weight_bytes(product) > choices.panel_bytes
+        """The weights take several blocks."""
         self.areas: dict[str, str] = {}
         """The parts of scratch, and the words in each."""
-        self.bands = Bands(self.operands, choices, self.areas, self.has_weights)
+        self.bands = Bands(self.operands, choices, self.areas, self.streams)
         self.third = self.bands.third
 
     def write(self) -> KernelText:
@@ -116,7 +118,7 @@ class TiledKernel:
             rows = f"tw_ceildiv({self.row_tiles}, cut.row_blocks) * {high * len(product.operands)}"
             sums = self.area("sums", f"({self.depth} > cut.depth ? {rows} * block_width : 0)")
             body.add(f"uint32_t *partial = (uint32_t *){sums};")
-        if self.has_weights and self.choices.prefetches:
+        if self.streams and self.choices.prefetches:
             body.add(f"const int64_t slices = tw_max(1, (bottom - top) / {high});")
         with body.block(
             "for (int64_t row = top, high, band = 0; row < bottom; row += high, band++)"
@@ -206,7 +208,7 @@ class TiledKernel:
         """Each band fetches its slice of the panel that takes this one's place in the next block,
         which the first band of that block would otherwise have to wait for."""
         product, source = self.product, self.product.source(term)
-        if not (self.has_weights and source and is_in_panels(source)):
+        if not (self.streams and source and is_in_panels(source)):
             return ""
         at = {
             product.column: "(is_last ? column + right - left : column)",
@@ -223,7 +225,7 @@ class TiledKernel:
     def fetches(self, unroll: int) -> int:
         """In each trip of a tile's loop: enough for a slice of the next weights to miss no line."""
         rows, choices = self.nest.extents[self.product.row], self.choices
-        if not (choices.prefetches and self.has_weights):
+        if not (choices.prefetches and self.streams):
             return int(choices.prefetches)
         slices = (
             max(1, min(rows, choices.block_rows // 2) // self.high) if isinstance(rows, int) else 4
