@@ -20,6 +20,10 @@ class ArrayKind:
     allocator: Callable[[tuple[int, ...], Any], Callable[[], Any]]
     """With `dense`: what makes its arrays of this shape and dtype."""
 
+    def dense_like(self, values: Sequence[Any], key: Any) -> Any:
+        """`dense`, made quicker for arrays like these, which have this key."""
+        return self.dense
+
     def view(self, value: Any) -> Array:
         return np.asarray(value)
 

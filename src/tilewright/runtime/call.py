@@ -161,12 +161,14 @@ class Runnable:
     def _cache_call(
         self, args: Sequence[Any], plan: bytes, sizes: Sizes, kind: arrays.ArrayKind
     ) -> None:
-        if args and kind.dense and (found := kind.dense(args)):
+        found = kind.dense(args) if args and kind.dense else None
+        if found and found[0] not in self._cached_calls:
             makers = [
                 self._aliases[at] if at in self._aliases else kind.allocator(*result)
                 for at, result in enumerate(sizes.results)
             ]
-            self._dense, self._cached_calls[found[0]] = kind.dense, (plan, makers, kind)
+            self._cached_calls[found[0]] = plan, makers, kind
+            self._dense = kind.dense_like(args, found[0])
 
     def _plan(self, sizes: Sizes, views: Sequence[Array]) -> bytes | None:
         shapes = ((views[slot].shape, sizes.results[at][0]) for at, slot in self._aliases.items())

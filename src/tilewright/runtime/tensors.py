@@ -69,25 +69,30 @@ def resolved(tensor: Any) -> Any:
     return tensor.resolve_conj().resolve_neg() if tensor.is_neg() or tensor.is_conj() else tensor
 
 
-def dense(values: Sequence[Any]) -> tuple[tuple[Any, ...], list[int]] | None:
+def dense(
+    values: Sequence[Any], known: tuple[Any, ...] = (), fits: Callable[..., bool] | None = None
+) -> tuple[tuple[Any, ...], list[int]] | None:
     """If all are tensors that a kernel can use as they lie, but for their alignment: a key to
-    their shapes, dtypes and devices, and their addresses. It is `resolved`'s quick subset."""
+    their shapes, dtypes and devices, and their addresses. It is `resolved`'s quick subset.
+    `fits` tells in one step that they have the `known` key."""
+    is_known = fits is not None and 3 * len(values) == len(known) and fits(*values)
     key: list[Any] = []
     addresses = []
     try:
         for x in values:
-            if type(x) not in _ORDINARY or not x.is_contiguous() or x.is_neg():
-                return None
+            if not is_known:
+                if type(x) not in _ORDINARY or not x.is_contiguous() or x.is_neg():
+                    return None
+                key += (x.shape, x.dtype, x.get_device())
             address, start = x.data_ptr(), x.storage_offset()
             if start and x.untyped_storage().nbytes() < start * x.itemsize + x.nbytes:
                 return None
             if not address and x.nbytes:
                 return None
-            key += (x.shape, x.dtype, x.get_device())
             addresses.append(address)
     except RuntimeError:  # it has no storage or no strides
         return None
-    return tuple(key), addresses
+    return known if is_known else tuple(key), addresses
 
 
 def before_write(tensor: Any, label: str) -> None:
@@ -143,6 +148,11 @@ def _allocator(shape: tuple[int, ...], dtype: Any) -> Callable[[], Any]:
 class Tensors(arrays.ArrayKind):
     dense = staticmethod(dense)
     allocator = staticmethod(functools.lru_cache(maxsize=256)(_allocator))
+
+    def dense_like(self, values: Sequence[Any], key: Any) -> Any:
+        guard = torch._C._dynamo.guards.TensorGuards
+        fits = guard(*values, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+        return lambda given: dense(given, key, fits)
 
     def view(self, value: Any) -> Array:
         tensor = resolved(value)

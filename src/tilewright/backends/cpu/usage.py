@@ -16,6 +16,7 @@ from tilewright.backends.cpu.choices import (
     SweepChoices,
     for_matmul,
     for_sweep,
+    has_room_for_left,
 )
 from tilewright.backends.cpu.costs import NEVER_THREADED, element_cycles, vector_cycles
 from tilewright.backends.cpu.isa import Isa
@@ -122,7 +123,10 @@ def _tiled(product: Product, choices: MatmulChoices, isa: Isa) -> float:
     cycles = passes * (rows // high * band(high) + band(rows % high))
     panel = min(choices.panel_bytes, 4 * deep * columns)
     cycles *= 1.15 if panel > 0.75 * isa.cache_bytes[1] else 1
-    cycles += rows * depth / isa.lanes * (4 * deep * columns / panel)
+    source = product.source(product.rights[0])
+    is_weight = choices.packs_weights and source and source.buffer and source.buffer.is_constant
+    keeps_left = is_weight and has_room_for_left(product, choices)
+    cycles += rows * depth / isa.lanes * (1 if keeps_left else 4 * deep * columns / panel)
     is_in_order = product.step(product.rights[0], product.column) == 1
     if choices.packs_right or not is_in_order:
         blocks = -(-rows // choices.block_rows) if passes > 1 else 1
