@@ -14,6 +14,8 @@ import numpy as np
 from tilewright import frontend
 from tilewright.cli import tensor_files
 from tilewright.cli.common import UsageError, load
+from tilewright.driver.compile import interpret
+from tilewright.driver.stages import measured_dims
 from tilewright.errors import ArgumentError, choose_from
 from tilewright.frontend.imported import constants_of
 from tilewright.ir import Function
@@ -62,6 +64,11 @@ class Invocation:
             blamed = [p.name for p in given if p.label in said]
             error.notes += [f"`{name}` is read from {self._origins[name]}" for name in blamed]
             raise
+        is_complete = all(p.name in self._origins for p in function.params if not p.is_const)
+        if is_complete and measured_dims(function):
+            found = interpret(self.program, dims).sizes(
+                {p.name: self.arrays[p.name] for p in given}
+            )
         for var in function.dims:
             if var not in found:
                 raise ArgumentError(

@@ -10,6 +10,7 @@ from tilewright import backends, interp
 from tilewright.driver.backward import differentiator
 from tilewright.driver.recipe import Recipe
 from tilewright.driver.specialize import Specializing
+from tilewright.driver.stages import Staged, measured_dims
 from tilewright.frontend.imported import NeedsValues
 from tilewright.lazy import Array
 from tilewright.pipeline.workload import Traced, prepare, trace, warn_about
@@ -48,6 +49,8 @@ def interpret(
     except NeedsValues as need:
         return Specializing(need, functools.partial(interpret, program, dims), weights)
     warn_about(traced.function, 2)
+    if measured_dims(traced.function):
+        return Staged(traced, interpret)
     flat = Interpreted(traced, copies := _copies(traced))
     flat.recipe = recipe = Recipe.of(interpret, traced)
     flat.differentiate = differentiator(recipe, traced.function, copies)
@@ -112,6 +115,10 @@ def compile(
         )
     traced, donated = workload.traced, workload.options.donated
     warn_about(traced.function, 2)
+    if measured_dims(traced.function):
+        return Staged(
+            traced, functools.partial(compile, target=target, schedule=schedule, **options)
+        )
     code = under_schedule(workload, schedule, workload.code)
     copies = _copies(traced, code.unread)
     flat = backend.load(code, traced.function, copies, traced.kind, donated)

@@ -62,7 +62,7 @@ def constants_of(program: object, function: Function) -> dict[str, Array]:
 
 
 class Given(Imported):
-    """A function that is IR already, with no open dimension."""
+    """A function that is IR already. Its open dimensions stay so."""
 
     def __init__(self, function: Function) -> None:
         self.name, self._function = function.name, replace(function, choices=(), warnings=())

@@ -20,6 +20,7 @@ import numpy as np
 from tilewright import sym
 from tilewright.errors import ExecutionError
 from tilewright.ir import Builder, DType, Node, Op, TensorType, Value
+from tilewright.ir.printer import Namer
 from tilewright.lazy import Array
 from tilewright.ops import elementwise as ew
 from tilewright.ops import gather, generate, join, reduce, views
@@ -108,8 +109,9 @@ def is_small(type: TensorType) -> bool:
 class FoldingBuilder(Builder):
     """A result whose elements are known to be all alike becomes a fill, whatever its size."""
 
-    def __init__(self) -> None:
+    def __init__(self, new_dim: Callable[[str], Int]) -> None:
         super().__init__()
+        self._new_dim, self._namer = new_dim, Namer()
         self.known: dict[Value, Array] = {}
 
     def emit_all(self, op: Op, *operands: Value, **attrs: Any) -> tuple[Value, ...]:
@@ -162,6 +164,39 @@ class FoldingBuilder(Builder):
         for place in np.ndindex(array.shape):
             array[place] = index_of(self, views.window(self, x, one, place))
         return array
+
+    @property
+    def may_measure(self) -> bool:
+        return len(self.scopes) == 1
+
+    def measure(self, x: Value) -> Array:
+        """As `read`, with a new dimension for each element that depends on data. See
+        `driver/stages.py`."""
+        array = self.read(x).astype(object)
+        for place in np.ndindex(array.shape):
+            if not sym.is_static(value := array[place]):
+                if self.known_index(key := ("measured", value)) is None:
+                    name = self._namer(key, f"size_{self.span.line if self.span else 0}")
+                    size = self.scope.indices[key] = self._new_dim(name)
+                    attrs = {"measures": size} if isinstance(size, Var) else {}
+                    message = f"the data gives the size {{}}, which `{name}` cannot have"
+                    help = "a size from data cannot be negative, or differ from one in `dims`"
+                    self.require(sym.equal(value, size), message, value, help=help, **attrs)
+                array[place] = self.known_index(key)
+        is_plain = all(isinstance(size, int) for size in array.flat)
+        self.known[x] = array.astype(x.type.dtype.numpy) if is_plain else array
+        return self.known[x]
+
+    def sources(self, x: Value) -> list[Value]:
+        """The parameters whose values would let `x` fold, if there are any."""
+        found, pending = dict[Value, None](), [x]
+        while pending:
+            if (value := pending.pop()) not in found and value not in self.known:
+                if not is_small(value.type) or (value.node and len(value.node.results) > 1):
+                    return []
+                found[value] = None
+                pending += value.node.inputs if value.node else ()
+        return [value for value in found if not value.node]
 
 
 def uniform_element(array: Array) -> Any:

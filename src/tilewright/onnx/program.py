@@ -10,9 +10,8 @@ from tilewright.errors import ProgramError, Span, plural
 from tilewright.frontend.dims import DimVar, EntryDims
 from tilewright.frontend.imported import Imported, NeedsValues
 from tilewright.ir import Function, Param, TensorType, Value
-from tilewright.ir.graph import reachable
 from tilewright.lazy import Array
-from tilewright.onnx.folding import is_small
+from tilewright.onnx.folding import FoldingBuilder
 from tilewright.onnx.idioms import rewrite_idioms
 from tilewright.onnx.model import Constant, Model, Node
 from tilewright.onnx.rules import BY_BODY, RULES, Unknown
@@ -40,14 +39,15 @@ class OnnxProgram(Imported):
     def build(self, dims: EntryDims) -> Function:
         model, lowest = self._model, dict.fromkeys(self._cache_lengths(), 0)
         require_unchanged(model)
-        translator, inputs = Translator(model.functions), {}
+        b = FoldingBuilder(lambda name: dims.lookup(DimVar(name, 0)))
+        translator, inputs = Translator(model.functions, b), {}
         for name, (dtype, shape) in model.inputs.items():
             sizes = [
                 dims.lookup(DimVar(size, lowest.get(size, 1))) if isinstance(size, str) else size
                 for size in shape
             ]
             inputs[name] = Value(TensorType.whole(dtype, sizes), name)
-        b, free = translator.b, {name: x for name, x in inputs.items() if name not in self._values}
+        free = {name: x for name, x in inputs.items() if name not in self._values}
         b.span = self._span
         arguments = [
             free.get(name) or translator.constant(self._checked(x)) for name, x in inputs.items()
@@ -55,9 +55,8 @@ class OnnxProgram(Imported):
         try:
             results = translator.graph(model.graph, arguments)
         except Unknown as error:
-            needs = reachable([error.value], lambda x: x.node.inputs if x.node else ())
-            sources = [x for x in needs if not x.node and x not in b.known]
-            if sources and all(free.get(x.name) is x and is_small(x.type) for x in sources):
+            sources = b.sources(error.value)
+            if sources and all(free.get(x.name) is x for x in sources):
                 names = [name for name, x in free.items() if x in sources]
                 raise NeedsValues(error, names, [*free]) from None
             raise ProgramError(error.message, span=error.span, help=error.help) from None

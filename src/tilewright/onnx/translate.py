@@ -22,8 +22,8 @@ _MALFORMED = "run `onnx.checker.check_model` on the file, and export it again"
 
 
 class Translator:
-    def __init__(self, functions: Mapping[str, Graph]) -> None:
-        self.b, self._functions = FoldingBuilder(), functions
+    def __init__(self, functions: Mapping[str, Graph], b: FoldingBuilder) -> None:
+        self.b, self._functions = b, functions
         self.weights: dict[str, tuple[Value, Any]] = {}
         """By name, each parameter that stands for a constant, and its array."""
         self._names: ChainMap[str, Any] = ChainMap()

@@ -9,6 +9,7 @@ from tilewright.onnx.rules import (  # noqa: F401
     recurrent,
     reductions,
     resampling,
+    selection,
     shapes,
     windows,
 )

@@ -18,7 +18,7 @@ from tilewright import sym
 from tilewright.errors import ProgramError
 from tilewright.ir import DType, TensorType, Value
 from tilewright.lazy import Array
-from tilewright.onnx.folding import FoldingBuilder
+from tilewright.onnx.folding import FoldingBuilder, is_small
 from tilewright.onnx.model import Graph
 from tilewright.ops import derived, generate, specs, views
 from tilewright.ops import elementwise as ew
@@ -95,6 +95,9 @@ class Call:
 
     def sizes(self, x: Any, what: str) -> list[Int]:
         """As `known`, for integers that hold for a whole call."""
+        b = self.b
+        if isinstance(x, Value) and b.may_measure and is_small(x.type) and not b.sources(x):
+            b.measure(x)
         sizes = self.known(x, what).ravel().tolist()
         if not all(map(sym.is_static, sizes)):
             raise Unknown(x, f"the {what} of `{self.op}` changes from one trip to the next")
