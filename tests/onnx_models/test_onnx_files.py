@@ -55,6 +55,16 @@ def test_each_command_takes_it():
     )
 
 
+def test_a_command_measures_the_sizes_that_depend_on_data():
+    path = write_model("g (float[n] x) => (int64 y) { y = NonZero(x) }")
+    np.save("x.npy", np.float32([0, 2, 0, 0, 5]))
+    report = tilewright("run", path, "--inputs", "x.npy", "-o", "y.npy", "--interpret", "--json")
+    assert report.json()["dims"] == {"n": 5, "size_1": 2}
+    assert np.load("y.npy").tolist() == [[1, 4]]
+    other = tilewright("run", path, "--inputs", "x.npy", "--interpret", "--dim", "size_1=3")
+    assert "the data gives the size 2, which `size_1` cannot have" in other.err
+
+
 def test_a_plain_file_needs_no_slow_import():
     code = "import sys, tilewright as t; t.interpret(t.load('model.onnx')); print(*sys.modules)"
     write_model(LAYER, w=W)
@@ -79,12 +89,12 @@ def test_the_ops_that_we_lack_are_named_at_once():
     path = write_model(
         """g (float[n] x, bool c) => (float y) {
             a = Det(x) b = Det(a) d = own.Magic(b)
-            y = If<then_branch = t () => (float p) { p = NonZero(d) },
+            y = If<then_branch = t () => (float p) { p = Unique(d) },
                    else_branch = e () => (float q) { q = Identity(d) }>(c)
         }"""
     )
     message = refusal(path)
-    assert "3 ops that Tilewright lacks: Det, NonZero, own.Magic" in message
+    assert "3 ops that Tilewright lacks: Det, Unique, own.Magic" in message
     assert "Det × 2, first at node 1: a = Det(x)" in message
 
 
@@ -107,7 +117,7 @@ def test_a_file_that_is_cut_anywhere_or_is_not_onnx():
         ("y = Transpose<perm = [0, 0]>(x)", "does not list each axis"),
         ("y = Cast<to = 8>(x)", "no dtype for ONNX's STRING"),
         ("y = MatMul(x, x)", "have the sizes 40 and 2"),
-        ("a = ArgMax<keepdims = 0>(x) y = Reshape(x, a)", "shape of `Reshape` depends on data"),
+        ("a = ArgMax(x) b = ReduceMax(a) y = CumSum(x, b)", "axis of `CumSum` depends on data"),
     ],
 )
 def test_a_bad_node_is_shown(nodes, problem):

@@ -92,6 +92,25 @@ def test_a_window_at_an_offset_from_data(backend):
             function(floats(9, 2), np.array([at]))
 
 
+def test_sizes_from_data_are_measured_between_stages(backend):
+    path = write_model(
+        """g (float[n, 3] x) => (float kept, float ramp, float all) {
+            all = MatMul(x, w)
+            sums = ReduceSum<keepdims = 0>(all, one)
+            is_kept = Greater(sums, zero)
+            kept = Compress<axis = 0>(all, is_kept)
+            total = ReduceSum<keepdims = 0>(kept)
+            ramp = Range(zero, total, step)
+        }""",
+        **{"w": np.float32([[1, 0], [0, 2], [1, 1]]), "one": [1]},
+        **{"zero": np.float32(0), "step": np.float32(2)},
+    )
+    function = backend(tw.load(path))
+    for x in (np.float32([[1, 1, 1], [0, -1, 0], [0, 3, 0]]), -np.ones((70, 3), np.float32)):
+        check(function, path, x)
+    assert "3 stages" in repr(pickle.loads(pickle.dumps(function)))
+
+
 def test_a_branch_in_a_loop_that_ends_on_data(backend):
     path = write_model(
         """g (int64 start) => (int64 last, int64 steps) {

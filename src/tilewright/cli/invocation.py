@@ -66,9 +66,9 @@ class Invocation:
             raise
         is_complete = all(p.name in self._origins for p in function.params if not p.is_const)
         if is_complete and measured_dims(function):
-            found = interpret(self.program, dims).sizes(
-                {p.name: self.arrays[p.name] for p in given}
-            )
+            inputs = {p.name: self.arrays[p.name] for p in given}
+            by_name = interpret(self.program, dims).sizes(inputs)
+            found = {var: by_name[var.name] for var in function.dims}
         for var in function.dims:
             if var not in found:
                 raise ArgumentError(

@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 
 from tilewright import sym
 from tilewright.frontend.imported import Given
+from tilewright.frontend.pickling import Packed
 from tilewright.ir import (
     READ_INDEX,
     Builder,
@@ -83,7 +84,8 @@ class Staged:
         self._function = function = traced.function
         known = [var for var in function.dims if var not in measured_dims(function)]
         head = replace(function, body=replace(function.body, results=()), dims=tuple(known))
-        self._signature, self._stages = signature.Signature(head, traced.weights), list[_Stage]()
+        self._signature = signature.Signature(head, dict.fromkeys(traced.weights))
+        self._stages: list[_Stage] = []
         weights = {function.body.params[at]: x for at, x in traced.weights.items()}
         for region, gives, check in _cut(function):
             bound = {x.name: weights[x] for x in region.params if x in weights}
@@ -96,9 +98,10 @@ class Staged:
         results, _ = self._run(self._stages, self._signature.in_order(args, keywords))
         return results if self._function.returns_tuple else results[0]
 
-    def sizes(self, arguments: Mapping[str, Any]) -> dict[Var, int]:
+    def sizes(self, arguments: Mapping[str, Any]) -> dict[str, int]:
         """Of each dimension, in a call with these."""
-        return self._run(self._stages[:-1], self._signature.in_order((), arguments))[1]
+        _, sizes = self._run(self._stages[:-1], self._signature.in_order((), arguments))
+        return {var.name: size for var, size in sizes.items()}
 
     def _run(self, stages: Sequence[_Stage], args: Sequence[Any]) -> tuple[Any, dict[Var, int]]:
         pairs = [*zip(self._signature.parameters, args, strict=True)]
@@ -116,6 +119,9 @@ class Staged:
                 if not 0 <= size <= sym.upper_bound(var):
                     raise failure(check, [size])
         return results, sizes
+
+    def __getstate__(self) -> Packed:
+        return Packed(vars(self))
 
     def __repr__(self) -> str:
         return f"<{self._function.name}, in {len(self._stages)} stages>"

@@ -26,7 +26,10 @@ def definition(
         node = onnx.helper.make_node(op, *names, **attrs).SerializeToString()
         types = [_type(x).SerializeToString() for x in inputs]
         version = min(schema.context_dependent_function_opset_versions)
-        text = schema.get_context_dependent_function_with_opset_version(version, node, types)
+        try:
+            text = schema.get_context_dependent_function_with_opset_version(version, node, types)
+        except (onnx.shape_inference.InferenceError, RuntimeError) as error:
+            raise ValueError(error) from None
     else:
         version = min(schema.function_opset_versions)
         text = schema.get_function_with_opset_version(version)
