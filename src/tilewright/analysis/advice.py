@@ -38,7 +38,7 @@ def advise(figures: Figures) -> list[Advice]:
     found = [Advice("warning", "program", *warning) for warning in figures.function.warnings]
     if not figures.function.dims:
         found += [*_overflows(figures), *_bounds(figures), *_rereads(figures), *_work(figures)]
-        found += _unfused(figures)
+        found += [*_unfused(figures), *_stored(figures)]
         for kernel in sorted(figures.kernels.values(), key=figures.time_of, reverse=True):
             found += _limits(figures, kernel)
             if figures.time_of(kernel) >= _MATTERS * figures.predicted_ns and kernel.is_placed:
@@ -176,6 +176,18 @@ def _work(figures: Figures) -> Iterator[Advice]:
         if key in site.price.cost and not target.get(f"matrix.{key.dtype}") and gain >= 2:
             message = f"this {key.dtype} matmul uses no tensor cores"
             yield Advice("note", "dtype", message, span, f"bf16 peaks {gain:.0f} times higher")
+
+
+def _stored(figures: Figures) -> Iterator[Advice]:
+    """Why the compiler did not fuse a large temporary into what reads it."""
+    traffic = number(figures.cost.get(GMEM_READ, 0) + figures.cost.get(GMEM_WRITE, 0))
+    for kernel in figures.kernels.values():
+        if (dispatch := kernel.dispatch) and dispatch.launch.boundary:
+            size = min(number(dispatch.stored_bytes) * kernel.launches, kernel.distinct_write)
+            if size and 2 * size >= _MATTERS * traffic:
+                launch = dispatch.launch
+                message = f"`{launch.name}` stores {show_bytes(size)} for later kernels to read"
+                yield Advice("note", "stored", f"{message}, because {launch.boundary}", launch.span)
 
 
 def _unfused(figures: Figures) -> Iterator[Advice]:

@@ -25,6 +25,8 @@ class Dispatch(NamedTuple):
     """Of the temporaries that it reads or writes."""
     register_bytes: int
     """Of one block, about."""
+    stored_bytes: Int
+    """Of the temporaries that it writes."""
 
 
 class Load(NamedTuple):

@@ -242,7 +242,10 @@ class WorkWriter:
         self.span = launch.span or self.function.span
         temporaries = {*launch.buffers}.difference(self.types) | self.private
         workspace = sum(x.bytes for x in temporaries if x is not self.status and not x.is_constant)
-        dispatch = Dispatch(launch, self.own(blocks), self.own(workspace), register_bytes)
+        stored = self.own(
+            sum(x.bytes for x in temporaries & launch.written if x is not self.status)
+        )
+        dispatch = Dispatch(launch, self.own(blocks), self.own(workspace), register_bytes, stored)
         for buffer in reads:
             self._content(buffer)
         axes: list[MeshAxis] = []

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import itertools
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -158,6 +159,16 @@ class Body:
         yield
         inner = self._scopes.pop()
         self.add(*c_text.block(header, inner.lines))
+
+    def interleave(self, indices: Sequence[Mapping[int, str]], emit: Callable[[int], None]) -> None:
+        """Runs `emit` for a whole vector at each of the indices, and lets their statements take
+        turns. It may open no block."""
+        lines = []
+        for way, own in enumerate(indices):
+            self._scopes.append(_Scope(own, FULL))
+            emit(way)
+            lines.append(self._scopes.pop().lines)
+        self.add(*(line for turn in itertools.zip_longest(*lines) for line in turn if line))
 
     @property
     def lanes(self) -> str:

@@ -21,6 +21,7 @@ from tilewright.backends.cpu.sweep import Accumulator
 from tilewright.lower.nest import LOAD, Access, Nest, Partial, Store, Term
 from tilewright.lower.sweeps import Sweep, row_stores, sweeps
 
+_LIGHT_PASS, _LINE_BYTES = 13, 64
 _F32_RUN = 1 << 14
 """A longer sum moves into f64 after each run of this many elements."""
 
@@ -124,13 +125,14 @@ class RowKernel:
     def slot(self, row: str) -> str:
         return f"*(tw_vf *)({row} + {self.body.index(self.axis)})"
 
-    def prefetch(self) -> None:
+    def prefetch(self, way: int) -> None:
         """Fetches the next row while this one, which is in cache by now, is worked on."""
         body, nest = self.body, self.nest
         for axis in nest.kept[-1:]:
             for term in nest.terms:
                 access = term.access if term.op is LOAD and not term.args else None
-                if access and access.strides[self.axis] == 1 and axis in access.axes:
+                is_due = way * body.isa.lanes * term.dtype.itemsize % _LINE_BYTES == 0
+                if is_due and access and access.strides[self.axis] == 1 and axis in access.axes:
                     ahead = body.position(access, {axis: f"(i{axis} + 1)"})
                     body.add(f"__builtin_prefetch({ahead}, 0, 2);")
 
@@ -138,11 +140,11 @@ class RowKernel:
         body, nest, group = self.body, self.nest, each.reductions
         totals = [Accumulator(body, term) for term in group]
         is_long = sym.upper_bound(nest.extents[self.axis]) >= self.choices.ways * body.isa.lanes
-        ways = self.choices.ways if is_long and not keep and len(nest.terms) <= 16 else 1
-        ways = min(ways, 2) if any(is_costly(x) for term in group for x in term.walk()) else ways
-        if not group:
-            ways = 1
-        elif ways < self.choices.ways:
+        terms, turns = sweep.computed(body, each.roots), sweep.interleaved(body, each.roots)
+        is_light = not keep and len(terms) <= _LIGHT_PASS
+        ways = self.choices.ways if group and is_long and is_light else 1
+        ways = min(ways, 2) if len(group) > 2 or any(map(is_costly, terms)) else ways
+        if group and ways < self.choices.ways:
             body.unmet["accumulators"] = f"the kernel's other work leaves registers for {ways}"
         wide = [total for total in totals if total.rounds and sweep.most_summed(nest) > _F32_RUN]
         for total in totals:
@@ -152,7 +154,7 @@ class RowKernel:
 
         def accumulate(way: int) -> None:
             for total in totals:
-                name = f"{total.name}_{way}"
+                name = f"{total.name}_{way % ways}"
                 merged = total.combine(name, total.element())
                 if body.lanes != FULL:
                     merged = spelling.select(total.dtype, f"tw_first({body.lanes})", merged, name)
@@ -161,26 +163,29 @@ class RowKernel:
                 body.add(f"{self.slot(row)} = {body.value(term)};")
             self.store(each.stores)
             if looks_ahead:
-                self.prefetch()
+                self.prefetch(way)
 
         with sweep.loops(body, self.others):
-            self.along_row(accumulate, ways, wide)
+            self.along_row(accumulate, ways, turns, wide)
         for total in totals:
             self.merge_lanes(total, ways, total in wide)
 
     def along_row(
-        self, emit: Callable[[int], None], ways: int = 1, wide: Sequence[Accumulator] = ()
+        self, emit: Callable[[int], None], ways: int, turns: int, wide: Sequence[Accumulator]
     ) -> None:
         """A long row goes in runs, between which `wide` sums move into f64 and the kernel polls."""
         body, is_long = self.body, sweep.most_summed(self.nest) > sweep.LONG_UNIT
+        vectors = functools.partial(
+            sweep.vectors, body, ways=max(ways, turns), interleaves=turns > 1
+        )
         if not (wide or is_long):
-            sweep.vectors(body, "0", self.length, emit, ways)
+            vectors("0", self.length, emit)
             return
         with body.block(f"for (int64_t run = 0; run < {self.length}; run += {_F32_RUN})"):
             body.add(f"const int64_t run_end = tw_min(run + {_F32_RUN}, {self.length});")
             if is_long:
                 sweep.poll(body, "run_end - run")
-            sweep.vectors(body, "run", "run_end", emit, ways)
+            vectors("run", "run_end", emit)
             for total in wide:
                 parts = [f"{total.name}_{way}" for way in range(ways)]
                 body.add(

@@ -54,7 +54,9 @@ class StripKernel:
             elif self.is_copy():
                 self.copy()
             elif last := row_stores(nest):
-                self.across(lambda: body.store(last))
+                ways = 1 if nest.reduced else sweep.interleaved(body, [term for term, _ in last])
+                span = self.start, self.stop
+                sweep.vectors(body, *span, lambda _: body.store(last), ways, interleaves=True)
         if not is_cut:
             return sweep.launch(body, self.choices, counts, str(self.scratch))
         rows, counts = body.points(outer), [*counts, "args->strips"]

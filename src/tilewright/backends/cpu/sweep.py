@@ -12,6 +12,7 @@ from tilewright.backends.cpu.body import FULL, Beyond, Body, KernelText
 from tilewright.backends.cpu.choices import SweepChoices
 from tilewright.backends.cpu.costs import is_costly, vector_cycles
 from tilewright.ir import DType
+from tilewright.ir.graph import reachable
 from tilewright.lower.nest import Access, Nest, Term
 from tilewright.lower.sweeps import sweeps
 from tilewright.ops import elementwise as ew
@@ -19,6 +20,7 @@ from tilewright.ops.reduce import ABS_MAX, MEAN, Reduction
 
 LONG_UNIT = 1 << 24
 """A unit of work that may have more elements than this polls for an interrupt on its way."""
+_LONG_CHAIN, _MOST_INTERLEAVED, _WORTH_INTERLEAVING = 14, 48, 1 << 14
 
 
 def poll(body: Body, cycles: str) -> None:
@@ -66,7 +68,31 @@ def loops(body: Body, axes: Sequence[int]) -> Iterator[None]:
         yield
 
 
-def vectors(body: Body, start: str, stop: str, emit: Callable[[int], None], ways: int = 1) -> None:
+def computed(body: Body, roots: Sequence[Term]) -> set[Term]:
+    """What a vector loop computes for these terms."""
+    terms = reachable(roots, lambda term: () if term in body.overrides else term.args)
+    return {term for term in terms if body.vector_axis in body.nest.axes[term]}
+
+
+def interleaved(body: Body, roots: Sequence[Term]) -> int:
+    """How many vectors should take turns in a loop. A processor finds too little to overlap in one
+    long chain of ops, but each vector more is as much again for the C compiler."""
+    nest, terms = body.nest, computed(body, roots)
+    is_chain = len(terms) >= _LONG_CHAIN or any(map(is_costly, terms))
+    is_large = sym.upper_bound(sym.product(nest.extents)) >= _WORTH_INTERLEAVING
+    is_plain = not (nest.scatter or any(x.guards or x.jumps for x in nest.accesses))
+    return 4 if is_chain and is_large and is_plain and len(terms) <= _MOST_INTERLEAVED else 1
+
+
+def vectors(
+    body: Body,
+    start: str,
+    stop: str,
+    emit: Callable[[int], None],
+    ways: int = 1,
+    *,
+    interleaves: bool = False,
+) -> None:
     """Runs `emit(way)` for each vector of a range that starts at a multiple of `ways` vectors. A
     trip of the main loop takes that many; those left over, and the partial one, are all way 0."""
     axis, lanes = body.vector_axis, body.isa.lanes
@@ -79,8 +105,11 @@ def vectors(body: Body, start: str, stop: str, emit: Callable[[int], None], ways
             with body.block(
                 f"for (; {index} + {ways * lanes} <= {stop}; {index} += {ways * lanes})"
             ):
-                for way in range(ways):
-                    with body.block("", {axis: Beyond(index, ways * lanes, way * lanes)}, FULL):
+                places = [{axis: Beyond(index, ways * lanes, at * lanes)} for at in range(ways)]
+                if interleaves:
+                    body.interleave(places, emit)
+                for way, place in enumerate(() if interleaves else places):
+                    with body.block("", place, FULL):
                         emit(way)
         if most >= lanes and (ways == 1 or not sym.is_multiple(extent, ways * lanes)):
             header = f"for (; {index} + {lanes} <= {stop}; {index} += {lanes})"
