@@ -1,7 +1,7 @@
 """Seeded random programs with several results, whose values have several readers.
 
 All are over one matrix shape: reductions along its rows, down its columns and within groups of a
-row, halves, joins, scans and updates. Every op is continuous and keeps values near 1.
+row, halves, pairs, gathers, scans and updates. Every op is continuous and keeps values near 1.
 """
 
 import random
@@ -44,13 +44,15 @@ class _Writer:
         self.wholes += [self.argument("N", "M * 4") for _ in range(draw.randint(1, 3))]
         self.others += [self.argument("1", "M * 4"), self.argument("N", "1")]
         steps = [self.elementwise] * 3 + [self.reduction] * 3
-        steps += [self.groups, self.halves, self.scan, self.update]
+        steps += [self.groups, self.halves, self.scan, self.update, self.gather]
         for _ in range(draw.randint(3, 10)):
             draw.choice(steps)()
         results = dict.fromkeys([self.wholes[-1], self.others[-1]][: draw.randint(1, 2)])
         results |= {draw.choice(self.wholes + self.others): None for _ in range(draw.randrange(4))}
         if draw.random() < 0.2:
-            results[f'tf.cast({self.whole()}, "bf16")'], self.tolerance = None, 1e-2
+            x = f'tf.cast({self.whole()}, "{draw.choice(["bf16", "f16"])}")'
+            swapped = f"tf.stack([{x}[:, 1::2], {x}[:, ::2]], 2)"
+            results[draw.choice([x, swapped])], self.tolerance = None, 1e-2
         body = "".join(f"    {line}\n" for line in (*self.lines, f"return {', '.join(results)},"))
         most = (max(300, size) if draw.random() < 0.7 else 1 << 20 for size in self.sizes.values())
         source = f"{_PRELUDE.format(*most)}def main({', '.join(self.parameters)}):\n{body}"
@@ -131,6 +133,16 @@ class _Writer:
         op, length = self.draw.choice(["add", "maximum"]), (self.rows, 4 * self.quarter)[axis]
         scanned = f"tf.scan(tf.{op}, {self.whole()}, {axis}, reverse={reverse})"
         self.wholes.append(self.named(f"{scanned} / {max(1, length) if op == 'add' else 4}"))
+
+    def gather(self):
+        """Of one element in each row, or of whole rows."""
+        is_pick, name = self.draw.random() < 0.5, f"x{len(self.parameters)}"
+        self.parameters.append(f'{name}: Tensor[(N,), "i32"]')
+        most = 4 * self.quarter if is_pick else max(1, self.rows)
+        self.arguments.append(np.random.default_rng(self.seed).integers(0, most, self.rows, "i4"))
+        x = self.whole()
+        picked = f"tf.take_along_axis({x}, {name}[:, None])" if is_pick else f"{x}[{name}]"
+        (self.others if is_pick else self.wholes).append(self.named(picked))
 
     def update(self):
         x, y = self.named(self.whole()), self.whole()

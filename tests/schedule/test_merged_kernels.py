@@ -71,7 +71,8 @@ def layer_norm_backward(dy, x, gain):
     ("target", "dims", "shapes"),
     [
         (None, None, [(1, 5), (301, 77), (2100, 33)]),
-        (H200, {"n": 200}, [(3, 200), (1100, 200)]),
+        (H200, {"n": 200}, [(3, 200), (301, 200)]),
+        (A100, {"t": 450, "n": 2056}, [(450, 2056)]),
         (A100, {"t": 5, "n": 9001}, [(5, 9001)]),  # too long for a block to sum down its columns
     ],
 )
@@ -155,6 +156,24 @@ def test_a_few_long_rows_are_spread_pass_by_pass(build):
     assert generated(normed, A100).launches[0].blocks > 64
 
 
+@on_both
+def test_pairs_and_picks_of_a_normalized_row(build):
+    @func
+    def turned(x: Tensor[(9, 36), "f16"], labels: Tensor[(9, 1), "i64"]):
+        logs = tf.log_softmax(tf.cast(x, "f32"))
+        pairs = tf.stack([x[:, 1::2] - x[:, ::2], x[:, ::2]], 2)
+        return tf.take_along_axis(logs, labels), pairs
+
+    x, labels = normal(9, 36).astype(np.float16), np.arange(0, 36, 4)[:, None]
+    logs = x - np.log(np.exp(x.astype(float)).sum(1, keepdims=True))
+    pairs = np.stack([x[:, 1::2] - x[:, ::2], x[:, ::2]], 2)
+    f = build(turned)
+    assert_close(f(x, labels), (np.take_along_axis(logs, labels, 1), pairs))
+    assert sum(slot.bytes for slot in generated(turned).program.frame.slots) <= 2 * 9 * 4
+    with pytest.raises(tw.TilewrightError, match="36"):
+        f(x, labels + 4)
+
+
 def test_a_refusal_keeps_its_reason(tmp_path):
     (source := tmp_path / "model.py").write_text(
         "from tilewright import Tensor, func, tf\n@func\n"
@@ -166,6 +185,18 @@ def test_a_refusal_keeps_its_reason(tmp_path):
     advice = tw.analyze(tw.load(source), target=H200, stage="scheduled").to_dict()["advice"]
     (note,) = (item for item in advice if item["kind"] == "stored")
     assert (note["line"], note["message"].endswith(reason)) == (4, True)
+
+
+def test_an_index_that_one_kernel_makes_and_gathers_at():
+    @func
+    def picks(x: Tensor[(6, 5), "f32"], at: Tensor[(6, 1), "i32"]):
+        places = tf.clamp(at * 2, 0, 4)
+        return tf.take_along_axis(x, places), tf.take_along_axis(x, 4 - places), places
+
+    x, at = normal(6, 5), np.array([[0], [1], [2], [3], [-1], [1]], np.int32)
+    places = np.clip(at * 2, 0, 4)
+    expected = np.take_along_axis(x, places, 1), np.take_along_axis(x, 4 - places, 1), places
+    assert_close(tw.compile(picks)(x, at), expected)
 
 
 @pytest.mark.parametrize("seed", range(6))

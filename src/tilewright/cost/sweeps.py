@@ -47,6 +47,7 @@ def sweep_price(
         count = math.prod(-(-sizes[axis] // access.repeats(axis)) for axis in moving)
         is_whole = 1 in access.strides and len(moving) == len(sizes)
         inner = access.strides.index(1) if is_whole else None
+        count *= 2 if 2 in access.strides and 1 not in access.strides else 1
         along[inner] += count * access.dtype.itemsize * (parts if access in partials else 1)
     traffic = sum(along.values())
     if nest.reduced or len({out.strides for _, out in nest.stores}) > 1:

@@ -10,7 +10,7 @@ from tilewright import sym
 from tilewright.lower.buffers import Buffer, Frame
 from tilewright.lower.contraction import find_contraction
 from tilewright.lower.loops import aligned, are_apart, reversed_along, substituted, writer_indices
-from tilewright.lower.nest import LOAD, Access, Nest, Partial, Store, Term
+from tilewright.lower.nest import LOAD, Access, Nest, Partial, Term
 from tilewright.lower.ordered import OrderedNest
 from tilewright.lower.split import in_parts
 from tilewright.lower.sweeps import has_hazard, sweeps, with_stores
@@ -43,11 +43,7 @@ class Joiner(NamedTuple):
             yield "it is a tile, which stays in cache"
             return
         for one, other in [*_links(first, second, are_small)][:_MOST_LINKS]:
-            if (
-                pair := aligned(
-                    *_facing(first, one, second, other), *_facing(second, other, first, one)
-                )
-            ) is None:
+            if (pair := _facing(first, one, second, other)) is None:
                 yield "its reader's loops do not match its own"
             elif not all(map(_survives, (first, second), pair)):
                 yield "its reader's loops would split those of a scan, or of repeated elements"
@@ -65,9 +61,9 @@ class Joiner(NamedTuple):
         for load in (term for term in second.terms if term.op is LOAD and term.access):
             if isinstance(value := _forwarded(first, written, load), str):
                 return value
-            if value is not load:  # else its index may yet change
+            if value is not load:  # or the index of a gather would stay as it is
                 changes[load] = value
-        stores = {**written, **{out: x for x, out in _replaced(second, changes)}}
+        stores = {**written, **{out: x for x, out in second.replacing(changes).stores}}
         base = first if isinstance(first, OrderedNest) else second
         parts = second.parts if first.parts == 0 else first.parts
         nest = replace(base, reduced=first.reduced or second.reduced, parts=parts)
@@ -148,13 +144,18 @@ def _links(first: Nest, second: Nest, are_small: bool) -> Iterator[tuple[Access,
                 yield one, other
 
 
-def _facing(nest: Nest, own: Access, partner: Nest, other: Access) -> tuple[Nest, Access]:
-    """A nest and its access, backwards along the loop that a reversed scan meets."""
-    backwards = -other.step(partner.axis) if isinstance(partner, OrderedNest) else 0
-    if backwards == 0 or backwards not in own.strides:
-        return nest, own
-    flipped = reversed_along(nest, own.strides.index(backwards))
-    return flipped, flipped.accesses[nest.accesses.index(own)]
+def _facing(first: Nest, one: Access, second: Nest, other: Access) -> tuple[Nest, Nest] | None:
+    """Both in the same loops. What meets a reversed scan runs backwards too."""
+    if isinstance(second, OrderedNest):
+        swapped = _facing(second, other, first, one)
+        return swapped and (swapped[1], swapped[0])
+    if not isinstance(first, OrderedNest) or sym.proves_le(0, one.step(first.axis)):
+        return aligned(first, one, second, other)
+    steps = tuple(-one.step(at) if at == first.axis else x for at, x in enumerate(one.strides))
+    pair = aligned(first, one._replace(strides=steps), second, other)
+    if not (pair and isinstance(pair[0], OrderedNest) and _survives(first, pair[0])):
+        return None
+    return pair[0], reversed_along(pair[1], pair[0].axis)
 
 
 def _survives(old: Nest, new: Nest) -> bool:
@@ -166,10 +167,6 @@ def _survives(old: Nest, new: Nest) -> bool:
         return False
     counters = [jump.counter for access in new.accesses for jump in access.jumps]
     return all(len(x.axes) == 1 and x.offset == 0 and 1 in x.strides for x in counters)
-
-
-def _replaced(nest: Nest, changes: Mapping[Term, Term]) -> list[Store]:
-    return nest.replacing(changes).stores
 
 
 def _forwarded(writer: Nest, written: Mapping[Access, Term], load: Term) -> Term | str:

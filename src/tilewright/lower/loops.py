@@ -168,6 +168,19 @@ def aligned(first: Nest, one: Access, second: Nest, other: Access) -> tuple[Nest
     return (first, second) if is_whole else None
 
 
+def refined(nest: _N, load: Access, store: Access, stored: Sequence[Int]) -> _N:
+    """With each loop split that reads across several of those that wrote `store`."""
+    own = [_Piece(axis, 1, nest.extents[axis], load.step(axis)) for axis in _moving(load)]
+    pairs = _paired(own, [_Piece(at, 1, stored[at], store.step(at)) for at in _moving(store)])
+    pieces = [
+        *(x for x, _ in pairs if x),
+        *own,
+        *_dense(nest, {*range(len(nest.extents))} - {*_moving(load)}),
+    ]
+    pieces.sort(key=lambda piece: (piece.axis, -sym.upper_bound(piece.step)))
+    return _in_pieces(nest, pieces, [piece.extent for piece in pieces], ())
+
+
 def _dense(nest: Nest, axes: Iterable[int]) -> list[_Piece]:
     """With the strides of a tensor that had only these loops."""
     order = sorted(axes)

@@ -12,15 +12,16 @@ import functools
 from collections import Counter
 from collections.abc import Callable, Collection, Hashable, Sequence
 from dataclasses import replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeGuard
 
 from tilewright.lower import host
 from tilewright.lower.buffers import Buffer, Frame
 from tilewright.lower.contraction import find_contraction, find_matmul
-from tilewright.lower.join import Joined, Joiner, commute, is_movable
+from tilewright.lower.join import Joined, Joiner, commute, is_movable, refusal
 from tilewright.lower.multiples import whole_multiples, with_sizes
 from tilewright.lower.nest import LOAD, Access, Nest, Term
 from tilewright.lower.ordered import OrderedNest
+from tilewright.lower.pairs import in_words
 from tilewright.lower.recompute import computing, without_store
 from tilewright.lower.split import MERGE
 from tilewright.ops.scan import SCAN
@@ -45,7 +46,7 @@ def merge_kernels(program: host.HostProgram, policy: Policy) -> host.HostProgram
     return program._replace(frame=frame, body=body)
 
 
-def _is_sweep(statement: host.Statement) -> bool:
+def _is_sweep(statement: host.Statement) -> TypeGuard[host.Compute]:
     if not isinstance(statement, host.Compute) or "matmul" in statement.summary.split(", "):
         return False
     nest = statement.nest
@@ -80,7 +81,8 @@ def _summary(*computes: host.Compute) -> str:
 
 class _Merger:
     def __init__(self, body: Sequence[host.Statement], policy: Policy) -> None:
-        self.policy, self.price = policy, functools.cache(policy.price)
+        self.policy = policy
+        self.price = functools.cache(lambda nest: policy.price(self.finished(nest)))
         self.coalesced = functools.cache(Nest.coalesced)
         self.readers: Counter[Buffer | None] = Counter()
         self.writers: Counter[Buffer | None] = Counter()
@@ -91,6 +93,11 @@ class _Merger:
         self.multiples = [
             (x, own) for x in checks if (own := whole_multiples(x.require.attrs["condition"]))
         ]
+
+    def finished(self, nest: Nest) -> Nest:
+        paired = nest if isinstance(nest, OrderedNest) else in_words(nest)
+        is_gain = paired is not nest and self.policy.price(paired) < self.policy.price(nest)
+        return paired if is_gain and not refusal(paired) else nest
 
     def count(self, gone: Sequence[host.Statement], new: Sequence[host.Statement]) -> None:
         for counter, buffers in ((self.readers, _loaded), (self.writers, host.written_by)):
@@ -118,7 +125,9 @@ class _Merger:
                 new.append(host.with_blocks(statement, lambda x: self.block(x, frame, is_inner)))
         joiner = Joiner(frame, self.policy.parts, lambda _: True, is_inner)
         new = self.joined(new, joiner)
-        return self.joined(new, joiner) if not is_inner and self.recompute(new, frame) else new
+        while not is_inner and self.recompute(new, frame):
+            new = self.joined(new, joiner)
+        return [x._replace(nest=self.finished(x.nest)) if _is_sweep(x) else x for x in new]
 
     def joined(self, body: Sequence[host.Statement], joiner: Joiner) -> list[host.Statement]:
         done: list[host.Statement] = []
@@ -132,16 +141,15 @@ class _Merger:
         return done
 
     def absorb(
-        self, later: host.Statement, done: list[host.Statement], joiner: Joiner
+        self, later: host.Compute, done: list[host.Statement], joiner: Joiner
     ) -> list[host.Statement]:
         """Joins it with one of the last statements. Those from there on are then taken off `done`
         and returned, since the new nest may join yet another."""
-        assert isinstance(later, host.Compute)
         for at in reversed(range(max(0, len(done) - _FARTHEST_JOIN - 1), len(done))):
             earlier, between = done[at], done[at + 1 :]
             if not isinstance(earlier, host.Compute | host.Check | host.Read):
                 break
-            if not (isinstance(earlier, host.Compute) and _is_sweep(earlier)):
+            if not _is_sweep(earlier):
                 continue
             are_small = all(x.summary.startswith(MERGE) for x in (earlier, later))
             if not are_small and later.nest.loaded.isdisjoint(earlier.nest.buffers):
@@ -213,7 +221,7 @@ class _Merger:
         changed = False
         for at in reversed(range(len(body))):
             writer = body[at]
-            if _is_sweep(writer) and isinstance(writer, host.Compute):
+            if _is_sweep(writer):
                 outs = [] if isinstance(writer.nest, OrderedNest) else writer.nest.stores
                 for buffer in (out.buffer for _, out in outs):
                     if buffer in self.temporaries and self.writers[buffer] == 1:
@@ -229,7 +237,7 @@ class _Merger:
         written: set[Buffer] = set()
         for place, statement in enumerate(body[at + 1 : at + 1 + _FARTHEST_READER], at + 1):
             if buffer in _loaded(statement):
-                if not (isinstance(statement, host.Compute) and _is_sweep(statement)):
+                if not _is_sweep(statement):
                     return False
                 readers[place] = statement
             if len(readers) == self.readers[buffer]:
@@ -239,17 +247,17 @@ class _Merger:
         outs: list[Access] = [out for _, out in nest.stores if out.buffer is buffer]
         if not 0 < len(readers) == self.readers[buffer] or len(outs) > 1:
             return False
-        if not (found := without_store(nest, outs[0], frame)):
-            return False
-        rest, recipe = found
-        nests = [computing(x.nest, recipe) for x in readers.values() if _may_meet(recipe, x.nest)]
-        new = [nest for nest in nests if nest]
-        if len(new) < len(readers) or not recipe.loaded.isdisjoint(written):
-            return False
         old = [writer, *readers.values()]
-        before = sum(self.price(self.coalesced(x.nest)) for x in old)
-        if sum(self.price(self.coalesced(x)) for x in (*new, rest) if x) >= before:
+        best, least = None, sum(self.price(self.coalesced(x.nest)) for x in old)
+        for rest, recipe in without_store(nest, outs[0], frame):
+            able = (x.nest for x in readers.values() if _may_meet(recipe, x.nest))
+            new = [made for reader in able if (made := computing(reader, recipe))]
+            if len(new) == len(readers) and recipe.loaded.isdisjoint(written):
+                price = sum(self.price(self.coalesced(x)) for x in (*new, rest) if x)
+                best, least = ((rest, new), price) if price < least else (best, least)
+        if best is None:
             return False
+        rest, new = best
         for (place, reader), nest in zip(readers.items(), new, strict=True):
             body[place] = reader._replace(
                 nest=nest, summary=reader.summary if rest else _summary(writer, reader)

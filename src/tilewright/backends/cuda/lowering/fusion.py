@@ -41,8 +41,8 @@ def _parts(nest: Nest, chip: Chip) -> Int:
         sym.upper_bound(tiling.tiles(a)) > 1 for a in tiling.nest.reduced
     ):
         return 0
-    most = _BLOCKS_PER_UNIT * chip.units * (1 if row > _MOST_RUNNING // 2 else 2) // 2
-    return sym.maximum(1, sym.minimum(most, nest.results))
+    most = chip.units * (2 if math.prod(tiling.sizes) > _MOST_RUNNING // 4 else _BLOCKS_PER_UNIT)
+    return sym.maximum(1, sym.minimum(most, tiling.count if nest.parts == 0 else nest.parts))
 
 
 def spread(compute: host.Compute, frame: Frame, chip: Chip) -> list[host.Statement]:

@@ -90,6 +90,8 @@ class _Tile(TilePlace):
         ]
         if self.walked and not (tiling.matmul or isinstance(self.nest, OrderedNest)):
             self.nest = with_rounded_products(self.nest)
+        self.prefetches = bool(tiling.matmul or (self.nest.dealt and self.nest.reduced))
+        """Its loop's trips end in barriers, and few blocks are resident to fill the waits."""
         self.values: dict[Term, Value] = {}
         self.halos: dict[tuple[Access, object], tuple[Stencil, Value]] = {}
         self.locate(number, tiler.choices.group)
@@ -220,7 +222,7 @@ class _Tile(TilePlace):
         params, outside = [Value(init.type, init.name) for init in inits], dict(self.values)
         with self.b.region(params) as scope:
             body = scope.close(step(params))
-        self.values, attrs = outside, {**over._asdict(), "prefetches": bool(self.tiling.matmul)}
+        self.values, attrs = outside, {**over._asdict(), "prefetches": self.prefetches}
         results = self.b.append(LOOP, inits, attrs, [init.type for init in inits], [body]).results
         for result, init in zip(results, inits, strict=True):
             result.name = init.name
