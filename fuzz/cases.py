@@ -51,7 +51,7 @@ def _nest(seed, folder):
 
 
 def _product(seed, folder):
-    program, arrays, expected = random_product(seed, folder)
+    program, arrays, expected = random_product(seed, folder, is_quantized=seed // 10 % 3 == 2)
     return Case(program, [*arrays.values()], {}, twin=lambda *_: (expected,))
 
 

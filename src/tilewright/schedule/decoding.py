@@ -9,7 +9,7 @@ written.
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -27,9 +27,12 @@ from tilewright.ops.matmul import MATMUL
 from tilewright.ops.slicing import INSERT
 from tilewright.schedule.prune import prune
 from tilewright.sym import Int
+from tilewright.sym.bounds import known_divisor
 
 _MOST_OPS = 400
 _MOST_PARTS = 32
+_BLOCK, _SHORTEST_RUN = 256, 32
+"""A kernel decodes up to that much of the depth at once."""
 _MOST_TABLE = 256
 """Elements of a table that each element of an operand may be looked up in."""
 
@@ -75,7 +78,16 @@ class _Fuser(Rewriter):
         if node.op is MATMUL:
             coded = [at for at, x in enumerate(node.operands) if x in self.coded]
             near = set(self.b.scope.nodes if coded else ())
-            sides = {at: _Operand(operands[at], near, self.b) for at in coded}
+            sides = {at: _Operand(operands[at], at, near, self.b) for at in coded}
+            if not self.on_chip and (order := _interleaved(operands, sides.values())):
+                sides = {
+                    at: _Operand(x, at, near if at in coded else set(), self.b, order)
+                    for at, x in enumerate(operands)
+                }
+                for side in sides.values():
+                    self.b.scope.nodes += side.b.scope.nodes
+                self.has_changed = True
+                return super().rewrite(node, [side.value for side in sides.values()])
             # Each matmul of two quantized operands needs to see the integers in both.
             are_both = sum(side.is_expanded for side in sides.values()) == 2
             for at, side in sides.items():
@@ -84,6 +96,21 @@ class _Fuser(Rewriter):
                     self.b.scope.nodes += side.b.scope.nodes
                     operands[at], self.has_changed = side.value, True
         return super().rewrite(node, operands)
+
+
+def _interleaved(operands: Sequence[Value], sides: Iterable[_Operand]) -> Position | None:
+    """An order for the depth, if an operand's is made of a few long parts, such as the low nibbles
+    of all its bytes and then the high ones. It takes a run of each in turn, so that one read
+    serves them all."""
+    depth = operands[0].type.extents[-1]
+    for count, size in (parts for side in sides if side.is_narrow for parts in side.long_parts):
+        run = math.gcd(known_divisor(size), _BLOCK // count) if _BLOCK % count == 0 else 1
+        if run >= _SHORTEST_RUN and count * size == depth == operands[1].type.extents[-2]:
+            rest = Digit(0, run * count, sym.floordiv(size, run), run)
+            return Position(
+                0, (Digit(0, 1, run, 1, False), Digit(0, run, count, size, False), rest)
+            )
+    return None
 
 
 class _Index(NamedTuple):
@@ -107,23 +134,37 @@ class _Index(NamedTuple):
 class _Operand:
     """One operand as an elementwise expression, in a builder of its own."""
 
-    def __init__(self, operand: Value, near: set[Node], outer: Builder) -> None:
+    def __init__(
+        self,
+        operand: Value,
+        side: int,
+        near: set[Node],
+        outer: Builder,
+        order: Position | None = None,
+    ) -> None:
+        """`side` is 0 for the left. `order` is the position along the depth for each index."""
         self.like, self.near, self.b = operand.type, near, Builder()
         self.b.span = outer.span
         self.known: dict[tuple[Value, _Index], Value] = {}
         self.reads: list[tuple[TensorType, int]] = []
         """Each tensor that it reads, and at most how many of its bits."""
+        self.long_parts: list[tuple[int, Int]] = []
+        """The number and the size of the parts of each long concatenation."""
         self.has_moves = self.has_gather = False
         whole = [
             Position(0, (Digit(dim, 1, extent),) * (not self.like.is_unit(dim)))
             for dim, extent in enumerate(self.like.extents)
         ]
+        self.depth = depth = self.like.rank - 1 - side
+        if order:
+            whole[depth] = Position(0, tuple(x._replace(axis=depth) for x in order.digits))
         self.value = self.pull(operand, _Index(tuple(whole)))
         if self.value.type.extents != self.like.extents:
             self.value = views.expand(self.b, self.value, self.like)
         own = math.prod(map(sym.upper_bound, self.like.extents)) * self.like.dtype.bits
         read, is_small = sum(bits for _, bits in self.reads), len(self.known) <= _MOST_OPS
-        self.is_expanded = is_small and read < own and any(_is_code(x) for x, _ in self.reads)
+        self.is_narrow = is_small and read <= own and any(_is_code(x) for x, _ in self.reads)
+        self.is_expanded = self.is_narrow and read < own
         self.is_gathered = is_small and read < 2 * own and self.has_gather
 
     def pull(self, value: Value, index: _Index) -> Value:
@@ -233,6 +274,9 @@ class _Operand:
             return None
         unit = sizes[0] if len({*sizes}) == 1 else math.gcd(*map(sym.upper_bound, sizes))
         counts = [sym.floordiv(size, unit) if unit != 0 else 0 for size in sizes]
+        is_depth = {digit.axis for digit in index.positions[dim].digits} == {self.depth}
+        if is_depth and sym.upper_bound(whole[dim]) > _BLOCK and len({*sizes}) == 1:
+            self.long_parts.append((len(parts), unit))
         split = index.positions[dim].divided(unit)
         if not split or index.dim == dim or sum(map(sym.upper_bound, counts)) > _MOST_PARTS:
             return None

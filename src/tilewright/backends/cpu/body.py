@@ -17,6 +17,7 @@ from tilewright.backends.cpu.isa import Isa
 from tilewright.backends.cpu.loads import guarded_load, lane_range, load
 from tilewright.ir import DType, Node, Op
 from tilewright.lower.buffers import Buffer
+from tilewright.lower.intervals import is_below
 from tilewright.lower.nest import CONSTANT, INDEX, LOAD, ROUNDED, Access, Jump, Nest, Store, Term
 from tilewright.ops import elementwise as ew
 from tilewright.ops.bits import NIBBLE
@@ -262,6 +263,8 @@ class Body:
             return self._checked(term, args[0])
         if term.op is NIBBLE and self._counts_lanes(term.args[0]):
             args[0] = "tw_lanes"  # so that the shifts are constants
+        if term.op is ew.SHIFT_RIGHT and is_below(term.args[1], max(32, term.dtype.bits)):
+            return f"{args[0]} >> {args[1]}"
         expression = spelling.apply(term.op, term.dtype, term.args[-1].dtype, args)
         is_product = term.dtype is DType.f32 and term.op in (ew.MUL, ew.SQUARE)
         is_rounded = is_product and (self._uses[term] > 1 or term.value == ROUNDED)

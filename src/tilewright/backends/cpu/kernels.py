@@ -143,7 +143,7 @@ def _sweep(nest: Nest, isa: Isa, choices: SweepChoices) -> KernelText:
 
 
 def _matmul_variants(product: Product, isa: Isa, choices: MatmulChoices) -> list[KernelVariant]:
-    if choices.is_default and (found := quantized_kernels(product, isa, choices)):
+    if found := quantized_kernels(product, isa, choices):
         return [*map(KernelVariant._make, found)]
     rows, most = product.nest.extents[product.row], product.most(product.row)
     limits = [most] if 0 < most <= choices.thin_rows else []

@@ -7,6 +7,7 @@ their cycles over those of the defaults.
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from tilewright import sym
@@ -22,6 +23,8 @@ from tilewright.backends.cpu.costs import NEVER_THREADED, element_cycles, vector
 from tilewright.backends.cpu.isa import Isa
 from tilewright.backends.cpu.kernels import NestKernel
 from tilewright.backends.cpu.matmul.product import Product
+from tilewright.backends.cpu.quantized.blocks import Plan
+from tilewright.backends.cpu.quantized.kernel import planned
 from tilewright.backends.cpu.quantized.packing import PackedProduct
 from tilewright.cost import nests
 from tilewright.cost.cpu import PACKED
@@ -34,6 +37,8 @@ from tilewright.schedule.decisions import Site
 _PIPES, _LATENCY = 2, 4
 """A core starts two FMAs and two loads in a cycle, and an FMA takes four."""
 _CALL_CYCLES = 30
+_DECODING_OPS, _DOT_CYCLES = 2.5, 1.6
+"""To make a float of a code; and an integer dot's time over that of an FMA."""
 
 
 def of_site(site: Site, isa: Isa, cores: int) -> Usage:
@@ -55,11 +60,23 @@ def describe(launch: host.Launch, writer: WorkWriter, isa: Isa, cores: int) -> N
         is_packed = isinstance(form, PackedProduct) or any(
             buffer in writer.prepared for buffer in buffers if buffer not in kernel.buffers
         )
-        return dict.fromkeys(("matrix", "vector", "special"), slowdown) | {
-            PACKED.place: not is_packed
-        }
+        factors = dict.fromkeys(("matrix", "vector", "special"), slowdown)
+        if isinstance(form, Product):
+            factors |= _by_groups(*planned(form, isa, kernel.choices))
+        return factors | {PACKED.place: not is_packed}
 
     nests.describe(launch, writer, _threads(launch.choices, cores), overheads)
+
+
+def _by_groups(product: Product, plans: Sequence[Plan]) -> dict[str, float]:
+    """A quantized kernel decodes with few ops, however many the program wrote."""
+    if not plans:
+        return {}
+    dot, terms = plans[0].dot, (term for right in product.rights for term in right.walk())
+    written = sum(bool(x.args) and product.depth in product.nest.axes[x] for x in terms)
+    needed = len(plans) * (_DECODING_OPS / dot.group**2 if dot else _DECODING_OPS)
+    matrix = _DOT_CYCLES / dot.group if dot and product.total.is_float else 1
+    return {"vector": min(1, needed / max(1, written)), "matrix": matrix}
 
 
 def _threads(choices: Choices | None, cores: int) -> int:

@@ -107,13 +107,13 @@ class Decoder:
         is_small = zero is not None and max(-zero[0], zero[1]) <= 1 << 15
         for step in range(self.group // 4):
             positions, spread = self.step(first, step)
+            values = self.named("tw_four", f"tw_look_up(table, {spread})") if right.table else ""
             for byte, position in enumerate(positions):
                 word, shift = self.fields.in_one_word(position) or (None, 8 * byte)
-                source = self.named("tw_vi", spread) if word is None else f"w{word}"
                 if right.table:
-                    code = f"(tw_v32){source} >> {shift} & {(1 << right.bits) - 1}"
-                    own = f"tw_look_up(table, (tw_vi)({code}))"
+                    own = f"{values}.of[{byte}]"
                 else:
+                    source = self.named("tw_vi", spread) if word is None else f"w{word}"
                     half = self.named("tw_v32", f"tw_topped((tw_v32){source} >> {shift & 16})")
                     base = (
                         f"tw_float(0x1p{23 - shift % 16}){f' + {value}' * bool(value and is_small)}"

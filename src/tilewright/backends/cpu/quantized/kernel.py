@@ -33,19 +33,23 @@ _LEFT_BYTES = 1 << 22
 _BYTES_PER_CYCLE = 8
 
 
+def planned(product: Product, isa: Isa, choices: MatmulChoices) -> tuple[Product, list[Plan]]:
+    """The product with its quantized operand on the right, and its plans, if it has any."""
+    for turned in (product, product.transposed()) if choices.is_default else ():
+        if plans := find_plans(turned, isa, isinstance(product, PackedProduct)):
+            return turned, plans
+    return product, []
+
+
 def quantized_kernels(
     product: Product, isa: Isa, choices: MatmulChoices
 ) -> list[tuple[Int, str, KernelText]]:
-    """For one row and for more, each with its condition and a suffix for its name. There are none
-    if neither operand is quantized."""
-    is_packed = isinstance(product, PackedProduct)
-    for turned in (product, product.transposed()):
-        if plans := find_plans(turned, isa, is_packed):
-            rows = turned.nest.extents[turned.row]
-            forms = [True] * (sym.lower_bound(rows) <= 1) + [False] * (sym.upper_bound(rows) > 1)
-            texts = ((x, _Kernel(turned, plans, isa, choices, x).write()) for x in forms)
-            return [(sym.less_equal(rows, 1) if x else 1, "_thin" * x, text) for x, text in texts]
-    return []
+    """For one row and for more, each with its condition and a suffix for its name."""
+    product, plans = planned(product, isa, choices)
+    rows = product.nest.extents[product.row]
+    forms = [True] * (sym.lower_bound(rows) <= 1) + [False] * (sym.upper_bound(rows) > 1)
+    texts = ((x, _Kernel(product, plans, isa, choices, x).write()) for x in forms if plans)
+    return [(sym.less_equal(rows, 1) if x else 1, "_thin" * x, text) for x, text in texts]
 
 
 def _tall(decoder: Decoder) -> str:
@@ -71,6 +75,7 @@ class _Kernel:
         self.strip = max(self.wide, (1024 if is_thin else 128) if self.is_across else 64 * is_thin)
         self.high = math.lcm(*(decoder.high for decoder in self.decoders))
         self.areas: dict[str, str] = {}
+        self.tables: list[str] = []
         self.lefts: dict[object, str] = {}
 
     def write(self) -> KernelText:
@@ -81,6 +86,7 @@ class _Kernel:
             sweep.share(body, "top", "bottom", "down", "cut.row_blocks", self.rows, 2)
             sweep.share(body, "first", "last", "across", "cut.column_blocks", self.columns, wide)
             body.add("const int64_t high = bottom - top;")
+            self.tables = [self.table(x.plan, f"table{at}") for at, x in enumerate(self.decoders)]
             lefts = [*map(self.left, self.decoders)]
             with body.block(f"for (int64_t left = first; left < last; left += {strip})"):
                 body.add(f"const int64_t right = tw_min(left + {strip}, last);")
@@ -191,7 +197,7 @@ class _Kernel:
         body, decoder, lanes = self.body, self.decoders[at], self.lanes
         wide, chunk = decoder.vectors * lanes, self.chunk(decoder)
         is_whole = decoder.is_thin and not decoder.plan.traced
-        table = self.table(decoder.plan, f"table{at}")
+        table = self.tables[at]
         loops = [
             f"for (int64_t k = 0; k < {self.depth}; k += {self.depth if is_whole else chunk})",
             f"for (int64_t panel = left; panel < right; panel += {wide})",
@@ -232,7 +238,7 @@ class _Kernel:
         body, term = self.body, plan.right.table
         if term is None:
             return "0"
-        self.areas[name] = "16"
+        self.areas[name] = "32"
         indices = None if term is plan.right.code else bounds(plan.right.code)
         count = indices[1] + 1 if indices else 16
         for at in range(0, count, self.lanes):
@@ -243,6 +249,7 @@ class _Kernel:
                 raw = load(bits, start, step, str(min(self.lanes, count - at)))
             value = spelling.cast(term.dtype, DType.f32, spelling.decode(term.dtype, raw))
             body.add(f"tw_store32({name} + {at}, (tw_v32){value}, {FULL});")
+        body.add(f"tw_arrange_table({name});")
         return f"(float *){name}"
 
     @contextmanager
