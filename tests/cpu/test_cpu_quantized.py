@@ -218,3 +218,19 @@ def test_gathered_experts_and_scaled_blocks_are_one_kernel_each():
     parts = a.astype(float) @ b.astype(float).mT
     close(scaled, (parts * a_scale * np.repeat(b_scale, 16, 2)).sum(0))
     assert len(f.kernels) == 2
+
+
+def test_a_weight_stays_packed_in_a_loop_and_before_a_reduction():
+    @func
+    def program(
+        x: Tensor[(T, 64), "f32"],
+        w: ConstTensor[(64, 36), "u8"],
+        head: ConstTensor[(8192, 36), "u8"],
+    ):
+        weight = formats.q4_0(w)
+        for _ in range(3):
+            x = x @ weight.T
+        return tf.argmax(x @ formats.q4_0(head).T, 1)
+
+    code = generated(program, bound=["w", "head"])
+    assert (sum(code.packed_bytes), code.unread) == ((64 + 8192) * 36, {1, 2})

@@ -14,7 +14,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from tilewright import sym
-from tilewright.ir import Builder, DType, Function, Node, Op, TensorType, Value
+from tilewright.ir import Builder, DType, Function, Node, Op, Region, TensorType, Value
 from tilewright.ir.control import is_parallel
 from tilewright.ir.rewrite import Rewriter
 from tilewright.ops import elementwise as ew
@@ -39,7 +39,7 @@ _MOST_TABLE = 256
 
 def fuse_decoding(function: Function, *, on_chip: bool = False) -> Function:
     """If tiles are `on_chip`, it takes in any decoding, but leaves the loops that are tiled."""
-    coded = _coded(function)
+    coded = coded_values(function.body)
     if not any(x in coded for n in function.body.walk() if n.op is MATMUL for x in n.operands):
         return function
     fuser = _Fuser(coded, on_chip)
@@ -47,10 +47,10 @@ def fuse_decoding(function: Function, *, on_chip: bool = False) -> Function:
     return prune(rewritten) if fuser.has_changed else function
 
 
-def _coded(function: Function) -> set[Value]:
+def coded_values(region: Region) -> set[Value]:
     """The values that may be decoded from codes, or gathered from a stack of matrices."""
     coded: set[Value] = set()
-    for node in function.body.walk():
+    for node in region.walk():
         op, operands = node.op, node.operands
         if op is GATHER and operands[0].type.rank == 2:
             operands = operands[:1]
@@ -71,31 +71,40 @@ class _Fuser(Rewriter):
     def __init__(self, coded: set[Value], on_chip: bool) -> None:
         super().__init__()
         self.coded, self.on_chip, self.has_changed = coded, on_chip, False
+        self.outermost = 0
+        """The first of the scopes whose nodes are computed again. A parallel loop starts anew."""
 
     def rewrite(self, node: Node, operands: list[Value]) -> Sequence[Value]:
-        if self.on_chip and is_parallel(node):
-            return self.copier.rewrite(node, operands)
         if node.op is MATMUL:
-            coded = [at for at, x in enumerate(node.operands) if x in self.coded]
-            near = set(self.b.scope.nodes if coded else ())
-            sides = {at: _Operand(operands[at], at, near, self.b) for at in coded}
-            if not self.on_chip and (order := _interleaved(operands, sides.values())):
-                sides = {
-                    at: _Operand(x, at, near if at in coded else set(), self.b, order)
-                    for at, x in enumerate(operands)
-                }
-                for side in sides.values():
-                    self.b.scope.nodes += side.b.scope.nodes
-                self.has_changed = True
-                return super().rewrite(node, [side.value for side in sides.values()])
-            # Each matmul of two quantized operands needs to see the integers in both.
-            are_both = sum(side.is_expanded for side in sides.values()) == 2
-            for at, side in sides.items():
-                is_needed = side.has_moves or are_both or self.on_chip
-                if side.is_gathered or (side.is_expanded and is_needed):
-                    self.b.scope.nodes += side.b.scope.nodes
-                    operands[at], self.has_changed = side.value, True
-        return super().rewrite(node, operands)
+            for at, side in self.decoded(node, operands).items():
+                self.b.scope.nodes += side.b.scope.nodes
+                operands[at], self.has_changed = side.value, True
+        if not is_parallel(node):
+            return super().rewrite(node, operands)
+        outer, self.outermost = self.outermost, len(self.b.scopes)
+        results = (
+            self.copier.rewrite(node, operands) if self.on_chip else super().rewrite(node, operands)
+        )
+        self.outermost = outer
+        return results
+
+    def decoded(self, node: Node, operands: Sequence[Value]) -> dict[int, _Operand]:
+        """The operands that gain by it."""
+        coded = [at for at, x in enumerate(node.operands) if x in self.coded]
+        near = {x for scope in self.b.scopes[self.outermost :] if coded for x in scope.nodes}
+        sides = {at: _Operand(operands[at], at, near, self.b) for at in coded}
+        if not self.on_chip and (order := _interleaved(operands, sides.values())):
+            return {
+                at: _Operand(x, at, near if at in coded else set(), self.b, order)
+                for at, x in enumerate(operands)
+            }
+        # Each matmul of two quantized operands needs to see the integers in both.
+        takes_all = self.on_chip or sum(side.is_expanded for side in sides.values()) == 2
+        return {
+            at: side
+            for at, side in sides.items()
+            if side.is_gathered or (side.is_expanded and (side.has_moves or takes_all))
+        }
 
 
 def _interleaved(operands: Sequence[Value], sides: Iterable[_Operand]) -> Position | None:

@@ -21,6 +21,7 @@ from tilewright.ops.gather import GATHER
 from tilewright.ops.matmul import MATMUL
 from tilewright.ops.ranking import Sort
 from tilewright.ops.views import PERMUTE, RESHAPE
+from tilewright.schedule.decoding import coded_values
 from tilewright.schedule.tiling.blocking import WIDEST, Blocking, Demand, Tiles
 from tilewright.schedule.tiling.cones import Cone, Graph, bytes_of, cones
 from tilewright.schedule.tiling.labels import (
@@ -103,6 +104,10 @@ class Planner:
         self.groups += groups
         self.claimed.update(others, *(group.nodes for group in groups))
 
+    def is_decoded(self, cone: Cone) -> bool:
+        weights = (node.operands[1] for node in cone.products if node.operands[1].type.rank == 2)
+        return not coded_values(self.graph.region).isdisjoint(weights)
+
     # Where a group starts.
 
     def sweeps(self, cone: Cone) -> list[Group]:
@@ -111,6 +116,8 @@ class Planner:
         if cone.escape or (is_small and not _has_peak(cone)):
             raise Refused(cone.escape or "it is small enough to stay in the cache")
         wide = [_width(reader, cone) for reader in cone.readers if reader.op is MATMUL]
+        if not (self.blocking.is_on_chip or (wide and _has_peak(cone))) and self.is_decoded(cone):
+            raise Refused("its quantized weight is packed whole, for a kernel of its own")
         if max(wide, default=0) > self.blocking.widest:
             raise Refused("the product that reads it is too wide for a tile to hold its sums")
         at, depth = cone.positions(), cone.depth
