@@ -83,3 +83,16 @@ def test_random_sweeps(seed, tmp_path):
     graph = random_sweeps(seed)
     program = graph.load(tmp_path)
     graph.check(program, tw.compile(program, dims=graph.dims))
+
+
+def test_a_sum_across_a_sweep_is_not_read_inside_it():
+    @tw.func
+    def shares(q: Queries, k: Keys):
+        mass = tw.tf.sigmoid(pairs(q, k))
+        return tw.tf.amax(mass, 1), tw.tf.sum(mass / tw.tf.sum(mass, 2, True) * mass, 2)
+
+    q, k, _ = heads(count=host_cpu().cores)
+    mass = 1 / (1 + np.exp(-q.astype(np.float64) @ k.mT))
+    most, mean = tw.compile(shares, dims={"b": len(q)})(q, k)
+    close(most, mass.max(1), 1e-4)
+    close(mean, (mass * mass).sum(2) / mass.sum(2), 1e-4)

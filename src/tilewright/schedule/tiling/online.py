@@ -58,6 +58,8 @@ class Online:
         self.across: list[Slice] = []
         """The sums over the rows, which have an element for each key."""
         for window in order:
+            if any(x in self.across for x in window.operands):
+                raise Refused("it needs a sum over all the rows first")
             if window.over and window.over is space.keys:
                 self._reduction(window)
             elif window.over and window.over is space.rows:

@@ -44,7 +44,7 @@ class Slice:
     """Those with which it moves."""
     node: Node | None = None
     """None if it is read from memory."""
-    operands: list[Slice] = field(default_factory=list)
+    operands: list[Slice] = field(default_factory=list, repr=False)
     over: Position | None = None
     """The loop along which it adds up its operands, a step at a time."""
     index: Position | None = None
