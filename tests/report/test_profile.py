@@ -106,9 +106,18 @@ def test_bad_options(words, status, message):
     assert (outcome.status, message in outcome.err) == (status, True)
 
 
-def test_an_open_size_is_asked_for():
-    with pytest.raises(tw.ArgumentError, match="no size is given for `n`"):
-        tw.profile(tw.load(write_program(LINEAR)))
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({}, "no size is given for `n`"),
+        ({"inputs": np.ones(3)}, "`inputs` must be a dict by name"),
+        ({"inputs": {"z": np.ones(3)}}, "no parameter `z` to pass"),
+        ({"devices": 2}, "takes no `devices`"),
+    ],
+)
+def test_bad_arguments(options, message):
+    with pytest.raises(tw.ArgumentError, match=message):
+        tw.profile(tw.load(write_program(LINEAR)), **options)
 
 
 def test_the_page_of_the_manual_runs(monkeypatch):

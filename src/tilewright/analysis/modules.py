@@ -26,6 +26,7 @@ from tilewright.ops.collectives import WAIT
 
 OWN = "(own)"
 """The name of a row for what a module does outside those below it."""
+_KEYS = ("predicted_ns", "flops", "bytes", "launches", "launch_ns", "communication_ns")
 _MOST_ROWS = 2000
 _ALIKE = 0.05
 """Fusion may move a little of the first or the last layer's work to its neighbour."""
@@ -64,7 +65,7 @@ def module_tree(figures: Figures, measured: Figures | None = None) -> Record:
                 own[scope_of(site)].update(_amounts(site, figures, measured))
         parts |= {(_path(scope), _Work(amounts)): 1 for scope, amounts in own.items()}
         callees[frame] = _Work(_total(parts), parts)
-    return _tree(figures.function.name, callees[figures.frames[0]].parts)
+    return dict.fromkeys(_KEYS, 0) | _tree(figures.function.name, callees[figures.frames[0]].parts)
 
 
 def tree_of(name: str, entries: Iterable[tuple[str, Mapping[str, float]]]) -> Record:

@@ -16,9 +16,10 @@ from tilewright.backends.base import LaunchTimes
 from tilewright.checking.inputs import Inputs
 from tilewright.errors import ArgumentError
 from tilewright.lower import host
-from tilewright.pipeline.workload import prepare, trace, warn_about
+from tilewright.pipeline.workload import check_named, prepare, trace, warn_about
 from tilewright.report.labels import Record
 from tilewright.report.profile import Profile
+from tilewright.runtime import signature
 from tilewright.runtime.memory import dense_copy
 from tilewright.runtime.nested import flattened, nested
 from tilewright.sym.memo import BUILDING
@@ -132,6 +133,13 @@ def profile(
     at random, and each ConstTensor is bound. The other options are those of `compile`.
     """
     backend = backends.find(options.get("target"), None, None, options.get("simulate", False))
+    check_named(dims=dims, inputs=inputs, weights=weights)
+    for option in {"devices", "overlap"}.intersection(options):
+        raise ArgumentError(
+            f"`profile` times the kernels of one device, so it takes no `{option}`",
+            help="`tilewright bench --devices N` times a whole call",
+        )
+    signature.named(trace(program, dims).function, inputs or (), "to pass")
     named = {**(inputs or {}), **(weights or {})}
     traced = trace(program, dims, {x: backend.to_host(named[x], f"`{x}`") for x in named})
     function, params = traced.function, traced.function.params

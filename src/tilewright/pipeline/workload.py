@@ -44,7 +44,7 @@ class Lowered(NamedTuple):
 def trace(
     program: Any, dims: Mapping[str, int] | None, weights: Mapping[str, Any] | None = None
 ) -> Traced:
-    check_named(dims, weights)
+    check_named(dims=dims, weights=weights)
     weights = weights or {}
     with BUILDING:
         clear_memos()
@@ -80,8 +80,8 @@ def _with_constants(program: Any, function: Function, given: Mapping[str, Any]) 
     return others | constants_of(program, function)
 
 
-def check_named(dims: object, weights: object) -> None:
-    for option, value in (("dims", dims), ("weights", weights)):
+def check_named(**options: object) -> None:
+    for option, value in options.items():
         if value is not None and not isinstance(value, Mapping):
             raise ArgumentError(
                 f"`{option}` must be a dict by name, but it is a {type(value).__name__}",
@@ -109,7 +109,7 @@ def prepare(
     """Checks the options of `compile`, and traces the program under them. `bound` names more
     weights, for code that is not going to run here, and so needs no arrays. With a number of
     `devices`, the code is the first one's."""
-    check_named(dims, weights)
+    check_named(dims=dims, weights=weights)
     spread = None
     if devices is not None:
         from tilewright.distributed.options import Devices, chunking, sized_for

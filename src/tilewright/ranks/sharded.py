@@ -79,7 +79,7 @@ def compile_sharded(
     with _CALLING:
         group = connect(users)
         with preparing(group):
-            check_named(dims, weights)
+            check_named(dims=dims, weights=weights)
             options["devices"] = group.size
             unbound = prepare(program, backend, dims, **options).function
             given = read_weights(unbound, weights or {})

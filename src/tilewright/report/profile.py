@@ -50,7 +50,7 @@ class Profile:
             "dims": {dim: n for analysis in self.analyses for dim, n in analysis["dims"].items()},
             "calls": min(analysis["calls"] for analysis in self.analyses),
             "totals": _sums(kernels),
-            "modules": tree_of(name, ((k["scope"], _sums([k])) for k in kernels)),
+            "modules": _sums([]) | tree_of(name, ((k["scope"], _sums([k])) for k in kernels)),
             "kernels": kernels,
             "lines": lines,
         }

@@ -307,12 +307,13 @@ TW_INLINE tw_vf tw_erf(tw_vf x) {
 /* The polynomial is log2 of twice the normal distribution's tail. Its error is relative up to 2, and
  * absolute from there. At the limit, the tail is 0. */
 TW_INLINE tw_vf tw_gelu_erf(tw_vf x) {
-  const tw_vf s = tw_at_most(tw_float(11.559f), tw_abs(x)), z = s * s;
+  const tw_vf limit = tw_float(11.559f), size = tw_abs(tw_at_most(limit, x));
+  const tw_vf s = tw_at_most(limit, size), z = s * s;
   const tw_vf high = -9.50601097e-05f + 1.97956451e-05f * s - 1.1651739e-06f * z;
   const tw_vf middle = 0.00733905984f - 0.000352596253f * s + high * z;
   const tw_vf low = -0.459150106f - 0.0526814684f * s + middle * z;
   const tw_vf tail = tw_exp2_bounded((low * s - 1.15111125f) * s, -1);
-  return x * tw_abs((tw_vf)((tw_vi)tw_float(1) & (x > 0.0f)) - tail);
+  return tw_relu(x) - size * tail;
 }
 
 /* Processors divide integers one at a time. */
