@@ -39,7 +39,7 @@ class Demand(NamedTuple):
     streamed: int
     """For each key, the bytes of the operands that one step reads."""
     is_masked: bool = False
-    """A block of rows may skip keys."""
+    """Which keys are skipped depends on the rows."""
 
 
 class Blocking(NamedTuple):

@@ -354,6 +354,7 @@ def _demand(puller: Puller, online: Online) -> Demand:
     loops = (space.rows, space.keys, space.columns, next(depths, None))
     is_stepwise = any(axis_along(space.keys, x.labels) is not None for x in order)
     sizes = Tiles(*(sym.upper_bound(var) + 1 if var else 0 for var in loops))
+    masks = common_masks(order, online) if space.keys and not space.columns else ()
     return Demand(
         [*outer, *inner][0].operands[0].value.type.dtype if products else DType.f32,
         sizes if is_stepwise else sizes._replace(keys=0),
@@ -363,5 +364,5 @@ def _demand(puller: Puller, online: Online) -> Demand:
         sum(math.prod(window.whole_sizes()) for window in outer),
         size(x for x in operands if space.keys not in x.loops),
         size(x for x in operands if space.keys in x.loops),
-        bool(space.keys and not space.columns and [*common_masks(order, online)]),
+        any(space.rows in mask.window.loops for mask in masks),
     )
