@@ -7,10 +7,13 @@ import pytest
 from programs import close, normal
 
 import tilewright as tw
-from tilewright import DimVar, Tensor, func, tf
+from tilewright import DimVar, Tensor, func, kernels, tf
+from tilewright.frontend import trace
+from tilewright.ir import LOOP
 
 T = DimVar("t", 1, 8192)
 Heads = Tensor[(2, T, 32), "f16"]
+SCALE = 32**-0.5
 TARGETS = ("cpu", "nvidia.h200_sxm")
 
 
@@ -44,7 +47,7 @@ SPELLINGS = (by_softmax, divided_first, divided_last, by_a_reciprocal, by_log_su
 def gradient_of(mix):
     @func
     def attention(q: Heads, k: Heads, v: Heads):
-        s = tf.matmul(q, k, b_layout="NK", out_dtype="f32") / 8
+        s = tf.matmul(q, k, b_layout="NK", out_dtype="f32") * SCALE
         return mix(tf.where(tf.arange(T)[:, None] >= tf.arange(T), s, -math.inf), v)
 
     return tw.grad(attention, cotangents=True)
@@ -52,10 +55,10 @@ def gradient_of(mix):
 
 def by_hand(q, k, v, do):
     q, k, v, do = (x.astype(np.float64) for x in (q, k, v, do))
-    p = np.tril(np.exp(q @ k.swapaxes(1, 2) / 8))
+    p = np.tril(np.exp(q @ k.swapaxes(1, 2) * SCALE))
     p /= p.sum(2, keepdims=True)
     dp = do @ v.swapaxes(1, 2)
-    ds = p * (dp - (p * dp).sum(2, keepdims=True)) / 8
+    ds = p * (dp - (p * dp).sum(2, keepdims=True)) * SCALE
     return ds @ k, ds.swapaxes(1, 2) @ q, p.swapaxes(1, 2) @ do
 
 
@@ -80,6 +83,16 @@ def test_attention(mix):
 @pytest.mark.parametrize("backend", ["cpu", "cuda"], indirect=True)
 def test_attention_compiled(backend):
     check(backend(gradient_of(divided_last), dims={"t": 70}))
+
+
+def test_an_online_softmax_keeps_only_its_running_maxima():
+    def gradient(tiles):
+        return tw.grad(kernels.attention(1, 1, 32, tiles=tiles), cotangents=True)
+
+    function = tw.interpret(gradient((32, 16)))
+    check(lambda *xs: [y[:, :, 0] for y in function(*(x[:, :, None] for x in xs))])
+    loops = (x for x in trace(gradient((128, 64)), {"length": 8192}).walk() if x.op is LOOP)
+    assert {x.type.shape[-1] for loop in loops for x in loop.results if x.type.rank == 3} == {1}
 
 
 def test_a_small_cotangent_is_not_divided_by_the_sum_in_f16():

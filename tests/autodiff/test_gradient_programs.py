@@ -164,9 +164,16 @@ def test_a_loop_without_a_bound_is_refused():
             x = x * x / 9
         return tf.sum(x)
 
-    with pytest.raises(tw.ProgramError, match="nothing bounds the number of trips") as caught:
-        trace(tw.grad(squared))
-    assert "while" in caught.value.span.text
+    @func
+    def counted(x: Rows, count: Tensor[(), "i32"]):
+        for _ in tile(count, 64):
+            x = x * x
+        return tf.sum(x)
+
+    for program, word in ((squared, "while"), (counted, "for")):
+        with pytest.raises(tw.ProgramError, match="nothing bounds the number of trips") as caught:
+            trace(tw.grad(program))
+        assert word in caught.value.span.text
 
 
 @func
@@ -176,7 +183,7 @@ def rounded(x, scale):
 
 @rounded.backward
 def straight_through(dy, x, scale, y):
-    return tf.where(tf.abs(y) < 1, dy, 0.0), None
+    return tf.where(tf.abs(y) + tf.abs(rounded(x, scale)) < 2, dy, 0.0), None
 
 
 def test_a_function_names_its_own_backward():

@@ -11,12 +11,12 @@ from tilewright.ir import LOOP, Attrs, Builder, DType, Node, Region, TensorType,
 from tilewright.ir.control import control_axes
 from tilewright.layout import Layout
 from tilewright.ops import views
-from tilewright.ops.generate import fill
+from tilewright.ops.generate import EMPTY, fill
 from tilewright.ops.slicing import INSERT
 from tilewright.sym import Int
 
-_MOST_TRIPS = 1 << 30
-"""A bound that is no less comes from the range of a dtype, and not from the program."""
+_ENDLESS, _MOST_FROM_DATA = 1 << 40, 1 << 20
+"""A bound on the trips that is no less is that of a dtype, and not one that the program gives."""
 
 
 @dataclass
@@ -38,7 +38,7 @@ class Tapes:
         also fill the tapes. `bodies` are the nodes of its regions."""
         b, node = self.b, self.node
         with b.region() as outside:
-            blanks = [fill(b, self._type(x), 0) for x in kept]
+            blanks = [*map(self._blank, kept)]
             if stops := "until" in node.attrs:
                 count = TensorType.whole(DType.i64, ()).varying(control_axes(node))
                 blanks.append(fill(b, count, 0))
@@ -75,9 +75,15 @@ class Tapes:
             counts = [fill(b, count.type, self.trip + 1) for count in params[len(kept) :]]
             return scope.close([*region.results, *tapes.values(), *counts])
 
+    def _blank(self, x: Value) -> Value:
+        """It is zeroed if a mesh or an outer loop may copy it, with its unwritten entries."""
+        type = self._type(x)
+        is_outermost = len(self.b.scopes) == 2 and not type.varies
+        return self.b.emit(EMPTY, type=type) if is_outermost else fill(self.b, type, 0)
+
     def _type(self, x: Value) -> TensorType:
-        room = sym.static_bound(self.trips)
-        if sym.lower_bound(room) >= _MOST_TRIPS - 1:
+        room = sym.minimum(sym.static_bound(self.trips), sym.upper_bound(self.trips))
+        if sym.lower_bound(room) >= (_ENDLESS if sym.is_static(self.trips) else _MOST_FROM_DATA):
             raise ProgramError(
                 f"the gradient needs {f'`{x.name}`' if x.name else 'a value'} from each trip of "
                 "this loop, and nothing bounds the number of trips",

@@ -29,11 +29,17 @@ def with_checks(function: Function) -> Function:
     return check_alignment(drop_counter_checks(function))
 
 
+def backward_of(context: Context, owner: Func) -> Func | None:
+    """A backward may call its own function, which there has none."""
+    own, running = owner.own_backward, context.tracing.stack
+    return None if own and any(x.definition is own.definition for x in running) else own
+
+
 def with_backward(
     context: Context, owner: Func, arguments: Mapping[str, Any], function: Function
 ) -> Function:
     """`function` is the trace of `owner` on `arguments`, in which tensors are `Tracer`s."""
-    if (backward := owner.own_backward) is None:
+    if (backward := backward_of(context, owner)) is None:
         return function
     tracing, outer, definition = context.tracing, context.builder.scope, backward.definition
     span = definition.span(definition.tree)

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 from tilewright import sym
 from tilewright.errors import ProgramError, TilewrightError
 from tilewright.frontend import limits, variants
-from tilewright.frontend.backward import with_backward
+from tilewright.frontend.backward import backward_of, with_backward
 from tilewright.frontend.context import Context, TracingBuilder, current
 from tilewright.frontend.expressions import named
 from tilewright.frontend.inputs import Inferred
@@ -75,7 +75,8 @@ def call(callee: Func, args: Sequence[Any], kwargs: Mapping[str, Any], path: str
     operands = [unwrap(leaf) for leaf in leaves if isinstance(leaf, Tracer)]
     identity = (trees.structure(arguments), *map(_identity, leaves), *dims.items())
     is_conditional = any(scope.is_conditional for scope in b.scopes)
-    key = (callee, identity, b.scope.mesh, b.scope.control, is_conditional)
+    has_backward = bool(backward_of(context, callee))
+    key = (callee, identity, b.scope.mesh, b.scope.control, is_conditional, has_backward)
     traced: _Callee | None = tracing.callees.get(key)
     if traced is None:
         tracing.traces[callee.definition] += 1
