@@ -43,6 +43,7 @@ TABLES = [
     Table("ops", "ops_cpu.py --threads 1", _PEERS),
     Table("plain-math", "plain_math.py", ("torch",)),
     Table("row-math", "row_math.py", ("torch",)),
+    Table("gradients", "gradients.py", ("torch",)),
     Table("quantized", "quantized.py"),
     Table("calls", "call_cost.py", ("torch",)),
     Table("mlp", "../examples/smollm2_mlp.py", ("torch", "huggingface_hub")),

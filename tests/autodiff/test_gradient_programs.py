@@ -147,14 +147,37 @@ def test_compiled_at_an_open_size(backend):
     assert {kernel.span.file for kernel in compiled.kernels} == {__file__}
 
 
-def test_a_loop_costs_the_same_for_each_trip():
+@func
+def through_views(x: Rows, w: Square):
+    y, at = x * 2, tf.arange(N) * 7 % N
+    for i in range(N):
+        flat, own = tf.reshape(x, (N * 8,)), at[i : i + 1]
+        if y[i, 0] > 0:
+            y[own] = tf.sin(y[own, own % 8] + flat[i * 8] * x[::-1].T[:, i]) @ w
+    return tf.sum(y * y)
+
+
+def _through_views(x, w):
+    y = [*x * 2]
+    for i in range(n := len(x)):
+        if y[i][0] > 0:
+            y[i * 7 % n] = (y[i * 7 % n][i * 7 % n % 8] + x[i, 0] * x[-1 - i]).sin() @ w
+    return torch.stack(y).square().sum()
+
+
+def test_windows_through_other_views():
+    all_close(run(tw.grad(through_views), X, W, n=11), autograd(_through_views, X, W))
+
+
+@pytest.mark.parametrize("program", [recurrent, through_views], ids=lambda each: each.name)
+def test_a_loop_costs_the_same_for_each_trip(program):
     few, many = (
-        tw.analyze(tw.grad(recurrent), {"n": n}, "nvidia.h200_sxm", "scheduled").totals
+        tw.analyze(tw.grad(program), {"n": n}, "nvidia.h200_sxm", "scheduled").totals
         for n in (1024, 4096)
     )
     for key in ("flops", "gmem_read_bytes", "gmem_write_bytes"):
         assert many[key] < 4.1 * few[key]
-    assert many["peak_bytes"]["gmem"] < 6 * 4096 * 8 * 4
+    assert many["peak_bytes"]["gmem"] < 8 * 4096 * 8 * 4
 
 
 def test_a_loop_without_a_bound_is_refused():

@@ -27,6 +27,7 @@ HYPOT = Elementwise(
     FLOATS,
     unit="special",
     spellings={"c": "tw_sqrt({0} * {0} + {1} * {1})", "cuda": "hypotf({0}, {1})"},
+    derivatives=(lambda g, y, a, b: g * a / y, lambda g, y, a, b: g * b / y),
 )
 NORM = Reduction("reduce_norm", HYPOT, lambda dtype: 0, FLOATS)
 hypot, norm = expose("hypot", HYPOT), expose("norm", NORM)
@@ -61,6 +62,16 @@ def test_a_new_reduction_is_merged_across_blocks(backend):
 
     (x,) = normal((3, 50))
     np.testing.assert_allclose(backend(spread)(x), np.sqrt((x**2 + 1).sum(1)), rtol=1e-5)
+
+
+def test_a_new_op_brings_its_derivatives():
+    @func
+    def length(x: Tensor[(), "f32"]):
+        return hypot(x, 4.0)
+
+    assert tw.interpret(tw.grad(length, "x"))(3.0) == np.float32(0.6)
+    with pytest.raises(tw.ProgramError, match="`reduce_norm` has no gradient"):
+        tw.interpret(tw.grad(lengths, cotangents=True))
 
 
 @pytest.mark.parametrize("stage", ["written", "scheduled"])

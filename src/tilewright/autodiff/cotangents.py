@@ -45,7 +45,7 @@ def is_whole(term: Scatter) -> bool:
     return covers and is_window(term) and set(term.offsets) <= {0}
 
 
-def _axes(term: Scatter) -> frozenset[MeshAxis]:
+def varying_along(term: Scatter) -> frozenset[MeshAxis]:
     return varying_axes(term.offsets).union(*(x.type.varies for x in (term.update, *term.indices)))
 
 
@@ -98,7 +98,7 @@ class Cotangents:
         b, own = self.b, self.axes_of(x)
         whole, parts = [], []
         for term in self.terms[x]:
-            if is_whole(term) and _axes(term) <= own:
+            if is_whole(term) and varying_along(term) <= own:
                 whole.append(Expr(b, views.window(b, term.update, x.type)))
             else:
                 parts.append(term)
@@ -116,7 +116,11 @@ class Cotangents:
         """Zeros, with the first windows that keep apart written into them; and the other terms."""
         b, placed, rest = self.b, list[Scatter](), list[Scatter]()
         for term in terms:
-            fits = is_window(term) and _axes(term) <= like.varies and len(placed) < _MOST_INSERTED
+            fits = (
+                is_window(term)
+                and varying_along(term) <= like.varies
+                and len(placed) < _MOST_INSERTED
+            )
             spans = ((x.offsets, x.update.type.extents) for x in placed)
             is_apart = fits and all(
                 are_apart(x, (term.offsets, term.update.type.extents)) for x in spans
@@ -130,7 +134,7 @@ class Cotangents:
 
     def _added(self, total: Value, term: Scatter) -> Value:
         b, update = self.b, cast(self.b, term.update)
-        shared = (_axes(term) | b.scope.control) - total.type.varies
+        shared = (varying_along(term) | b.scope.control) - total.type.varies
         if shared or not is_window(term):
             return term._replace(target=total, update=update, combine=ew.ADD, shared=shared).emit(b)
         part = Expr(b, views.window(b, total, update.type, term.offsets)) + Expr(b, update)

@@ -8,6 +8,7 @@ from dataclasses import replace
 from tilewright.autodiff.activity import Activity, active_values
 from tilewright.autodiff.algebra import GradientBuilder, cast, cotangent_type, off_chip
 from tilewright.autodiff.cotangents import Cotangents
+from tilewright.autodiff.hoisting import ViewHoister
 from tilewright.autodiff.meshes import MeshOpener, close_meshes
 from tilewright.autodiff.overwrites import first_writes
 from tilewright.autodiff.picks import pick_from_rows
@@ -38,7 +39,7 @@ def differentiate(
     def ends(body: Region) -> tuple[list[Value], list[Value]]:
         return [body.params[at] for at in wrt], [body.results[at] for at in seeded or (0,)]
 
-    body = _Expander(active_values(flat.body, *ends(flat.body))).run(flat).body
+    body = ViewHoister().run(_Expander(active_values(flat.body, *ends(flat.body))).run(flat)).body
     params, results = ends(body)
     idle = idle_maxima(body, active_values(body, params, results), results)
     active = active_values(body, params, results, idle)

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from tilewright import sym
 from tilewright.autodiff.algebra import Expr, varying
-from tilewright.autodiff.cotangents import Cotangents, is_whole, window_term
+from tilewright.autodiff.cotangents import Cotangents, is_whole, varying_along, window_term
 from tilewright.autodiff.rules.table import rule
 from tilewright.ir import DType, Node, Storage, TensorType, Value
 from tilewright.ops import views
@@ -36,7 +36,8 @@ def window(ct: Cotangents, node: Node) -> None:
     if block and block.axis not in x.type.varies | b.scope.control:
         ct.add(x, b.emit(ASSEMBLE, ct.total(y), block=block))
         return
-    if y.type.extents == x.type.extents and set(steps) <= {1, -1} and -1 in steps:
+    is_flip = y.type.extents == x.type.extents and set(steps) <= {1, -1} and -1 in steps
+    if is_flip and any(map(is_whole, ct.terms[y])):
         ct.add(x, views.window(b, ct.total(y), x.type, starts, steps))
         return
     sides = [*zip(starts, steps, y.type.extents, strict=True)]
@@ -71,8 +72,13 @@ def permute(ct: Cotangents, node: Node) -> None:
 
 @rule(views.RESHAPE)
 def reshape(ct: Cotangents, node: Node) -> None:
-    (x,) = node.operands
-    ct.add(x, views.unreshape(ct.b, ct.total(node.result), node, x.type))
+    """Small terms are added to the operand's sum where it lies, as a loop must do it."""
+    b, (x,), y = ct.b, node.operands, node.result
+    is_small = not any(is_whole(term) or varying_along(term) for term in ct.terms[y])
+    if is_small and ct.has(x) and not (b.scope.control or ct.axes_of(x)):
+        ct.add(y, b.emit(views.RESHAPE, ct.total(x), **node.attrs))
+        ct.terms[x].clear()
+    ct.add(x, views.unreshape(b, ct.total(y), node, x.type))
 
 
 @rule(views.EXPAND)
