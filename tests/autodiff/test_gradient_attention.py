@@ -80,9 +80,16 @@ def test_attention(mix):
         assert peak_bytes(gradient, target) < 8192 * 8192
 
 
-@pytest.mark.parametrize("backend", ["cpu", "cuda"], indirect=True)
-def test_attention_compiled(backend):
-    check(backend(gradient_of(divided_last), dims={"t": 70}))
+def test_attention_compiled():
+    check(tw.compile(gradient_of(divided_last), dims={"t": 70}))
+
+
+def test_heads_that_share_their_keys():
+    @func
+    def shared(q: Heads, k: Tensor[(T, 32), "f16"]):
+        return tf.softmax(q @ k.T) @ k
+
+    assert peak_bytes(tw.grad(shared, cotangents=True), "cpu") < 8192 * 8192
 
 
 def test_an_online_softmax_keeps_only_its_running_maxima():

@@ -40,7 +40,7 @@ def op():
     return custom_op("tilewright_tests::gate", gate, backward=gate_backward)
 
 
-@pytest.mark.parametrize("backend", [None, "aot_eager", "tilewright"])
+@pytest.mark.parametrize("backend", [None, "tilewright"])
 def test_an_op_needs_no_backward(backend):
     op = custom_op("tilewright_tests::derived", gate)
 

@@ -13,6 +13,8 @@ from tilewright.ops import elementwise as ew
 from tilewright.ops import views
 from tilewright.ops.matmul import MATMUL
 
+_SMALL_SHARE = 8
+
 
 @rule(MATMUL)
 def matmul(ct: Cotangents, node: Node) -> None:
@@ -31,8 +33,7 @@ def matmul(ct: Cotangents, node: Node) -> None:
         if not ct.wants(x):
             continue
         repeated = [dim for dim in repeated_axes(x.type, like) if dim in batch]
-        largest = max(typical_elements(factor.type) for factor in (one, two))
-        if repeated and (x.type.rank == 2 or typical_elements(like) > largest):
+        if repeated and not _sums_afterwards(x.type, like, [one.type, two.type]):
             one = _transposed(b, _deepened(b, _transposed(b, one), repeated, y))
             two = _deepened(b, two, repeated, y)
         if _is_stored_transposed(x):
@@ -41,6 +42,16 @@ def matmul(ct: Cotangents, node: Node) -> None:
         else:
             update = b.emit(MATMUL, one, two, dtype=DType.f32)
         ct.add_broadcast(x, scaled(update) if scaled and at == 0 else Expr(b, update), like)
+
+
+def _sums_afterwards(operand: TensorType, terms: TensorType, factors: list[TensorType]) -> bool:
+    """Whether the gradient of a broadcast operand is a product for each item and then a sum, or one
+    deep product. The first needs memory for the `terms`, and the second whole factors, which may
+    be as large as attention's scores."""
+    margin = _SMALL_SHARE if operand.rank == 2 else 1
+    is_small = typical_elements(terms) * margin <= max(map(typical_elements, factors))
+    is_sure = any(sym.proves_le(terms.elements, factor.elements) for factor in factors)
+    return is_small and (is_sure or operand.rank > 2)
 
 
 def _unscaled(b: Builder, g: Value, left: Value) -> tuple[Value, Callable[[Value], Expr] | None]:
