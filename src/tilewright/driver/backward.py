@@ -13,7 +13,7 @@ from tilewright.runtime.gradients import Differentiate, without_gradient
 from tilewright.runtime.memory import dense_copy
 from tilewright.runtime.nested import flattened
 
-_MOST_DOUBLED = 16 << 20
+_MOST_DOUBLED = 1 << 20
 """Bytes of weights that are kept as they came, beside their packed form."""
 
 
