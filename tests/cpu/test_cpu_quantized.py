@@ -234,3 +234,21 @@ def test_a_weight_stays_packed_in_a_loop_and_before_a_reduction():
 
     code = generated(program, bound=["w", "head"])
     assert (sum(code.packed_bytes), code.unread) == ((64 + 8192) * 36, {1, 2})
+
+
+@pytest.mark.parametrize("isa", [None, "generic"])
+def test_every_float_of_8_bits(isa):
+    @func
+    def program(
+        x: Tensor[(1, 32), "f32"],
+        w: Tensor[(256, 32), "fp8e4m3"],
+        v: ConstTensor[(256, 32), "fp8e4m3"],
+    ):
+        return x @ tf.cast(w, "f32").T, x @ tf.cast(v, "f32").T
+
+    raw, x = np.zeros((256, 32), np.uint8), np.arange(1, 33, dtype=np.float32)[None]
+    raw[np.arange(256), np.arange(256) % 31] = np.arange(256)
+    w = raw.view(ml_dtypes.float8_e4m3fn)
+    results = tw.compile(program, weights={"v": w}, isa=isa)(x, w)
+    for result in results:
+        assert_array_equal(result[0], (x * w.astype(np.float32)).sum(1))

@@ -46,6 +46,30 @@ TW_INLINE tw_four tw_look_up(const float *table, tw_vi codes) {
   return found;
 }
 
+/* Each byte of `x` that is below 128 selects one of the 16 bytes of four words. The rest give 0. */
+#define tw_shuffle_bytes(x, ...) tw_binary("vpshufb", ((tw_vi){__VA_ARGS__, __VA_ARGS__}), x)
+
+/* The floats in the bytes of `codes`. AVX2 finds the two bytes of a bf16 for all 32 at once.
+ * It takes each for a normal number, then flips the bits that are wrong in NaN and the subnormal
+ * numbers, whose `special` is below 128. */
+TW_INLINE tw_four tw_four_fp8e4m3(tw_vi codes) {
+#if TW_AVX2
+  codes = tw_binary("vpshufb", codes, ((tw_vi){0x05040100, 0x0d0c0908, 0x07060302, 0x0f0e0b0a,
+                                               0x05040100, 0x0d0c0908, 0x07060302, 0x0f0e0b0a}));
+  const tw_vi next = tw_binary("vpaddb", codes, tw_splat(tw_vi, 0x01010101)) & 0x7f7f7f7f;
+  const tw_vi special = tw_binary("vpaddb", next, tw_splat(tw_vi, 0x70707070));
+  const tw_vi low = (codes << 4 & ~0x0f0f0f0f) ^ tw_shuffle_bytes(special, 0xa0100000, 0x207040f0, 0x10, 0);
+  const tw_vi high = tw_shuffle_bytes(codes >> 4 & 0x0f0f0f0f, 0x3f3e3d3c, 0x43424140, 0xbfbebdbc, 0xc3c2c1c0) ^
+                     tw_shuffle_bytes(special, 0x07073c3c, 0x07, 0, 0);
+  const tw_vi a = tw_binary("vpunpcklbw", low, high), b = tw_binary("vpunpckhbw", low, high);
+  return (tw_four){{(tw_vf)(a << 16), (tw_vf)(a & ~0xffff), (tw_vf)(b << 16), (tw_vf)(b & ~0xffff)}};
+#else
+  tw_four found;
+  TW_UNROLL for (int at = 0; at < 4; at++) found.of[at] = tw_from_fp8e4m3(tw_narrow8((tw_v32)codes >> 8 * at));
+  return found;
+#endif
+}
+
 #define tw_add_partner(x, distance) x += (distance) ? tw_shuffle(x, x, tw_partner, distance) : (__typeof__(x)){0};
 
 /* The sum of the lanes. */

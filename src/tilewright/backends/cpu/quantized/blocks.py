@@ -121,7 +121,7 @@ def _plan(product: Product, left: Term, right: Term, isa: Isa, is_packed: bool) 
 def _gains(coded: Coded, dot: Dot | None, has_groups: bool, is_packed: bool, total: DType) -> bool:
     """The other kernels are as fast on a plain matrix of bytes, but for dots and packed scales."""
     access = coded.code.access if coded.code.op is LOAD else None
-    if coded.bits < 8 or access is None or access.jumps:
+    if coded.bits < 8 or coded.table or access is None or access.jumps:
         return True
     return (is_packed or total.is_float or dot.group == 4) if dot else is_packed and has_groups
 

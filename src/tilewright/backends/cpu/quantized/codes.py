@@ -44,7 +44,7 @@ class Coded(NamedTuple):
     scale: Term | None = None
     offset: Term | None = None
     table: Term | None = None
-    """A load that `code` indexes, or a float of 4 bits, whose own bits are the code."""
+    """A load that `code` indexes, or a narrow float, whose own bits are the code."""
     rounds: DType | None = None
 
     @property
@@ -134,8 +134,8 @@ class CodeFinder:
         """The term as a code of its own."""
         if self.is_coarse(term):
             return None
-        if term.dtype is DType.f4e2m1:
-            return Coded(term, _TABLE_BITS, 0, table=term)
+        if term.dtype in (DType.f4e2m1, DType.fp8e4m3):
+            return Coded(term, term.dtype.bits, 0, table=term)
         is_lookup = term.op is LOAD and term.args and term.access and not term.access.axes
         if is_lookup and self.total.is_float:
             (index,), most = term.args, 1 << _TABLE_BITS

@@ -107,7 +107,8 @@ class Decoder:
         is_small = zero is not None and max(-zero[0], zero[1]) <= 1 << 15
         for step in range(self.group // 4):
             positions, spread = self.step(first, step)
-            values = self.named("tw_four", f"tw_look_up(table, {spread})") if right.table else ""
+            how = "tw_look_up(table, " if right.bits < 8 else "tw_four_fp8e4m3("
+            values = self.named("tw_four", f"{how}{spread})") if right.table else ""
             for byte, position in enumerate(positions):
                 word, shift = self.fields.in_one_word(position) or (None, 8 * byte)
                 if right.table:

@@ -227,7 +227,8 @@ class _Tracer:
             word, count = self.bits(term.args[1]), term.args[1].dtype.bits // 4
             at = _value(self.bits(term.args[0])[: count.bit_length() - 1])
             return None if at is None else _sized(word[4 * at : 4 * at + 4], term.dtype, size)
-        if term.dtype.is_float or any(arg.dtype.is_float for arg in term.args):
+        is_number = term.dtype.is_float and op not in (LOAD, ew.REINTERPRET)
+        if is_number or any(arg.dtype.is_float for arg in term.args):
             return None
         if op is CONSTANT and isinstance(term.value, int):
             return constant(term.value)

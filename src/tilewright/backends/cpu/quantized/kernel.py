@@ -236,7 +236,7 @@ class _Kernel:
     def table(self, plan: Plan, name: str) -> str:
         """The values of the codes, as floats."""
         body, term = self.body, plan.right.table
-        if term is None:
+        if term is None or plan.right.bits == 8:
             return "0"
         self.areas[name] = "32"
         indices = None if term is plan.right.code else bounds(plan.right.code)

@@ -94,7 +94,12 @@ class Packer:
         batch = [axis for axis in product.batch if axis in nest.axes[root]]
         nest = nest.with_loops([len(nest.extents) - 1, *batch, *matrix])
         is_constant = all(buffer.is_constant for buffer in nest.buffers)
-        if len(choices) > 1 or not is_constant or sym.free_vars([nest.extents, nest.accesses]):
+        if (
+            len(choices) > 1
+            or not is_constant
+            or 0 in nest.extents
+            or sym.free_vars([nest.extents, nest.accesses])
+        ):
             return None
         sizes = [*map(sym.upper_bound, nest.extents)]
         size = (
@@ -215,7 +220,7 @@ def _find_codes(body: Body, code: Term, length: int) -> None:
 
     def value() -> str:
         own = body.value(code)
-        if code.dtype is DType.f4e2m1:
+        if code.dtype.is_float and code.dtype.bits <= 8:
             return f"tw_widen8({spelling.encode(code.dtype, own)})"
         return f"(tw_v32){spelling.cast(code.dtype, DType.i32, own)}"
 
