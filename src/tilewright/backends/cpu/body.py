@@ -13,6 +13,7 @@ from typing import NamedTuple
 from tilewright import sym
 from tilewright.backends import c_text
 from tilewright.backends.cpu import spelling
+from tilewright.backends.cpu.indices import Beyond, Within
 from tilewright.backends.cpu.isa import Isa
 from tilewright.backends.cpu.loads import guarded_load, lane_range, load
 from tilewright.ir import DType, Node, Op
@@ -24,6 +25,7 @@ from tilewright.ops.bits import NIBBLE
 from tilewright.sym import Int
 
 FULL = "TW_LANES"
+_MOST_POINTERS = 5
 _ON_ELEMENTS: dict[Op, str] = {ew.ADD: " + ", ew.SUB: " - ", ew.MUL: " * ", ew.CAST: " "}
 
 
@@ -31,6 +33,12 @@ class Pointer(NamedTuple):
     buffer: Buffer
     dtype: DType
     offset: Int
+
+
+class _Size(int):
+    """An argument of its own, whatever other has its value."""
+
+    __hash__, __eq__ = object.__hash__, object.__eq__
 
 
 class KernelText(NamedTuple):
@@ -44,34 +52,6 @@ class KernelText(NamedTuple):
     """The functions that it shares with other kernels."""
     unmet: Mapping[str, str] = {}
     """The choices that it could not honour, by their names in a schedule, and why."""
-
-
-class Beyond(str):
-    """An index that is `offset` more than `base`, a multiple of `multiple` > `offset`."""
-
-    base: str
-    multiple: int
-    offset: int
-
-    def __new__(cls, base: str, multiple: int, offset: int) -> Beyond:
-        index = super().__new__(cls, f"({base} + {offset})")
-        index.base, index.multiple, index.offset = base, multiple, offset
-        return index
-
-    def nests_with(self, size: int) -> bool:
-        return self.multiple % size == 0 or size % self.multiple == 0
-
-
-class Within(Beyond):
-    """An index that no jump parts from `base`, in any lane."""
-
-    def __new__(cls, base: str, offset: str) -> Within:
-        index = str.__new__(cls, f"({base} + {offset})")
-        index.base, index.offset = base, 0
-        return index
-
-    def nests_with(self, size: int) -> bool:
-        return True
 
 
 @dataclass
@@ -95,6 +75,12 @@ class Body:
         """The stores that go around the caches if the C variable `streams` says so."""
         self.unrolls_gathers = False
         """Strided loads are in an inner loop, and worth the time that it takes to compile that."""
+        self.takes_sizes = False
+        """Its numbers are arguments, so that one text serves kernels of many sizes."""
+        places = Counter(Pointer(x.buffer, x.dtype, x.offset) for x in nest.accesses if x.buffer)
+        counts = Counter(place[:2] for place in places)
+        self._bases = {place[:2]: place for place in places if counts[place[:2]] > _MOST_POINTERS}
+        """A buffer that is read or written at many places is one argument."""
         self._scopes = [_Scope({}, FULL)]
         self._arguments: dict[Pointer | Int | Node, str] = {}
         self._uses = Counter(arg for term in nest.terms for arg in term.args)
@@ -119,7 +105,9 @@ class Body:
             yield
 
     def number(self, value: Int) -> str:
-        if isinstance(value, int):
+        if isinstance(value, int) and self.takes_sizes and abs(value) > 2:
+            value = _Size(value)
+        elif isinstance(value, int):
             return c_text.integer(value)
         return self._arguments.setdefault(value, f"n{len(self._arguments)}")
 
@@ -132,6 +120,9 @@ class Body:
     def pointer(self, access: Access) -> str:
         assert access.buffer is not None
         key = Pointer(access.buffer, access.dtype, access.offset)
+        first = self._bases.get(key[:2], key)
+        if isinstance(further := key.offset - first.offset, int) and further:
+            return f"{self.pointer(access._replace(offset=first.offset))} + {self.number(further)}"
         return self._arguments.setdefault(key, f"p{len(self._arguments)}")
 
     def name(self, stem: str) -> str:

@@ -38,6 +38,8 @@ class SweepChoices:
     """A result of this size is written around the caches, which it would only flush. 0 is never."""
     thread_cycles: int = _THREAD_CYCLES
     """The least work that is worth a thread."""
+    takes_sizes: bool = False
+    """It runs once, and so is not worth compiling for its own sizes."""
 
 
 @dataclass(frozen=True)

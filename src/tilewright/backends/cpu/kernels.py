@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 from tilewright import sym
@@ -65,6 +65,13 @@ def form_kernels(
         shown = compute._replace(nest=product.nest if product else nest)
         site = kernels.choose(decisions, kind, form, shown, context, define)
         choices = site.result
+        if (
+            not packs
+            and not nest.reduced
+            and not nest.scatter
+            and isinstance(choices, SweepChoices)
+        ):
+            choices = replace(choices, takes_sizes=True)
         compute, values = table.general(compute)
         if values:
             product = find_product(compute.nest, isa.lanes) if product else None
@@ -101,7 +108,8 @@ def form_kernels(
     for form in packings:
         copy = form.nest if isinstance(form, Packing) else form
         compute = host.Compute(copy, None, "copy")
-        preparation.append(launch(compute, copy, form, for_sweep(copy, isa), "pack_weight", {}))
+        choices = replace(for_sweep(copy, isa), takes_sizes=True)
+        preparation.append(launch(compute, copy, form, choices, "pack_weight", {}))
     return program._replace(body=body, preparation=preparation)
 
 
@@ -131,6 +139,7 @@ def _sweep(nest: Nest, isa: Isa, choices: SweepChoices) -> KernelText:
     if isinstance(nest, OrderedNest):
         return ordered_kernel(nest, isa, choices)
     body = Body(nest, isa, choices.vector_axis)
+    body.takes_sizes = choices.takes_sizes
     body.streamed = streamable(nest, choices)
     if choices.stream_bytes and not body.streamed:
         body.unmet["streams"] = "it needs a whole result of f32 that the kernel does not read"

@@ -8,9 +8,10 @@ from contextlib import ExitStack, contextmanager
 from tilewright import sym
 from tilewright.backends import c_text
 from tilewright.backends.cpu import spelling
-from tilewright.backends.cpu.body import FULL, Beyond, Body, KernelText
+from tilewright.backends.cpu.body import FULL, Body, KernelText
 from tilewright.backends.cpu.choices import SweepChoices
 from tilewright.backends.cpu.costs import is_costly, vector_cycles
+from tilewright.backends.cpu.indices import Beyond
 from tilewright.ir import DType
 from tilewright.ir.graph import reachable
 from tilewright.lower.nest import Access, Nest, Term

@@ -12,7 +12,8 @@ from typing import NamedTuple
 
 from tilewright import sym
 from tilewright.backends.cpu import spelling, sweep
-from tilewright.backends.cpu.body import FULL, Body, Within
+from tilewright.backends.cpu.body import FULL, Body
+from tilewright.backends.cpu.indices import Within
 from tilewright.backends.cpu.loads import holds
 from tilewright.backends.cpu.matmul.dots import Dot
 from tilewright.backends.cpu.matmul.product import Product, plain_load

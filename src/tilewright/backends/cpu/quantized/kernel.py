@@ -13,8 +13,9 @@ from contextlib import contextmanager
 from tilewright import sym
 from tilewright.backends import c_text
 from tilewright.backends.cpu import spelling, sweep
-from tilewright.backends.cpu.body import FULL, Beyond, Body, KernelText
+from tilewright.backends.cpu.body import FULL, Body, KernelText
 from tilewright.backends.cpu.choices import MatmulChoices
+from tilewright.backends.cpu.indices import Beyond
 from tilewright.backends.cpu.isa import Isa
 from tilewright.backends.cpu.loads import load
 from tilewright.backends.cpu.matmul.epilogue import store_rows

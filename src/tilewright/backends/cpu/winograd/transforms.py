@@ -17,11 +17,11 @@ POINTS = {2: (0, 1, -1), 3: (0.375, -0.375, 1.25, -1.25), 4: (0, 0.625, -0.625, 
 IMAGE, FILTERS, SUMS = range(3)
 """The stages."""
 Grid = dict[tuple[int, ...], Term]
-_Matrix = Sequence[Sequence[Fraction]]
+_Matrix = Sequence[Sequence[float]]
 
 
 @functools.cache
-def _matrices(m: int) -> tuple[_Matrix, _Matrix, _Matrix]:
+def _matrices(m: int) -> list[_Matrix]:
     """The transforms of the image, of the filters and of the products."""
     points, zero = [*map(Fraction, POINTS[m])], Fraction(0)
 
@@ -40,7 +40,8 @@ def _matrices(m: int) -> tuple[_Matrix, _Matrix, _Matrix]:
     others = [[x for x in points if x != point] for point in points]
     scales = [math.prod(p - x for x in own) for p, own in zip(points, others, strict=True)]
     filters = [[x / n for x in row] for row, n in zip(powers(TAPS), [*scales, 1], strict=True)]
-    return [*map(with_roots, [*others, points])], filters, [*zip(*powers(m), strict=True)]
+    exact = map(with_roots, [*others, points]), filters, zip(*powers(m), strict=True)
+    return [[[*map(float, row)] for row in matrix] for matrix in exact]
 
 
 def transformed(grid: Grid, sides: Iterable[int], stage: int) -> Grid:
@@ -60,30 +61,30 @@ def transformed(grid: Grid, sides: Iterable[int], stage: int) -> Grid:
 def _applied(matrix: _Matrix, line: Sequence[Term]) -> list[Term]:
     """Opposite points share work. As rows they have one even and one odd part, and as columns they
     meet only as their sum and their difference."""
-    sizes = [[abs(factor) for factor in column] for column in zip(*matrix, strict=True)]
+    rows = [[*map(abs, row)] for row in matrix]
+    sizes = [*zip(*rows, strict=True)]
 
     @functools.cache
-    def combined(*pairs: tuple[Fraction | int, Term]) -> Term:
+    def combined(*pairs: tuple[float, Term]) -> Term:
         products = [
             (factor == -1, x if abs(factor) == 1 else _times(x, factor))
             for factor, x in sorted(pairs, key=lambda pair: (pair[0] == -1, pair[0] != 1))
         ]
         is_negated, total = products[0]
-        total = _times(total, -1) if is_negated else total
+        total = _times(total, -1.0) if is_negated else total
         for is_negated, x in products[1:]:
             total = Term(ew.SUB if is_negated else ew.ADD, _F32, (total, x))
         return total
 
-    def half(row: Sequence[Fraction], parity: int) -> tuple[int, Term]:
+    def half(row: Sequence[float], parity: int) -> tuple[int, Term]:
         pairs = [pair for pair in zip(row[parity::2], line[parity::2], strict=True) if pair[0]]
         sign = 1 if pairs[-1][0] > 0 else -1
         return sign, combined(*((sign * factor, x) for factor, x in pairs))
 
-    def result(row: Sequence[Fraction]) -> Term:
-        is_paired = sum([*map(abs, row)] == [*map(abs, other)] for other in matrix) > 1
-        if is_paired and any(row[::2]) and any(row[1::2]):
+    def result(row: Sequence[float]) -> Term:
+        if rows.count([*map(abs, row)]) > 1 and any(row[::2]) and any(row[1::2]):
             return combined(half(row, 0), half(row, 1))
-        pairs: list[tuple[Fraction, Term]] = []
+        pairs: list[tuple[float, Term]] = []
         for at, (factor, x) in enumerate(zip(row, line, strict=True)):
             if factor and at and sizes[at] == sizes[at - 1]:
                 own, y = pairs.pop()
@@ -95,5 +96,5 @@ def _applied(matrix: _Matrix, line: Sequence[Term]) -> list[Term]:
     return [*map(result, matrix)]
 
 
-def _times(x: Term, factor: Fraction | int) -> Term:
-    return Term(ew.MUL, _F32, (x, Term(CONSTANT, _F32, value=float(factor))))
+def _times(x: Term, factor: float) -> Term:
+    return Term(ew.MUL, _F32, (x, Term(CONSTANT, _F32, value=factor)))
