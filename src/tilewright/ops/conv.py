@@ -86,21 +86,20 @@ class _Forward(Convolution):
         seen = sliding.patches(
             b,
             x,
-            _lead(x, groups, 3),
+            _lead(x, groups, 2),
             slides,
             sliding.spatial(type, slides),
             **_hints(weight.type, groups),
         )
         count, rank = len(slides), weight.type.rank
         if groups == 1:
-            filters = views.permute(b, weight, [0, 1, *[None] * count, *range(2, rank)])
+            filters = views.permute(b, weight, [1, 0, *[None] * count, *range(2, rank)])
         else:
             _, depth, *taps = sliding.legs_of(weight.type, rank)
             units = [Leg(Walk(dim)) for dim in range(2, rank)]
-            filters = sliding.unfolded(
-                b, weight, [*_split(weight, 0, groups), depth, *units, *taps]
-            )
-        total = SUM(b, _product(b, seen, filters), [3, *range(-count, 0)])
+            group, channel = _split(weight, 0, groups)
+            filters = sliding.unfolded(b, weight, [group, depth, channel, *units, *taps])
+        total = SUM(b, _product(b, seen, filters), [2, *range(-count, 0)])
         return [_finished(b, total, bias, type)]
 
 
@@ -140,16 +139,15 @@ class _Transposed(Convolution):
     def expand(self, b: Builder, operands: Sequence[Value], attrs: Attrs) -> Sequence[Value]:
         y, weight, *bias = operands
         (type,), groups = self.infer([x.type for x in operands], attrs), attrs["groups"]
-        group, depth = _split(weight, 0, groups)
-        lead = [group, sliding.legs_of(weight.type, 2)[1], depth]
+        lead = [*_split(weight, 0, groups), sliding.legs_of(weight.type, 2)[1]]
 
         def terms(phases: Sequence[Phases]) -> Value:
             seen = sliding.in_phases(
-                b, y, _lead(y, groups, 3), phases, Phases.windows, **_hints(weight.type, groups)
+                b, y, _lead(y, groups, 2), phases, Phases.windows, **_hints(weight.type, groups)
             )
             return _product(b, seen, sliding.in_phases(b, weight, lead, phases, Phases.weights))
 
-        total = sliding.overlap_add(b, attrs["slides"], attrs["sizes"], terms, [3])
+        total = sliding.overlap_add(b, attrs["slides"], attrs["sizes"], terms, [2])
         return [_finished(b, total, bias, type)]
 
 

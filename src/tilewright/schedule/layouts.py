@@ -97,10 +97,11 @@ class _Chooser(Rewriter):
         value = self.in_order(node, operands, order)
         if isinstance(op, Reduction) and 0 in _long(operands[0], node.attrs["dims"]):
             # A sum over the batch, such as a weight's gradient, is no activation.
-            value = sliding.in_memory(self.b, value)
-            result = self.viewed(_Stored(value, order))
-            self.stored.pop(result, None)
-            return _Stored(result, tuple(sorted(order)))
+            places = [*map(order.index, sorted(order))]
+            if len(_long(value, places)) > 1:
+                legs = sliding.legs_of(value.type, len(order))
+                value = sliding.unfolded(self.b, value, [legs[at] for at in places])
+                return _Stored(value, tuple(sorted(order)))
         return _Stored(value, order)
 
     def in_order(self, node: Node, operands: Sequence[Value], order: Sequence[int]) -> Value:

@@ -15,7 +15,8 @@ _BEYOND_CORE = """
     _batch_norm_no_update _batch_norm_with_update_functional
     _native_batch_norm_legit _native_batch_norm_legit_functional
     _native_batch_norm_legit_no_training native_batch_norm native_group_norm
-    elu fmax fmin leaky_relu linalg_vector_norm upsample_bicubic2d
+    elu fmax fmin leaky_relu linalg_vector_norm upsample_bicubic2d upsample_bilinear2d
+    upsample_linear1d upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_trilinear3d
 """
 
 

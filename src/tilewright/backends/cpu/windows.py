@@ -1,4 +1,4 @@
-"""A reduction over small windows: a depthwise convolution, or a pool.
+"""A reduction over small windows: a pool, or a convolution in narrow groups.
 
 Vectors run along one kept loop, and a register tile takes several trips of another. The window's
 loop along the same axis of the image is unrolled, so that neighbouring windows share their loads,
@@ -16,12 +16,13 @@ from tilewright.backends.cpu import spelling, sweep
 from tilewright.backends.cpu.body import Body, KernelText
 from tilewright.backends.cpu.choices import SweepChoices
 from tilewright.backends.cpu.loads import holds
+from tilewright.backends.cpu.matmul.product import MOST_TAPS
 from tilewright.backends.cpu.sweep import Accumulator
 from tilewright.lower.nest import LOAD, Access, Nest, Term
 from tilewright.lower.sweeps import sweeps
 from tilewright.sym import Int
 
-_MOST_TAPS, _MOST_UNROLLED = 1024, 9
+_MOST_UNROLLED = 9
 
 
 def is_windowed(nest: Nest, vector_axis: int) -> bool:
@@ -29,7 +30,7 @@ def is_windowed(nest: Nest, vector_axis: int) -> bool:
         return False
     inner = (term for total in nest.reductions for term in total.walk())
     is_plain = not any(x.access and (x.args or x.access.jumps) for x in inner)
-    is_small = sweep.most_summed(nest) <= _MOST_TAPS
+    is_small = sweep.most_summed(nest) <= MOST_TAPS
     return is_plain and is_small and len(nest.kept) > 1 and nest.out.axes.isdisjoint(nest.reduced)
 
 
@@ -41,8 +42,16 @@ class WindowKernel:
         terms = dict.fromkeys(term for total in nest.reductions for term in total.walk())
         self.loads = {term: term.access for term in terms if term.op is LOAD and term.access}
         self.image = image = max(self.loads.values(), key=lambda x: len(x.axes), default=nest.out)
-        *self.outer, self.row = (axis for axis in nest.kept if axis != body.vector_axis)
-        """`row` is the loop of the register tile."""
+        others = [axis for axis in nest.kept if axis != body.vector_axis]
+        self.row = max(
+            others,
+            key=lambda at: (
+                sum(x.step(at) == 0 for x in self.loads.values() if x is not image),
+                at,
+            ),
+        )
+        """The loop of the register tile, whose rows share the weights if there are any."""
+        self.outer = [axis for axis in others if axis != self.row]
         self.loads = {term: x for term, x in self.loads.items() if not x.axes <= {*self.outer}}
 
         def rank(axis: int) -> tuple[bool, int]:

@@ -20,7 +20,9 @@ from tilewright.lower.nest import LOAD, Access, Nest, Term
 from tilewright.sym import Int
 
 _TOTALS = (DType.f32, DType.i32)
-_SHORT_SUM = 64
+_SHORT_SUM, _NARROW_GROUP = 64, 16
+MOST_TAPS = 1024
+"""The longest sum that a kernel over windows takes."""
 
 
 @dataclass(frozen=True)
@@ -130,14 +132,18 @@ def find_product(nest: Nest, lanes: int) -> Product | None:
 
 def _convolution(nest: Nest, lanes: int) -> Product | None:
     """Each group of loops becomes one, so that its windows are the rows of a matrix. A window that
-    only ever meets one filter is left to the kernels without a matmul."""
+    meets too few filters to pay for its copy is left to the kernels without a matmul."""
     found = find_contraction(nest)
     if not found or found.dtype not in _TOTALS or nest.out.guards or nest.out.jumps:
         return None
     jumping = {axis for x in nest.accesses for jump in x.jumps for axis in jump.counter.axes}
     sizes = {axis: n for axis, n in enumerate(nest.extents) if isinstance(n, int) and n}
-    is_deep = math.prod(sizes.get(axis, 1) for axis in found.depth) > _SHORT_SUM
+    length = math.prod(sym.upper_bound(nest.extents[axis]) for axis in found.depth)
+    is_deep = length > _SHORT_SUM
     if not (found.rows and found.columns) and (found.batch or not (found.columns or is_deep)):
+        return None
+    width = math.prod(sizes.get(axis, MOST_TAPS) for axis in found.columns)
+    if found.batch and width <= _NARROW_GROUP and length <= MOST_TAPS:
         return None
     if any(found.depth[0] not in nest.axes[operand] for operand in found.operands):
         return None
@@ -153,7 +159,7 @@ def _convolution(nest: Nest, lanes: int) -> Product | None:
             run.insert(0, axis)
         return run
 
-    def length(loops: list[int]) -> int:
+    def trips(loops: list[int]) -> int:
         return math.prod(sym.upper_bound(nest.extents[axis]) for axis in loops)
 
     image = next((x.access for x in loads(found.operands[0]) if x.access), nest.out)
@@ -164,7 +170,7 @@ def _convolution(nest: Nest, lanes: int) -> Product | None:
 
     def rank(side: int) -> tuple[bool, bool, bool]:
         run = mergeable(sides[side], True)
-        return bool(run), length(run) > lanes // 2, 1 in map(nest.out.step, run)
+        return bool(run), trips(run) > lanes // 2, 1 in map(nest.out.step, run)
 
     is_swapped = rank(0) > rank(1)
     runs = [mergeable(loops, at != is_swapped) for at, loops in enumerate(sides)]
