@@ -7,9 +7,11 @@ from tilewright.pipeline.workload import prepare
 from tilewright.tuning.lookup import under_schedule
 
 
-def workload_of(program, target=None, dims=None, *, isa=None, choices=None, **options):
+def workload_of(
+    program, target=None, dims=None, *, isa=None, threads=None, choices=None, **options
+):
     """`choices` hold for every CUDA kernel. The other options are those of `prepare`."""
-    backend = backends.find(target, isa=isa)
+    backend = backends.find(target, isa=isa, threads=threads)
     backend = replace(backend, choices=choices) if choices else backend
     return prepare(program, backend, dims, **options)
 

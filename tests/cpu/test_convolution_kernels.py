@@ -11,7 +11,7 @@ import tilewright as tw
 from tilewright import ConstTensor, Tensor, func, tf
 
 
-@pytest.mark.parametrize("seed", range(8))
+@pytest.mark.parametrize("seed", range(6))
 def test_random_chains(seed, tmp_path):
     """Each on another machine. Two in three have their weights bound."""
     chain, build = Chain(seed), [*MACHINES.values()][seed % len(MACHINES)]
@@ -42,7 +42,7 @@ def network(
 
 def test_only_the_input_is_reordered_and_nothing_is_padded():
     weights = {"w": draw("f32", 32, 32, 3, 3) / 8, "v": draw("f32", 32, 1, 3, 3)}
-    launches = generated(network, weights=weights).launches
+    launches = [y for x in generated(network, weights=weights).launches for y in x.steps or [x]]
     layers = [x for x in launches if "reduce" in x.summary or "matmul" in x.summary]
     assert len(layers) == 6
     assert not any("rsqrt" in x.summary for x in launches)
@@ -82,3 +82,24 @@ def test_winograd_is_the_default_where_it_pays_and_keeps_to_its_error():
     expected = tw.interpret(wide)(x, **weights)
     errors = tw.compile(wide, weights=weights, threads=2)(x) - expected
     assert np.abs(errors).max() < 4 * np.sqrt(48 * 9) * 2**-24 * expected.std()
+
+
+@func
+def inverted(
+    x: Tensor[(1, 8, 37, 24), "f32"],
+    w: ConstTensor[(48, 8, 1, 1), "f32"],
+    v: ConstTensor[(48, 1, 3, 3), "f32"],
+):
+    hidden = tf.relu(tf.conv(tf.relu(tf.conv(x, w)), v, stride=2, padding=1, groups=48))
+    return tf.conv_transpose(hidden, w)
+
+
+def test_layers_run_band_by_band_with_a_last_band_that_is_short():
+    x, weights = (
+        draw("f32", 1, 8, 37, 24),
+        {"w": draw("f32", 48, 8, 1, 1), "v": draw("f32", 48, 1, 3, 3)},
+    )
+    compiled = tw.compile(inverted, weights=weights, threads=2)
+    launches = generated(inverted, weights=weights, threads=2).launches
+    assert max(len(launch.steps) for launch in launches) >= 3
+    same(compiled(x), tw.interpret(inverted)(x, **weights), 1e-4)

@@ -124,15 +124,28 @@ class Phases(NamedTuple):
     gives a start, and legs for the steps of one stride, the phases and the taps."""
 
     slide: Slide
-    steps: shapes.Axis
+    size: shapes.Axis
     first: int
     width: int
     taps: tuple[int, ...]
     """Those of the first phase, from the last down."""
 
+    @property
+    def skipped(self) -> int:
+        """Steps start in the padding. 1 if all of these phases of the first step lie there."""
+        return int(sym.proves_le(self.first + self.width, self.slide.before % self.slide.stride))
+
+    @property
+    def steps(self) -> shapes.Axis:
+        stride, start = self.slide.stride, self.first - self.slide.before % self.slide.stride
+        capacity, extent = (
+            sym.maximum(0, sym.ceildiv(n - start, stride) - self.skipped) for n in self.size
+        )
+        return sym.static_bound(capacity), extent
+
     def windows(self, dim: int) -> tuple[Int, list[Leg]]:
         _, stride, dilation, before, _ = self.slide
-        start = sym.floordiv(before, stride) - self.taps[0] * dilation // stride
+        start = sym.floordiv(before, stride) + self.skipped - self.taps[0] * dilation // stride
         taps = Leg(Walk(dim, dilation // math.gcd(stride, dilation)), (len(self.taps),) * 2)
         return start, [Leg(Walk(dim), self.steps), Leg(Walk(dim)), taps]
 
@@ -143,21 +156,20 @@ class Phases(NamedTuple):
 
     def elements(self, dim: int) -> tuple[Int, list[Leg]]:
         steps = Leg(Walk(dim, self.slide.stride), self.steps)
-        start = self.first - sym.mod(self.slide.before, self.slide.stride)
+        start = (
+            self.first + self.skipped * self.slide.stride - self.slide.before % self.slide.stride
+        )
         return start, [steps, Leg(Walk(dim), (self.width,) * 2), Leg(Walk(dim))]
 
 
 def _phases(slide: Slide, size: shapes.Axis) -> list[Phases]:
-    capacity, extent = (
-        sym.ceildiv(n + sym.mod(slide.before, slide.stride), slide.stride) for n in size
-    )
     found: list[Phases] = []
     for phase in range(slide.stride):
         taps = tuple(t for t in range(slide.taps) if t * slide.dilation % slide.stride == phase)
         if found and slide.dilation == 1 and len(taps) == len(found[-1].taps):
             found[-1] = found[-1]._replace(width=found[-1].width + 1)
         elif taps:
-            found.append(Phases(slide, (sym.static_bound(capacity), extent), phase, 1, taps[::-1]))
+            found.append(Phases(slide, size, phase, 1, taps[::-1]))
     return found
 
 
@@ -194,7 +206,9 @@ def overlap_add(
         type, offsets = part.type, [0] * part.type.rank
         for dim, each in zip(range(first + 1, type.rank, 2), phases, strict=True):
             part = views.expand(b, part, part.type.resized(dim, each.width, each.width))
-            type, offsets[dim] = type.resized(dim, *[each.slide.stride] * 2), each.first
+            stride, offsets[dim - 1 : dim + 1] = each.slide.stride, (each.skipped, each.first)
+            steps = each._replace(first=0, width=stride).steps
+            type = type.resized(dim - 1, *steps).resized(dim, stride, stride)
         if whole is None and type != part.type:
             is_covered = all(sum(p.width for p in own) == own[0].slide.stride for own in runs)
             whole = b.emit(EMPTY, type=type) if is_covered else fill(b, type, 0)
@@ -202,7 +216,7 @@ def overlap_add(
     assert whole is not None
     for dim in range(first, first + len(slides)):
         whole = merged(b, whole, dim)
-    starts = [*[0] * first, *(sym.mod(slide.before, slide.stride) for slide in slides)]
+    starts = [*[0] * first, *(slide.before % slide.stride for slide in slides)]
     return views.window(b, whole, with_spatial(whole.type, sizes), starts)
 
 

@@ -75,6 +75,7 @@ class WindowKernel:
     def write(self) -> KernelText:
         body, rows = self.body, self.body.extent(self.row)
         tiles = f"tw_ceildiv({rows}, {self.high})"
+        body.unmet |= dict.fromkeys(("strip", "band"), "it takes its windows a tile at a time")
         with body.units(self.outer, tile=tiles):
             first = f"tw_min(tile * {self.high}, {rows} - {self.high})"
             body.add(f"const int64_t top = {first if self.is_fixed else f'tile * {self.high}'};")
