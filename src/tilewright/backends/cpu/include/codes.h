@@ -91,6 +91,12 @@ TW_INLINE void tw_turn_words(char *to, const char *from, int64_t pitch, int word
   TW_UNROLL for (int at = 0; at < words; at++) ((tw_loose32 *)to)[at] = (tw_v32)rows[at];
 }
 
+/* Where one of `count` vectors of columns is packed. Neighbours are dealt out among `streams` runs,
+ * because a core reads several distant runs of memory side by side faster than one. */
+TW_INLINE uint64_t tw_dealt(uint64_t vector, uint64_t count, uint64_t streams) {
+  return vector % streams * (count / streams) + tw_min(vector % streams, count % streams) + vector / streams;
+}
+
 /* Adds `width` bits of each code less `low`, from bit `from` on, to words of `slots` slots. */
 TW_INLINE void tw_pack_plane(tw_v32 *words, const tw_v32 *codes, unsigned width, unsigned slots,
                              unsigned length, uint32_t low, int from) {

@@ -23,7 +23,7 @@ from tilewright.ops import elementwise as ew
 
 _LINE = 64
 _AHEAD = 2048
-"""The bytes by which packed weights are fetched ahead."""
+"""The bytes by which packed weights are fetched ahead. One row takes several runs in turn."""
 _CHAINS = 4
 """Independent sums, which hide the latency of an FMA."""
 _BLOCKS = "int64_t blocks, const char *w, const tw_v32 *fixed, const float *table"
@@ -167,11 +167,10 @@ class Decoder:
     def block_loop(self, group: Callable[[int], None], advance: str) -> list[str]:
         self._lines, self._known, layout = [], {}, self.plan.layout
         lines, groups = -(-layout.bytes // _LINE), layout.length // self.group
-        has_time = self.is_thin and self.plan.dot and layout.bits == 8
-        fetch = "tw_fan_out(w" if has_time else f"__builtin_prefetch(w + {_AHEAD}"
+        ahead = _AHEAD // 2 if self.is_thin else _AHEAD
         for at in range(groups):
             own = range(at * lines // groups, (at + 1) * lines // groups)
-            fetches = (f"{fetch} + {_LINE * line});" for line in own)
+            fetches = (f"__builtin_prefetch(w + {ahead + _LINE * line});" for line in own)
             self._lines += () if self.plan.traced else fetches
             group(at * self.group)
         return c_text.block(f"for (; blocks--; w += {layout.bytes}, {advance})", self._lines)

@@ -22,12 +22,14 @@ from tilewright.backends.cpu.matmul.epilogue import store_rows
 from tilewright.backends.cpu.matmul.product import Product, plain_load
 from tilewright.backends.cpu.quantized.blocks import Plan, find_plans, store_factors, store_words
 from tilewright.backends.cpu.quantized.decoders import Decoder
-from tilewright.backends.cpu.quantized.packing import PackedProduct
+from tilewright.backends.cpu.quantized.packing import STREAMS, PackedProduct
 from tilewright.ir import DType
 from tilewright.lower.intervals import bounds
 from tilewright.sym import Int
 
 _PANEL_BYTES = 1 << 14
+_TURN_BYTES = 1200
+"""One row reads this much of a packed run, and then turns to the next."""
 _MOST_ROWS = 192
 _LEFT_BYTES = 1 << 22
 """The most that a task's rows may take."""
@@ -73,7 +75,8 @@ class _Kernel:
         self.is_across = any(run.words == 1 for run in runs)
         """Whether the codes lie along the columns, so that only a wide strip reads long runs."""
         self.wide = isa.lanes * max(decoder.vectors for decoder in self.decoders)
-        self.strip = max(self.wide, (1024 if is_thin else 128) if self.is_across else 64 * is_thin)
+        across, along = (1024, STREAMS * isa.lanes) if is_thin else (128, 0)
+        self.strip = max(self.wide, across if self.is_across else along)
         self.high = math.lcm(*(decoder.high for decoder in self.decoders))
         self.areas: dict[str, str] = {}
         self.tables: list[str] = []
@@ -123,6 +126,8 @@ class _Kernel:
     def chunk(self, decoder: Decoder) -> int:
         """How much of the depth is decoded at a time."""
         length = decoder.plan.layout.length
+        if decoder.is_thin and not decoder.plan.traced:
+            return length << max(0, (_TURN_BYTES // decoder.plan.layout.bytes).bit_length() - 1)
         each = decoder.panel_group * decoder.vectors * 4 * self.lanes / decoder.group
         most = 128 if self.is_across else 1024 if decoder.is_thin else int(_PANEL_BYTES / each)
         return max(1, most // length) * length
@@ -197,16 +202,15 @@ class _Kernel:
     def multiply(self, at: int, left: str, sums: str) -> None:
         body, decoder, lanes = self.body, self.decoders[at], self.lanes
         wide, chunk = decoder.vectors * lanes, self.chunk(decoder)
-        is_whole = decoder.is_thin and not decoder.plan.traced
+        takes_turns = self.is_across or (decoder.is_thin and not decoder.plan.traced)
         table = self.tables[at]
         loops = [
-            f"for (int64_t k = 0; k < {self.depth}; k += {self.depth if is_whole else chunk})",
+            f"for (int64_t k = 0; k < {self.depth}; k += {chunk})",
             f"for (int64_t panel = left; panel < right; panel += {wide})",
         ]
-        outer, inner = loops if self.is_across else loops[::-1]
+        outer, inner = loops if takes_turns else loops[::-1]
         with body.block(outer), body.block(inner):
-            deep = self.depth if is_whole else f"tw_min({chunk}, {self.depth} - k)"
-            body.add(f"const uint64_t deep = {deep};")
+            body.add(f"const uint64_t deep = tw_min({chunk}, {self.depth} - k);")
             place = f"({decoder.type} *)({sums} + (panel - left)"
             if decoder.is_thin:
                 with self.blocks(at, "panel") as blocks:
@@ -274,7 +278,8 @@ class _Kernel:
                     self.gather(plan, f"blocks{at}", self.chunk(decoder))
         start = f"(const char *)blocks{at}"
         if isinstance(product, PackedProduct):
-            block = f"(uint64_t)(column / {FULL} * {self.depth} + k) / {layout.length}"
+            vector = f"tw_dealt(column / {FULL}, tw_ceildiv({self.columns}, {FULL}), {STREAMS})"
+            block = f"({vector} * {self.depth} + k) / {layout.length}"
             start = f"(const char *)({body.address(product.places[at])}) + {block} * {layout.bytes}"
         yield f"deep / {layout.length}, {start}, fixed"
 

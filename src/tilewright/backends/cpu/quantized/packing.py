@@ -25,6 +25,7 @@ from tilewright.lower.buffers import Buffer
 from tilewright.lower.nest import LOAD, Access, Nest, Term
 from tilewright.sym import Int
 
+STREAMS = 4
 _PARTS = Op("parts")
 
 
@@ -194,10 +195,10 @@ def packing_kernel(packing: Packing, isa: Isa, choices: SweepChoices) -> KernelT
     vectors = f"tw_ceildiv({columns}, {FULL})"
     blocks = sym.upper_bound(nest.extents[depth]) // length
     with body.units(outer, vector=vectors):
-        start = body.position(nest.out)
+        start, place = body.position(nest.out), f"tw_dealt(vector, {vectors}, {STREAMS})"
         body.add(
             f"const int64_t column = vector * {FULL}, count = tw_min({FULL}, {columns} - column);",
-            f"char *to = (char *)({start}) + vector * {blocks * layout.bytes};",
+            f"char *to = (char *)({start}) + {place} * {blocks * layout.bytes};",
         )
         header = (
             f"for (int64_t at = 0; at < {blocks * length}; at += {length}, to += {layout.bytes})"
