@@ -97,11 +97,13 @@ TW_INLINE uint64_t tw_dealt(uint64_t vector, uint64_t count, uint64_t streams) {
   return vector % streams * (count / streams) + tw_min(vector % streams, count % streams) + vector / streams;
 }
 
-/* Adds `width` bits of each code less `low`, from bit `from` on, to words of `slots` slots. */
-TW_INLINE void tw_pack_plane(tw_v32 *words, const tw_v32 *codes, unsigned width, unsigned slots,
-                             unsigned length, uint32_t low, int from) {
-  for (unsigned at = 0; at < length; at++) {
-    const unsigned rest = at % (32 / width), shift = rest % slots * (32 / slots) + rest / slots * width;
-    words[at / (32 / width)] |= ((codes[at] - low) >> from & (1u << width) - 1) << shift;
-  }
+/* Packs each code less `low`, 32 of them to each `bits` words. A field has the position of a code
+ * among those, and a word, a shift, a width and the first bit of the code that lies there. */
+static void tw_pack_codes(tw_v32 *words, const tw_v32 *codes, const uint8_t (*fields)[5], int count,
+                          int bits, int length, uint32_t low) {
+  for (; length > 0; length -= 32, codes += 32, words += bits)
+    for (const uint8_t(*field)[5] = fields; field < fields + count; field++) {
+      const uint8_t *const at = *field;
+      words[at[1]] |= ((codes[at[0]] - low) >> at[4] & (1u << at[3]) - 1) << at[2];
+    }
 }

@@ -6,9 +6,10 @@ bit of each code is traced back through the program's shifts and masks, to its p
 
 from __future__ import annotations
 
+import itertools
 import operator
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple, TypeAlias
 
 from tilewright import sym
@@ -52,12 +53,12 @@ class Fields(NamedTuple):
             word, shift, _, _ = self.codes[position][0]
             return word, shift % (32 // slots), shift
 
-        return tuple(sorted(range(group), key=rank))
+        return tuple(sorted(range(group), key=rank if self.runs else None))
 
     def in_one_word(self, position: int) -> tuple[int, int] | None:
         """The word and the shift of a code whose bits lie together."""
-        (word, shift), *others = {(x.word, x.shift - x.to) for x in self.codes[position]}
-        return None if others else (word, shift)
+        first, *others = self.codes[position]
+        return None if others else (first.word, first.shift)
 
     def spread(self, positions: Sequence[int]) -> str:
         """C for a word that holds these codes, evenly spaced. Word `n` is the variable `wn`."""
@@ -73,33 +74,29 @@ class Fields(NamedTuple):
         return f"(tw_vi)({' | '.join(parts)})"
 
 
-class Plane(NamedTuple):
-    """`width` bits of each code, from bit `to` on, in the words from `first` on."""
-
-    first: int
-    width: int
-    to: int
-
-
-def planes(bits: int, length: int) -> Iterator[Plane]:
-    """Each width divides a byte, so 6 bits are 4 and 2."""
-    to = 0
-    for width in (8, 4, 2, 1):
-        if bits & width:
-            yield Plane(to * length // 32, width, to)
-            to += width
-
-
 def packed_fields(bits: int, length: int, slots: int) -> Fields:
-    """Each `slots` codes in a row are evenly spaced in a word, and the next lie just above them."""
+    """Each `slots` codes in a row are evenly spaced in a word. A slot takes as many whole codes as
+    it can, and the bits that several words have to spare make up one more."""
+    size, word, shift = 32 // slots, 0, 0
+    spare: list[tuple[int, int]] = []
+    codes: list[list[Field]] = []
+    while len(codes) < length:
+        if len(spare) >= bits:
+            own, spare = spare[:bits], spare[bits:]
+        else:
+            own, shift = [(word, shift + at) for at in range(bits)], shift + bits
+            if shift + bits > size:
+                spare += [(word, at) for at in range(shift, size)]
+                word, shift = word + 1, 0
+        codes += [_fields([(x, at + slot * size) for x, at in own]) for slot in range(slots)]
+    return Fields(codes, [0] * word)
 
-    def field(plane: Plane, position: int) -> Field:
-        word, rest = divmod(position, 32 // plane.width)
-        shift = rest % slots * (32 // slots) + rest // slots * plane.width
-        return Field(plane.first + word, shift, plane.width, plane.to)
 
-    codes = [[field(plane, at) for plane in planes(bits, length)] for at in range(length)]
-    return Fields(codes, [0] * (bits * length // 32))
+def _fields(places: Sequence[tuple[int, int]]) -> list[Field]:
+    """From the word and the shift of each bit of a code."""
+    runs = itertools.groupby(enumerate(places), lambda bit: (bit[1][0], bit[1][1] - bit[0]))
+    spans = ((word, by, [to for to, _ in run]) for (word, by), run in runs)
+    return [Field(word, by + own[0], len(own), own[0]) for word, by, own in spans]
 
 
 class _Stored(NamedTuple):
@@ -140,14 +137,14 @@ def traced_fields(coded: Coded, length: int, depth: int, column: int) -> Fields 
             else:
                 runs.append(start._replace(skip=start.skip + own[at]))
     flips: dict[tuple[int, int], bool] = {}
-    fields: list[list[Field]] = [[] for _ in codes]
-    for own_fields, code in zip(fields, codes, strict=True):
-        for to, bit in enumerate(code):
-            word, shift = places[bit.stream, bit.number // 8]
-            shift += bit.number % 8
-            if flips.setdefault((word, shift), bit.is_flipped) != bit.is_flipped:
+    fields = []
+    for code in codes:
+        bytes = (places[bit.stream, bit.number // 8] for bit in code)
+        own_places = [(x, at + bit.number % 8) for (x, at), bit in zip(bytes, code, strict=True)]
+        for place, bit in zip(own_places, code, strict=True):
+            if flips.setdefault(place, bit.is_flipped) != bit.is_flipped:
                 return None
-            own_fields.append(Field(word, shift, 1, to))
+        fields.append(_fields(own_places))
     masks = [0] * (len(places) // 4)
     for (word, shift), is_flipped in flips.items():
         masks[word] |= is_flipped << shift

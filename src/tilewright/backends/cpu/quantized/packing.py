@@ -18,7 +18,7 @@ from tilewright.backends.cpu.choices import SweepChoices
 from tilewright.backends.cpu.isa import Isa
 from tilewright.backends.cpu.matmul.product import Product, loads
 from tilewright.backends.cpu.quantized.blocks import Layout, Plan, find_plans, store_factors
-from tilewright.backends.cpu.quantized.fields import planes
+from tilewright.backends.cpu.quantized.fields import packed_fields
 from tilewright.ir import DType, Op
 from tilewright.ir.fingerprint import Fingerprint
 from tilewright.lower.buffers import Buffer
@@ -26,6 +26,7 @@ from tilewright.lower.nest import LOAD, Access, Nest, Term
 from tilewright.sym import Int
 
 STREAMS = 4
+"""The runs of memory that a packed matrix is dealt into."""
 _PARTS = Op("parts")
 
 
@@ -206,9 +207,13 @@ def packing_kernel(packing: Packing, isa: Isa, choices: SweepChoices) -> KernelT
         with body.block(header):
             body.add(f"tw_v32 codes[{length}], words[{layout.bits * length // 32}] = {{0}};")
             _find_codes(body, code, length)
-            for first, width, to in planes(layout.bits, length):
-                plane = f"{width}, {layout.slots}, {length}, {low}, {to}"
-                body.add(f"tw_pack_plane(words + {first}, codes, {plane});")
+            codes = enumerate(packed_fields(layout.bits, 32, layout.slots).codes)
+            rows = [f"{{{at}, {', '.join(map(str, x))}}}" for at, own in codes for x in own]
+            sizes = f"{len(rows)}, {layout.bits}, {length}"
+            body.add(
+                f"static const uint8_t fields[][5] = {{{', '.join(rows)}}};",
+                f"tw_pack_codes(words, codes, fields, {sizes}, {low});",
+            )
             body.add("__builtin_memcpy(to, words, sizeof words);")
             with body.block("", {column: "column"}, "count"):
                 store_factors(body, layout, factors, depth)
