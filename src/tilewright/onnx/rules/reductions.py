@@ -77,9 +77,19 @@ def _hardmax(cx: Call, x: Value, dim: int) -> Value:
     return cx.cast(cx.tf.cmp_eq(places, cx.tf.argmax(x, dim, True)), x.type.dtype)
 
 
+def _log_softmax(cx: Call, x: Value, dim: int) -> Value:
+    """ONNX's tests want a result near 0 to have all its digits, so the sum leaves out the peak's 1."""
+    tf, wide = cx.tf, cx.wide(x)
+    below = tf.sub(wide, tf.amax(wide, dim, True))
+    is_peak = tf.cmp_eq(below, 0)
+    ties = tf.sub(tf.sum(cx.cast(is_peak, DType.f32), dim, True), 1)
+    rest = tf.add(tf.sum(tf.where(is_peak, 0, tf.exp(below)), dim, True), ties)
+    return cx.cast(tf.sub(below, tf.log1p(rest)), x.type.dtype)
+
+
 _OF_ROWS: dict[str, Callable[[Call, Value, int], Value]] = {
     "Softmax": lambda cx, x, dim: cx.tf.softmax(x, dim),
-    "LogSoftmax": lambda cx, x, dim: cx.tf.log_softmax(x, dim),
+    "LogSoftmax": _log_softmax,
     "Hardmax": _hardmax,
 }
 
