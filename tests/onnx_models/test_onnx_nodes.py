@@ -22,6 +22,7 @@ EXCEPTIONS = re.compile(
 """The page gives the reason for each."""
 SAMPLE = """
     asin mod_mixed_sign_float32 pow_types_int64_int64 reflect_pad resize_upsample_scales_linear
+    scatter_elements_mean_integer
     scatter_elements_with_reduction_max gathernd_example_int32_batch_dim1 lstm_with_peepholes
     convinteger_with_padding qlinearmatmul_2D_uint8_float32 scan9_sum loop11
 """

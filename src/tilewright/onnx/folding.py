@@ -226,7 +226,8 @@ def _evaluate(node: Node, operands: Sequence[Array]) -> Array | None:
         return None
     with np.errstate(all="ignore"), contextlib.suppress(ExecutionError, ArithmeticError):
         if not node.variables and all(x.dtype != object for x in operands):
-            return np.asarray(node.op.evaluate(node, operands, sym.upper_bound)[0])
+            frozen = [np.broadcast_to(x, x.shape) for x in operands]  # an update writes in place
+            return np.asarray(node.op.evaluate(node, frozen, sym.upper_bound)[0])
         if (made := _symbolic(node, operands)) is not None:
             array = np.asarray(made, object)
             is_plain = all(isinstance(x, int | float) for x in array.flat)
