@@ -116,6 +116,11 @@ def test_a_file_that_is_cut_anywhere_or_is_not_onnx():
         ("y = Relu<slope = 1.0>(x)", "`Relu` does not take these inputs and attributes"),
         ("y = Transpose<perm = [0, 0]>(x)", "does not list each axis"),
         ("y = Cast<to = 8>(x)", "no dtype for ONNX's STRING"),
+        ("y = LSTM(x, x, x)", "`LSTM` does not take"),
+        (
+            "d = Size(x) v = ReduceMax<keepdims = 0>(x) w = Flatten(v) y = OneHot(x, d, w)",
+            "needs 2",
+        ),
         ("y = MatMul(x, x)", "have the sizes 40 and 2"),
         ("a = ArgMax(x) b = ReduceMax(a) y = CumSum(x, b)", "axis of `CumSum` depends on data"),
     ],

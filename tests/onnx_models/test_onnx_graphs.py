@@ -307,3 +307,11 @@ def test_a_gather_by_tuples_that_the_graph_joins():
         }"""
     )
     check(tw.compile(tw.load(path)), path, floats(3, 9), *RNG.integers(-3, 3, (2, 3, 5, 1)))
+
+
+def test_a_rank_that_would_depend_on_an_open_size_is_an_error():
+    path = write_model("g (float[n, 1, 3] x) => (float y) { y = Squeeze(x) }")
+    assert tw.interpret(tw.load(path))(floats(2, 1, 3)).shape == (2, 3)
+    assert tw.interpret(tw.load(path), dims={"n": 1})(floats(1, 1, 3)).shape == (3,)
+    with pytest.raises(tw.ExecutionError, match="names no axes"):
+        tw.interpret(tw.load(path))(floats(1, 1, 3))

@@ -152,12 +152,14 @@ class FoldingBuilder(Builder):
         if x in self.known:
             return self.known[x]
         node = x.node
-        if node and all(is_small(y.type) and y.type.dtype in _SIZES for y in node.operands):
-            is_linear = node.op.is_view or node.op in (join.CONCAT, ew.ADD, ew.SUB, ew.CAST)
-            if (
-                is_linear
-                and (made := _evaluate(node, [*map(self.read, node.operands)])) is not None
-            ):
+        is_linear = node and (node.op.is_view or node.op in (join.CONCAT, ew.ADD, ew.SUB, ew.CAST))
+        if (
+            node
+            and is_linear
+            and all(is_small(y.type) and y.type.dtype in _SIZES for y in node.operands)
+        ):
+            made = _evaluate(node, [*map(self.read, node.operands)])
+            if made is not None:
                 return made
         array: Array = np.empty([*map(sym.upper_bound, x.type.extents)], object)
         one = TensorType.whole(x.type.dtype, [1] * x.type.rank)
@@ -224,7 +226,10 @@ def _evaluate(node: Node, operands: Sequence[Array]) -> Array | None:
     """None if it has no closed form, or if it fails, which is left to the run."""
     if node.variables and node.op is not generate.IOTA:
         return None
-    with np.errstate(all="ignore"), contextlib.suppress(ExecutionError, ArithmeticError):
+    with (
+        np.errstate(all="ignore"),
+        contextlib.suppress(ExecutionError, ArithmeticError, ValueError),
+    ):
         if not node.variables and all(x.dtype != object for x in operands):
             frozen = [np.broadcast_to(x, x.shape) for x in operands]  # an update writes in place
             return np.asarray(node.op.evaluate(node, frozen, sym.upper_bound)[0])
@@ -244,11 +249,8 @@ def _symbolic(node: Node, operands: Sequence[Array]) -> Any:
         return op.compute(node, operands, sym.upper_bound)
     if not all(dtype in (*_SIZES, DType.f32) for dtype in dtypes):
         return None
+    function: Any
     if DType.f32 in dtypes:
-        if any(
-            isinstance(x, float) and math.isnan(x) for y in operands for x in y.astype(object).flat
-        ):
-            return None
         operands = [np.frompyfunc(Ratio.of, 1, 1)(x) for x in operands]
         casts = {DType.f32: lambda x: x, DType.i32: Ratio.truncated, DType.i64: Ratio.truncated}
         function = casts.get(dtypes[0]) if op is ew.CAST else _ON_RATIOS.get(op)
@@ -260,7 +262,8 @@ def _symbolic(node: Node, operands: Sequence[Array]) -> Any:
         function = functools.partial(_ON_SIZES[ew.CMP_NE], 0)
     else:
         function = _ON_SIZES.get(op)
-    operands = [
-        np.frompyfunc(lambda x: x + 0 if isinstance(x, bool) else x, 1, 1)(x) for x in operands
-    ]
-    return function and np.frompyfunc(function, len(operands), 1)(*operands)
+
+    def on_elements(*elements: Any) -> Any:
+        return function(*(int(x) if isinstance(x, bool) else x for x in elements))
+
+    return function and np.frompyfunc(on_elements, len(operands), 1)(*operands)

@@ -78,7 +78,7 @@ def _hardmax(cx: Call, x: Value, dim: int) -> Value:
 
 
 def _log_softmax(cx: Call, x: Value, dim: int) -> Value:
-    """ONNX's tests want a result near 0 to have all its digits, so the sum leaves out the peak's 1."""
+    """ONNX wants all the digits of a result near 0, so the sum leaves out the peak's 1."""
     tf, wide = cx.tf, cx.wide(x)
     below = tf.sub(wide, tf.amax(wide, dim, True))
     is_peak = tf.cmp_eq(below, 0)

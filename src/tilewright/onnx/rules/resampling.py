@@ -64,6 +64,8 @@ def _nearest(cx: Call, points: Value, mode: str) -> Value:
 
 
 def _clamped(cx: Call, points: Value, size: Int) -> Value:
+    has_room = sym.maximum(sym.less(0, size), sym.equal(points.type.elements, 0))
+    cx.b.require(has_room, f"`{cx.op}` samples an empty axis", help="check the input's shape")
     return cx.tf.clamp(cx.cast(points, DType.i32), 0, size - 1)
 
 
@@ -125,7 +127,8 @@ def _resize(
         if window:
             outside.append(cx.along(tf.cmp_ne(points, tf.clamp(points, 0, old - 1)), dim, rank))
         if not reach:
-            x = gather.lookup(cx.b, x, _clamped(cx, _nearest(cx, points, nearest_mode), old), dim)
+            rounding = "ceil" if cx.opset < 11 and sym.less(top, bottom) == 1 else nearest_mode
+            x = gather.lookup(cx.b, x, _clamped(cx, _nearest(cx, points, rounding), old), dim)
             continue
         narrowing = min(1, *cx.numbers(scale, "scale")) if antialias else 1
         most = math.ceil(reach / narrowing)

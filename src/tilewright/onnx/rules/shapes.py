@@ -93,6 +93,10 @@ def _flatten(cx: Call, x: Value, axis: int = 1) -> Value:
 def _squeeze(cx: Call, x: Value, axes: Any = None) -> Value:
     if axes is None:
         axes = [dim for dim, size in enumerate(x.type.shape) if size == 1]
+        for size in (size for size in x.type.shape if size != 1):
+            message = "this `Squeeze` names no axes, so it would drop an open size that is {}"
+            help = "fix that size, with `dims` or --dim"
+            cx.b.require(1 - sym.equal(size, 1), message, size, help=help)
     return cx.tf.squeeze(x, cx.axes(axes, x.type.rank))
 
 

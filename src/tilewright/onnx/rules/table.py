@@ -17,6 +17,7 @@ import numpy as np
 from tilewright import sym
 from tilewright.errors import ProgramError
 from tilewright.ir import DType, TensorType, Value
+from tilewright.ir.types import show_shape
 from tilewright.lazy import Array
 from tilewright.onnx.folding import FoldingBuilder, is_small
 from tilewright.onnx.model import Graph
@@ -139,6 +140,12 @@ class Call:
         return views.expand(self.b, x, TensorType.whole(x.type.dtype, shape))
 
     def part(self, x: Value, dim: int, start: Int, size: Int, step: int = 1) -> Value:
+        """The caller proves a symbolic window inside. A constant one is checked here, since it may
+        rest on what the op's definition says of an operand."""
+        if isinstance(start, int) and isinstance(size, int) and size:
+            last, extent = max(start, start + (size - 1) * step), x.type.shape[dim]
+            message = f"`{self.op}` needs {last + 1} elements along an axis that has {{}}"
+            self.b.require(sym.less(last, extent), message, extent, help="check its operands")
         return derived.part(self.b, x, dim, start, size, step)
 
     def item(self, x: Value, dim: int, at: Int) -> Value:
@@ -154,6 +161,8 @@ class Call:
         """A vector that broadcasts along one axis of a tensor. A single number stays one."""
         if x.type.elements == 1:
             return views.permute(self.b, x, ())
+        if x.type.rank != 1:
+            raise ValueError(f"a tensor of shape {show_shape(x.type.shape)} is not a vector")
         return views.permute(self.b, x, [0 if at == dim else None for at in range(rank)])
 
     def ramp(self, size: Int, dim: int = 0, rank: int = 1, dtype: DType = DType.i64) -> Value:
