@@ -126,6 +126,8 @@ def report(entries: list[Entry], threads: int, rounds: int) -> None:
     ratios = []
     for entry in entries:
         ours, *theirs = timing.race(entry.calls, rounds).values()
+        if not entry.workload.flops:  # a shared host's bandwidth changes from minute to minute
+            roof = roof._replace(moved=max(roof.moved, roofs.measure(threads).moved))
         ratios.append(min(theirs) / ours)
         cells = [*map(duration, (ours, *theirs)), f"{ratios[-1]:.2f}×", share(entry, ours, roof)]
         print_row([entry.workload.name, *cells])

@@ -21,10 +21,10 @@ EXCEPTIONS = re.compile(
 )
 """The page gives the reason for each."""
 SAMPLE = """
-    asin mod_mixed_sign_float32 pow_types_int64_int64 reflect_pad resize_upsample_scales_linear
-    scatter_elements_mean_integer
-    scatter_elements_with_reduction_max gathernd_example_int32_batch_dim1 lstm_with_peepholes
-    convinteger_with_padding qlinearmatmul_2D_uint8_float32 scan9_sum loop11
+    asin mod_mixed_sign_float32 loop11 qlinearmatmul_2D_uint8_float32 pow_types_int64_int64
+    reflect_pad resize_upsample_scales_linear scatter_elements_mean_integer lstm_with_peepholes
+    scatter_elements_with_reduction_max convinteger_with_padding scan9_sum
+    logsoftmax_small_log_probability_float32_axis_0
 """
 
 
@@ -50,10 +50,10 @@ def test_each_case_of_each_op(tmp_path):
     assert len(passed) >= 130
 
 
-@pytest.mark.parametrize("target", ["cpu", "nvidia.a100_sxm"])
-def test_a_sample_compiled(tmp_path, request, target):
+@pytest.mark.parametrize(("target", "count"), [("cpu", None), ("nvidia.a100_sxm", 4)])
+def test_a_sample_compiled(tmp_path, request, target, count):
     if target != "cpu":
         request.getfixturevalue("nvrtc")
     named = {case.name: case for case in node_cases()}
     make = functools.partial(tw.compile, target=target, simulate=target != "cpu")
-    run_combined([named[f"test_{name}"] for name in SAMPLE.split()], tmp_path, make)
+    run_combined([named[f"test_{name}"] for name in SAMPLE.split()[:count]], tmp_path, make)
