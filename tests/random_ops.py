@@ -421,7 +421,9 @@ class _OpsWriter(GraphWriter):
         w = self.input([*map(Size.fixed, (filters, channels // groups, *window))], "f32")
         bias = self.input((Size.fixed(filters),), "f32") if self.chance(0.5) else None
         image = f"tf.reshape({x}, {show(shape)})"
-        text = f"tf.conv2d({image}, {w}, {bias}, {stride}, {padding}, {dilation}, {groups})"
+        dtype = "f16" if padding == 1 else "f32"  # a sum is exact until it is rounded, once
+        operands = ", ".join(f'tf.cast({y}, "{dtype}")' if y else "None" for y in (image, w, bias))
+        text = f'tf.cast(tf.conv2d({operands}, {stride}, {padding}, {dilation}, {groups}), "f32")'
         result = (shape[0], *map(Size.fixed, (filters, *sides)))
         return self.let(text, result, "f32", (channels * 25 + 1) * _FOLDED**2)
 
