@@ -45,6 +45,7 @@ def main():
         for name, program in programs(layer, *sizes):
             report = tw.analyze(program, target=TARGET, stage="scheduled").to_dict()
             code = prepare(program, backend).code(Trace())
+            assert "serialized" not in backend.build(code).log, name
             sass = backend.listing(code, "sass")
             found = (x for k in code.kernels for x in matrix_loops(function_of(sass, k.symbol)))
             loops = [f"{len(x)} for {''.join(x).count('GMMA')}" for x in found]

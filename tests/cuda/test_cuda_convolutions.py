@@ -2,7 +2,7 @@
 sum is exact."""
 
 import pytest
-from gpus import A100, opcodes, simulate
+from gpus import A100, build, opcodes, simulate
 from lowering import generated
 
 import tilewright as tw
@@ -130,10 +130,17 @@ def test_a_large_layer_stores_no_windows_and_a_shared_weight_stays_narrow():
         return tf.conv2d(tf.relu(tf.conv2d(x, w, padding=1)), w, padding=1)
 
     layer = program(twice, (64, 128, 56, 56), (128, 128, 3, 3))
-    code = generated(layer, H200)
+    code, binary = build(layer, H200)
     assert sum("wgmma on tensor cores" in x.kernel.notes for x in code.launches) == 2
+    assert "serialized" not in binary.log
     report = tw.analyze(layer, target=H200, stage="scheduled").to_dict()
     assert report["memory"]["workspace_bytes"] < 2.1 * 2 * 64 * 128 * 56 * 56
+
+
+def test_sums_whose_innermost_loop_is_two_phases_fit_in_shared_memory():
+    (ours, _), shapes = LAYERS["transposed"][0], ((64, 256, 14, 14), (256, 128, 4, 4))
+    code = generated(program(ours, *shapes), H200)
+    assert max(kernel.stages for kernel in code.kernels) >= 3
 
 
 def test_a_schedule_chooses_the_sides_of_the_boxes():

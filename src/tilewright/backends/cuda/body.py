@@ -66,6 +66,7 @@ class BodyWriter:
         self.stages, self.status = stages, status
         self.written = {node.attrs["view"].buffer for node in body.walk() if node.op is STORE}
         self.is_approximate = any(own.instruction for own in self.layouts.products.values())
+        self.has_boxes = any(node.op is SPLIT for node in body.walk())
         self.deepest = 1
         """The most stages that any of its pipelines has."""
         self.ring: Ring | None = None
@@ -137,7 +138,10 @@ class BodyWriter:
         elif node.op is STORE:
             (value,), view = node.operands, attrs["view"]
             layout, shape = self.layouts.of(value), capacity(value.type)
-            if not moves.is_coalesced(view, shape, layout):
+            inner = moves.order_of(view, shape)[0] if shape else 0
+            # The short rows of a box are whole even where each thread has one element of them.
+            is_narrow = self.has_boxes and layout.run(inner) == 1 and view.dtype.itemsize < 4
+            if is_narrow or not moves.is_coalesced(view, shape, layout):
                 is_alone = self.touches[view.buffer] == 1 and not self.depth and not attrs["guards"]
                 is_alone = is_alone and self.layouts.async_mma is not None  # which fences barriers
                 if self.ring and is_alone and store_box(self.values, node, self.inside):
@@ -198,9 +202,12 @@ class BodyWriter:
         # A product that one use fuses into a sum would differ from what its other uses see.
         is_shared = region.use_counts.get(node.result, 0) > 1 or "is_rounded" in node.attrs
         is_kept = op is ew.MUL and source.is_float and is_shared
+        is_shielded = self.narrows_sums(node, region)
 
         def element(i: Int) -> str:
             args = [reader(i) for reader in readers]
+            if is_shielded:
+                return f"__fadd_rn({args[0]}, -0.0f)"
             if is_kept:
                 return f"__fmul_rn({args[0]}, {args[1]})"
             return spelling.apply(op, type.dtype, source, args, approximate=self.is_approximate)
@@ -209,6 +216,21 @@ class BodyWriter:
         return Registers(
             array, layout, type.dtype if spelling.needs_rounding(op, type.dtype) else None
         )
+
+    def narrows_sums(self, node: Node, region: Region) -> bool:
+        """Whether it may convert a loop's sums to 16 bits one by one, and not in pairs as a plain
+        store does. The assembler then serializes the loop's `wgmma`, unless an add is between."""
+        (x, *_), dtype = node.operands, node.result.type.dtype
+        if not (
+            self.layouts.async_mma and node.op is ew.CAST and dtype.is_float and dtype.bits == 16
+        ):
+            return False
+        users = (each for each in region.nodes if node.result in each.operands)
+        is_paired = not self.has_boxes and all(
+            each.op is STORE or each.op.is_view for each in users
+        )
+        is_sum = x.type.dtype is DType.f32 and x.node is not None and x.node.op in (LOOP, SPLIT)
+        return is_sum and not is_paired
 
     def insert(self, node: Node, layout: ThreadLayout) -> Registers:
         values, code, type = self.values, self.code, node.result.type

@@ -5,6 +5,7 @@ Constants, ramps, views and global memory are read only on demand, straight into
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple
 
@@ -30,6 +31,8 @@ from tilewright.sym import Int
 
 Reader = Callable[[Int], str]
 """The text of the element in a register, by the register's number."""
+_MOST_PADDED = 32768
+"""A row takes 16 bytes at least. A tile that this makes larger has its longest axis innermost."""
 
 
 class Registers(NamedTuple):
@@ -215,6 +218,10 @@ class Values:
             order = sorted(
                 range(len(room) - 1, -1, -1), key=lambda d: (room[d] == 1, [d] != first[:1])
             )
+        row = room[order[0]] * value.type.dtype.itemsize if order else moves.WIDEST
+        padded = math.prod(room) * value.type.dtype.itemsize * moves.WIDEST // row
+        if not target and 4 * row < 3 * moves.WIDEST and padded > _MOST_PADDED:
+            order.sort(key=lambda dim: -room[dim])
         span = value.node.span if value.node else self.code.span
         tile, view = SharedTile.holding(self.name(value), value.type.dtype, room, order, span)
         if self.layouts.async_mma:
