@@ -25,7 +25,7 @@ class Chain:
             self.draw.choice(others)()
 
     def channels(self):
-        return self.draw.choice((1, 3, 6, 8, 16, 20, 32, 40))
+        return self.draw.choice((1, 1, 2, 3, 6, 8, 16, 20, 32, 40))
 
     def array(self, *shape, stem="w"):
         name = f"{stem}{len(self.arrays)}"

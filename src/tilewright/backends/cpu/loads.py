@@ -71,24 +71,24 @@ def guarded_load(body: _Place, term: Term) -> str:
     indices = [index for index, _ in access.guards]
     if any(body.jumps_inside(x) != [] for x in (access, *indices)):
         tests = (_is_below(body.in_lane(x), body.number(limit)) for x, limit in access.guards)
-        read = f"raw[lane] = *({body.in_lane(access)}), inside[lane] = -1;"
+        read = f"raw_[lane] = *({body.in_lane(access)}), inside_[lane] = -1;"
         return (
-            f"({{ tw_v{bits} raw = {{0}}; tw_vi inside = {{0}}; "
+            f"({{ tw_v{bits} raw_ = {{0}}; tw_vi inside_ = {{0}}; "
             f"for (int lane = 0; lane < {body.lanes}; lane++) if ({' && '.join(tests)}) {read} "
-            f"{spelling.select(dtype, 'inside', spelling.decode(dtype, 'raw'), fill)}; }})"
+            f"{spelling.select(dtype, 'inside_', spelling.decode(dtype, 'raw_'), fill)}; }})"
         )
     whole = spelling.decode(dtype, load(bits, address, step, body.lanes))
     if all(index.step(body.vector_axis) == 0 for index in indices):
         return f"(__builtin_expect({holds(body, access.guards)}, 1) ? {whole} : {fill})"
     first, end = lane_range(body, access)
     if first == "0":
-        some = load(bits, address, step, "last")
+        some = load(bits, address, step, "to_")
     elif bits == 32 and step == "1":
-        some = f"tw_load_between({address}, first, last)"
+        some = f"tw_load_between({address}, from_, to_)"
     else:
-        some = f"tw_gather_between(tw_v{bits}, {address} + lane * (int64_t){step}, first, last)"
-    mixed = spelling.select(dtype, "tw_between(first, last)", spelling.decode(dtype, some), fill)
+        some = f"tw_gather_between(tw_v{bits}, {address} + lane * (int64_t){step}, from_, to_)"
+    mixed = spelling.select(dtype, "tw_between(from_, to_)", spelling.decode(dtype, some), fill)
     return (
-        f"({{ const int64_t first = {first}, last = {end}; "
-        f"last - first == {body.lanes} ? {whole} : last <= first ? {fill} : {mixed}; }})"
+        f"({{ const int64_t from_ = {first}, to_ = {end}; "
+        f"to_ - from_ == {body.lanes} ? {whole} : to_ <= from_ ? {fill} : {mixed}; }})"
     )
