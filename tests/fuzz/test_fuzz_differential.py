@@ -24,8 +24,9 @@ def test_under_the_simulator(seed, tmp_path, nvrtc):
     run_trial("sim", seed, tmp_path)
 
 
-def test_a_gradient(tmp_path):
-    run_trial("cpu-O0", 177, tmp_path, grad=True)
+@pytest.mark.parametrize("seed", [177, 1086])
+def test_a_gradient(seed, tmp_path):
+    run_trial("cpu-O0", seed, tmp_path, grad=True)
 
 
 def test_one_wrong_element_is_noticed(tmp_path, monkeypatch):

@@ -78,7 +78,7 @@ def _computing(reader: Nest, recipe: Nest) -> Nest | None:
 def _value(load: Term, extents: Sequence[Int], recipe: Nest) -> Term | None:
     """An index that it gathers at counts as one more loop, along which the recipe gathers too."""
     access, out = load.access, recipe.out
-    assert access is not None and not isinstance(load.value, float)
+    assert access is not None
     if access.guards or access.jumps or access.dtype is not out.dtype:
         return None
     checked: list[Term] = []
@@ -86,7 +86,7 @@ def _value(load: Term, extents: Sequence[Int], recipe: Nest) -> Term | None:
         if (ramp := _linear(load.args[0], len(extents), checked)) is None or len(checked) != 1:
             return None
         limit = checked[0].value
-        assert not isinstance(limit, float)
+        assert not isinstance(limit, float) and not isinstance(load.value, float)
         own = access._replace(strides=(*access.strides, None))
         access, extents = _sum(own, _scaled(ramp, load.value)), (*extents, limit)
     indices = writer_indices(out, recipe.extents, access, extents)
