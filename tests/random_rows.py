@@ -44,7 +44,7 @@ class _Writer:
         self.wholes += [self.argument("N", "M * 4") for _ in range(draw.randint(1, 3))]
         self.others += [self.argument("1", "M * 4"), self.argument("N", "1")]
         steps = [self.elementwise] * 3 + [self.reduction] * 3
-        steps += [self.groups, self.halves, self.scan, self.update, self.gather]
+        steps += [self.groups, self.halves, self.scan, self.scan, self.update, self.gather]
         for _ in range(draw.randint(3, 10)):
             draw.choice(steps)()
         results = dict.fromkeys([self.wholes[-1], self.others[-1]][: draw.randint(1, 2)])

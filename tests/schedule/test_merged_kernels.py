@@ -174,13 +174,29 @@ def test_pairs_and_picks_of_a_normalized_row(build):
         f(x, labels + 4)
 
 
+@on_both
+def test_reductions_before_and_after_a_scan(build):
+    @func
+    def nucleus(logits: Tensor[(5, 1101), "f32"]):
+        shares = tf.softmax(logits)
+        kept = shares * tf.relu(0.9 - tf.cumsum(shares))
+        return kept / tf.sum(kept, 1, True), tf.amax(kept, 1)
+
+    logits = normal(5, 1101)
+    shares = np.exp(logits.astype(float)) / np.exp(logits).sum(1, keepdims=True)
+    kept = shares * np.maximum(0, 0.9 - shares.cumsum(1))
+    expected = kept / kept.sum(1, keepdims=True), kept.max(1)
+    assert_close(build(nucleus)(logits), expected, 1e-6)
+    assert len(generated(nucleus).launches) == len(generated(nucleus, A100).launches) == 1
+
+
 def test_a_refusal_keeps_its_reason(tmp_path):
     (source := tmp_path / "model.py").write_text(
         "from tilewright import Tensor, func, tf\n@func\n"
         'def twice(x: Tensor[(512, 512), "f32"]):\n'
         "    return tf.cumsum(tf.cumsum(x, 0), 1)\n"
     )
-    reason = "because a scan takes in only elementwise work"
+    reason = "because a scan's kernel takes no second scan, and no gather"
     assert reason in tilewright("emit", source, "--dispatches").out
     advice = tw.analyze(tw.load(source), target=H200, stage="scheduled").to_dict()["advice"]
     (note,) = (item for item in advice if item["kind"] == "stored")

@@ -82,7 +82,11 @@ class Joiner(NamedTuple):
             if len(x.axes) > len(first.reduced)
         )
         rows, columns = (first, second) if is_first else (second, first)
-        if [*columns.reduced] != rows.kept or columns.parts != 0:
+        if (
+            [*columns.reduced] != rows.kept
+            or columns.parts != 0
+            or isinstance(columns, OrderedNest)
+        ):
             return "its reader reduces along other axes"
         if len(sweeps(columns)) > 1:
             return "its rows are reduced, and the reduction of its columns takes several passes"
@@ -108,6 +112,10 @@ def refusal(nest: Nest) -> str:
     count = sum(bool(term.args or term.access) for term in nest.terms)
     if count > MOST_TERMS or len(nest.stores) > _MOST_STORES:
         return f"one kernel would have over {MOST_TERMS} ops, or over {_MOST_STORES} results"
+    if isinstance(nest, OrderedNest) and (
+        nest.reduced not in ((), (nest.axis,)) or nest.parts != 0
+    ):
+        return "a scan's kernel reduces only along the axis that it scans"
     if has_hazard(nest):
         return "one kernel would overwrite elements that it has yet to read"
     if (found := find_contraction(nest)) and (

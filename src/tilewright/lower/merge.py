@@ -58,7 +58,7 @@ def _is_sweep(statement: host.Statement) -> TypeGuard[host.Compute]:
 
 
 def _may_meet(first: Nest, second: Nest) -> bool:
-    """A scan takes in only elementwise work."""
+    """A scan takes in no other, and no gather."""
     pairs = ((first, second), (second, first))
     others = (other for nest, other in pairs if isinstance(nest, OrderedNest))
     return all(_suits_a_scan(nest) for nest in others)
@@ -66,7 +66,7 @@ def _may_meet(first: Nest, second: Nest) -> bool:
 
 def _suits_a_scan(nest: Nest) -> bool:
     gathers = any(term.op is LOAD and term.args for term in nest.terms)
-    return not (isinstance(nest, OrderedNest) or nest.reduced or gathers) and is_movable(nest)
+    return not (isinstance(nest, OrderedNest) or nest.parts != 0 or gathers) and is_movable(nest)
 
 
 def _loaded(statement: host.Statement) -> Collection[Buffer]:
@@ -184,7 +184,7 @@ class _Merger:
         }
         first, second = (self.coalesced(with_sizes(x.nest, sizes)) for x in (earlier, later))
         if not _may_meet(first, second):
-            return "a scan takes in only elementwise work"
+            return "a scan's kernel takes no second scan, and no gather"
 
         def is_needed(buffer: Buffer | None) -> bool:
             own = sum(buffer in nest.loaded for nest in (first, second))

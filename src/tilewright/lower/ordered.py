@@ -1,4 +1,4 @@
-"""Scans and sorts as loop nests. The order of one loop matters, so no pass may cut or merge it."""
+"""Scans and sorts as loop nests. The order of one loop matters, so no pass may cut it."""
 
 from __future__ import annotations
 

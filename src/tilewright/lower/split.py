@@ -18,6 +18,7 @@ from tilewright.lower.contraction import is_plain_matmul
 from tilewright.lower.kernels import show_extents, site_identity
 from tilewright.lower.loops import counter
 from tilewright.lower.nest import INDEX, LOAD, Access, Nest, Store, Term, partial
+from tilewright.lower.ordered import OrderedNest
 from tilewright.lower.sweeps import (
     row_stores,
     sweeps,
@@ -53,6 +54,8 @@ def split_reductions(
     `spread`, as by `among_threads` or `among_blocks`."""
 
     def split(compute: host.Compute, frame: Frame) -> list[host.Statement]:
+        if isinstance(compute.nest, OrderedNest):
+            return [compute]
         computes = _as_scheduled(compute, frame, decisions, default)
         return [statement for each in computes for statement in spread(each, frame)]
 

@@ -8,6 +8,7 @@ from collections.abc import Sequence
 from tilewright import sym
 from tilewright.backends.cpu.isa import Isa
 from tilewright.lower.nest import LOAD, Nest, Term
+from tilewright.lower.ordered import OrderedNest
 from tilewright.ops.elementwise import Elementwise
 
 NEVER_THREADED = 1 << 50
@@ -62,8 +63,9 @@ def element_cycles(nest: Nest, axis: int, sizes: Sequence[int], isa: Isa) -> flo
 
 
 def vector_axes(nest: Nest) -> Sequence[int]:
-    """Rows that are dealt among parts are taken one after another."""
-    return nest.reduced if nest.dealt else range(len(nest.extents))
+    """Rows that are dealt among parts, or are both scanned and reduced, go one after another."""
+    is_by_rows = nest.dealt or (nest.reduced and isinstance(nest, OrderedNest))
+    return nest.reduced if is_by_rows else range(len(nest.extents))
 
 
 def choose_vector_axis(nest: Nest, isa: Isa) -> int:

@@ -136,7 +136,7 @@ def _variants(form: Nest | Product | Packing, isa: Isa, choices: Any) -> list[Ke
 def _sweep(nest: Nest, isa: Isa, choices: SweepChoices) -> KernelText:
     if nest.scatter:
         return scatter_kernel(nest, isa, choices)
-    if isinstance(nest, OrderedNest):
+    if isinstance(nest, OrderedNest) and not nest.reduced:
         return ordered_kernel(nest, isa, choices)
     body = Body(nest, isa, choices.vector_axis)
     body.takes_sizes = choices.takes_sizes

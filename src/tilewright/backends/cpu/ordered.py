@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 
 from tilewright import sym
 from tilewright.backends.cpu import spelling, sweep
@@ -55,13 +56,17 @@ class _ScanKernel:
         is_long = sym.upper_bound(nest.extents[nest.axis]) > self.run
         self.has_runs = is_long and self.combine.rounds
 
+    @property
+    def states(self) -> dict[str, str]:
+        """The C type of each running value."""
+        pairs = [*enumerate(self.types)]
+        return {f"{name}{at}": type for name in ("carry", "base") for at, type in pairs}
+
     def write(self, choices: SweepChoices) -> KernelText:
         body, across = self.body, self.body.vector_axis
         outer = [axis for axis in self.nest.kept if axis not in (self.axis, across, *self.beside)]
         counts, length = [*map(body.extent, outer)], body.extent(across)
-        states = {
-            f"{name}{at}": type for name in ("carry", "base") for at, type in enumerate(self.types)
-        }
+        states = self.states
         if across == self.axis:
             with body.units(outer):
                 room = "".join(f"[{sym.upper_bound(self.nest.extents[x])}]" for x in self.beside)
@@ -141,11 +146,28 @@ class _ScanKernel:
     def load(self, term: Term) -> str:
         return self.body.value(term)
 
-    def store(self, results: Sequence[str]) -> None:
+    def provide(self, results: Sequence[str]) -> None:
         for term in self.nest.ordered:
             at = result_number(term)
             self.body.overrides[term] = functools.partial(results.__getitem__, at)
+
+    def store(self, results: Sequence[str]) -> None:
+        self.provide(results)
         self.body.store()
+
+
+class RowScan(_ScanKernel):
+    """A scan within a pass of a row's kernel, which takes the results of each `step`."""
+
+    store = _ScanKernel.provide
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        with self.body.block():
+            self.body.add(*(f"{type} {name} = {{0}};" for name, type in self.states.items()))
+            yield
+        for term in self.nest.ordered:
+            del self.body.overrides[term]
 
 
 def suits_scalars(nest: OrderedNest, across: int, lanes: int) -> bool:

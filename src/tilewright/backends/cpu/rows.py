@@ -17,9 +17,12 @@ from tilewright.backends.cpu.body import FULL, Body, KernelText
 from tilewright.backends.cpu.choices import SweepChoices
 from tilewright.backends.cpu.costs import is_costly
 from tilewright.backends.cpu.loads import load
+from tilewright.backends.cpu.ordered import RowScan
 from tilewright.backends.cpu.sweep import Accumulator
 from tilewright.lower.nest import LOAD, Access, Nest, Partial, Store, Term
+from tilewright.lower.ordered import OrderedNest
 from tilewright.lower.sweeps import Sweep, row_stores, sweeps
+from tilewright.ops.scan import SCAN
 
 _LIGHT_PASS, _LINE_BYTES = 13, 64
 _F32_RUN = 1 << 14
@@ -32,7 +35,7 @@ def _worth_keeping(nest: Nest, roots: Sequence[Sequence[Term]]) -> dict[Term, in
     read_back = {term for each in sweeps(nest)[:-1] for term, _ in each.stores}
     for term in nest.terms:
         along_row = not nest.axes[term].isdisjoint(nest.reduced)
-        is_dear = is_costly(term) or not heavy.isdisjoint(term.args)
+        is_dear = is_costly(term) or term.op is SCAN or not heavy.isdisjoint(term.args)
         if along_row and is_dear and term not in read_back:
             heavy.add(term)
     first: dict[Term, int] = {}
@@ -141,7 +144,9 @@ class RowKernel:
         totals = [Accumulator(body, term) for term in group]
         is_long = sym.upper_bound(nest.extents[self.axis]) >= self.choices.ways * body.isa.lanes
         terms, turns = sweep.computed(body, each.roots), sweep.interleaved(body, each.roots)
-        is_light = not keep and len(terms) <= _LIGHT_PASS
+        scans = any(term.op is SCAN and term not in body.overrides for term in terms)
+        scan = RowScan(body, nest) if scans and isinstance(nest, OrderedNest) else None
+        turns, is_light = 1 if scan else turns, not (keep or scan) and len(terms) <= _LIGHT_PASS
         ways = self.choices.ways if group and is_long and is_light else 1
         ways = min(ways, 2) if len(group) > 2 or any(map(is_costly, terms)) else ways
         if group and ways < self.choices.ways:
@@ -153,6 +158,8 @@ class RowKernel:
         body.add(*(f"tw_vd {total.name}_wide = {{0}};" for total in wide))
 
         def accumulate(way: int) -> None:
+            if scan:
+                scan.step("")
             for total in totals:
                 name = f"{total.name}_{way % ways}"
                 merged = total.combine(name, total.element())
@@ -165,7 +172,7 @@ class RowKernel:
             if looks_ahead:
                 self.prefetch(way)
 
-        with sweep.loops(body, self.others):
+        with scan.running() if scan else sweep.loops(body, self.others):
             self.along_row(accumulate, ways, turns, wide)
         for total in totals:
             self.merge_lanes(total, ways, total in wide)

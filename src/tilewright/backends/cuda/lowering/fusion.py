@@ -9,7 +9,7 @@ import math
 from tilewright import sym
 from tilewright.backends.cuda.lowering.long_axes import either
 from tilewright.backends.cuda.lowering.tiles import Chip
-from tilewright.backends.cuda.lowering.tilings import tiling_of
+from tilewright.backends.cuda.lowering.tilings import NestTiling, tiling_of
 from tilewright.cost.sweeps import Prices, at_usual_dims, sweep_price
 from tilewright.lower import host
 from tilewright.lower.buffers import Frame
@@ -29,17 +29,29 @@ _LAUNCH_TRIPS = 4
 
 
 def merging(chip: Chip) -> Policy:
-    return Policy(
-        functools.partial(sweep_price, prices=_PRICES), functools.partial(_parts, chip=chip)
+    return Policy(functools.partial(_price, chip=chip), functools.partial(_parts, chip=chip))
+
+
+def _price(nest: Nest, chip: Chip) -> float:
+    """A block reduces beside a scan only if it holds the whole row."""
+    is_both = isinstance(nest, OrderedNest) and nest.reduced
+    return (
+        math.inf
+        if is_both and not _holds_rows(tiling_of(nest, chip))
+        else sweep_price(nest, _PRICES)
+    )
+
+
+def _holds_rows(tiling: NestTiling) -> bool:
+    return all(
+        sym.proves_le(tiling.nest.extents[at], tiling.sizes[at]) for at in tiling.nest.reduced
     )
 
 
 def _parts(nest: Nest, chip: Chip) -> Int:
     tiling = tiling_of(nest, chip)
     row = sym.upper_bound(sym.product(nest.extents[axis] for axis in nest.reduced))
-    if row > _MOST_RUNNING or any(
-        sym.upper_bound(tiling.tiles(a)) > 1 for a in tiling.nest.reduced
-    ):
+    if row > _MOST_RUNNING or not _holds_rows(tiling):
         return 0
     most = chip.units * (2 if math.prod(tiling.sizes) > _MOST_RUNNING // 4 else _BLOCKS_PER_UNIT)
     return sym.maximum(1, sym.minimum(most, tiling.count if nest.parts == 0 else nest.parts))
@@ -49,7 +61,7 @@ def spread(compute: host.Compute, frame: Frame, chip: Chip) -> list[host.Stateme
     """Cuts long reductions that would leave most of the chip idle, if that repays the launches."""
     tiling = tiling_of(compute.nest, chip)
     nest, blocks = tiling.nest, at_usual_dims(tiling.count)
-    is_special = isinstance(nest, OrderedNest) or nest.root.op is STORE or compute.summary == MERGE
+    is_special = nest.root.op is STORE or compute.summary == MERGE
     if is_special or tiling.matmul or nest.parts != 0 or not nest.reduced or blocks > chip.units:
         return [compute]
     passes, parts = sweeps(nest), _BLOCKS_PER_UNIT * chip.units // blocks
