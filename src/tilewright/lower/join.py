@@ -133,7 +133,8 @@ def _is_on_the_way(first: Nest, second: Nest) -> bool:
 
 
 def _links(first: Nest, second: Nest, are_small: bool) -> Iterator[tuple[Access, Access]]:
-    """Accesses that should meet: of a result to its reader, or else of two readers of a tensor."""
+    """Accesses that should meet: of a result to its reader, or else of two readers or
+    two writers of a tensor."""
 
     def loads(nest: Nest) -> list[Access]:
         plain = (x.access for x in nest.terms if x.op is LOAD and x.access and not x.args)
@@ -150,6 +151,8 @@ def _links(first: Nest, second: Nest, are_small: bool) -> Iterator[tuple[Access,
             is_alike = are_small or one[:3] == other[:3]
             if is_alike and sym.product(first.extents) == sym.product(second.extents):
                 yield one, other
+        if first.out.buffer is second.out.buffer and first.extents == second.extents:
+            yield first.out, second.out
 
 
 def _facing(first: Nest, one: Access, second: Nest, other: Access) -> tuple[Nest, Nest] | None:

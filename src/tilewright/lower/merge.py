@@ -164,7 +164,8 @@ class _Merger:
             if not isinstance(made, str):
                 del done[at:]
                 return [*between, *made] if sinks else [*made, *between]
-            if not self.temporaries.isdisjoint(later.nest.loaded & earlier.nest.written):
+            passed = later.nest.loaded & earlier.nest.written & self.temporaries
+            if passed and (sinks or rises or all(self.readers[x] == 1 for x in passed)):
                 done[at] = earlier._replace(boundary=made)
         return []
 
