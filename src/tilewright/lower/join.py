@@ -16,7 +16,7 @@ from tilewright.lower.split import in_parts
 from tilewright.lower.sweeps import has_hazard, sweeps, with_stores
 from tilewright.sym import Int
 
-MOST_TERMS = 160
+_MOST_TERMS = 160
 """Beyond this, a kernel spills registers and takes long to compile."""
 _MOST_STORES, _MOST_LINKS = 8, 4
 
@@ -110,8 +110,8 @@ def commute(first: Nest, second: Nest) -> bool:
 def refusal(nest: Nest) -> str:
     """Why no back end may be given a nest that was made of others."""
     count = sum(bool(term.args or term.access) for term in nest.terms)
-    if count > MOST_TERMS or len(nest.stores) > _MOST_STORES:
-        return f"one kernel would have over {MOST_TERMS} ops, or over {_MOST_STORES} results"
+    if count > _MOST_TERMS or len(nest.stores) > _MOST_STORES:
+        return f"one kernel would have over {_MOST_TERMS} ops, or over {_MOST_STORES} results"
     if isinstance(nest, OrderedNest) and (
         nest.reduced not in ((), (nest.axis,)) or nest.parts != 0
     ):

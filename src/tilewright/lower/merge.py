@@ -237,6 +237,8 @@ class _Merger:
         readers: dict[int, host.Compute] = {}
         written: set[Buffer] = set()
         for place, statement in enumerate(body[at + 1 : at + 1 + _FARTHEST_READER], at + 1):
+            if host.communication([statement]):  # the writer may be what a collective overlaps
+                return False
             if buffer in _loaded(statement):
                 if not _is_sweep(statement):
                     return False

@@ -33,13 +33,10 @@ def merging(chip: Chip) -> Policy:
 
 
 def _price(nest: Nest, chip: Chip) -> float:
-    """A block reduces beside a scan only if it holds the whole row."""
-    is_both = isinstance(nest, OrderedNest) and nest.reduced
-    return (
-        math.inf
-        if is_both and not _holds_rows(tiling_of(nest, chip))
-        else sweep_price(nest, _PRICES)
-    )
+    """A block reduces beside a scan, or beside sums down columns, only if it holds whole rows."""
+    is_both = nest.reduced and (isinstance(nest, OrderedNest) or nest.parts != 0)
+    is_cut = is_both and not _holds_rows(tiling_of(nest, chip))
+    return math.inf if is_cut else sweep_price(nest, _PRICES)
 
 
 def _holds_rows(tiling: NestTiling) -> bool:
