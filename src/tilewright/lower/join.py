@@ -16,7 +16,7 @@ from tilewright.lower.split import in_parts
 from tilewright.lower.sweeps import has_hazard, sweeps, with_stores
 from tilewright.sym import Int
 
-_MOST_TERMS = 160
+MOST_TERMS = 160
 """Beyond this, a kernel spills registers and takes long to compile."""
 _MOST_STORES, _MOST_LINKS = 8, 4
 
@@ -110,8 +110,8 @@ def commute(first: Nest, second: Nest) -> bool:
 def refusal(nest: Nest) -> str:
     """Why no back end may be given a nest that was made of others."""
     count = sum(bool(term.args or term.access) for term in nest.terms)
-    if count > _MOST_TERMS or len(nest.stores) > _MOST_STORES:
-        return f"one kernel would have over {_MOST_TERMS} ops, or over {_MOST_STORES} results"
+    if count > MOST_TERMS or len(nest.stores) > _MOST_STORES:
+        return f"one kernel would have over {MOST_TERMS} ops, or over {_MOST_STORES} results"
     if isinstance(nest, OrderedNest) and (
         nest.reduced not in ((), (nest.axis,)) or nest.parts != 0
     ):
@@ -119,7 +119,7 @@ def refusal(nest: Nest) -> str:
     if has_hazard(nest):
         return "one kernel would overwrite elements that it has yet to read"
     if (found := find_contraction(nest)) and (
-        len(nest.stores) > 1 or (found.rows and found.columns)
+        len(nest.stores) > 1 or isinstance(nest, OrderedNest) or (found.rows and found.columns)
     ):
         return "its reader is a product"
     return ""

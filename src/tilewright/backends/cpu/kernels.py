@@ -54,7 +54,7 @@ def form_kernels(
 
     def form_nest(compute: host.Compute, context: Nesting, packs: bool = True) -> host.Launch:
         nest = compute.nest.without_kept_jumps().coalesced()
-        if isinstance(nest, OrderedNest):  # it has no choices
+        if isinstance(nest, OrderedNest) and not nest.reduced:  # it has no choices
             return launch(compute, nest, nest, for_sweep(nest, isa), compute.summary, {})
         product = find_product(nest, isa.lanes)
         form = subject = product or nest

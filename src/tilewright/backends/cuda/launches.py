@@ -194,7 +194,7 @@ class _Former:
         name = self.table.name(compute.span, compute.result or kind)
         shown = compute._replace(nest=default.nest)
         site = Site(kind, "a scan or a sort has no choices", pick, result=self.choices)
-        if not isinstance(compute.nest, OrderedNest):
+        if compute.nest.reduced or not isinstance(compute.nest, OrderedNest):
             site = kernels.choose(decisions, kind, default, shown, context, pick)
         choices: Choices = site.result
         compute, values = self.table.general(compute)

@@ -20,6 +20,7 @@ from tilewright.backends.cuda.lowering.tiles import PRODUCT, Chip, Choices
 from tilewright.backends.cuda.lowering.tilings import NestTiling
 from tilewright.ir import LOOP, DType, Node, TensorType, Value
 from tilewright.layout.threads import WARP
+from tilewright.lower.ordered import OrderedNest
 from tilewright.ops.matmul import MATMUL
 from tilewright.schedule.decisions import AUTO, Picker, ladder
 from tilewright.schedule.trace import Option
@@ -114,11 +115,11 @@ def _for_sweep(pick: Picker, tiling: NestTiling, chip: Chip, base: Choices) -> C
     room = _MOST_ELEMENTS
     if len(inner) > 1:  # a transpose goes through shared memory
         room = min(room, chip.shared_bytes // (2 * sum(max(4, a.dtype.itemsize) for a in stored)))
-    sizes = [1] * len(nest.extents)
+    sizes, holds_rows = [1] * len(nest.extents), nest.dealt or isinstance(nest, OrderedNest)
     for axis in sorted(range(len(sizes)), key=lambda a: (a in nest.kept, -tiling.sizes[a])):
         if nest.reduced and axis in nest.kept:  # warps merge their results in shared memory
             room = min(room, chip.shared_bytes // 16)
-        if nest.dealt and axis in nest.reduced:  # a block holds a sum for each column
+        if holds_rows and axis in nest.reduced:
             sizes[axis] = tiling.sizes[axis]
             continue
         why = f"the tile may have {room:,} elements"

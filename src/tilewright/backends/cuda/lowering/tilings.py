@@ -78,7 +78,8 @@ def tiling_of(nest: Nest, chip: Chip, choices: Choices = _DEFAULTS) -> NestTilin
     nest = nest.coalesced()
     if isinstance(nest, OrderedNest):  # a block walks along a scan, as it does along a reduction
         walked = (nest.axis,) * (nest.ordered[0].op is SCAN)
-        return NestTiling(replace(nest, reduced=walked), ordered_tile(nest))
+        sizes = [*(choices.sizes if nest.reduced and choices.sizes else ordered_tile(nest))]
+        return NestTiling(replace(nest, reduced=walked), sizes)
     if boxed := _in_boxes(nest, chip, choices):
         return boxed
     if (matmul := find_matmul(nest)) is None:
