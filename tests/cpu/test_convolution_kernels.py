@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from lowering import generated
 from machines import MACHINES
-from op_harness import M, N, draw, program, same
+from op_harness import M, N, draw, program, run, same
 from random_layers import Chain, random_layers
 
 import tilewright as tw
@@ -103,3 +103,13 @@ def test_layers_run_band_by_band_with_a_last_band_that_is_short():
     launches = generated(inverted, weights=weights, threads=2).launches
     assert max(len(launch.steps) for launch in launches) >= 3
     same(compiled(x), tw.interpret(inverted)(x, **weights), 1e-4)
+
+
+def test_a_guard_on_rows_that_are_adjacent():
+    """One channel, so the windows are copied across their rows."""
+    x, w = draw("f32", 1, 1, 3, 3), draw("f32", 1, 2, 3, 3)
+
+    def body(x, w):
+        return tf.conv_transpose(x, w, None, 2, ((0, 1), (0, 1)))
+
+    same(run(tw.compile, body, x, w), run(tw.interpret, body, x, w), 1e-5)

@@ -129,14 +129,14 @@ class Operands:
         size = min((jump.size for jump in jumps if depth in jump.counter.axes), default=0)
         extent = self.product.nest.extents[depth]
         is_whole = sym.is_multiple(size or extent, lanes)
-        index, last = {depth: Within("start", "at")}, {depth: Within("start", "count - 1")}
-        count = f"tw_min(k + deep - start, {size} - (uint64_t)start % {size})" if size else "deep"
+        index, last = {depth: Within("tap", "done")}, {depth: Within("tap", "taps - 1")}
+        count = f"tw_min(k + deep - tap, {size} - (uint64_t)tap % {size})" if size else "deep"
         start, is_fixed = "k", bool(size) and sym.proves_le(extent, self.most_depth)
         if is_fixed:
             start, count = "0", str(size)
         stop = body.extent(depth) if is_fixed else "k + deep"
-        with body.block(f"for (int64_t start = {start}, count; start < {stop}; start += count)"):
-            body.add(f"count = {count};", "int64_t at = 0;")
+        with body.block(f"for (int64_t tap = {start}, taps; tap < {stop}; tap += taps)"):
+            body.add(f"taps = {count};", "int64_t done = 0;")
             ends = dict.fromkeys(
                 holds(body, [x], at) for x in access.guards for at in (index, last)
             )
@@ -144,18 +144,18 @@ class Operands:
             body.overrides[term] = lambda: body.compute(inside)
             with body.block(f"if (__builtin_expect({' && '.join(ends) or 1}, 1))"):
                 unroll = "TW_UNROLL " * (is_fixed and size <= 4 * lanes)
-                with body.block(f"{unroll}for (; at + {FULL} <= count; at += {FULL})", index):
+                with body.block(f"{unroll}for (; done + {FULL} <= taps; done += {FULL})", index):
                     store(0)
                 if not is_whole:  # the last vector overlaps the one before
                     with body.block(
-                        "if (at && at < count)", {depth: Within("start", f"count - {FULL}")}
+                        "if (done && done < taps)", {depth: Within("tap", f"taps - {FULL}")}
                     ):
                         store(0)
-                        body.add("at = count;")
+                        body.add("done = taps;")
             del body.overrides[term]
             if access.guards or not is_whole:
-                rest = FULL if is_whole else f"tw_min({FULL}, count - at)"
-                with body.block(f"for (; at < count; at += {FULL})", index, rest):
+                rest = FULL if is_whole else f"tw_min({FULL}, taps - done)"
+                with body.block(f"for (; done < taps; done += {FULL})", index, rest):
                     store(0)
 
     def word(self, term: Term, to: str) -> None:
