@@ -20,6 +20,9 @@ from tilewright.lower.nest import Nest
 from tilewright.ops import elementwise as ew
 from tilewright.schedule.scatters import OWNED_WIDTH
 
+_LONG_SLICE, _IN_CACHE = 256, 1 << 20
+"""So few elements, in shorter slices, are quicker for one core than their lines are to share."""
+
 
 def scatter_kernel(nest: Nest, isa: Isa, choices: SweepChoices) -> KernelText:
     body, vector = _ScatterBody(nest, isa, choices.vector_axis), choices.vector_axis
@@ -30,6 +33,8 @@ def scatter_kernel(nest: Nest, isa: Isa, choices: SweepChoices) -> KernelText:
     inner = [axis for axis in nest.kept if axis not in (*outer, *indexed, vector)]
     width = sym.product(nest.extents[axis] for axis in (*inner, vector))
     has_owners = vector not in indexed and sym.upper_bound(width) >= OWNED_WIDTH
+    if sym.upper_bound(width) < _LONG_SLICE and sym.upper_bound(nest.results) <= _IN_CACHE:
+        has_owners = False
     owners = {"owner": "args->owners"} if has_owners else {}
     with body.units(outer, **owners), sweep.loops(body, [x for x in indexed if x != vector]):
         if sym.upper_bound(sym.product(nest.extents)) > sweep.LONG_UNIT:
