@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 import tilewright
-from mutants import array_cases, cache_cases, file_cases, program_cases
+from mutants import array_cases, cache_cases, file_cases, model_cases, program_cases
 
 
 class Kind(NamedTuple):
@@ -20,7 +20,7 @@ class Kind(NamedTuple):
 
 
 KINDS = {
-    "tree": Kind(program_cases.tree, 350, program_cases.prepare),
+    "tree": Kind(program_cases.tree, 310, program_cases.prepare),
     "tokens": Kind(program_cases.tokens, 70, program_cases.prepare),
     "bytes": Kind(program_cases.characters, 70, program_cases.prepare),
     "target": Kind(file_cases.target, 100, file_cases.prepare),
@@ -32,6 +32,7 @@ KINDS = {
     "npz": Kind(array_cases.npz, 65),
     "safetensors": Kind(array_cases.safetensors_file, 65),
     "torch": Kind(array_cases.torch_file, 19.6, array_cases.saved_by_torch),
+    "onnx": Kind(model_cases.model, 40, model_cases.models),
     "cache": Kind(cache_cases.entry, 0.4, cache_cases.entries),
 }
 _LAZY = ("analysis", "backends", "cli", "driver", "interp", "lower", "report", "schedule")

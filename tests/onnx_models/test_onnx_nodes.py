@@ -24,7 +24,7 @@ SAMPLE = """
     asin mod_mixed_sign_float32 loop11 qlinearmatmul_2D_uint8_float32 pow_types_int64_int64
     reflect_pad resize_upsample_scales_linear scatter_elements_mean_integer lstm_with_peepholes
     scatter_elements_with_reduction_max convinteger_with_padding scan9_sum
-    logsoftmax_small_log_probability_float32_axis_0
+    logsoftmax_small_log_probability_float32_axis_0 convtranspose_autopad_same
 """
 
 

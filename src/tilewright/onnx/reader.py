@@ -57,6 +57,9 @@ def read_model(path: Path, file: BinaryIO) -> Model:
         raise _damaged(path, "it has no graph with outputs, or no opset")
     try:
         return Reader(path).model(proto)
+    except ProgramError as error:
+        error.span = Span(str(path), 0)
+        raise
     except (ValueError, TypeError, KeyError, RuntimeError) as error:
         raise _damaged(path, str(error).partition("\n")[0]) from error
 
@@ -91,7 +94,7 @@ class Reader:
         opset = _opset(proto, _NEWEST_OPSET)
         if opset > _NEWEST_OPSET:
             raise ProgramError(
-                f"{self._path} has opset {opset}, and Tilewright knows those up to {_NEWEST_OPSET}",
+                f"it has opset {opset}, and Tilewright knows those up to {_NEWEST_OPSET}",
                 help="export the model with an older opset",
             )
         graph = self.graph(proto.graph, opset)
@@ -104,9 +107,7 @@ class Reader:
 
     def graph(self, proto: Any, opset: int) -> Graph:
         if proto.sparse_initializer:
-            raise ProgramError(
-                f"{self._path} has sparse weights", help="export the model with dense ones"
-            )
+            raise ProgramError("it has sparse weights", help="export the model with dense ones")
         constants = {x.name: self._constant(x, x.name) for x in proto.initializer}
         inputs = tuple(x.name for x in proto.input if x.name not in constants)
         nodes = tuple(self._node(node, opset) for node in proto.node)
@@ -122,7 +123,7 @@ class Reader:
         name, tensor = proto.name, proto.type.tensor_type
         if not tensor.HasField("shape"):
             raise ProgramError(
-                f"the input `{name}` of {self._path} is not a tensor of known rank",
+                f"the input `{name}` is not a tensor of known rank",
                 help="export the model with tensors as inputs, each with a shape",
             )
         shape = tuple(

@@ -115,7 +115,7 @@ class Translator:
 
     def _lookup(self, name: str) -> Any:
         if name not in self._names:
-            raise ProgramError(f"no earlier node gives `{name}`", help=_MALFORMED)
+            raise ProgramError(f"no earlier node gives `{name}`", span=self.b.span, help=_MALFORMED)
         found = self._names[name]
         return self.constant(found) if isinstance(found, Constant) else found
 
