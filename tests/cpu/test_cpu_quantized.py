@@ -252,3 +252,14 @@ def test_every_float_of_8_bits(isa):
     results = tw.compile(program, weights={"v": w}, isa=isa)(x, w)
     for result in results:
         assert_array_equal(result[0], (x * w.astype(np.float32)).sum(1))
+
+
+def test_equal_kernels_read_their_own_weights():
+    raw, values = blocks("Q8_0", 2, 64, 64)
+
+    @func
+    def program(x: Tensor[(1, 64), "f32"], w: like(raw)):
+        return x @ formats.q8_0(w[0]).T @ formats.q8_0(w[1]).T
+
+    x = normal(1, 64)
+    check(tw.compile(program, weights={"w": raw})(x), x.astype(float) @ values[0].T, values[1])

@@ -6,6 +6,7 @@ again. Where a loop or a gather picks one of a stack of matrices, the whole stac
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, replace
@@ -95,25 +96,17 @@ class Packer:
         nest = replace(nest, root=root, out=Access(None, DType.u8, 0, (None,) * len(nest.extents)))
         batch = [axis for axis in product.batch if axis in nest.axes[root]]
         nest = nest.with_loops([len(nest.extents) - 1, *batch, *matrix])
-        is_constant = all(buffer.is_constant for buffer in nest.buffers)
-        if (
-            len(choices) > 1
-            or not is_constant
-            or 0 in nest.extents
-            or sym.free_vars([nest.extents, nest.accesses])
-        ):
+        if len(choices) > 1 or 0 in nest.extents or sym.free_vars([nest.extents, nest.accesses]):
             return None
-        sizes = [*map(sym.upper_bound, nest.extents)]
-        size = (
-            -(-sizes[-2] // self.isa.lanes) * (sizes[-1] // plan.layout.length) * plan.layout.bytes
-        )
-        strides = [size * math.prod(sizes[at + 1 : -2]) for at in range(len(sizes) - 2)]
+        *outer, columns, depth = map(sym.upper_bound, nest.extents)
+        column_bytes = depth // plan.layout.length * plan.layout.bytes // self.isa.lanes
+        size = -(-columns // self.isa.lanes) * self.isa.lanes * column_bytes
+        strides = [size * math.prod(outer[at + 1 :]) for at in range(len(outer))]
         held = sum(sym.upper_bound(buffer.bytes) for buffer in nest.buffers)
-        if sizes[0] > 1 and sizes[0] * strides[0] > 2 * held * self.isa.lanes / min(
-            self.isa.lanes, sizes[-2]
-        ):
-            return None  # the matrices overlap
-        out = Access(Buffer("packed", [sizes[0] * strides[0]]), DType.u8, 0, (*strides, 0, 0))
+        overlap = outer[0] > 1 and math.prod(outer) * columns * column_bytes > 2 * held
+        if overlap or not all(buffer.is_constant for buffer in nest.buffers):
+            return None
+        out = Access(Buffer("packed", [outer[0] * strides[0]]), DType.u8, 0, (*strides, 0, 0))
         packing = Packing(replace(nest, reduced=(), out=out), plan.layout, plan.right.low)
         return packing, batch, next(iter(choices.values()), _Choice())
 
@@ -145,15 +138,11 @@ def _replaced(root: Term, changes: dict[Term, Term], loops: int) -> Term:
 
 
 def _stacked(load: Term, nest: Nest) -> tuple[Term, _Choice, int] | None:
-    """A load of a constant, with one more loop in place of what picks its matrix; that choice; and
+    """The load with one more loop in place of what picks its matrix; that choice; and
     how many matrices there are, or 0 if there is no choice."""
     access = load.access
     assert access is not None and access.buffer is not None
-    if (
-        not access.buffer.is_constant
-        or access.guards
-        or sym.free_vars([access.strides, access.jumps])
-    ):
+    if access.guards or sym.free_vars([access.strides, access.jumps]):
         return None
     first = sym.terms_of(access.offset).get((), 0)
     moved, by_index = access.offset - first, load.value if load.args else 0
@@ -165,7 +154,7 @@ def _stacked(load: Term, nest: Nest) -> tuple[Term, _Choice, int] | None:
         return None
     reach = sum(_reach(access, axis, sym.upper_bound(nest.extents[axis])) for axis in access.axes)
     room = sym.upper_bound(access.buffer.bytes) // access.dtype.itemsize - 1 - first - reach
-    if room < 0 or math.isinf(reach):
+    if room < 0:
         return None
     own = access._replace(offset=first, strides=(*access.strides, stride))
     choice = _Choice(sym.floordiv(moved, stride), next(iter(load.args), None), by_index // stride)
@@ -174,18 +163,14 @@ def _stacked(load: Term, nest: Nest) -> tuple[Term, _Choice, int] | None:
 
 def _reach(access: Access, axis: int, extent: int) -> float:
     """How far a loop moves an access at most. It is infinite if that is not known."""
-    digits = access.digits(axis)
-    ends = [*(place for place, _ in digits[1:]), extent]
     if not all(jump.counts(axis) for jump in access.jumps if axis in jump.counter.axes):
         return math.inf
-    if any(
-        end % place or sym.lower_bound(x) < 0 for (place, x), end in zip(digits, ends, strict=True)
-    ):
-        return math.inf
-    return sum(
-        (end // place - 1) * sym.upper_bound(x)
-        for (place, x), end in zip(digits, ends, strict=True)
-    )
+    reach = 0
+    for (place, stride), (end, _) in itertools.pairwise([*access.digits(axis), (extent, 0)]):
+        if end % place or sym.lower_bound(stride) < 0:
+            return math.inf
+        reach += (end // place - 1) * sym.upper_bound(stride)
+    return reach
 
 
 def packing_kernel(packing: Packing, isa: Isa, choices: SweepChoices) -> KernelText:
