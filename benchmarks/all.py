@@ -42,7 +42,7 @@ TABLES = [
     Table("weights", "cpu_extras.py", _PEERS),
     Table("ops", "ops_cpu.py --threads 1", _PEERS),
     Table("plain-math", "plain_math.py", ("torch",)),
-    Table("row-math", "row_math.py", ("torch",)),
+    Table("row-math", "row_math.py --threads 1", ("torch",)),
     Table("gradients", "gradients.py", ("torch",)),
     Table("quantized", "quantized.py"),
     Table("calls", "call_cost.py", ("torch",)),
