@@ -181,6 +181,10 @@ class Backend(abc.ABC):
         """An array of the user's, where NumPy can read it."""
         return array
 
+    def to_device(self, array: Array) -> Any:
+        """A NumPy array, where calls use it without a copy."""
+        return array
+
     @property
     def is_on_host(self) -> bool:
         """Whether the code works on this machine's own memory."""

@@ -24,7 +24,7 @@ from tilewright.errors import TilewrightError, TilewrightWarning, choose_from
 
 COMMANDS = (
     *("analyze", "check", "run", "bench", "profile"),
-    *("emit", "tune", "export", "calibrate", "targets"),
+    *("emit", "tune", "export", "chat", "calibrate", "targets"),
 )
 
 _FAILED, _BAD_USAGE, _OUR_BUG, _INTERRUPTED, _PIPE_CLOSED = 1, 2, 70, 130, 141

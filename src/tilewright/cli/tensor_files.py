@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import json
 import zipfile
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
@@ -17,13 +16,12 @@ from tilewright.errors import ArgumentError, TilewrightError
 from tilewright.ir import DType
 from tilewright.lazy import Array
 from tilewright.runtime import conversion
+from tilewright.runtime.mapped import mapped_floats
 
 Entries: TypeAlias = "dict[str | int, Callable[[], Array]]"
 """A reader for each array of a file: by name, or by position if it has none."""
 
 WRITABLE = (".npy", ".npz", ".safetensors")
-_BYTE_FLOATS = {"F8_E4M3": DType.fp8e4m3, "F8_E5M2": DType.fp8e5m2, "F8_E8M0": DType.f8e8m0}
-"""By their names in safetensors, whose NumPy reader does not know them."""
 _FORMATS = "save it with `numpy.save`, `numpy.savez`, `safetensors` or `torch.save`"
 _OLD_TORCH = b"\x80\x02\x8a\x0a\x6c\xfc\x9c\x46"
 """How PyTorch's format from before 1.6 starts: a pickle of its magic number."""
@@ -163,13 +161,9 @@ def _safetensors(path: Path) -> Entries:
 
     def load(name: str) -> Array:
         with safe_open(path, framework="np") as file:
-            if (dtype := _BYTE_FLOATS.get(file.get_slice(name).get_dtype())) is None:
+            if not file.get_slice(name).get_dtype().startswith("F8_"):
                 return file.get_tensor(name)
-        with path.open("rb") as raw:
-            entry = json.loads(raw.read(int.from_bytes(raw.read(8), "little")))[name]
-            start, stop = entry["data_offsets"]
-            array = np.fromfile(raw, np.uint8, stop - start, offset=start)
-        return array.view(dtype.numpy).reshape(entry["shape"])
+        return mapped_floats(path)[name].copy()
 
     with safe_open(path, framework="np") as file:
         names = file.keys()

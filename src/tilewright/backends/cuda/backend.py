@@ -183,6 +183,12 @@ class CudaBackend(Backend):
 
         return to_host(array, label)
 
+    def to_device(self, array: Array) -> Any:
+        from tilewright.backends.cuda.runtime.device import current_device
+        from tilewright.backends.cuda.runtime.transfer import to_device
+
+        return array if self.simulate else to_device(array, current_device())
+
     @property
     def is_on_host(self) -> bool:
         return self.simulate
