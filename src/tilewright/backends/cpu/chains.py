@@ -17,9 +17,10 @@ from typing import NamedTuple
 from tilewright import sym
 from tilewright.backends.cpu.costs import vector_cycles
 from tilewright.backends.cpu.isa import Isa
+from tilewright.backends.cpu.matmul.product import find_product
 from tilewright.lower import host
 from tilewright.lower.buffers import Buffer, Frame
-from tilewright.lower.contraction import find_contraction
+from tilewright.lower.contraction import by_stride, find_contraction, merged_loops
 from tilewright.lower.kernels import site_identity
 from tilewright.lower.nest import LOAD, STORE, Access, Nest
 from tilewright.lower.ordered import OrderedNest
@@ -72,6 +73,22 @@ def _reach(nest: Nest, access: Access, axis: int) -> _Reach | None:
     return reach if step > 0 and not access.jumps else None
 
 
+def _with_stacked_images(nest: Nest) -> Nest:
+    """A batch of images as one tall image, so that a band may be less than one."""
+    loops = by_stride(nest.out, nest.kept)
+    guards = (index for access in nest.accesses for index, _ in access.guards)
+    if (
+        len(loops) < 4
+        or any(x.jumps for x in nest.accesses)
+        or any(x.step(loops[0]) for x in guards)
+    ):
+        return nest
+    tall = merged_loops(nest, [loops[:2]])
+    is_product = find_product(nest.coalesced(), 1) is not None
+    direct = [tall.out, *(term.access for term in tall.terms if term.access)]
+    return nest if any(x.jumps for x in (tall.accesses if is_product else direct)) else tall
+
+
 def _link(statement: host.Statement, isa: Isa) -> _Link | None:
     if not isinstance(statement, host.Compute) or isinstance(statement.nest, OrderedNest):
         return None
@@ -79,6 +96,7 @@ def _link(statement: host.Statement, isa: Isa) -> _Link | None:
     numbers = [[x.offset, x.strides, [limit for _, limit in x.guards]] for x in nest.accesses]
     if nest.scatter or not nest.kept or sym.free_vars([nest.extents, numbers]) or 0 in nest.extents:
         return None
+    nest = _with_stacked_images(nest)
     axis = max(nest.kept, key=lambda at: sym.upper_bound(nest.out.step(at)))
     writes, reads, fixed = {}, [], 0
     for out in (nest.out, *(x.access for x in nest.terms if x.op is STORE and x.access)):
@@ -93,7 +111,15 @@ def _link(statement: host.Statement, isa: Isa) -> _Link | None:
             fixed += size * access.dtype.itemsize * (axis not in access.axes)
     rows, points = (sym.upper_bound(n) for n in (nest.extents[axis], sym.product(nest.extents)))
     each = 0.6 if find_contraction(nest) else 1 if nest.slides else vector_cycles(nest) / 2
-    return _Link(statement, axis, rows, writes, reads, each * points / rows / isa.lanes, fixed)
+    return _Link(
+        statement._replace(nest=nest),
+        axis,
+        rows,
+        writes,
+        reads,
+        each * points / rows / isa.lanes,
+        fixed,
+    )
 
 
 def _needed(
@@ -206,7 +232,7 @@ def _passes_on(link: _Link, chain: Sequence[_Link]) -> bool:
 
 def _sizes(chain: Sequence[_Link], threads: int) -> list[int]:
     rows = chain[-1].rows
-    return sorted({-(-rows // (threads * n)) for n in (1, 2, 3, 4, 7, 14, 32)} - {rows})
+    return sorted({-(-rows // (threads * n)) for n in (1, 2, 3, 4, 7, 14, 28, 56, 112)} - {rows})
 
 
 def _decide(decisions: Decisions, chain: Sequence[_Link], size: int, threads: int) -> int:

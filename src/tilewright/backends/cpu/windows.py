@@ -62,7 +62,9 @@ class WindowKernel:
         taps = nest.extents[tap]
         self.unrolled = {tap: taps} if isinstance(taps, int) and taps <= _MOST_UNROLLED else {}
         self.looped = [axis for axis in nest.reduced if axis not in self.unrolled]
-        self.is_fixed = isinstance(nest.extents[self.row], int)
+        jumps = (jump for access in nest.accesses for jump in access.jumps)
+        is_straight = all(self.row not in jump.counter.axes for jump in jumps)
+        self.is_fixed = is_straight and isinstance(nest.extents[self.row], int)
         self.high = self._height()
 
     def _height(self) -> int:
@@ -111,7 +113,7 @@ class WindowKernel:
         extent = self.nest.extents[self.row]
         for r in rows:
             is_own = f"top + {r} < {body.extent(self.row)}"
-            if isinstance(extent, int):
+            if self.is_fixed and isinstance(extent, int):
                 is_own = f"top + {r} >= tile * {self.high}" * (r < -extent % self.high)
             with body.block(f"if ({is_own})" if is_own else "", {self.row: f"(top + {r})"}):
                 for total in self.totals:
