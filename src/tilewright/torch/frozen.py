@@ -9,9 +9,11 @@ from __future__ import annotations
 
 import ctypes
 import functools
+import itertools
 import math
+import operator
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -24,6 +26,7 @@ from tilewright.torch.strides import is_view, readers, span_length
 from tilewright.torch.translate import example
 
 _SMALL_BYTES = 1 << 16
+_VERSION = operator.attrgetter("_version")
 _GATHERS = frozenset(overloads("embedding index_select index.Tensor gather"))
 _PRODUCTS = frozenset(overloads("mm addmm"))
 _SNAPSHOTS: weakref.WeakSet[Snapshot] = weakref.WeakSet()
@@ -63,9 +66,14 @@ class Snapshot:
     """The state of some weights on the CPU. It keeps none of them alive."""
 
     def __init__(self, weights: Sequence[Any]) -> None:
-        self._stamps = [*map(_stamp, weights)]
-        self._readers = [*map(_reader, weights)]
-        self._contents = [read() for read in self._readers]
+        self._has_version = [not weight.is_inference() for weight in weights]
+        self._whole, self._sampled = [], []
+        for weight, memory in zip(weights, map(_memory, weights), strict=True):
+            if memory.nbytes <= _SMALL_BYTES:
+                self._whole.append(memory.view(np.uint8).data)
+            else:
+                self._sampled.append((memory, _diagonal(tuple(weight.shape), weight.stride())))
+        self._stamps, self._contents = self._stamp(weights), self._read()
         self.ids, self.was_optimized = {*map(id, weights)}, False
         if weights:
             _watch_optimizers()
@@ -74,24 +82,27 @@ class Snapshot:
     def matches(self, weights: Sequence[Any]) -> bool:
         return (
             not self.was_optimized
-            and self._stamps == [*map(_stamp, weights)]  # so the readers' addresses are valid
-            and self._contents == [read() for read in self._readers]
+            and self._stamps == self._stamp(weights)  # so the addresses are valid
+            and self._contents == self._read()
         )
 
+    def _stamp(self, weights: Sequence[Any]) -> tuple[list[int], list[int] | None]:
+        """A model has hundreds of weights, so no Python runs for each."""
+        addresses = [*map(torch.Tensor.data_ptr, weights)]
+        try:
+            return addresses, [*map(_VERSION, itertools.compress(weights, self._has_version))]
+        except RuntimeError:  # an inference tensor has taken the place of another
+            return addresses, None
 
-def _stamp(weight: Any) -> tuple[int, int]:
-    return weight.data_ptr(), 0 if weight.is_inference() else weight._version
+    def _read(self) -> bytes:
+        return b"".join([*self._whole, *(x.take(places).tobytes() for x, places in self._sampled)])
 
 
-def _reader(weight: Any) -> Callable[[], bytes]:
+def _memory(weight: Any) -> Any:
     width = weight.element_size()
     size = span_length(weight) * width
     # As numbers, `take` would first copy all of a weight that its file leaves misaligned.
-    memory = np.frombuffer((ctypes.c_char * size).from_address(weight.data_ptr()), f"V{width}")
-    if size <= _SMALL_BYTES:
-        return memory.tobytes
-    places = _diagonal(tuple(weight.shape), weight.stride())
-    return lambda: memory.take(places).tobytes()
+    return np.frombuffer((ctypes.c_char * size).from_address(weight.data_ptr()), f"V{width}")
 
 
 @functools.lru_cache(maxsize=256)
