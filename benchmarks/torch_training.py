@@ -22,7 +22,7 @@ from timing import duration, machine, print_header, print_row, race
 from tilewright.backends.cpu import native
 from tilewright.torch import Report
 
-FORMS = ("eager", "inductor", "tilewright")
+PEERS, OURS = ("eager", "inductor"), "tilewright"
 BATCHES = 4
 _CLASSES = {"num_labels": 10, "problem_type": "single_label_classification"}
 
@@ -106,7 +106,7 @@ def training(name, form, args, report=None):
         optimizer.step()
 
     if form != "eager":
-        options = {"report": report or Report()} if form == "tilewright" else None
+        options = {"report": report or Report()} if form == OURS else None
         model, update = (torch.compile(f, backend=form, options=options) for f in (model, update))
 
     def step():
@@ -121,15 +121,15 @@ def training(name, form, args, report=None):
 
 
 def compare_speed(args):
-    print_header(["Model", "FLOPs ours", "Eager", "Inductor", "Ours", "Of the faster's time"])
+    print_header(["Model", "FLOPs ours", *args.peers, "ours", "Of the fastest peer's time"])
     for name in args.models:
         torch._dynamo.reset()
         report = Report()
-        steps = {form: training(name, form, args, report) for form in FORMS}
+        steps = {form: training(name, form, args, report) for form in (*args.peers, OURS)}
         for step in [*steps.values()] * 2:
             step()
         times = race(steps, args.rounds)
-        ratio = times["tilewright"] / min(times["eager"], times["inductor"])
+        ratio = times[OURS] / min(map(times.get, args.peers))
         print_row([name, f"{report.share:.1%}", *map(duration, times.values()), f"{ratio:.2f}"])
 
 
@@ -155,7 +155,9 @@ def compare_memory(args):
     print_header(["Model", "Eager", "Inductor", "Ours", "Loss", "Ours off eager's by at most"])
     sizes = [f"--{name}={getattr(args, name)}" for name in ("width", "layers", "words", "steps")]
     for name in args.models:
-        commands = ([sys.executable, __file__, name, "--alone", form, *sizes] for form in FORMS)
+        commands = (
+            [sys.executable, __file__, name, "--alone", form, *sizes] for form in (*PEERS, OURS)
+        )
         peaks, losses = zip(
             *(json.loads(subprocess.check_output(c)) for c in commands), strict=True
         )
@@ -168,6 +170,7 @@ def compare_memory(args):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=[*MODELS], help=", ".join(MODELS))
+    parser.add_argument("--peers", nargs="+", choices=PEERS, default=PEERS)
     parser.add_argument("--width", type=int, default=256)
     parser.add_argument("--layers", type=int, default=4)
     parser.add_argument("--words", type=int, default=4096)
