@@ -25,8 +25,8 @@ CLAIMED = {
     op
     for op in RULES
     if op.namespace == "aten" and ("attention" not in op.name() or "for_cpu" in op.name())
-}
-"""On the CPU, the samples of attention reach only the CPU's kernel."""
+} - {aten._grouped_mm.default}
+"""On the CPU, the samples of attention reach only the CPU's kernel. Grouped products have none."""
 _NAMES = {op.overloadpacket.__name__.strip("_") for op in CLAIMED}
 _CALLERS = {
     *("adaptive_avg_pool2d", "conv1d", "conv2d", "layer_norm", "max_pool2d", "pad", "to", "rmod"),

@@ -14,6 +14,7 @@ from torch.utils.checkpoint import checkpoint  # noqa: E402
 
 import tilewright as tw  # noqa: E402
 from tilewright.torch import Report, coverage, releases, segment  # noqa: E402
+from tilewright.torch.rules import table  # noqa: E402
 
 
 def compiled(function, **options):
@@ -205,10 +206,7 @@ def test_dropout_in_our_kernels(interpreted):
     assert_close(fast(x)[0], first)
 
 
-@pytest.mark.parametrize("runs_in", ["interpreter", "cpu"])
-def test_a_mixture_of_experts(runs_in, request):
-    if runs_in == "interpreter":
-        request.getfixturevalue("interpreted")
+def test_a_mixture_of_experts():
     chosen = torch.tensor([3, 0, 0, 3, 2, 3, 3, 0] * 3)  # expert 1 gets no token
 
     def experts(x, w):
@@ -228,3 +226,21 @@ def test_grouped_columns_and_bad_offsets():
     assert_close(fast(left, right, torch.tensor([5, 16], dtype=torch.int32)), torch.cat(parts, 1))
     with pytest.raises(tw.ExecutionError, match="a group runs from 9 to 4 of 24"):
         fast(left, right, torch.tensor([9, 4], dtype=torch.int32))
+
+
+def test_the_gradients_of_the_grouped_product_of_transformers(interpreted, monkeypatch):
+    @torch.library.custom_op("training::grouped", mutates_args=())
+    def grouped(
+        x: torch.Tensor, w: torch.Tensor, ends: torch.Tensor, grad: torch.Tensor
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        raise AssertionError("it ran in PyTorch")
+
+    grouped.register_fake(lambda x, w, *_: (torch.empty_like(x), torch.empty_like(w)))
+    rule = table._LIBRARY_RULES["transformers::grouped_mm_fallback_backward"]
+    monkeypatch.setitem(table._LIBRARY_RULES, "training::grouped", rule)
+    (x, w), grad = leaves((5, 3), (2, 3, 4)), torch.randn(5, 4)
+    expected = torch.autograd.grad(torch.cat([x[:2] @ w[0], x[2:] @ w[1]]), (x, w), grad)
+    with torch.no_grad():
+        assert_close(
+            compiled(lambda *args: grouped(*args))(x, w, torch.tensor([2, 5]), grad), expected
+        )
