@@ -78,3 +78,8 @@ def scanned(x: Rows, at: Picks):
 @func
 def ranked(x: Rows, at: Picks):
     return tf.amax(tf.topk(tf.index_add(x, at, tf.index_select(x, at)), 8)[0], 1)
+
+
+@func
+def running(x: Rows):
+    return tf.cumsum(x)

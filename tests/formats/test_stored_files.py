@@ -209,3 +209,8 @@ def test_a_listing_follows_its_titles_to_a_kernel_that_has_moved_or_grown():
         picks(f"# {title}", "matmul0.rows = 24", "matmul0.gone = 1")
     with pytest.raises(tw.ArgumentError, match="no site `matmul3`"):
         picks("# matmul over 1 × 2 × 3", "matmul3.rows = 24")
+
+
+def test_a_listing_whose_kernels_are_all_gone_gives_the_default_and_says_so():
+    with pytest.warns(tw.TilewrightWarning, match="none of this schedule's kernels"):
+        assert not any(site.wishes for site in replayed("running").sites)

@@ -18,7 +18,7 @@ from tilewright.lower.host import HostProgram
 from tilewright.pipeline.cache import cached
 from tilewright.runtime import arrays, signature
 from tilewright.schedule.decisions import Answer, Decisions, Picker, Replay, Site
-from tilewright.schedule.realign import has_moved, is_listing, realigned
+from tilewright.schedule.realign import has_moved, is_listing, names_lines_of, realigned
 from tilewright.schedule.trace import Trace
 from tilewright.sym.memo import BUILDING, clear_memos
 
@@ -168,7 +168,12 @@ class Workload:
         for _ in range(2):  # the splits decide which kernels there are
             found = realigned(trace, self.lower(Replay(found)).sites)
         if refusal and not found.steps:
-            raise refusal
+            if not names_lines_of(trace, self.function):
+                raise refusal
+            message = "none of this schedule's kernels is made, so the default schedule is used"
+            remedy = "tune the program again, or print its schedule with `emit --format schedule`"
+            text = render("warning", message, trace.steps[0].span, help=remedy)
+            warnings.warn(text, TilewrightWarning, stacklevel=2)
         return self._replay(found, observe)
 
     def _replay(self, trace: Trace, observe: pipeline.Observer | None = None) -> Lowered:

@@ -6,6 +6,7 @@ from __future__ import annotations
 import re
 from collections.abc import Sequence
 
+from tilewright.ir import Function
 from tilewright.schedule.decisions import Question, Site, trace_of
 from tilewright.schedule.trace import Option, Step, Trace
 
@@ -13,6 +14,13 @@ from tilewright.schedule.trace import Option, Step, Trace
 def is_listing(trace: Trace) -> bool:
     """Whether each of its sites has a title, and it lets a choice go unmet."""
     return not trace.is_strict and {*_titles(trace)} == {x.site for x in trace.steps} != set()
+
+
+def names_lines_of(trace: Trace, function: Function) -> bool:
+    """Whether its titles show that it was made for this program, whatever became of its kernels."""
+    titles = "\n".join(_titles(trace).values())
+    named = {*map(int, re.findall(r", line (\d+)$", titles, re.MULTILINE))}
+    return bool(named) and named <= {node.span.line for node in function.walk() if node.span}
 
 
 def has_moved(trace: Trace, sites: Sequence[Site]) -> bool:
