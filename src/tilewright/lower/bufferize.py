@@ -96,11 +96,15 @@ def _is_worth_preparing(kernel: Node, inputs: Sequence[View]) -> bool:
         return False
     if any(node.op.is_update or node.op is GATHER or node.variables for node in body.nodes):
         return False
-    sizes = [_bytes(value.type) for value in (kernel.result, *kernel.operands)]
-    if sym.free_vars([sizes, [(view.offset, view.strides) for view in inputs]]):
-        return False
-    own, *others = map(sym.upper_bound, sizes)
-    return own <= 2 * sum(others) + _SMALL_BYTES
+    own, *others = (_bytes(value.type) for value in (kernel.result, *kernel.operands))
+    return not sym.free_vars([(x.offset, x.strides) for x in inputs]) and is_worth_keeping(
+        own, others
+    )
+
+
+def is_worth_keeping(size: Int, sources: Sequence[Int]) -> bool:
+    most = 2 * sum(sources) + _SMALL_BYTES
+    return not sym.free_vars([size, sources]) and sym.proves_le(size, most)
 
 
 def _runs_backwards(view: View) -> bool:

@@ -298,9 +298,12 @@ def written_by(statement: Statement) -> frozenset[Buffer]:
 
 
 def with_buffers(statement: Statement, changes: Mapping[Any, Buffer]) -> Statement:
-    """For one that is not yet a launch, and not for the statements inside it."""
+    """Not for the statements inside it."""
     if changes.keys().isdisjoint(buffers_of(statement)):
         return statement
+    if isinstance(statement, Launch):
+        own = {x: changes.get(statement.own(x), statement.own(x)) for x in statement.kernel.buffers}
+        return statement._replace(renaming={**statement.renaming, **own})
     if isinstance(statement, Compute):
         nest = statement.nest.with_accesses(
             lambda x: x._replace(buffer=changes.get(x.buffer, x.buffer))

@@ -24,6 +24,7 @@ from tilewright.backends.cuda.lowering.epilogues import fuse_epilogues
 from tilewright.backends.cuda.lowering.scatters import parallelize_scatters
 from tilewright.backends.cuda.lowering.tile_sizes import blocking
 from tilewright.backends.cuda.lowering.tiles import Chip, Choices
+from tilewright.backends.cuda.preparation import prepare, share_slots
 from tilewright.backends.cuda.program import CudaCode, generate, kernel_of
 from tilewright.backends.settings import Settings, SettingsError
 from tilewright.cost.usage import Usage
@@ -34,7 +35,6 @@ from tilewright.ir.nodes import Doubts
 from tilewright.layout.threads import WARP
 from tilewright.lazy import Array
 from tilewright.lower import host
-from tilewright.lower.arena import share_slots
 from tilewright.lower.bufferize import bufferize
 from tilewright.lower.merge import merge_kernels
 from tilewright.lower.split import split_reductions
@@ -129,7 +129,7 @@ class CudaBackend(Backend):
             Pass.of(bufferize, (), options.donated, shares_slots=False),
             Pass.of(fuse_epilogues),
             Pass.of(merge_kernels, fusion.merging(chip)),
-            Pass.of(share_slots),
+            Pass.of(share_slots, options.bound),
             Pass.of(nests.reshape_nests, chip, aligns=aligns),
             Pass.of(
                 split_reductions,
@@ -138,6 +138,7 @@ class CudaBackend(Backend):
                 spread=functools.partial(fusion.spread, chip=chip),
             ),
             Pass.of(form_kernels, decisions, chip, choices, name, aligns),
+            Pass.of(prepare, options.bound),
         )
 
     def generate(self, program: host.HostProgram) -> CudaCode:

@@ -25,7 +25,8 @@ from tilewright.lower.buffers import Buffer
 from tilewright.lower.host import Check, Read
 from tilewright.sym import Int, Var
 
-_DEVICE = DeviceHooks(ALIGNMENT, to_run=[CParam("void *", "stream", "a cudaStream_t, or null")])
+_STREAM = CParam("void *", "stream", "a cudaStream_t, or null")
+_DEVICE = DeviceHooks(ALIGNMENT, state=["void *prepared[ABI_PREPARED + 1];"], to_run=[_STREAM])
 
 
 def sources(
@@ -44,9 +45,11 @@ def sources(
         "namespace {\nnamespace kernels {\n"
         + code.source.replace('extern "C" __global__', "__global__")
         + "}\n}",
-        wrapper.tables(words, program.checks, temporaries=len(program.frame.slots)),
+        wrapper.tables(
+            words, program.checks, temporaries=len(program.frame.slots), prepared=len(code.prepared)
+        ),
         header("export.h"),
-        _Launcher(code, dict(wrapper.dims)).function(),
+        _Launcher(code, dict(wrapper.dims)).functions(),
         wrapper.definitions(),
     ]
     build = ("nvcc", *flags, "-shared", "-Xcompiler=-fPIC")
@@ -59,6 +62,7 @@ class _Launcher:
         self.code, self.names, self.serials = code, names, itertools.count()
         buffers = [*code.program.arguments, *code.temporaries]
         self.buffers = {buffer: f"call.buffers[{at}]" for at, buffer in enumerate(buffers)}
+        self.buffers |= {x: f"call.prepared[{at}]" for at, x in enumerate(code.prepared)}
         self.check = ["ABI_TRY(call.check());"] if code.uses_status and code.program.checks else []
 
     def number(self, value: Int) -> str:
@@ -68,21 +72,29 @@ class _Launcher:
         self.names[var] = f"index{next(self.serials)}"
         return self.names[var]
 
-    def function(self) -> str:
+    def functions(self) -> str:
+        prepare = [
+            self.array("size_t", "sizes", (x.bytes for x in self.code.prepared)),
+            "abi_call call{nullptr};",
+            "ABI_TRY(call.open(state, x, sizes));",
+            *self.body(self.code.program.preparation),
+            "return ABI_PREPARED ? abi_cuda(cudaStreamSynchronize(nullptr)) : 0;",
+        ]
+        opening = "static int abi_open(abi_state *state, const tilewright_tensor *const *x)"
         sizes = self.code.temporaries.values()
         start = (
-            "static int abi_execute(const abi_state *, void *stream, "
+            "static int abi_execute(const abi_state *state, void *stream, "
             "const tilewright_tensor *const *x, const abi_int *dims)"
         )
         body = [
             "abi_call call{(cudaStream_t)stream};",
             self.array("abi_int", "sizes", sizes),
-            "ABI_TRY(call.begin(x, sizes));",
+            "ABI_TRY(call.begin(state, x, sizes));",
             *self.body(self.code.program.body),
             *self.check,
             "return 0;",
         ]
-        return "\n".join(block(start, body))
+        return "\n".join([*block(opening, prepare), "", *block(start, body)])
 
     def array(self, type: str, name: str, values: Iterable[Int]) -> str:
         items = ", ".join(f"({type})({self.number(value)})" for value in values)

@@ -24,7 +24,7 @@ def listing(code: CudaCode, target: Target, format: str) -> str | bytes:
 def kernel_reports(code: CudaCode, target: Target) -> list[dict[str, Any]]:
     """One for each kernel, under the name of its first launch."""
     binary = nvrtc.compile(code.source, code.architecture)
-    firsts = {kernel_of(launch): launch for launch in reversed(code.launches)}
+    firsts = {kernel_of(launch): launch for launch in reversed(code.all_launches)}
     return [
         {
             "name": firsts[kernel].name,

@@ -91,7 +91,18 @@ class CudaCode(Code):
 
     @property
     def kernels(self) -> list[CudaKernel]:
-        return [*dict.fromkeys(map(kernel_of, self.launches))]
+        return [*dict.fromkeys(map(kernel_of, self.all_launches))]
+
+    @property
+    def all_launches(self) -> tuple[host.Launch, ...]:
+        """With those before the first call."""
+        return (*self.launches, *host.launches(self.program.preparation))
+
+    @property
+    def prepared(self) -> list[Buffer]:
+        """What those fill."""
+        early = host.launches(self.program.preparation)
+        return [*dict.fromkeys(x for each in early for x in each.buffers if x in each.written)]
 
     @property
     def status(self) -> Buffer:
@@ -112,7 +123,7 @@ class CudaCode(Code):
 def generate(program: host.HostProgram, architecture: str) -> CudaCode:
     lines: list[SourceLine] = []
     written: set[str] = set()
-    for kernel in map(kernel_of, host.launches(program.body)):
+    for kernel in map(kernel_of, host.launches([*program.preparation, *program.body])):
         if kernel.symbol not in written:
             for helper in sorted(kernel.helpers.keys() - written):
                 lines += ((line, None) for line in ["", *kernel.helpers[helper].split("\n")])
@@ -122,4 +133,7 @@ def generate(program: host.HostProgram, architecture: str) -> CudaCode:
     head = prelude("\n".join(line for line, _ in lines)).split("\n")
     lines[:0] = ((line, None) for line in head)
     origins = {at: span for at, (_, span) in enumerate(lines, 1) if span}
-    return CudaCode(program, "".join(f"{line}\n" for line, _ in lines), architecture, origins)
+    used = {x for each in host.walk(program.body) for x in host.buffers_of(each)}
+    unread = (at for at, x in enumerate(program.arguments) if x.is_constant and x not in used)
+    source = "".join(f"{line}\n" for line, _ in lines)
+    return CudaCode(program, source, architecture, origins, unread=frozenset(unread))

@@ -14,6 +14,7 @@ static int abi_cuda(cudaError_t error) {
 struct abi_call {
   cudaStream_t stream;
   char *buffers[ABI_TENSORS + ABI_TEMPORARIES + 1] = {};
+  char *prepared[ABI_PREPARED + 1] = {};
   void *workspace = nullptr;
 
   ~abi_call() {
@@ -22,7 +23,20 @@ struct abi_call {
 
   char *status() const { return buffers[ABI_TENSORS + ABI_TEMPORARIES]; }
 
-  int begin(const tilewright_tensor *const *x, const abi_int *sizes) {
+  /* For the launches that a handle makes once. Any stream may still be writing the weights. */
+  int open(abi_state *state, const tilewright_tensor *const *x, const size_t *sizes) {
+    int device;
+    ABI_TRY(abi_cuda(cudaGetDevice(&device)));
+    for (int at = 0; at < ABI_TENSORS; at++) buffers[at] = x[at] ? (char *)x[at]->data : nullptr;
+    for (int at = 0; at < ABI_PREPARED; at++) {
+      ABI_TRY(abi_cuda(cudaMalloc(&state->prepared[at], sizes[at])));
+      prepared[at] = (char *)state->prepared[at];
+    }
+    return ABI_PREPARED ? abi_cuda(cudaDeviceSynchronize()) : 0;
+  }
+
+  int begin(const abi_state *state, const tilewright_tensor *const *x, const abi_int *sizes) {
+    for (int at = 0; at < ABI_PREPARED; at++) prepared[at] = (char *)state->prepared[at];
     for (int at = 0; at < ABI_TENSORS; at++) buffers[at] = (char *)x[abi_homes[at]]->data;
     abi_int starts[ABI_TEMPORARIES + 2] = {0};
     for (int at = 0; at <= ABI_TEMPORARIES; at++)
@@ -81,15 +95,12 @@ static int abi_place(abi_state *state) {
   state->file = nullptr;
   return abi_cuda(cudaStreamSynchronize(nullptr)); /* a copy from pageable memory may be in flight */
 }
-
-static void abi_close(abi_state *state) {
-  if (state->placed) cudaFree(state->placed);
-}
-#else
-static void abi_close(abi_state *) {}
 #endif
 
-static int abi_open(abi_state *, const tilewright_tensor *const *) {
-  int device;
-  return abi_cuda(cudaGetDevice(&device));
+static void abi_close(abi_state *state) {
+#ifdef ABI_WEIGHTS
+  if (state->placed) cudaFree(state->placed);
+#endif
+  for (void *each : state->prepared)
+    if (each) cudaFree(each);
 }

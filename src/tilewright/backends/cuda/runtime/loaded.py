@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import threading
 import weakref
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 
 from tilewright.backends.cuda.program import CudaCode
 from tilewright.backends.cuda.runtime import nvrtc
@@ -20,6 +20,8 @@ from tilewright.backends.cuda.runtime.stream import LaunchConfig, Stream, suppor
 from tilewright.errors import ArgumentError
 from tilewright.lazy import Array
 
+_CALL_FIRST = "call the function once before the capture"
+
 
 class DeviceProgram:
     """A program on one device."""
@@ -27,10 +29,7 @@ class DeviceProgram:
     def __init__(
         self, code: CudaCode, cubin: bytes, weights: Mapping[int, Array], defers: bool, on: Stream
     ) -> None:
-        on.refuse_capture(
-            "it is the first on this GPU, and must load the program",
-            "call the function once before the capture",
-        )
+        on.refuse_capture("it is the first on this GPU, and must load the program", _CALL_FIRST)
         device = on.device
         architecture = architecture_for(code, device)
         if architecture != code.architecture:
@@ -48,6 +47,22 @@ class DeviceProgram:
             on.write(self.weights[at], array)
         if weights:
             device.cu.cuStreamSynchronize(on.handle)  # other streams may use them at once
+        self._unread, self._preparing = code.unread, threading.Lock()
+        self._prepared: list[Allocation] = []
+
+    def prepared(
+        self, sizes: Sequence[int], fill: Callable[[list[int]], None], on: Stream
+    ) -> list[int]:
+        """The weights that only `fill` reads are then freed."""
+        with self._preparing:
+            if not self._prepared:
+                on.refuse_capture("it must prepare the weights", _CALL_FIRST)
+                made = [Allocation(on.device, size) for size in sizes]
+                fill([each.address for each in made])
+                on.cu.cuStreamSynchronize(on.handle)
+                self._prepared = made
+                self._memory = {at: x for at, x in self._memory.items() if at not in self._unread}
+        return [each.address for each in self._prepared]
 
 
 def architecture_for(code: CudaCode, device: Device) -> str:
@@ -59,7 +74,7 @@ def architecture_for(code: CudaCode, device: Device) -> str:
     if device.capability < capability or (is_tied and device.capability != capability):
         raise ArgumentError(f"{device} cannot run code for {code.architecture}", help=remedy)
     most = device.attribute("MAX_SHARED_MEMORY_PER_BLOCK_OPTIN")
-    for kernel in code.launches:
+    for kernel in code.all_launches:
         if kernel.shared_bytes > most:
             raise ArgumentError(
                 f"a block needs {kernel.shared_bytes:,} bytes of shared memory; "
@@ -119,6 +134,9 @@ class DeviceQueue(Stream, Queue):
         for position, address in self.loaded.weights.items():
             addresses.insert(position, address)
         return addresses
+
+    def lasting(self, sizes: Sequence[int], fill: Callable[[list[int]], None]) -> list[int]:
+        return self.loaded.prepared(sizes, fill, self)
 
     def launch(self, dispatch: PackedLaunch, addresses: Sequence[int]) -> None:
         self.send(self._config(dispatch, addresses))

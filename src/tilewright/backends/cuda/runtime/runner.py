@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, Protocol, TypeAlias, cast
 
 import numpy as np
@@ -30,6 +30,9 @@ class Queue(Protocol):
 
     def allocate(self, sizes: Sequence[int], names: Sequence[str]) -> list[int]:
         """The addresses of uninitialized buffers."""
+
+    def lasting(self, sizes: Sequence[int], fill: Callable[[list[int]], None]) -> list[int]:
+        """The addresses of the program's own buffers on this device. Its first call fills them."""
 
     def upload(self, array: Array, name: str, writable: bool) -> int:
         """The address of a copy of a dense array."""
@@ -73,7 +76,8 @@ class Runner:
         self.parameters = parameters
         self._donated = donated
         self._temporaries = code.temporaries
-        buffers = [*self.program.arguments, *self._temporaries]
+        self._prepared = [sym.upper_bound(buffer.bytes) for buffer in code.prepared]
+        buffers = [*self.program.arguments, *code.prepared, *self._temporaries]
         self._slots = {buffer: slot for slot, buffer in enumerate(buffers)}
         self._names = [buffer.name for buffer in self._temporaries]
         self._reads = any(isinstance(x, Read | host.Print) for x in host.walk(self.program.body))
@@ -91,6 +95,9 @@ class Runner:
     ) -> None:
         """Takes the device's address for each argument and each result."""
         workspace, steps = self._sized(dims)
+        if self._prepared:
+            fill = functools.partial(self._prepare, queue, arguments)
+            arguments = [*arguments, *queue.lasting(self._prepared, fill)]
         addresses = [*arguments, *queue.allocate(workspace, self._names)]
         if self._uses_status:
             queue.clear(addresses[-1], workspace[-1])
@@ -128,6 +135,10 @@ class Runner:
         self.run(queue, addresses, dims, communicate)
         for address, result in zip(addresses[len(self.parameters) :], results, strict=True):
             queue.download(address, result)
+
+    def _prepare(self, queue: Queue, arguments: Sequence[int], prepared: list[int]) -> None:
+        for launch in host.launches(self.program.preparation):
+            queue.launch(resolve(launch, {}, self._slots), [*arguments, *prepared])
 
     def _size(self, dims: tuple[int, ...]) -> tuple[list[int], list[_Step] | None]:
         """The bytes of each temporary, and the steps, unless those depend on data."""

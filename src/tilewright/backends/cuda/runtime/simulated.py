@@ -19,6 +19,7 @@ from tilewright.errors import ExecutionError, Span
 from tilewright.lazy import Array
 from tilewright.lower.host import Launch
 from tilewright.ops.writes import OWN_WINDOWS
+from tilewright.ptxsim.address_space import MappedRange
 from tilewright.runtime import memory
 from tilewright.runtime.simulator import simulator
 
@@ -68,6 +69,7 @@ class Simulation:
         self.options: dict[str, Any] = {}
         self.counts: CallCounts | None = None
         self._runner, self._weights = runner, weights
+        self._prepared: list[tuple[MappedRange, Array]] = []
         try:
             self._module = simulator().load(ptx)
         except ptxsim.Fault as fault:
@@ -78,7 +80,8 @@ class Simulation:
     ) -> None:
         self.counts = None
         runner = self._runner
-        queue = _Queue(functools.partial(self._module.launch, **self.options), runner.code)
+        launch = functools.partial(self._module.launch, **self.options)
+        queue = _Queue(launch, runner.code, self._prepared)
         weights = {
             at: queue.upload(x, runner.parameters[at], False) for at, x in self._weights.items()
         }
@@ -91,7 +94,13 @@ class _Queue(Queue):
 
     stops_at_once = True
 
-    def __init__(self, run: Callable[..., ptxsim.Counts], code: CudaCode) -> None:
+    def __init__(
+        self,
+        run: Callable[..., ptxsim.Counts],
+        code: CudaCode,
+        prepared: list[tuple[MappedRange, Array]],
+    ) -> None:
+        self._prepared = prepared
         self.launches: list[LaunchCounts] = []
         self._run, self._code = run, code
         self._memory = ptxsim.Memory()
@@ -101,6 +110,18 @@ class _Queue(Queue):
 
     def allocate(self, sizes: Sequence[int], names: Sequence[str]) -> list[int]:
         return [self._map(size, name, True, False) for size, name in zip(sizes, names, strict=True)]
+
+    def lasting(self, sizes: Sequence[int], fill: Callable[[list[int]], None]) -> list[int]:
+        """Their launches are not among those of the call."""
+        if self._prepared:
+            self._memory.buffers += (each for each, _ in self._prepared)
+        else:
+            fill(self.allocate(sizes, ["prepared"] * len(sizes)))
+            made = (each[-len(sizes) :] for each in (self._memory.buffers, self._kept))
+            self._prepared[:], self.launches = zip(*made, strict=True), []
+        for each, _ in self._prepared:
+            each.writable = False
+        return [each.start for each, _ in self._prepared]
 
     def upload(self, array: Array, name: str, writable: bool) -> int:
         address = memory.address(array)

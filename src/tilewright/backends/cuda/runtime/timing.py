@@ -113,7 +113,7 @@ class TimedRunner(Runner):
                 self._flusher(queue.device)(queue.handle)
             super().run(cast("Queue", timed), arguments, dims, communicate)
             queue.cu.cuStreamSynchronize(queue.handle)
-            for name, start, stop in timed.events:
+            for name, start, stop in (x for x in timed.events if x[0] in times):
                 times[name][0] += queue.cu.cuEventElapsedTime(start, stop) * 1e6
                 times[name][1] += 1
         self._launches = len(timed.events)
