@@ -281,3 +281,10 @@ def routes(logits):
 def route(logits: Tensor[(T, 60), "f32"]):
     best, chosen = tf.topk(tf.softmax(logits), 4)
     return best / tf.sum(best, 1, True), chosen
+
+
+@case(heads, lambda q, k, v: softmax(q @ k.mT * 0.5) @ v)
+def scaled_after_the_shift(q: Queries, k: Keys, v: Keys):
+    scores = pairs(q, k)
+    mass = tf.exp2((scores - tf.amax(scores, 2, True)) * (0.5 * math.log2(math.e)))
+    return tf.cast(mass / tf.sum(mass, 2, True), "f16") @ v

@@ -6,7 +6,20 @@ from gpus import BUILDS
 from lowering import generated
 from programs import close
 from random_sweeps import random_sweeps
-from tiled_programs import CASES, Keys, Queries, T, heads, pairs
+from tiled_programs import (
+    CASES,
+    WIDTH,
+    B,
+    Keys,
+    Queries,
+    S,
+    T,
+    attend,
+    heads,
+    log_sum_exp,
+    pairs,
+    softmax,
+)
 
 import tilewright as tw
 from tilewright.target.host import host_cpu
@@ -96,3 +109,53 @@ def test_a_sum_across_a_sweep_is_not_read_inside_it():
     most, mean = tw.compile(shares, dims={"b": len(q)})(q, k)
     close(most, mass.max(1), 1e-4)
     close(mean, (mass * mass).sum(2) / mass.sum(2), 1e-4)
+
+
+def test_what_a_selection_sets_to_zero_stays_zero_in_a_wholly_masked_row():
+    @tw.func
+    def guarded(q: Queries, k: Keys, v: Keys, lengths: tw.Tensor[(B, 1, 1), "i64"]):
+        is_held = tw.tf.arange(S) < lengths
+        scores = tw.tf.where(is_held, pairs(q, k), -np.inf)
+        odds, top = tw.tf.softmax(scores), tw.tf.amax(scores, 2, True)
+        mass = tw.tf.where(is_held, tw.tf.exp(scores - top), 0.0)
+        return (
+            tw.tf.cast(tw.tf.where(is_held, odds, 0.0), "f16") @ v,
+            tw.tf.cast(tw.tf.where(lengths == 0, 0.0, odds), "f16") @ v,
+            top + tw.tf.log(tw.tf.sum(mass, 2, True)),
+        )
+
+    q, k, v = heads(5)
+    scores = q[1].astype(np.float64) @ k[1, :70].T
+    *mixed, log_total = tw.compile(guarded)(q, k, v, np.array([0, 70]).reshape(2, 1, 1))
+    for each in mixed:
+        assert not each[0].any()
+        close(each[1], softmax(scores) @ v[1, :70], 1e-2)
+    assert np.all(log_total[0] == -np.inf)
+    close(log_total[1], log_sum_exp(scores), 1e-4)
+
+
+def test_terms_that_a_running_sum_cannot_take():
+    """A shift far below the peak, an integer factor, a factor for each column, a pick of a bool."""
+
+    @tw.func
+    def odd(q: tw.Tensor[(B, 1, WIDTH), "f16"], k: Keys, v: Keys, at: tw.Tensor[(B, 1, 1), "i64"]):
+        tf, is_odd = tw.tf, tw.tf.arange(S) % 2 == 1
+        steep = pairs(q, k) + tf.where(is_odd, 0.0, 200.0)
+        most, top = tf.amax(steep, 2), tf.amax(tf.where(is_odd, steep, -np.inf), 2, True)
+        signs, scores = tf.cast(pairs(q, v) > 0, "i32"), pairs(q * 2, k)
+        return (
+            most,
+            tf.sum(tf.where(is_odd, tf.exp(steep - top), 0.0), 2),
+            tf.sum(tf.cast(signs * tf.sum(signs, 2, True), "f32"), 2),
+            tf.cast(tf.tanh(scores), "f16") @ (v * attend(scores, v)),
+            tf.take_along_axis(tf.where(is_odd, tf.log_softmax(pairs(-q, k)), 0.0), at),
+        )
+
+    given = heads(1, 40)
+    _, mass, count, twice, picked = tw.compile(odd)(*given, np.array([3, 4]).reshape(2, 1, 1))
+    q, k, v = (x.astype(np.float64) for x in given)
+    scores = q @ k.mT
+    close(mass, 1 / softmax(scores[..., 1::2]).max(2), 1e-4)
+    close(count, (q @ v.mT > 0).sum(2) ** 2, 0)
+    close(twice, np.tanh(2 * scores) @ (v * (softmax(2 * scores) @ v)), 1e-2)
+    close(picked.ravel(), [np.log(softmax(-scores))[0, 0, 3], 0], 1e-4)

@@ -20,6 +20,7 @@ from tilewright.schedule.tiling.groups import Group
 from tilewright.schedule.tiling.labels import axis_along
 from tilewright.schedule.tiling.listing import Listings
 from tilewright.schedule.tiling.masks import Limits
+from tilewright.schedule.tiling.online import Dependence
 from tilewright.schedule.tiling.scales import scales
 from tilewright.schedule.tiling.tiles import (
     Placed,
@@ -261,6 +262,9 @@ class Writer:
             op, gap = ew.EXP2, ew.MUL(self.b, gap, factor)
         return self.b.emit(self.nonpositive.get(op, op), gap)
 
+    def at_rate(self, gap: Value, form: Dependence) -> Value:
+        return gap if form.rate == 1 else ew.MUL(self.b, gap, form.rate)
+
     def faded(self, window: Slice, total: Value, old: Tile, new: Tile) -> Value:
         form = self.online.totals[window]
         if form.tie:
@@ -271,7 +275,7 @@ class Writer:
         if not form.peak or not form.exponential:
             return total
         gap = ew.SUB(self.b, old[form.peak], new[form.peak])
-        rescale = self.exponential(form.exponential, gap, form.peak)
+        rescale = self.exponential(form.exponential, self.at_rate(gap, form), form.peak)
         return ew.MUL(self.b, total, self.along_rows(rescale, form.peak, window))
 
     # After it.
@@ -300,19 +304,22 @@ class Writer:
         assert self.keys is not None
         b, online, total, length = self.b, self.online, totals[window], self.keys.length
         form = online.totals[window]
-        for op, factor in form.factors:
-            total = b.emit(op, total, self.along_rows(self.wide(tile[factor]), factor, window))
         if form.peak and form.exponential and form.shifts:
             terms = (
                 self.along_rows(self.wide(tile[x]), x, window) for x in (form.peak, *form.shifts)
             )
             gap = functools.reduce(functools.partial(ew.SUB, b), terms)
-            total = ew.MUL(b, total, b.emit(form.exponential, gap))
+            total = ew.MUL(b, total, b.emit(form.exponential, self.at_rate(gap, form)))
         elif window in online.subtracted:
             total = ew.where(b, self.is_blind(window, totals), -math.inf, total)
         elif form.peak and any(form.peak in x.operands for x in online.late):
             is_blind = self.along_rows(self.is_blind(form.peak, totals), form.peak, window)
             total = ew.where(b, is_blind, math.nan, total)  # beside its peak, as in a log-sum-exp
+        for op, factor in form.factors:
+            if op is ew.WHERE:
+                total = self.selected(total, window, factor, tile, totals)
+            else:
+                total = b.emit(op, total, self.along_rows(self.wide(tile[factor]), factor, window))
         if (form.factors or form.peak) and sym.lower_bound(length) < 1:  # an empty sum is 0
             count = b.emit(FILL, type=TensorType.whole(DType.i64, ()), value=length)
             total = ew.where(b, ew.CMP_GT(b, count, 0), total, 0.0)
@@ -320,6 +327,14 @@ class Writer:
             count = b.emit(FILL, type=TensorType.whole(DType.f32, ()), value=length)
             total = ew.DIV(b, total, count)
         return ew.MUL(b, total, self.scales[window].factor) if window in self.scales else total
+
+    def selected(self, x: Value, total: Slice, where: Slice, tile: Tile, totals: Tile) -> Value:
+        """0 in place of `x` if `where` has left the total no term, as in a wholly masked row."""
+        b, (condition, kept, _) = self.b, where.operands
+        if self.keys in condition.loops or condition.whole_sizes():
+            return ew.where(b, ew.CMP_EQ(b, totals[total], 0.0), 0.0, x)
+        arms = (0.0, x) if kept.constant == 0 else (x, 0.0)
+        return ew.where(b, self.along_rows(tile[condition], condition, total), *arms)
 
     def is_blind(self, peak: Slice, totals: Tile) -> Value:
         """Whether every score of a row was -inf. Its mass tells that from the lowest float."""

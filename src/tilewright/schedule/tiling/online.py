@@ -31,9 +31,12 @@ class Dependence(NamedTuple):
     """The maximum that was subtracted from it, or from its exponent."""
     exponential: Op | None = None
     factors: tuple[tuple[Op, Slice], ...] = ()
-    """What it is yet to be multiplied or divided by."""
+    """What it is yet to be multiplied or divided by, in order. With `where` stands the selection
+    itself: what that sets to 0 stays 0, whatever came before."""
     shifts: tuple[Slice, ...] = ()
     """What was in truth subtracted, if that is not just the peak."""
+    rate: float = 1
+    """The constant that multiplies the difference, before the exponential."""
     most: float = math.inf
     """Of its size as it stands. If that is small, it may be narrowed before its factors apply."""
     is_bare: bool = False
@@ -128,23 +131,25 @@ class Online:
             is_shifted = form.peak and not form.exponential
             if op.is_view:
                 return form
-            if op is ew.SUB and other in self.late and (is_shifted or form == _PLAIN):
-                return self._shifted(first, other)
+            if op is ew.SUB and other in self.late:
+                if form == _PLAIN or (is_shifted and form.rate == 1):
+                    return self._shifted(first, other)
+            elif is_shifted and (rate := constant_factor(window, other)):
+                return form._replace(rate=form.rate * rate)
             if op in (ew.EXP, ew.EXP2) and is_shifted:
                 return form._replace(exponential=op, most=1, is_bare=True)
-            widens, is_small = (
-                dtype.bits >= first.value.type.dtype.bits,
-                form.most <= _MOST_NARROWED,
-            )
+            widens = dtype.bits > first.value.type.dtype.bits
+            is_small = form.most <= _MOST_NARROWED
             if op is ew.CAST and dtype.is_float and (widens or (is_small and dtype.bits == 16)):
                 return form
             if op is ew.WHERE and form.is_linear and other.constant == 0 and len(operands) == 2:
-                return form._replace(is_bare=False)
-            is_scaled = op in (ew.MUL, ew.DIV) and first is not other
+                return form._replace(factors=(*form.factors, (op, window)), is_bare=False)
+            is_scaled = op in (ew.MUL, ew.DIV) and first is not other and dtype.is_float
             if is_scaled and form.is_linear and self.keys in first.loops:
-                if other in self.late:
+                if other not in self.late:
+                    return form._replace(most=form.most * _size(other, op), is_bare=False)
+                if not other.whole_sizes():
                     return form._replace(factors=(*form.factors, (op, other)))
-                return form._replace(most=form.most * _size(other, op), is_bare=False)
         raise Refused(f"`{op.name}` needs a reduction over all the keys first")
 
     def _shifted(self, first: Slice, by: Slice) -> Dependence:
@@ -152,7 +157,7 @@ class Online:
             assert form.peak is not None
             return form._replace(shifts=(*(form.shifts or [form.peak]), by))
         peak = next((x for x in self.peaks if x.operands == [first]), None)
-        if peak is None:
+        if peak not in by.sources:  # any other shift may lie too far below it
             raise Refused("`sub` needs a reduction over all the keys first")
         behind = by.shown
         while behind.op is ew.CAST and behind.value.type.dtype is DType.f32:
@@ -161,6 +166,16 @@ class Online:
 
 
 _PLAIN = Dependence()
+
+
+def constant_factor(window: Slice, other: Slice) -> float | None:
+    """The positive number by which `other`, one of its operands, scales a window in `f32`."""
+    number = other.constant if other.shown.op is not ew.CAST else None
+    if not isinstance(number, float) or number <= 0 or window.value.type.dtype is not DType.f32:
+        return None
+    if window.op is ew.DIV and other is window.operands[1]:
+        return 1 / number
+    return number if window.op is ew.MUL else None
 
 
 def _size(factor: Slice, op: Op) -> float:

@@ -142,6 +142,8 @@ class _Restater(Rewriter):
                 return self.new[value]
             if node and node in after and isinstance(node.op, ew.Elementwise):
                 return b.emit(node.op, *map(picked, node.operands), **node.attrs)
+            if value.type.dtype is DType.bool:
+                return reduce.MAX.over(b, ew.AND(b, hit, self.new[value]), (last,))
             chosen = ew.where(
                 b, hit, ew.as_dtype(b, self.new[value], summed_in(value.type.dtype)), 0
             )

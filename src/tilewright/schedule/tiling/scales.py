@@ -11,9 +11,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tilewright.ir import DType
 from tilewright.ops import elementwise as ew
-from tilewright.schedule.tiling.online import Online
+from tilewright.schedule.tiling.online import Online, constant_factor
 from tilewright.schedule.tiling.windows import Slice
 
 _LEAST = 2.0**-20
@@ -54,17 +53,12 @@ def scales(order: Sequence[Slice], online: Online) -> dict[Slice, Scale]:
 
 def _scale(scores: Slice, readers: dict[Slice, set[Slice]]) -> Scale | None:
     """It looks through masks of -inf, which a factor does not change."""
-    if scores.value.type.dtype is not DType.f32:
-        return None
     if scores.op is ew.WHERE:
         for kept, dropped in (scores.operands[1:], scores.operands[:0:-1]):
             if dropped.constant == -math.inf and readers[kept] == {scores}:
                 return _scale(kept, readers)
     elif scores.op in (ew.MUL, ew.DIV):
-        orders = [scores.operands, scores.operands[::-1]][: 2 if scores.op is ew.MUL else 1]
-        for unscaled, other in orders:
-            number = other.constant if other.shown.op is not ew.CAST else None
-            if isinstance(number, float) and number > 0 and unscaled.labels == scores.labels:
-                factor = number if scores.op is ew.MUL else 1 / number
+        for unscaled, other in (scores.operands, scores.operands[::-1]):
+            if (factor := constant_factor(scores, other)) and unscaled.labels == scores.labels:
                 return Scale(scores, unscaled, factor) if _LEAST <= factor <= 1 else None
     return None
