@@ -283,8 +283,15 @@ def route(logits: Tensor[(T, 60), "f32"]):
     return best / tf.sum(best, 1, True), chosen
 
 
-@case(heads, lambda q, k, v: softmax(q @ k.mT * 0.5) @ v)
-def scaled_after_the_shift(q: Queries, k: Keys, v: Keys):
-    scores = pairs(q, k)
-    mass = tf.exp2((scores - tf.amax(scores, 2, True)) * (0.5 * math.log2(math.e)))
-    return tf.cast(mass / tf.sum(mass, 2, True), "f16") @ v
+def with_sink(q, k, v, sink):
+    scores = np.concatenate([sink + 0 * q[..., :1], q @ k.mT], 2)
+    return softmax((scores - np.arange(scores.shape[2]) / 100) / 2)[..., 1:] @ v
+
+
+@case(lambda: [*heads(), normal(2, 1, 1) + 9], with_sink, launches=2)
+@func
+def sink_beside_the_scores(q: Queries, k: Keys, v: Keys, sink: Tensor[(B, 1, 1), "f32"]):
+    scores = tf.concat((tf.broadcast_to(sink, (B, T, 1)), pairs(q, k)), -1)
+    scores = scores - tf.cast(tf.arange(S + 1), "f32") / 100
+    mass = tf.exp2((scores - tf.amax(scores, 2, True)) * (math.log2(math.e) / 2))
+    return tf.cast((mass / tf.sum(mass, 2, True))[..., 1:], "f16") @ v

@@ -4,24 +4,30 @@ import numpy as np
 import pytest
 from gpus import BUILDS
 from lowering import generated
-from programs import close
+from programs import close, normal
 from random_sweeps import random_sweeps
 from tiled_programs import (
     CASES,
+    DEEP,
     WIDTH,
     B,
     Keys,
+    N,
     Queries,
     S,
     T,
     attend,
+    half,
     heads,
     log_sum_exp,
+    numbers,
     pairs,
     softmax,
 )
 
 import tilewright as tw
+from tilewright.lower import host
+from tilewright.schedule.tiling import chunks
 from tilewright.target.host import host_cpu
 
 
@@ -159,3 +165,43 @@ def test_terms_that_a_running_sum_cannot_take():
     close(count, (q @ v.mT > 0).sum(2) ** 2, 0)
     close(twice, np.tanh(2 * scores) @ (v * (softmax(2 * scores) @ v)), 1e-2)
     close(picked.ravel(), [np.log(softmax(-scores))[0, 0, 3], 0], 1e-4)
+
+
+def head_gradient(rows, width, words):
+    @tw.func
+    def loss(
+        x: tw.Tensor[(*rows, width), "f16"],
+        w: tw.Tensor[(words, width), "f16"],
+        bias: tw.Tensor[(words,), "f32"],
+        labels: tw.Tensor[(*rows, 1), "i64"],
+    ):
+        return -tw.tf.sum(tw.tf.take_along_axis(tw.tf.log_softmax(pairs(x, w) + bias), labels))
+
+    return tw.grad(loss, value=True)
+
+
+@pytest.mark.parametrize("rows", [(33000,), (8, 4096)])
+def test_the_gradient_of_a_wide_head_stores_one_chunk_of_its_logits(rows):
+    """All of them take 4.2 GB."""
+    report = tw.analyze(
+        head_gradient(rows, 1024, 32000), target="nvidia.h200_sxm", stage="scheduled"
+    )
+    assert report.to_dict()["memory"]["workspace_bytes"] < 8e8
+
+
+@pytest.mark.parametrize(("rows", "build"), [((70,), "cpu"), ((2, 32), "sm_90a")])
+def test_chunks_of_rows_add_up(rows, build, monkeypatch):
+    monkeypatch.setattr(chunks, "ROWS", 16)
+    monkeypatch.setattr(chunks, "LEAST_ELEMENTS", 0)
+    given = half(*rows, DEEP), half(50, DEEP, seed=1, scale=0.1), normal(50), numbers(50, *rows, 1)
+    program = head_gradient(rows, DEEP, N)
+    assert any(
+        isinstance(x, host.For) for x in generated(program, "nvidia.h200_sxm", {}).program.body
+    )
+    loss, (dx, dw, dbias) = BUILDS[build](program)(*given)
+    x, w = (each.astype(np.float64).reshape(-1, DEEP) for each in given[:2])
+    odds, is_label = softmax(x @ w.T + given[2]), given[3].reshape(-1, 1) == np.arange(50)
+    close(loss, -np.log(odds[is_label]).sum(), 1e-4)
+    close(dx.reshape(-1, DEEP), (odds - is_label) @ w, 1e-2)
+    close(dw, (odds - is_label).T @ x, 1e-2)
+    close(dbias, (odds - is_label).sum(0), 1e-3)

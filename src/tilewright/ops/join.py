@@ -73,6 +73,25 @@ CONCAT = _Concat("concat")
 REPEAT = _Repeat("repeat_interleave")
 
 
+def concatenated(value: Value, most: int) -> tuple[int, list[Value]] | None:
+    """The axis and the parts, if a chain of at most so many inserts fills a new tensor."""
+    parts: list[Value] = []
+    offsets: list[Sequence[Int]] = []
+    whole = value.type.extents
+    while value.node and value.node.op is INSERT and len(parts) < most:
+        offsets.insert(0, value.node.attrs["offsets"])
+        parts.insert(0, value.node.operands[1])
+        value = value.node.operands[0]
+    dims = {d for x in parts for d, size in enumerate(x.type.extents) if size != whole[d]}
+    if len(dims) != 1 or value.node is None or value.node.op is not EMPTY:
+        return None
+    dim = dims.pop()
+    sizes = [part.type.extents[dim] for part in parts]
+    starts = [sum(sizes[:at]) for at in range(len(parts))]
+    is_filled = sum(sizes) == whole[dim] and starts == [offset[dim] for offset in offsets]
+    return (dim, parts) if is_filled else None
+
+
 def _tensors(b: Builder, values: object, op: str) -> list[Value]:
     if not isinstance(values, tuple | list) or not values:
         raise ProgramError(

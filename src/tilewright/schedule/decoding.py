@@ -22,7 +22,8 @@ from tilewright.ops import views
 from tilewright.ops.bits import JOIN, SPREAD
 from tilewright.ops.digits import DIGITS, REINDEX, Digit, Position, flattened
 from tilewright.ops.gather import GATHER
-from tilewright.ops.generate import EMPTY, FILL, IOTA
+from tilewright.ops.generate import FILL, IOTA
+from tilewright.ops.join import concatenated
 from tilewright.ops.matmul import MATMUL
 from tilewright.ops.slicing import INSERT
 from tilewright.schedule.prune import prune
@@ -266,21 +267,10 @@ class _Operand:
 
     def concat(self, node: Node, index: _Index) -> Value | None:
         """A chain of inserts that fill a new tensor along one axis is a choice among its parts."""
-        parts: list[Value] = []
-        offsets: list[Sequence[Int]] = []
-        value, whole = node.result, node.result.type.extents
-        while value.node and value.node.op is INSERT and len(parts) <= _MOST_PARTS:
-            offsets.insert(0, value.node.attrs["offsets"])
-            parts.insert(0, value.node.operands[1])
-            value = value.node.operands[0]
-        dims = {d for x in parts for d, size in enumerate(x.type.extents) if size != whole[d]}
-        if len(dims) != 1 or value.node is None or value.node.op is not EMPTY:
+        if not (found := concatenated(node.result, _MOST_PARTS + 1)):
             return None
-        dim = dims.pop()
+        (dim, parts), whole = found, node.result.type.extents
         sizes = [part.type.extents[dim] for part in parts]
-        starts = [sum(sizes[:at]) for at in range(len(parts))]
-        if sum(sizes) != whole[dim] or starts != [offset[dim] for offset in offsets]:
-            return None
         unit = sizes[0] if len({*sizes}) == 1 else math.gcd(*map(sym.upper_bound, sizes))
         counts = [sym.floordiv(size, unit) if unit != 0 else 0 for size in sizes]
         is_depth = {digit.axis for digit in index.positions[dim].digits} == {self.depth}

@@ -86,7 +86,7 @@ def bytes_of(value: Value) -> int:
 def slices_a_product(region: Region, least_bytes: int) -> bool:
     """Whether a large cone is read through one slice alone."""
     graph = Graph(region)
-    for cone in (cone for cone in _all_cones(graph) if cone.bytes >= least_bytes):
+    for cone in (cone for cone in all_cones(graph) if cone.bytes >= least_bytes):
         readers = {reader for node in cone.nodes for reader in graph.readers(node)} - {*cone.nodes}
         if [reader and reader.op for reader in readers] == [WINDOW]:
             return True
@@ -95,10 +95,10 @@ def slices_a_product(region: Region, least_bytes: int) -> bool:
 
 def cones(graph: Graph) -> list[Cone]:
     """Those that something reduces or picks from."""
-    return [cone for cone in _all_cones(graph) if cone.readers]
+    return [cone for cone in all_cones(graph) if cone.readers]
 
 
-def _all_cones(graph: Graph) -> list[Cone]:
+def all_cones(graph: Graph) -> list[Cone]:
     cone_of: dict[Value, Cone] = {}
     for node in graph.region.nodes:
         sources = [x for x in node.inputs if x in cone_of]

@@ -23,6 +23,7 @@ from tilewright.ops.ranking import Sort
 from tilewright.ops.views import PERMUTE, RESHAPE
 from tilewright.schedule.decoding import coded_values
 from tilewright.schedule.tiling.blocking import WIDEST, Blocking, Demand, Tiles
+from tilewright.schedule.tiling.chunks import Chunks, chunked
 from tilewright.schedule.tiling.cones import Cone, Graph, bytes_of, cones
 from tilewright.schedule.tiling.labels import (
     Block,
@@ -89,12 +90,16 @@ class Planner:
         self.reasons: dict[Node, str] = {}
         """Why a product that is reduced is stored first."""
         self.claimed: set[Node] = set()
+        self.chunks: list[Chunks] = []
         for cone in sorted(cones(graph), key=lambda cone: (not _has_peak(cone), -cone.bytes)):
             if self.claimed.isdisjoint(cone.nodes + cone.readers):
                 try:
                     self.accept(self.sweeps(cone), cone.nodes)
                 except Refused as refusal:
                     self.reasons.update(dict.fromkeys(cone.products, str(refusal)))
+                    if chunks := chunked(graph, cone, blocking):
+                        self.chunks.append(chunks)
+                        self.claimed.update(cone.nodes, cone.readers)
         for node in graph.region.nodes if blocking.is_on_chip else ():
             if node not in self.claimed and (node.op is MATMUL or isinstance(node.op, Sort)):
                 with suppress(Refused):

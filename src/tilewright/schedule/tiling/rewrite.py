@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from graphlib import CycleError, TopologicalSorter
 
 from tilewright import sym
-from tilewright.ir import Function, Node, Region
+from tilewright.ir import Function, Node, Region, Value
 from tilewright.ir.control import is_parallel
 from tilewright.ir.rewrite import Rewriter
 from tilewright.ops.matmul import MATMUL
@@ -18,10 +18,12 @@ from tilewright.schedule.narrow import narrow
 from tilewright.schedule.prune import prune
 from tilewright.schedule.simplify import simplify
 from tilewright.schedule.tiling.blocking import WIDEST, Blocking, Tiles
+from tilewright.schedule.tiling.chunks import Chunks, write_chunks
 from tilewright.schedule.tiling.cones import Graph, slices_a_product
 from tilewright.schedule.tiling.groups import Group, Planner, has_effect
 from tilewright.schedule.tiling.listing import Listings
 from tilewright.schedule.tiling.loops import Writer
+from tilewright.schedule.tiling.pieces import in_pieces
 from tilewright.schedule.tiling.readers import restate_readers
 from tilewright.sym import Var
 
@@ -32,7 +34,8 @@ def stream(function: Function, blocking: Blocking, decisions: Decisions) -> Func
         return function
     if slices_a_product(function.body, blocking.least_bytes):
         function = narrow(function)
-    restated, tiler = restate_readers(function, blocking), _Tiler(blocking, decisions)
+    restated = restate_readers(in_pieces(function, blocking.least_bytes), blocking)
+    tiler = _Tiler(blocking, decisions)
     result = tiler.run(function if restated is function else simplify(restated))
     if tiler.has_tiled:
         return simplify(prune(result))
@@ -48,17 +51,22 @@ class _Tiler(Rewriter):
         """The nodes that a group computes for itself are copied too, and then found dead."""
         graph, listings = Graph(region), Listings()
         plan = Planner(graph, self.blocking)
-        for step in _in_order(graph, plan.groups) if plan.groups else region.nodes:
-            if isinstance(step, Group):
+        groups: list[Group | Chunks] = [*plan.groups, *plan.chunks]
+        for step in _in_order(graph, groups) if groups else region.nodes:
+            if not isinstance(step, Node):
                 self.has_tiled, self.b.span = True, step.anchor.span
-                writer = Writer(self.b, self.new, step, self.steps(step), self.blocking, listings)
-                for window, value in zip(step.outputs, writer.write(), strict=True):
+                for window, value in zip(step.outputs, self.write(step, listings), strict=True):
                     value.name, self.new[window.value] = window.value.name, value
             elif step in plan.reasons:
                 self.b.span, attrs = step.span, {**step.attrs, "stored": plan.reasons[step]}
                 self.bind(step, self.clone(step, self.lookup(step.operands), attrs))
             else:
                 (self.copier if is_parallel(step) else self).visit(step)  # the user has tiled that
+
+    def write(self, group: Group | Chunks, listings: Listings) -> Sequence[Value]:
+        if isinstance(group, Chunks):
+            return write_chunks(self.b, self.new, group)
+        return Writer(self.b, self.new, group, self.steps(group), self.blocking, listings).write()
 
     def steps(self, group: Group) -> dict[Var, int]:
         """Of each loop that takes blocks."""
@@ -91,7 +99,7 @@ class _Tiler(Rewriter):
         return {var: max(1, min(step, sym.upper_bound(var) + 1)) for var, step in steps.items()}
 
 
-def _in_order(graph: Graph, groups: Sequence[Group]) -> list[Node | Group]:
+def _in_order(graph: Graph, groups: Sequence[Group | Chunks]) -> list[Node | Group | Chunks]:
     """A group stands where its last node did, and what needs its results waits for it. Nothing
     moves ahead of a check, and groups that would wait for each other are given up."""
     nodes = graph.region.nodes

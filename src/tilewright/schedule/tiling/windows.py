@@ -164,7 +164,7 @@ class Puller:
             return None
         if node.op is GATHER:
             return self._gathered(node, window)
-        if node in self.cone and window.whole_sizes():
+        if node in self.cone and self.space.keys and window.whole_sizes():
             raise Refused("a product takes it as both of its operands")
         depth = node.operands[0].type.shape[-1] if node.op is MATMUL else 1
         if sym.upper_bound(depth) > self.deepest:
