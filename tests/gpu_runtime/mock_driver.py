@@ -334,6 +334,18 @@ class Driver:
         shared, stream, table, extra = rest[6:]
         self.enqueue(stream, self._kernel(handle, rest[:3], rest[3:6], shared, table, extra))
 
+    @api(P, P, P, P)
+    def cuLaunchKernelEx(self, config, handle, table, extra):
+        *sizes, shared, stream, first, count = struct.unpack("7IPPI", ctypes.string_at(config, 52))
+        early = bindings.CUlaunchAttribute(first)
+        assert (count, early.id.name) == (
+            1,
+            "CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION",
+        )
+        work = self._kernel(handle, (*sizes[:3],), (*sizes[3:],), shared, table, extra)
+        dependent = bool(early.value.programmaticStreamSerializationAllowed)
+        self.enqueue(stream, functools.partial(work, dependent=dependent))
+
     def _kernel(self, handle, grid, block, shared, table, extra):
         function, device = self.objects[handle], self.contexts[-1]
         if self.objects[function.module].device != device:
@@ -346,18 +358,22 @@ class Driver:
             params += bytes(-len(params) % size) + field
             words.append(int.from_bytes(field, "little"))
 
-        def work(on):
+        def work(on, dependent=False):
             memory = ptxsim.Memory()
             for start, region in list(self.memory.items()):
                 if region.device == device:
                     memory.map(start, region.size, "device memory", True, True)
             self.ran.append(
-                SimpleNamespace(name=function.name, stream=on, device=device, words=words)
+                SimpleNamespace(
+                    name=function.name, stream=on, device=device, words=words, dependent=dependent
+                )
             )
             self.milliseconds += 0.25
             module = _simulated(self.objects[function.module].ptx)
             try:
-                module.launch(function.name, grid, block, shared, params, memory)
+                module.launch(
+                    function.name, grid, block, shared, params, memory, dependent=dependent
+                )
             except ptxsim.Fault as fault:
                 if fault.kind != "trap":
                     raise
@@ -402,23 +418,35 @@ class Driver:
 
     @api(P, c_uint)
     def cuGraphCreate(self, out, flags):
-        put(out, self.new(nodes=[], last=[]))
+        put(out, self.new(nodes=[], handles=[], edges=[]))
 
     @api(P, P, P, c_size_t, P)
     def cuGraphAddKernelNode(self, out, handle, dependencies, count, params):
         graph = self.objects[handle]
-        assert [P.from_address(dependencies + 8 * at).value for at in range(count)] == graph.last
+        before = [P.from_address(dependencies + 8 * at).value for at in range(count)]
         function, *sizes, shared, table, extra = struct.unpack(
             "P7IPP", ctypes.string_at(params, 56)
         )
         graph.nodes.append(
             self._kernel(function, (*sizes[:3],), (*sizes[3:],), shared, table, extra)
         )
-        graph.last = [next(_HANDLES)]
-        put(out, graph.last[0])
+        graph.handles.append(node := next(_HANDLES))
+        graph.edges += [(each, node) for each in before]
+        put(out, node)
+
+    @api(P, P, P, P, c_size_t)
+    def cuGraphAddDependencies(self, handle, source, target, data, count):
+        graph, edge = self.objects[handle], bindings.CUgraphEdgeData(data)
+        kind = bindings.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC
+        port = bindings.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
+        assert (count, edge.type, edge.from_port, edge.to_port) == (1, kind, port, 0)
+        graph.edges.append((P.from_address(source).value, node := P.from_address(target).value))
+        at = graph.handles.index(node)
+        graph.nodes[at] = functools.partial(graph.nodes[at], dependent=True)
 
     @api(P, P, c_uint64)
     def cuGraphInstantiateWithFlags(self, out, graph, flags):
+        assert self.objects[graph].edges == [*itertools.pairwise(self.objects[graph].handles)]
         put(out, self.new(executable=self.objects[graph].nodes))
 
     @api(P, P)

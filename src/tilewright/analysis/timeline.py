@@ -148,6 +148,9 @@ class Timeline:
         imbalance, launch = self._imbalance(kernel), self.launch_ns
         if kernel.dispatch:
             ns = max(estimate(compiled_usage(kernel, imbalance, target), target), floor)
+            if ahead := kernel.dispatch.launch.kernel.ahead_bytes:  # it is fetched in the gap
+                ahead *= min(kernel.blocks, occupancy.resident * target.units)
+                launch -= min(launch, ahead / rates.gmem_bytes_per_ns(target))
         else:
             launch += target.get("model.wake_ns")
             in_turn = plan.span * max(occupancy.rounds, imbalance)

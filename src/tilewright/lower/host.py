@@ -61,6 +61,8 @@ class Kernel:
     """Those of a block, or 0 where a block is one thread's work."""
     shared_bytes: int = 0
     stages: int = 1
+    ahead_bytes: int | None = None
+    """If it may start before the kernel ahead has ended, what each block fetches meanwhile."""
     notes: tuple[str, ...] = ()
     """What was chosen for it, and why: tiles, instructions, stages."""
 

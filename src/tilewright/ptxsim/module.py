@@ -69,12 +69,14 @@ class PtxModule:
         schedule_seed: int = 0,
         allow_equal_writes: bool = False,
         instruction_limit: int | None = None,
+        dependent: bool = False,
     ) -> Counts:
         """Runs a kernel to its end, or raises a `Fault`.
 
         `copies` says when a bulk copy signals its mbarrier. With `schedule_seed` 0, blocks run in
         order and warps in turn; any other seed shuffles both. `allow_equal_writes` lets threads
         race to store one value to global memory. `instruction_limit` ends an endless loop.
+        A `dependent` launch starts while earlier kernels may still use any writable buffer.
         """
         if copies not in ("late", "early"):
             raise ValueError(f"copies must be 'late' or 'early', not {copies!r}")
@@ -112,6 +114,7 @@ class PtxModule:
             cluster=cluster,
             late_copies=copies == "late",
             allow_equal_writes=allow_equal_writes,
+            dependent=dependent,
         )
         self._core.run(launch, instruction_limit)
         if launch.report.kind:

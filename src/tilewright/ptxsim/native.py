@@ -98,6 +98,7 @@ class LaunchStruct(ctypes.Structure):
         ("cluster", c_uint32 * 3),
         ("late_copies", c_uint32),
         ("allow_equal_writes", c_uint32),
+        ("dependent", c_uint32),
         ("report", ReportStruct),
     )
 

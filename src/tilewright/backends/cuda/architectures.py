@@ -95,6 +95,10 @@ class Architecture:
     """As in `sm_90a`: it unlocks `async_mma`, and ties the code to one compute capability."""
     is_data_centre: bool = False
 
+    @property
+    def has_dependent_launch(self) -> bool:
+        return self.has_clusters  # both came with sm_90
+
     def takes(self, dtype: DType, into: DType = DType.f32) -> bool:
         """Whether tensor cores multiply these operands into sums of this dtype."""
         return self.mma is not None and self.mma.accumulators.get(dtype) is into

@@ -147,7 +147,7 @@ class _Launcher:
                 lines.append(f"{type} a{at} = ({type})({self.number(argument.value)});")
             else:
                 lines += self.tensor_map(argument, f"a{at}")
-        shape = f"blocks, {kernel.threads}, {kernel.shared_bytes}"
+        shape = f"blocks, {kernel.threads}, {kernel.shared_bytes}, {int(kernel.is_dependent)}"
         lines += [
             f"void *arguments[] = {{{', '.join(places) or 'nullptr'}}};",
             f"ABI_TRY(call.launch((const void *)kernels::{kernel.symbol}, {shape}, arguments));",

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 from tilewright import sym
 from tilewright.backends import c_text
-from tilewright.backends.cuda import shared
+from tilewright.backends.cuda import dependent, shared
 from tilewright.backends.cuda.architectures import WARPGROUP
 from tilewright.backends.cuda.barriers import insert_barriers
 from tilewright.backends.cuda.body import BodyWriter
@@ -106,11 +106,14 @@ class Draft:
         head = _opening(program, code, self.block, self.tiles, self.size)
         if program.is_gated:
             head.insert(0, f"if (tw_has_failed({code.name(self.status.buffer)})) return;")
+        first = None if program.inputs is None else dependent.opening(program, code, program.inputs)
+        head[:0] = first.lines if first else ()
         buffers = [buffer for buffer in code.buffer_names if not isinstance(buffer, SharedTile)]
         written, scalars = {self.status.buffer, *self.writer.written}, code.indices.parameters
+        constants = set() if first else {*buffers} - written
         parameters = [
             *(f"const __grid_constant__ tw_tensor_map {x}" for x in code.tensor_maps.values()),
-            *(f"{'const ' * (x not in written)}char* __restrict__ {code.name(x)}" for x in buffers),
+            *(f"{'const ' * (x in constants)}char* __restrict__ {code.name(x)}" for x in buffers),
             *(f"{TYPES[bits]} {code.indices.names[var]}" for var, bits in scalars.items()),
         ]
         threads = block_threads(code.threads) if ring else code.threads
@@ -135,6 +138,7 @@ class Draft:
             threads=threads,
             shared_bytes=0 if program.per_thread else self.size,
             stages=self.writer.deepest,
+            ahead_bytes=first.bytes if first else None,
             notes=tuple(dict.fromkeys([*_notes(self.layouts, self.writer.deepest), *self.notes])),
         )
 

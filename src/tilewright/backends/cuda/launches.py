@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 from tilewright import sym
 from tilewright.backends import c_text
-from tilewright.backends.cuda import space
+from tilewright.backends.cuda import dependent, space
 from tilewright.backends.cuda.architectures import MOST_BLOCKS
 from tilewright.backends.cuda.code import Status
 from tilewright.backends.cuda.indices import ASSUMED_MULTIPLE
@@ -134,6 +134,9 @@ class _Former:
             *map(host.written_by, host.walk(program.body))
         )
         self.inputs -= {program.arguments[at] for at in program.aliases.values()}
+        self.overlaps = chip.architecture.has_dependent_launch and dependent.is_worth_it(
+            program.body
+        )
         self.direct: list[host.Read] = []
         """The indices that each kernel reads for itself, where the caller left them."""
         self.checks: list[host.Statement] = []
@@ -322,7 +325,8 @@ class _Former:
         for var in fetched:
             b.read(var, dict(self.direct).get(var) or self.on_device[var])
         b.scope.nodes += [*checks, *program.body.nodes]
-        return program._replace(body=b.scope.close(()), is_gated=is_gated)
+        inputs = self.inputs if self.overlaps else None
+        return program._replace(body=b.scope.close(()), is_gated=is_gated, inputs=inputs)
 
     def define(self, program: TileProgram, name: str, *, assumes: bool = True) -> _Definition:
         fit = functools.partial(fit_kernel, self.on_the_device(program), self.chip, self.status)

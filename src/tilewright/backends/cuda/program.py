@@ -63,6 +63,11 @@ class CudaKernel(host.Kernel):
     """Its definition, in which `@` stands for the symbol."""
     helpers: Mapping[str, str] = field(default_factory=dict, repr=False)
 
+    @property
+    def is_dependent(self) -> bool:
+        """It waits for the kernel before it by itself: see `dependent.py`."""
+        return self.ahead_bytes is not None
+
     def call(self, launch: host.Launch, name: Callable[[Buffer], str]) -> str:
         def show(given: Argument) -> str:
             if isinstance(given, TensorMap):

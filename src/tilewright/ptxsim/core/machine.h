@@ -84,7 +84,7 @@ typedef struct {
     u32 rows, constant_count, special_count, region_count, param_bytes;
     u32 shared_bytes, dynamic_bytes, local_bytes, features, entry_registers;
     u32 grid[3], block[3], cluster[3];
-    u32 late_copies, allow_equal_writes;
+    u32 late_copies, allow_equal_writes, dependent;
     Report report;
 } Launch;
 
@@ -138,6 +138,7 @@ struct Warp {
     Path paths[32];
     u8 *local;
     u32 carry;
+    u32 followed; /* the lanes that have passed griddepcontrol.wait */
     u32 exit_pc;
 
     u32 clock;

@@ -116,9 +116,24 @@ static void check_global_state(Touch *t, u64 address, u32 size, const u8 *data) 
     }
 }
 
+/* The assembler may move a load through the read-only cache to before the wait. */
+static void check_earlier_kernels(const Touch *t) {
+    const Warp *w = t->w;
+    if (!(w->followed >> t->lane & 1))
+        fail(w, t->lane, FAULT_MISSING_WAIT, NO_PC,
+             "%s `%.100s` before griddepcontrol.wait, while an earlier kernel may be using it",
+             VERBS[t->kind], t->region->name);
+    if (w->machine->code[w->pc].flags & FLAG_NONCOHERENT)
+        fail(w, t->lane, FAULT_RACE, NO_PC,
+             "reads `%.100s` with ld.global.nc, which need not see an earlier kernel's write to it",
+             t->region->name);
+}
+
 /* Checks an access and gives its bytes. `data` is what an ordinary store is about to write. */
 static inline u8 *reach_global(Touch *t, u64 address, u32 size, const u8 *data) {
     const Region *region = t->region = find_region(t, address, size);
+    if (t->w->machine->launch->dependent && (region->writable || region->overlaps_writable))
+        check_earlier_kernels(t);
     if (region->writable || region->overlaps_writable || region->initialized)
         check_global_state(t, address, size, data);
     return (u8 *)address;

@@ -40,6 +40,8 @@ static void jump(Warp *w, u32 lanes, u32 pc) {
 
 OP(nothing) {}
 
+OP(follow) { w->followed |= lanes; }
+
 OP(branch) { jump(w, lanes, in->arg[0]); }
 
 OP(branch_indexed) {

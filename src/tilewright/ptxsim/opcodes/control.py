@@ -52,9 +52,8 @@ def _sleep(op: Opcode) -> Form:
 
 @decodes("griddepcontrol")
 def _depend_on_grid(op: Opcode) -> Form:
-    """Launches run one after another."""
-    op.need("launch_dependents wait")
-    return Form("nothing")
+    """Launches run one after another, and a dependent one is checked as if they did not."""
+    return Form("follow" if op.need("launch_dependents wait") == "wait" else "nothing")
 
 
 @decodes("bar barrier")

@@ -49,13 +49,18 @@ struct abi_call {
     return bytes ? abi_cuda(cudaMemsetAsync(status(), 0, bytes, stream)) : 0;
   }
 
-  int launch(const void *kernel, abi_int blocks, int threads, int shared, void **arguments) const {
+  int launch(const void *kernel, abi_int blocks, int threads, int shared, bool dependent,
+             void **arguments) const {
     if (blocks > INT32_MAX)
       return abi_fail(TILEWRIGHT_BAD_SHAPE, "at these sizes a kernel needs too many blocks");
     if (shared > 48 * 1024)
       ABI_TRY(abi_cuda(
           cudaFuncSetAttribute(kernel, cudaFuncAttributeMaxDynamicSharedMemorySize, shared)));
-    return abi_cuda(cudaLaunchKernel(kernel, (unsigned)blocks, threads, arguments, shared, stream));
+    cudaLaunchAttribute early = {cudaLaunchAttributeProgrammaticStreamSerialization};
+    early.val.programmaticStreamSerializationAllowed = 1;
+    const cudaLaunchConfig_t config = {dim3((unsigned)blocks), dim3(threads), (size_t)shared,
+                                       stream, &early, dependent};
+    return abi_cuda(cudaLaunchKernelExC(&config, kernel, arguments));
   }
 
   /* Waits for the stream. */

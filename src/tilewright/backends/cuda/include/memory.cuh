@@ -103,6 +103,14 @@ template <int BYTES> TW_INLINE void tw_copy(unsigned to, const void* from, int v
     asm volatile("cp.async.ca.shared.global [%0], [%1], %2, %3;" ::"r"(to), "l"(from), "n"(BYTES), "r"(valid) : "memory");
 }
 
+TW_INLINE void tw_prefetch(const char* line) { asm volatile("prefetch.global.L2 [%0];" ::"l"(line)); }
+
+// Waits until the kernel before has ended and its writes are visible, then lets the next one start.
+TW_INLINE void tw_follow() {
+  asm volatile("griddepcontrol.wait;" ::: "memory");
+  asm volatile("griddepcontrol.launch_dependents;" ::: "memory");
+}
+
 TW_INLINE void tw_commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
 // Waits for this thread's copies: all of them, or all but the last `PENDING` committed groups.

@@ -7,7 +7,7 @@ reductions, views, inserts, loops and branches keep their meaning; the ops here 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
@@ -26,7 +26,7 @@ from tilewright.ir import (
     Value,
 )
 from tilewright.ir.control import Statement
-from tilewright.lower.buffers import Guard, View, apply_view
+from tilewright.lower.buffers import Buffer, Guard, View, apply_view
 from tilewright.lower.nest import Scattering
 from tilewright.ops import elementwise as ew
 from tilewright.ops import views
@@ -119,6 +119,8 @@ class TileProgram(NamedTuple):
     notes: tuple[str, ...] = ()
     is_gated: bool = False
     """It does nothing once a check has failed, since it trusts indices that others have made."""
+    inputs: Collection[Buffer] | None = None
+    """For a dependent launch, the buffers that no kernel writes."""
 
 
 def strided(program: TileProgram, blocks: Int) -> TileProgram:

@@ -52,12 +52,21 @@ class Graphs:
             try:
                 before: list[Any] = []
                 for launch in launches:
-                    node, pointers = cu.CUDA_KERNEL_NODE_PARAMS(), launch.pointers()
-                    node.func, node.sharedMemBytes = launch.function, launch.shared_bytes
-                    node.gridDimX, node.gridDimY, node.gridDimZ = launch.blocks, 1, 1
-                    node.blockDimX, node.blockDimY, node.blockDimZ = launch.threads, 1, 1
-                    node.kernelParams = pointers.buffer_info()[0]
-                    before = [cu.cuGraphAddKernelNode(graph, before, len(before), node)]
+                    node, pointers = launch.shaped(cu.CUDA_KERNEL_NODE_PARAMS()), launch.pointers()
+                    node.func, node.kernelParams = launch.function, pointers.buffer_info()[0]
+                    awaited = [] if launch.is_dependent else before
+                    own = [cu.cuGraphAddKernelNode(graph, awaited, len(awaited), node)]
+                    if before and launch.is_dependent:
+                        cu.cuGraphAddDependencies(graph, before, own, [_programmatic(cu)], 1)
+                    before = own
                 return cu.cuGraphInstantiate(graph, 0)
             finally:
                 cu.cuGraphDestroy(graph)
+
+
+def _programmatic(cu: Any) -> Any:
+    """An edge to a kernel that may start once the one before lets it."""
+    edge = cu.CUgraphEdgeData()
+    edge.type = cu.CUgraphDependencyType.CU_GRAPH_DEPENDENCY_TYPE_PROGRAMMATIC
+    edge.from_port = cu.CU_GRAPH_KERNEL_NODE_PORT_PROGRAMMATIC
+    return edge

@@ -162,4 +162,5 @@ class DeviceQueue(Stream, Queue):
     def _config(self, dispatch: PackedLaunch, addresses: Sequence[int]) -> LaunchConfig:
         kernel, packed = dispatch.kernel, dispatch.pack(addresses, tensor_map)
         sizes = (dispatch.blocks, kernel.threads, kernel.shared_bytes)
-        return LaunchConfig(self.loaded.functions[kernel.symbol], *sizes, packed, dispatch.offsets)
+        function = self.loaded.functions[kernel.symbol]
+        return LaunchConfig(function, *sizes, packed, dispatch.offsets, kernel.is_dependent)

@@ -157,7 +157,9 @@ class _Queue(Queue):
         params = bytes(dispatch.pack(addresses, ptxsim.tensor_map))
         sizes = ((blocks, 1, 1), (kernel.threads, 1, 1), kernel.shared_bytes)
         try:
-            counts = self._run(kernel.symbol, *sizes, params, self._memory)
+            counts = self._run(
+                kernel.symbol, *sizes, params, self._memory, dependent=kernel.is_dependent
+            )
         except ptxsim.Fault as fault:
             error = self._mistake(fault, launch) or _our_fault(fault, self._code.origins, launch)
             raise error from fault

@@ -48,6 +48,14 @@ class LaunchConfig(NamedTuple):
     shared_bytes: int
     packed: bytearray
     offsets: Sequence[int]
+    is_dependent: bool = False
+
+    def shaped(self, struct: Any) -> Any:
+        """One of the driver's, with the sizes filled in."""
+        struct.gridDimX, struct.gridDimY, struct.gridDimZ = self.blocks, 1, 1
+        struct.blockDimX, struct.blockDimY, struct.blockDimZ = self.threads, 1, 1
+        struct.sharedMemBytes = self.shared_bytes
+        return struct
 
     def pointers(self) -> Words[int]:
         """The driver takes a pointer to each parameter, and has copied them all when it returns."""
@@ -166,7 +174,15 @@ class Stream:
         self.send(LaunchConfig(function, blocks, threads, 0, packed, range(0, len(packed), 8)))
 
     def send(self, launch: LaunchConfig) -> None:
-        function, blocks, threads, shared, _, _ = launch
+        function, blocks, threads, shared, *_ = launch
         pointers = launch.pointers()
         table = pointers.buffer_info()[0]
-        self.cu.cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, shared, self.handle, table, 0)
+        cu = self.cu
+        if not launch.is_dependent:
+            cu.cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, shared, self.handle, table, 0)
+            return
+        early, config = cu.CUlaunchAttribute(), launch.shaped(cu.CUlaunchConfig())
+        early.id = cu.CUlaunchAttributeID.CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION
+        early.value.programmaticStreamSerializationAllowed = 1
+        config.hStream, config.attrs, config.numAttrs = self.handle, [early], 1
+        cu.cuLaunchKernelEx(config, function, table, 0)
