@@ -26,8 +26,8 @@ def attention(scope, a):
 
     def gathered(pages, table):
         """As (sequence, head, position, element)."""
-        shape = (table.shape[0], table.shape[1] * PAGE, a.kv_heads, size)
-        return tf.cast(tf.transpose(tf.reshape(pages[table], shape), (0, 2, 1, 3)), dtype)
+        shape = (table.shape[0], a.kv_heads, table.shape[1] * PAGE, size)
+        return tf.cast(tf.reshape(tf.transpose(pages[table], (0, 2, 1, 3, 4)), shape), dtype)
 
     @func
     def attend(q, keys, values, table, starts):
@@ -61,7 +61,7 @@ def attention(scope, a):
             if a.has_qk_norm:
                 q, k = q_norm(q, n), k_norm(k, n)
             q, k = tf.cast(rotate(q, cos, sin), dtype), rotate(k, cos, sin)
-            at = (layer, tf.reshape(page, (count,)), tf.reshape(place, (count,)))
+            at = (layer, tf.reshape(page, (count,)), slice(None), tf.reshape(place, (count,)))
             keys = tf.set_at(keys, at, tf.cast(k, keys.dtype), unique=True)
             values = tf.set_at(values, at, tf.cast(v, values.dtype), unique=True)
             q = tf.reshape(q, (*page.shape, a.heads, size))

@@ -30,8 +30,8 @@ def cache_types(c: Config, precision: Precision) -> dict[str, Any]:
     """The shape and the dtype of each argument that a step updates. Axis 0 is the layers."""
     paged = [x.mixer for x in c.layers if isinstance(x.mixer, Attention)]
     deltas = [x.mixer for x in c.layers if isinstance(x.mixer, GatedDelta)]
-    heads = (paged[0].kv_heads, paged[0].head_size) if paged else (1, 1)
-    types = dict.fromkeys(("keys", "values"), ((len(paged), PAGES, PAGE, *heads), precision.cache))
+    page = (paged[0].kv_heads, PAGE, paged[0].head_size) if paged else (1, PAGE, 1)
+    types = dict.fromkeys(("keys", "values"), ((len(paged), PAGES, *page), precision.cache))
     for d in deltas[:1]:
         types["recent"] = (len(deltas), SLOTS, d.taps - 1, d.channels), "f32"
         types["states"] = (len(deltas), SLOTS, d.value_heads, d.key_size, d.value_size), "f32"
