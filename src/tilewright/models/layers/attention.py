@@ -23,6 +23,7 @@ def attention(scope, a):
     q_rows, kv_rows = a.heads * size * (1 + a.is_gated), a.kv_heads * size
     rows = {"q_proj.": q_rows, "k_proj.": kv_rows, "v_proj.": kv_rows}
     dtype = scope.precision.cache if scope.precision.activations in ("f16", "bf16") else "f32"
+    narrow = "f32" if a.is_gated or dtype == "f32" else scope.precision.activations
 
     def gathered(pages, table):
         """As (sequence, head, position, element)."""
@@ -41,7 +42,7 @@ def attention(scope, a):
         scores = tf.matmul(q, gathered(keys, table), b_layout="NK", out_dtype="f32")
         odds = tf.softmax(tf.where(is_seen, scores * (a.scale or size**-0.5), -math.inf))
         mixed = tf.matmul(tf.cast(odds, dtype), gathered(values, table), out_dtype="f32")
-        mixed = tf.reshape(mixed, (batch, a.kv_heads, tokens, group, size))
+        mixed = tf.reshape(tf.cast(mixed, narrow), (batch, a.kv_heads, tokens, group, size))
         return tf.reshape(tf.transpose(mixed, (0, 2, 1, 3, 4)), (batch * tokens, a.heads, size))
 
     @module
