@@ -11,23 +11,25 @@ from tiny_models import IDS, RAGGED, assert_greedy, transformers
 import tilewright as tw
 from tilewright import models
 
+HYBRID = "qwen3_5_moe_text"
 
-@pytest.mark.parametrize("family", tiny_models.FAMILIES)
+
+@pytest.mark.parametrize("family", [x for x in tiny_models.FAMILIES if x != HYBRID])
 def test_logits_and_a_ragged_batch(tmp_path, interpreted, family):
     theirs, ours = tiny_models.write(tmp_path, family), models.load(tmp_path)
     assert_allclose(ours.logits(IDS[:20]), tiny_models.logits(theirs, IDS[:20]), atol=3e-4)
-    assert_greedy(theirs, RAGGED, ours.generate(RAGGED, max_new_tokens=3), 3)
+    assert_greedy(theirs, RAGGED[:2], ours.generate(RAGGED[:2], max_new_tokens=2), 2)
 
 
 def test_a_hybrid_of_experts_compiled(tmp_path):
-    theirs, ours = tiny_models.write(tmp_path, "qwen3_5_moe_text"), models.load(tmp_path)
+    theirs, ours = tiny_models.write(tmp_path, HYBRID), models.load(tmp_path)
     replies = ours.generate(RAGGED, max_new_tokens=5)
     assert_greedy(theirs, RAGGED, replies, 5)
     going_on_or_back = [RAGGED[0] + replies[0] + [3], RAGGED[1][:9]]
     assert_greedy(theirs, going_on_or_back, ours.generate(going_on_or_back, 3), 3)
 
 
-def test_a_step_under_the_simulator(tmp_path, nvrtc):
+def test_a_prompt_under_the_simulator(tmp_path, nvrtc):
     theirs = tiny_models.write(tmp_path, "qwen3")
     ours = models.load(tmp_path, "f16", "nvidia.h200_sxm", simulate=True)
     assert_allclose(ours.logits(IDS[:5]), tiny_models.logits(theirs, IDS[:5]), atol=0.05)

@@ -48,7 +48,7 @@ class Pool:
 
 class Cache:
     def __init__(self, types: Mapping[str, Any], backend: Backend) -> None:
-        paged = {name: types[name] for name in ("keys", "values")}
+        paged = {"cache": types["cache"]}
         self._pages = Pool(paged, backend)
         self._slots = Pool({name: x for name, x in types.items() if name not in paged}, backend)
         self._is_recurrent = len(types) > len(paged)

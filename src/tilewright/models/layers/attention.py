@@ -20,9 +20,10 @@ def rotate(x, cos, sin):
 
 def attention(scope, a):
     width, size, group = scope.config.width, a.head_size, a.heads // a.kv_heads
-    q_rows, kv_rows = a.heads * size * (1 + a.is_gated), a.kv_heads * size
-    rows = {"q_proj.": q_rows, "k_proj.": kv_rows, "v_proj.": kv_rows}
+    q_heads, kv_rows = a.heads * (1 + a.is_gated), a.kv_heads * size
+    rows = {"q_proj.": q_heads * size, "k_proj.": kv_rows, "v_proj.": kv_rows}
     dtype = scope.precision.cache if scope.precision.activations in ("f16", "bf16") else "f32"
+    owners = ["q_norm."] * a.heads + ["k_norm."] * a.kv_heads
     narrow = "f32" if a.is_gated or dtype == "f32" else scope.precision.activations
 
     def gathered(pages, table):
@@ -48,27 +49,25 @@ def attention(scope, a):
     @module
     class Attention:
         qkv_proj = linear(scope.child("qkv_proj", ""), rows, width, a.has_qkv_bias)
-        q_norm = norm(scope.child("q_norm"), size) if a.has_qk_norm else None
-        k_norm = norm(scope.child("k_norm"), size) if a.has_qk_norm else None
+        qk_norm = norm(scope.child("qk_norm", ""), size, owners) if a.has_qk_norm else None
         o_proj = linear(scope.child("o_proj"), width, a.heads * size, a.has_out_bias)
 
         @func
-        def forward(x, n, keys, values, layer, starts, table, page, place, cos, sin):
+        def forward(x, n, pages, layer, starts, table, page, place, cos, sin):
             """`layer` counts in the cache. Each token goes to its `place` in its `page`."""
-            count, joined = x.shape[0], qkv_proj(x, n)
-            queries = tf.reshape(joined[:, :q_rows], (count, a.heads, q_rows // a.heads))
-            pairs = tf.reshape(joined[:, q_rows:], (count, 2, a.kv_heads, size))
-            q, k, v = queries[..., :size], pairs[:, 0], pairs[:, 1]
-            if a.has_qk_norm:
-                q, k = q_norm(q, n), k_norm(k, n)
-            q, k = tf.cast(rotate(q, cos, sin), dtype), rotate(k, cos, sin)
-            at = (layer, tf.reshape(page, (count,)), slice(None), tf.reshape(place, (count,)))
-            keys = tf.set_at(keys, at, tf.cast(k, keys.dtype), unique=True)
-            values = tf.set_at(values, at, tf.cast(v, values.dtype), unique=True)
-            q = tf.reshape(q, (*page.shape, a.heads, size))
-            mixed = attend(q, keys[layer], values[layer], table, starts)
+            count = x.shape[0]
+            heads = tf.reshape(qkv_proj(x, n), (count, q_heads + 2 * a.kv_heads, size))
+            qk, v = heads[:, : -a.kv_heads], heads[:, -a.kv_heads :]
             if a.is_gated:
-                mixed *= tf.sigmoid(queries[..., size:])
-            return o_proj(tf.reshape(mixed, (count, a.heads * size)), n), keys, values
+                qk, gate = tf.concat((qk[:, :q_heads:2], qk[:, q_heads:]), 1), qk[:, 1:q_heads:2]
+            qk = rotate(qk_norm(qk, n) if a.has_qk_norm else qk, cos, sin)
+            new = tf.where(tf.arange(2)[:, None, None] == 0, qk[:, None, a.heads :], v[:, None])
+            at = (layer, tf.reshape(page, (count,)), ..., tf.reshape(place, (count,)), slice(None))
+            pages = tf.set_at(pages, at, tf.cast(new, pages.dtype), unique=True)
+            q = tf.reshape(tf.cast(qk[:, : a.heads], dtype), (*page.shape, a.heads, size))
+            mixed = attend(q, pages[layer, :, 0], pages[layer, :, 1], table, starts)
+            if a.is_gated:
+                mixed *= tf.sigmoid(gate)
+            return o_proj(tf.reshape(mixed, (count, a.heads * size)), n), pages
 
     return Attention

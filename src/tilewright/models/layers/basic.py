@@ -29,16 +29,18 @@ def stack(Values):
     return Stack
 
 
-def norm(scope, size, offset=None):
+def norm(scope, size, owners=("",), offset=None):
+    """With several `owners`, each row has the weights of its own."""
     c = scope.config
     offset = c.norm_offset if offset is None else offset
-    Weight = scope.weight("weight", (size,), [("weight", (size,))], offset=offset)
+    parts = [(f"{owner}weight", (size,)) for owner in owners]
+    Weight = scope.weight("weight", (len(owners), size), parts, offset=offset)
 
     @module
     class Norm:
         @func
         def forward(x, n, weight: Weight):
-            return tf.rms_norm(x, weight[n], eps=c.eps)
+            return x * tf.rsqrt(tf.mean(x * x, -1, True) + c.eps) * weight[n]
 
     return Norm
 

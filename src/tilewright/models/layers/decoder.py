@@ -31,7 +31,7 @@ def cache_types(c: Config, precision: Precision) -> dict[str, Any]:
     paged = [x.mixer for x in c.layers if isinstance(x.mixer, Attention)]
     deltas = [x.mixer for x in c.layers if isinstance(x.mixer, GatedDelta)]
     page = (paged[0].kv_heads, PAGE, paged[0].head_size) if paged else (1, PAGE, 1)
-    types = dict.fromkeys(("keys", "values"), ((len(paged), PAGES, *page), precision.cache))
+    types = {"cache": ((len(paged), PAGES, 2, *page), precision.cache)}
     for d in deltas[:1]:
         types["recent"] = (len(deltas), SLOTS, d.taps - 1, d.channels), "f32"
         types["states"] = (len(deltas), SLOTS, d.value_heads, d.key_size, d.value_size), "f32"
@@ -86,11 +86,11 @@ def _layer(scope, numbers):
         def forward(x, n, cache, paging, turns, slotting):
             normed, layer = mixer_norm(x, n), first + n * stride
             if attends:
-                y, keys, values = self_attn(normed, n, *cache[:2], layer, *paging, *turns[rotary])
-                cache = (keys, values, *cache[2:])
+                y, pages = self_attn(normed, n, cache[0], layer, *paging, *turns[rotary])
+                cache = (pages, *cache[1:])
             else:
-                y, recent, states = linear_attn(normed, n, *cache[2:], layer, *slotting)
-                cache = (*cache[:2], recent, states)
+                y, recent, states = linear_attn(normed, n, *cache[1:], layer, *slotting)
+                cache = (cache[0], recent, states)
             x += mixed_norm(y, n) if c.has_output_norms else y
             y = mlp(mlp_norm(x, n), n)
             return x + (fed_norm(y, n) if c.has_output_norms else y), cache
@@ -120,7 +120,7 @@ def decoder(scope: Scope) -> Any:
             own = replace(scope, path=f"layers.{len(stacks)}.", prefixes=prefixes)
             stacks.append(_layer(own, numbers))
     types = {name: Tensor[x] for name, x in cache_types(c, scope.precision).items()}
-    Pages, Recent, States = map(types.get, ("keys", "recent", "states"))
+    Pages, Recent, States = map(types.get, ("cache", "recent", "states"))
     Ids, Table = Tensor[(BATCH, TOKENS), "i64"], Tensor[(BATCH, SPAN), "i64"]
     Each, Kept = Tensor[(BATCH,), "i64"], Tensor[(KEPT,), "i64"]
 
@@ -153,10 +153,10 @@ def decoder(scope: Scope) -> Any:
             return (logits, tf.argmax(logits), *cache)
 
         @func
-        def step(ids: Ids, starts: Each, kept: Kept, table: Table, keys: Pages, values: Pages):
+        def step(ids: Ids, starts: Each, kept: Kept, table: Table, cache: Pages):
             """Each sequence has `starts` tokens in the pages that its row of `table` lists, and
             gains a row of `ids`. Gives the logits after the `kept` ones, and the likeliest ids."""
-            return model(ids, starts, kept, table, None, (keys, values))
+            return model(ids, starts, kept, table, None, (cache,))
 
         if States:
 
@@ -167,11 +167,10 @@ def decoder(scope: Scope) -> Any:
                 kept: Kept,
                 table: Table,
                 slots: Each,
-                keys: Pages,
-                values: Pages,
+                cache: Pages,
                 recent: Recent,
                 states: States,
             ):
-                return model(ids, starts, kept, table, slots, (keys, values, recent, states))
+                return model(ids, starts, kept, table, slots, (cache, recent, states))
 
     return Decoder
