@@ -1,4 +1,4 @@
-"""Writes a `transformers` model as llama.cpp's converter would, but without a tokenizer."""
+"""Writes a `transformers` model as llama.cpp's converter would."""
 
 import gguf
 import numpy as np
@@ -6,13 +6,14 @@ import numpy as np
 _ARCHITECTURES = {"qwen3_moe": "qwen3moe", "gemma3_text": "gemma3"}
 
 
-def write_gguf(model, path, kind_of, quantize=gguf.quantize):
+def write_gguf(model, path, kind_of, quantize=gguf.quantize, add_tokenizer=None):
     """`kind_of` gives a matrix's format by its name in the file. The model's own weights become
     those that the file holds."""
     c = model.config
     architecture = _ARCHITECTURES.get(c.model_type, c.model_type)
     writer = gguf.GGUFWriter(path, architecture)
     _describe(writer, c)
+    (add_tokenizer or _no_tokenizer)(writer)
     number = next(key for key, name in gguf.MODEL_ARCH_NAMES.items() if name == architecture)
     names = gguf.get_tensor_name_map(number, c.num_hidden_layers)
     for name, array in _arrays(model):
@@ -42,8 +43,11 @@ def _arrays(model):
             yield name + ".weight" * name.endswith("_proj"), array
 
 
-def _describe(writer, c):
+def _no_tokenizer(writer):
     writer.add_tokenizer_model("none")
+
+
+def _describe(writer, c):
     writer.add_vocab_size(c.vocab_size)
     writer.add_context_length(c.max_position_embeddings)
     writer.add_embedding_length(c.hidden_size)

@@ -126,6 +126,23 @@ def test_a_gguf_file_of_super_blocks(tmp_path, kind):
     assert_same(theirs, path, weights="f32")
 
 
+def test_a_gguf_file_has_its_tokenizer_and_its_stops(tmp_path):
+    def add_tokenizer(writer):
+        writer.add_tokenizer_model("gpt2")
+        writer.add_token_list(["<end>", "<turn>", "a", "b", "ab"])
+        writer.add_token_types([3, 3, 1, 1, 1])
+        writer.add_token_merges(["a b"])
+        writer.add_eos_token_id(0)
+        writer.add_eot_token_id(1)
+        writer.add_chat_template("{{ messages[0].content }}<turn>{{ eos_token }}")
+
+    path = tmp_path / "tiny.gguf"
+    write_gguf(write(tmp_path, "qwen2"), path, lambda _: "F16", add_tokenizer=add_tokenizer)
+    ours = models.load(path)
+    given = ours.tokenizer.apply_chat_template([{"role": "user", "content": "bab"}])
+    assert (given["input_ids"], ours.stops) == ([3, 4, 1, 0], {0, 1})
+
+
 def _random_blocks(array, kind):
     """`gguf` cannot encode these formats. Any bytes will do, with small scales."""
     if not kind.name.endswith("_K"):

@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 import importlib
 import json
+import mmap
 import re
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
@@ -25,9 +25,20 @@ _FILES = ["*.json", "*.jinja", "*.txt", "*.model", "model*.safetensors"]
 class Stored(NamedTuple):
     shape: tuple[int, ...]
     storage: Storage
-    read: Callable[[], Array]
+    mapped: Array
     scales: Callable[[], Array] | None = None
     """Of fp8, for each row."""
+    arrange: Callable[[Array], Array] | None = None
+
+    def read(self) -> Array:
+        return self.arrange(self.mapped) if self.arrange else self.mapped
+
+    def evict(self) -> None:
+        """Takes what has been read of its file out of the process's resident memory."""
+        owner = self.mapped
+        while not isinstance(owner, mmap.mmap):
+            owner = owner.base
+        owner.madvise(mmap.MADV_DONTNEED)
 
 
 class Checkpoint(NamedTuple):
@@ -135,12 +146,9 @@ def _apart(name: str, array: Array) -> Iterator[tuple[str, Array]]:
 
 def _stored(name: str, arrays: Mapping[str, Array], block: list[int] | None) -> Stored:
     array = arrays[name]
-    dtype, plain = (
-        _DTYPES.get(array.dtype.name, array.dtype.name),
-        functools.partial(np.asarray, array),
-    )
+    dtype = _DTYPES.get(array.dtype.name, array.dtype.name)
     if dtype in FLOATS:
-        return Stored(array.shape, Storage(dtype), plain)
+        return Stored(array.shape, Storage(dtype), array)
     families.require(f"dtype of {name}", dtype, (*FLOATS, "fp8e4m3"))
     with reading(f"the scales of {name}"):
         key = f"{name}_scale_inv" if f"{name}_scale_inv" in arrays else f"{name}_scale"
@@ -151,5 +159,5 @@ def _stored(name: str, arrays: Mapping[str, Array], block: list[int] | None) -> 
             raise ValueError(f"{scales.shape} scales do not fit a matrix of {array.shape}")
     storage = Storage("fp8", wide if wide < columns else 0)
     return Stored(
-        array.shape, storage, plain, lambda: scales.astype(np.float32).repeat(tall, 0)[:rows]
+        array.shape, storage, array, lambda: scales.astype(np.float32).repeat(tall, 0)[:rows]
     )

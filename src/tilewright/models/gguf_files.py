@@ -9,6 +9,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from tilewright.errors import ArgumentError
 from tilewright.ir import DType
 from tilewright.lazy import Array, np
 from tilewright.models import families
@@ -66,6 +67,8 @@ def read(name: str) -> Checkpoint:
     if not path.exists() and len(parts) == 3 and not path.parent.exists():
         with reading(name, "give a file, or `owner/repository/file.gguf` on Hugging Face"):
             path = Path(library("huggingface_hub").hf_hub_download("/".join(parts[:2]), parts[2]))
+    if not path.exists():
+        raise ArgumentError(f"there is no file {path}", help="check the path")
     with reading(path):
         reader = library("gguf").GGUFReader(path)
 
@@ -81,17 +84,31 @@ def read(name: str) -> Checkpoint:
 
     def tokenizer() -> Any:
         with reading(f"the tokenizer in {path}"):
-            kind = library("transformers").PreTrainedTokenizerFast
-            return kind.from_pretrained(path.parent, gguf_file=path.name)
+            return _tokenizer(architecture, field)
 
     return Checkpoint(path, config, tensors, frozenset(stops), tokenizer)
 
 
-def _config(architecture: str, field: Any, tensors: dict[str, Any]) -> Config:
-    def renamed(names: dict[str, str], prefix: str = "") -> dict[str, Any]:
-        return {new: x for old, new in names.items() if (x := field(prefix + old)) is not None}
+def _tokenizer(architecture: str, field: Any) -> Any:
+    """`transformers` builds it. Its own reader of these fields would need PyTorch."""
+    theirs = library("transformers.integrations.gguf")
+    words, options = (
+        _renamed(field, theirs.GGUF_TOKENIZER_MAPPING[group], "tokenizer.")
+        for group in ("tokenizer", "tokenizer_config")
+    )
+    options.setdefault("add_bos_token", words["tokenizer_type"] == "llama")
+    for name in ("bos_token", "eos_token", "unk_token", "pad_token"):
+        options[name] = words["tokens"][words[f"{name}_id"]] if f"{name}_id" in words else None
+    built, more = theirs.convert_gguf_tokenizer(architecture, words)
+    return library("transformers").PreTrainedTokenizerFast(tokenizer_object=built, **options | more)
 
-    given, scaling = renamed(_SETTINGS), renamed(_SCALING, "rope.scaling.")
+
+def _renamed(field: Any, names: dict[str, str], prefix: str = "") -> dict[str, Any]:
+    return {new: x for old, new in names.items() if (x := field(prefix + old)) is not None}
+
+
+def _config(architecture: str, field: Any, tensors: dict[str, Any]) -> Config:
+    given, scaling = _renamed(field, _SETTINGS), _renamed(field, _SCALING, "rope.scaling.")
     heads = given["num_attention_heads"]
     given.setdefault("num_key_value_heads", heads)
     size = given.setdefault("head_dim", given["hidden_size"] // heads)
@@ -141,16 +158,14 @@ def _tensors(tensor: Any, architecture: str, config: Config) -> Iterator[tuple[s
     shape = tuple(map(int, tensor.shape[::-1]))
     if "{}" in name:
         for expert, own in enumerate(data):
-            yield (
-                name.format(expert),
-                Stored(shape[1:], storage, functools.partial(np.asarray, own)),
-            )
+            yield name.format(expert), Stored(shape[1:], storage, own)
     elif architecture == "llama" and found[2] in ("attn_q", "attn_k"):
         mixer = config.layers[0].mixer
         assert isinstance(mixer, Attention)
-        yield name, Stored(shape, storage, functools.partial(_in_halves, data, mixer.head_size))
+        arrange = functools.partial(_in_halves, head_size=mixer.head_size)
+        yield name, Stored(shape, storage, data, arrange=arrange)
     else:
-        yield name, Stored(shape, storage, functools.partial(np.asarray, data))
+        yield name, Stored(shape, storage, data)
 
 
 def _in_halves(rows: Array, head_size: int) -> Array:

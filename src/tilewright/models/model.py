@@ -68,6 +68,8 @@ class Model:
         self.program, types = decoder(scope), cache_types(self.config, precision)
         arrays = assemble(checkpoint._replace(tensors=tensors), scope.sources)
         self._steps = Steps(self.program, arrays, [*types], self._backend, options)
+        for tensor in tensors.values():
+            tensor.evict()
         self._cache, self._lock = Cache(types, self._backend), threading.RLock()
 
     @functools.cached_property

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 from tilewright.driver.compile import compile
@@ -34,26 +34,26 @@ def assemble(checkpoint: Checkpoint, sources: Mapping[str, Source]) -> dict[str,
         for at, rotary in enumerate(rotaries(checkpoint.config))
     }
     for name, source in sources.items():
-        parts = (_converted(checkpoint.tensors[x], source.storage) for x, _ in source.tensors)
+        parts = [checkpoint.tensors[x] for x, _ in source.tensors]
         names = name, name.removesuffix("weight") + "scale.values"
         arrays.update(zip(names, _stacked(parts, source), strict=False))
     return arrays
 
 
-def _stacked(parts: Iterator[list[Array]], source: Source) -> list[Array]:
+def _stacked(parts: list[Stored], source: Source) -> list[Array]:
     """The values, and any scales. A lone tensor stays where it lies in its file."""
-    *rows, columns = source.shape
-    if len(source.tensors) == 1:
-        stacks = [np.require(part, requirements="A") for part in next(parts)]
+    (*rows, columns), storage = source.shape, source.storage
+    if len(parts) == 1:
+        stacks = [np.require(x, requirements="A") for x in _converted(parts[0], storage)]
     else:
-        storage = source.storage
         types = (storage.length(columns), storage.dtype), (storage.scales(columns), "f32")
         stacks = [np.empty(math.prod(rows) * n, DType.from_name(x).numpy) for n, x in types if n]
         ends = [0] * len(stacks)
         for part in parts:
-            for at, own in enumerate(part):
+            for at, own in enumerate(_converted(part, storage)):
                 stacks[at][ends[at] : ends[at] + own.size] = own.ravel()
                 ends[at] += own.size
+            part.evict()
     return [(x + source.offset if source.offset else x).reshape(*rows, -1) for x in stacks]
 
 
