@@ -17,6 +17,7 @@ from tiled_programs import (
     S,
     T,
     attend,
+    causal,
     half,
     heads,
     log_sum_exp,
@@ -27,7 +28,7 @@ from tiled_programs import (
 
 import tilewright as tw
 from tilewright.lower import host
-from tilewright.schedule.tiling import chunks
+from tilewright.schedule.tiling import chunks, members
 from tilewright.target.host import host_cpu
 
 
@@ -189,8 +190,8 @@ def test_the_gradient_of_a_wide_head_stores_one_chunk_of_its_logits(rows):
     assert report.to_dict()["memory"]["workspace_bytes"] < 8e8
 
 
-@pytest.mark.parametrize(("rows", "build"), [((70,), "cpu"), ((2, 32), "sm_90a")])
-def test_chunks_of_rows_add_up(rows, build, monkeypatch):
+@pytest.mark.parametrize("rows", [(70,), (2, 32)])
+def test_chunks_of_rows_add_up(rows, monkeypatch):
     monkeypatch.setattr(chunks, "ROWS", 16)
     monkeypatch.setattr(chunks, "LEAST_ELEMENTS", 0)
     given = half(*rows, DEEP), half(50, DEEP, seed=1, scale=0.1), normal(50), numbers(50, *rows, 1)
@@ -198,10 +199,36 @@ def test_chunks_of_rows_add_up(rows, build, monkeypatch):
     assert any(
         isinstance(x, host.For) for x in generated(program, "nvidia.h200_sxm", {}).program.body
     )
-    loss, (dx, dw, dbias) = BUILDS[build](program)(*given)
+    loss, (dx, dw, dbias) = tw.compile(program)(*given)
     x, w = (each.astype(np.float64).reshape(-1, DEEP) for each in given[:2])
     odds, is_label = softmax(x @ w.T + given[2]), given[3].reshape(-1, 1) == np.arange(50)
     close(loss, -np.log(odds[is_label]).sum(), 1e-4)
     close(dx.reshape(-1, DEEP), (odds - is_label) @ w, 1e-2)
     close(dw, (odds - is_label).T @ x, 1e-2)
     close(dbias, (odds - is_label).sum(0), 1e-3)
+
+
+def grouped_gradient(batch, rows):
+    @tw.func
+    def grouped(
+        q: tw.Tensor[(batch, 6, rows, WIDTH), "f16"],
+        k: tw.Tensor[(batch, 2, rows, WIDTH), "f16"],
+        v: tw.Tensor[(batch, 2, rows, WIDTH), "f16"],
+    ):
+        k, v = (tw.tf.repeat_interleave(x, 3, 1) for x in (k, v))
+        is_past = tw.tf.arange(rows)[:, None] >= tw.tf.arange(rows)
+        return attend(tw.tf.where(is_past, pairs(q, k), -np.inf), v)
+
+    return tw.grad(grouped, ("k", "v"), cotangents=True)
+
+
+def test_the_heads_of_a_group_add_up_their_gradients_in_the_sweep(monkeypatch):
+    report = tw.analyze(grouped_gradient(16, 4096), target="nvidia.h200_sxm", stage="scheduled")
+    assert report.to_dict()["performance"]["launches"] == 2
+    monkeypatch.setattr(members, "LEAST_WAVES", 0)
+    given = [half(1, n, 150, WIDTH, seed=at, scale=0.5) for at, n in enumerate((6, 2, 2, 6))]
+    dk, dv = BUILDS["sm_90a"](grouped_gradient(B, 150))(*given)
+    q, k, v, dy = (x.astype(np.float64).reshape(2, -1, 150, WIDTH) for x in given)
+    odds, pull = softmax(causal(q @ k.mT)), dy @ v.mT
+    close(dv[0], (odds.mT @ dy).sum(1), 1e-2)
+    close(dk[0], ((odds * (pull - (odds * pull).sum(3, keepdims=True))).mT @ q).sum(1), 1e-2)

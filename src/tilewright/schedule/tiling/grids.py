@@ -34,14 +34,16 @@ class Grid:
                 self.at[space.rows] = (block.hi - block) * sizes[space.rows]
             if space.items and sym.upper_bound(self.loops[-2]) < _MOST_SIDE_BY_SIDE:
                 self.loops[-2:] = block, self.loops[-2]
-        self.splits = self.split_count(blocking) if space.keys and not group.online.across else 1
+        may_split = space.keys and not (group.online.across or group.members)
+        self.splits = self.split_count(blocking) if may_split else 1
 
     def laid_out(self, sizes: dict[Var, int]) -> tuple[dict[Var, Int], list[Var]]:
         """The position of each parallel loop, and the coordinates that give it."""
-        space, loops = self.group.space, []
+        space, members, loops = self.group.space, self.group.members, []
         at: dict[Var, Int] = {}
         for var in (*space.items, *space.blocks):
             size, name = sizes.get(var, 1), "block" if var in sizes else "item"
+            size = members.size if members and var is members.item else size
             loops.append(coordinate(sym.ceildiv(var.length, size), name))
             at[var] = own(loops[-1]) * size
         return at, loops

@@ -38,6 +38,7 @@ from tilewright.schedule.tiling.labels import (
     start_of,
 )
 from tilewright.schedule.tiling.masks import common_masks
+from tilewright.schedule.tiling.members import Members, members
 from tilewright.schedule.tiling.online import Online
 from tilewright.schedule.tiling.windows import Puller, Slice, gathers_behind
 from tilewright.sym import Var
@@ -60,11 +61,12 @@ class Group(NamedTuple):
     """What other nodes may read."""
     demand: Demand
     anchor: Node
+    members: Members | None = None
 
     @property
     def nodes(self) -> set[Node]:
         """Those that it replaces."""
-        return {window.node for window in self.outputs if window.node}
+        return {window.node for window in (*self.outputs, *self.online.late) if window.node}
 
     @property
     def blocks(self) -> list[Block]:
@@ -228,6 +230,11 @@ class Planner:
         for root in roots[1:]:
             with suppress(Refused):
                 join(root)
+        space, online = puller.space, Online(puller.order, puller.space)
+        if found := members(self.graph, space, online, self.blocking):
+            order = [*puller.order, *(window for chain in found.chains for window in chain)]
+            ends, demand = [chain[-1] for chain in found.chains], _demand(puller, online)
+            return Group(space, order, Online(order, space), ends, demand, roots[0].node, found)
         self.add_epilogue(puller, {*others, *(root.node for root in roots)})
         online = Online(puller.order, puller.space)
         order = self.trimmed(puller.order, online)

@@ -82,6 +82,8 @@ class Writer:
         types = [window.value.type for window in self.group.outputs]
         if self.online.across:
             return over_grid(b, grid.loops[:-1], types, self.row_by_row)
+        if self.group.members:
+            return over_grid(b, grid.loops, types, self.item_by_item)
         if grid.splits == 1:
             return over_grid(b, grid.loops, types, lambda: self.finish(*self.sweep()))
         split = coordinate(grid.splits, "split")
@@ -119,6 +121,19 @@ class Writer:
         pairs = zip(strips, boxes, strict=True)
         return [(ew.as_dtype(b, x, type.dtype), starts) for x, (starts, type) in pairs]
 
+    def item_by_item(self) -> list[Placed]:
+        assert self.group.members is not None
+        (item, count, _), at, totals = self.group.members, self.maker.at, self.online.totals
+        first, var = at[item], Var("member", 0, count - 1, VarKind.LOOP)
+
+        def trip(before: Sequence[Value]) -> list[Value]:
+            at[item] = first + var
+            return [*self.sweep(None, before)[1].values()]
+
+        sums = carried(self.b, Range(var, 0, count), [*map(self.start, totals)], trip)
+        at[item] = first
+        return self.finish({}, dict(zip(totals, sums, strict=True)))
+
     def early(self) -> Tile:
         still = (x for x in self.shallow if self.keys not in x.loops and x not in self.online.late)
         return self.maker.fill({}, still)
@@ -139,8 +154,10 @@ class Writer:
 
     # The loop over the keys.
 
-    def sweep(self, split: Var | None = None, across: Sequence[Value] = ()) -> tuple[Tile, Tile]:
-        b, tile, totals = self.b, self.early(), [*map(self.start, self.online.totals), *across]
+    def sweep(self, split: Var | None = None, begun: Sequence[Value] = ()) -> tuple[Tile, Tile]:
+        """The last totals go on from those that have `begun`."""
+        b, tile, fresh = self.b, self.early(), self.carried[: len(self.carried) - len(begun)]
+        totals = [*map(self.start, fresh), *begun]
         for over, taken in self.runs(tile, split) if self.keys else ():
             trip = functools.partial(self.trip, over, tile, taken)
             b.span = self.group.anchor.span
