@@ -185,9 +185,12 @@ class ThreadLayout(NamedTuple):
         return weighted(wanted, number, lambda digit: places.get(digit, 0))
 
 
-def blocked(shape: Sequence[int], order: Sequence[int], vector: int, threads: int) -> ThreadLayout:
+def blocked(
+    shape: Sequence[int], order: Sequence[int], vector: int, threads: int, along_rows: bool = False
+) -> ThreadLayout:
     """The layout for memory whose axes are in `order`, innermost first. Each thread takes
-    `vector` neighbours, and the lanes of a warp take neighbouring vectors."""
+    `vector` neighbours, and the lanes of a warp take neighbouring vectors.
+    With `along_rows`, so do the warps."""
     cover = dict.fromkeys(order, 1)
 
     def grow(dim: int, size: int) -> Digit:
@@ -201,7 +204,7 @@ def blocked(shape: Sequence[int], order: Sequence[int], vector: int, threads: in
     digits = []
     for at, prime in enumerate(primes(threads)):
         # Warps go to the outer axes, so that a row's reduction stays within one.
-        preferred = order if at < LANE_DIGITS else [*order[1:], *order[:1]]
+        preferred = order if at < LANE_DIGITS or along_rows else [*order[1:], *order[:1]]
         waste = {dim: -left(dim) % prime / left(dim) for dim in preferred if left(dim) > 1}
         dim = min(waste, key=lambda dim: max(waste[dim], 1 / 8), default=None)
         digits.append(Digit(prime) if dim is None else grow(dim, prime))

@@ -6,7 +6,7 @@ last pass of a back end turns each into the `Launch` of a kernel.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import Any, NamedTuple, TypeAlias, TypeVar
 
@@ -256,6 +256,15 @@ def with_computes(
         return new
 
     return program._replace(frame=frame, body=changed(program.body))
+
+
+def joined_summary(*computes: Compute) -> str:
+    return ", ".join(dict.fromkeys(op for x in computes for op in x.summary.split(", ")))
+
+
+def without_slots(program: HostProgram, gone: Container[Buffer]) -> HostProgram:
+    slots = [slot for slot in program.frame.slots if slot not in gone]
+    return program._replace(frame=replace(program.frame, slots=slots))
 
 
 def walk(body: Sequence[Statement]) -> Iterator[Statement]:

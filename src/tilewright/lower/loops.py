@@ -219,10 +219,10 @@ def _in_pieces(
         for axis in range(len(nest.extents))
     ]
     nest = substituted(nest, indices, extents)
-    return _unrolled(nest) if left else nest
+    return unrolled(nest) if left else nest
 
 
-def _unrolled(nest: _N) -> _N:
+def unrolled(nest: _N) -> _N:
     """Without its last loop, each trip of which has terms of its own."""
     *extents, count = nest.extents
     assert isinstance(count, int)

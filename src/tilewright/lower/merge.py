@@ -75,10 +75,6 @@ def _loaded(statement: host.Statement) -> Collection[Buffer]:
     return {*host.buffers_of(statement)}
 
 
-def _summary(*computes: host.Compute) -> str:
-    return ", ".join(dict.fromkeys(op for x in computes for op in x.summary.split(", ")))
-
-
 class _Merger:
     def __init__(self, body: Sequence[host.Statement], policy: Policy) -> None:
         self.policy = policy
@@ -205,13 +201,13 @@ class _Merger:
         self, earlier: host.Compute, later: host.Compute, joined: Joined
     ) -> list[host.Statement]:
         made: list[host.Statement] = [
-            later._replace(nest=joined.nest, summary=_summary(earlier, later))
+            later._replace(nest=joined.nest, summary=host.joined_summary(earlier, later))
         ]
         if joined.merge:
             is_later = not joined.merge.written.isdisjoint(later.nest.written)
             rows, columns = (earlier, later) if is_later else (later, earlier)
             made = [
-                rows._replace(nest=joined.nest, summary=_summary(earlier, later)),
+                rows._replace(nest=joined.nest, summary=host.joined_summary(earlier, later)),
                 columns._replace(nest=joined.merge, summary=MERGE),
             ]
         self.count((earlier, later), made)
@@ -263,7 +259,7 @@ class _Merger:
         rest, new = best
         for (place, reader), nest in zip(readers.items(), new, strict=True):
             body[place] = reader._replace(
-                nest=nest, summary=reader.summary if rest else _summary(writer, reader)
+                nest=nest, summary=reader.summary if rest else host.joined_summary(writer, reader)
             )
         left = [writer._replace(nest=rest)] if rest else []
         self.count(old, [*left, *map(body.__getitem__, readers)])
@@ -303,7 +299,7 @@ def _absorb_sibling(
         nest = _side_by_side(other.nest, later.nest)
         if nest and accepts(later.nest) and all(commute(other.nest, x) for x in passed):
             del earlier[-back]
-            return later._replace(nest=nest, summary=_summary(other, later))
+            return later._replace(nest=nest, summary=host.joined_summary(other, later))
         passed.append(other.nest)
     return later
 

@@ -24,6 +24,7 @@ from tilewright.backends.cuda.lowering.epilogues import fuse_epilogues
 from tilewright.backends.cuda.lowering.scatters import parallelize_scatters
 from tilewright.backends.cuda.lowering.tile_sizes import blocking
 from tilewright.backends.cuda.lowering.tiles import Chip, Choices
+from tilewright.backends.cuda.lowering.vectors import fuse_vectors, gather_small_nests
 from tilewright.backends.cuda.preparation import prepare, share_slots
 from tilewright.backends.cuda.program import CudaCode, generate, kernel_of
 from tilewright.backends.settings import Settings, SettingsError
@@ -129,8 +130,10 @@ class CudaBackend(Backend):
             Pass.of(bufferize, (), options.donated, shares_slots=False),
             Pass.of(fuse_epilogues),
             Pass.of(merge_kernels, fusion.merging(chip)),
+            Pass.of(fuse_vectors),
             Pass.of(share_slots, options.bound),
             Pass.of(nests.reshape_nests, chip, aligns=aligns),
+            Pass.of(gather_small_nests, options.bound),
             Pass.of(
                 split_reductions,
                 decisions,

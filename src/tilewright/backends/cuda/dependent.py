@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 from tilewright import sym
 from tilewright.backends.cuda.code import KernelCode
+from tilewright.backends.cuda.lowering.matvecs import find_matvec
 from tilewright.backends.cuda.lowering.tiles import GLOBAL, LET, TileProgram, capacity
 from tilewright.ir import LOOP, Node, Region
 from tilewright.lower import host
@@ -30,7 +31,7 @@ _FEW_ROWS, _LEAST_WEIGHTS = 16, 1 << 16
 def is_worth_it(body: Sequence[host.Statement]) -> bool:
     """A product of few rows is over so soon that the gaps between kernels count."""
     work = [x for x in host.walk(body) if isinstance(x, host.Compute | host.Grid)]
-    nests = (x.nest for x in work if isinstance(x, host.Compute) and not x.nest.slides)
+    nests = [x.nest for x in work if isinstance(x, host.Compute) and not x.nest.slides]
     sides = (
         sym.product(nest.extents[axis] for axis in side)
         for nest in nests
@@ -38,7 +39,8 @@ def is_worth_it(body: Sequence[host.Statement]) -> bool:
         and sym.proves_le(_LEAST_WEIGHTS, sym.product(nest.extents))
         for side in (found.rows, found.columns)
     )
-    return len(work) > 2 and any(sym.proves_le(rows, _FEW_ROWS) for rows in sides)
+    has_few = any(map(find_matvec, nests)) or any(sym.proves_le(n, _FEW_ROWS) for n in sides)
+    return len(work) > 2 and has_few
 
 
 class Opening(NamedTuple):

@@ -211,7 +211,9 @@ class _Former:
                 return _Definition()
             block = Var("block", 0, tiling.count - 1, VarKind.COORDINATE)
             tiler.tile(tiling, block)
-            program = TileProgram(block, tiling.count, b.finish(), choices, notes=(str(tiling),))
+            program = TileProgram(
+                block, tiling.count, b.finish(), tiling.settled(choices), notes=(str(tiling),)
+            )
             return self.define(program, name, assumes=not _sorts(compute.nest))
 
         definition, renaming = self.find(compute, site, define)

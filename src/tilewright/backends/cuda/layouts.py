@@ -229,13 +229,15 @@ class Layouts:
         shape, threads = capacity(type), self.code.threads
         order, run = list(reversed(range(type.rank))), moves.WIDEST // type.dtype.itemsize
         order.sort(key=lambda dim: shape[dim] == 1)
+        size, along_rows = type.dtype.itemsize, self.code.choices.along_rows
         if shape and (views := self._memory.get(shape)):
             order = moves.order_of(views[0], shape)
             run = max(moves.aligned_run(self.code.indices, view, shape, order[0]) for view in views)
-        run = min(run, max(1, self.code.choices.vector_bytes // type.dtype.itemsize))
+            size = min(view.dtype.itemsize for view in views) if along_rows else size
+        run = min(run, max(1, self.code.choices.vector_bytes // size))
         while run > 1 and (run * threads > math.prod(shape) or run >= 2 * shape[order[0]]):
             run //= 2
-        layout, scanned = blocked(shape, order, run, threads), self._scanned.get(shape)
+        layout, scanned = blocked(shape, order, run, threads, along_rows), self._scanned.get(shape)
         return layout if scanned in (None, *order[:1]) else layout.in_runs(scanned)
 
     def _link(self, node: Node) -> None:

@@ -19,13 +19,13 @@ from tilewright.lower.buffers import Buffer
 
 def share_slots(program: host.HostProgram, bound: Collection[int]) -> host.HostProgram:
     """A temporary that will be prepared keeps a slot to itself."""
-    fixed = _fixed(program, bound)
-    shared = arena.share_slots(_without_slots(program, fixed))
+    fixed = fixed_slots(program, bound)
+    shared = arena.share_slots(host.without_slots(program, fixed))
     return shared._replace(frame=replace(shared.frame, slots=[*shared.frame.slots, *fixed]))
 
 
 def prepare(program: host.HostProgram, bound: Collection[int]) -> host.HostProgram:
-    if not (fixed := _fixed(program, bound)):
+    if not (fixed := fixed_slots(program, bound)):
         return program
     constants = {x: Buffer("prepared", x.sizes, is_constant=True) for x in fixed}
     constants |= {x: replace(x, is_constant=True) for x in _weights(program, bound)}
@@ -40,7 +40,7 @@ def prepare(program: host.HostProgram, bound: Collection[int]) -> host.HostProgr
 
     arguments = tuple(constants.get(x, x) for x in program.arguments)
     body = rest(program.body)
-    return _without_slots(program, fixed)._replace(
+    return host.without_slots(program, fixed)._replace(
         arguments=arguments, body=body, preparation=early
     )
 
@@ -49,12 +49,7 @@ def _weights(program: host.HostProgram, bound: Collection[int]) -> set[Buffer]:
     return {program.arguments[at] for at in bound}
 
 
-def _without_slots(program: host.HostProgram, gone: Collection[Buffer]) -> host.HostProgram:
-    slots = [slot for slot in program.frame.slots if slot not in gone]
-    return program._replace(frame=replace(program.frame, slots=slots))
-
-
-def _fixed(program: host.HostProgram, bound: Collection[int]) -> dict[Buffer, None]:
+def fixed_slots(program: host.HostProgram, bound: Collection[int]) -> dict[Buffer, None]:
     """The temporaries that every call fills alike, before it reads them."""
     if not (weights := _weights(program, bound)):
         return {}

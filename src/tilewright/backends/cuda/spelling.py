@@ -60,6 +60,8 @@ def needs_rounding(op: Op, dtype: DType) -> bool:
 
 
 def rounded(dtype: DType, value: str) -> str:
+    if dtype is DType.bf16:
+        return f"tw_to_bf16({value})"
     return f"tw_round<{stored_type(dtype)}>({value})" if is_narrow(dtype) else value
 
 
@@ -87,6 +89,8 @@ def cast(source: DType, dtype: DType, value: str) -> str:
         return f"{value} != 0"
     if source.is_float and dtype.is_integer:
         return f"tw_saturate<{register_type(dtype)}>({value})"
+    if source in (DType.i8, DType.u8) and dtype.is_float:
+        return f"tw_from_byte({value})"
     return value if source.is_float else f"({register_type(dtype)}){value}"
 
 

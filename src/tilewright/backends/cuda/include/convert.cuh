@@ -85,6 +85,11 @@ struct tw_f8e8m0 {
 
 template <class Stored> TW_INLINE float tw_round(float x) { return Stored(x); }
 
+// The instructions that convert one bf16 or one byte have a quarter of the rate of these, or less.
+TW_INLINE float tw_to_bf16(float x) { return __uint_as_float(tw_bf16::pair(0.0f, x)); }
+
+TW_INLINE float tw_from_byte(int x) { return __int_as_float(0x4B400000 + x) - 12582912.0f; }
+
 // Truncates, and stops at the ends of the range. NaN becomes 0.
 template <class Integer> TW_INLINE Integer tw_saturate(float x) {
   constexpr bool is_signed = Integer(-1) < Integer(0);

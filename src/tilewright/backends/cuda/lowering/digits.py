@@ -74,9 +74,14 @@ def load(b: TileBuilder, view: View, type: TensorType, moves: Sequence[Move]) ->
         is_whole = all(sym.is_multiple(n, places[-1]) for n in shapes.axis_of(type, dim))
         if len(digits) == 1 or is_whole:
             return spread(b, _in_blocks(b, moved, type, dim, digits), dim, digits[0][0], type)
+    return gather(b, view, type, distance(b, moves, replace(type, dtype=DType.i64)))
+
+
+def gather(b: TileBuilder, view: View, type: TensorType, index: Value) -> Value:
+    """Each element lies so much further on."""
     table = type.taking([None if stride == 0 else dim for dim, stride in enumerate(view.strides)])
-    index = distance(b, moves, replace(type, dtype=DType.i64))
-    return b.add(TAKE, [b.load(view, table), index], type, stride=1)
+    whole = shapes.broadcast("take", [type, index.type])
+    return b.add(TAKE, [b.load(view, table), index], replace(whole, dtype=type.dtype), stride=1)
 
 
 def _in_blocks(

@@ -72,8 +72,7 @@ def fuse_epilogues(program: host.HostProgram) -> host.HostProgram:
         return done
 
     body = block(program.body)
-    slots = [slot for slot in program.frame.slots if slot not in gone]
-    return program._replace(body=body, frame=replace(program.frame, slots=slots))
+    return host.without_slots(program._replace(body=body), gone)
 
 
 def _is_elementwise(nest: Nest) -> bool:

@@ -306,14 +306,19 @@ class _Tile(TilePlace):
     def jumping(self, term: Term, access: Access, operands: Sequence[Value]) -> Value:
         """An index that is the same for the whole tile only moves it, so it can be loaded ahead."""
         b, view = self.b, self.view(access, self.dims)
+        type, moves = self.type(access.dtype, access.axes, self.dims), self.moves(access)
         for index in operands:
             assert not isinstance(term.value, float)
+            if elements(index.type) > 1:
+                stride = b.fill(term.value, TensorType.whole(DType.i64, ()))
+                start = b.emit(ew.MUL, b.cast(index, DType.i64), stride)
+                within = digits.distance(b, moves, replace(type, dtype=DType.i64))
+                return digits.gather(b, view, type, b.emit(ew.ADD, start, within))
             most = term.args[0].value - 1 if term.args[0].check else index.type.dtype.highest
             assert not isinstance(most, float)
             at = b.read_index(permute(b, index, ()), 0, most)
             view = view._replace(offset=view.offset + at * term.value)
-        type = self.type(access.dtype, access.axes, self.dims)
-        return digits.load(b, view, type, self.moves(access))
+        return digits.load(b, view, type, moves)
 
     def value(self, term: Term) -> Value:
         if term not in self.values:
@@ -344,7 +349,8 @@ class _Tile(TilePlace):
             return value
         if op is AFTER:
             return operands[-1]
-        is_moved = self.tiling.matmul and operands and elements(operands[0].type) == 1
+        is_product = self.tiling.matmul or self.tiling.is_matvec
+        is_moved = is_product and operands and elements(operands[0].type) == 1
         if op is LOAD and access and (access.jumps or is_moved):
             return self.jumping(term, access, operands)
         if op is LOAD and access:

@@ -11,6 +11,7 @@ from tilewright import sym
 from tilewright.backends.cuda.lowering.convolutions import pack_weights
 from tilewright.backends.cuda.lowering.long_scans import LongScan
 from tilewright.backends.cuda.lowering.long_sorts import LongSort
+from tilewright.backends.cuda.lowering.matvecs import split_blocks
 from tilewright.backends.cuda.lowering.padding import pad_nest
 from tilewright.backends.cuda.lowering.tile_sizes import matmul_tile, usual
 from tilewright.backends.cuda.lowering.tiles import Chip
@@ -42,6 +43,7 @@ def reshape_nests(program: host.HostProgram, chip: Chip, *, aligns: bool) -> hos
     program = _spread_long_axes(program, chip)
     program = merge_siblings(program, lambda nest: default_parts(nest.coalesced(), chip) == 1)
     program = host.with_computes(program, pack_weights)
+    program = host.with_computes(program, split_blocks)
     program = host.with_computes(program, functools.partial(_split_boxes, chip=chip))
     program = host.with_computes(program, pad_nest) if aligns else program
     return program._replace(body=_gather_small_loops(program.body))

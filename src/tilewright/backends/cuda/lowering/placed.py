@@ -182,5 +182,5 @@ def held_in_memory(
         tiler.statements(loops[-1].body)
     b.loop(Range(unit, block, units, count), scope.close(()))
     note = "a value is too large for a tile, so each block keeps its values in global memory"
-    program = TileProgram(block, count, b.finish(), choices, notes=(note,))
+    program = TileProgram(block, count, b.finish(), choices, notes=(note,) * bool(sizes))
     return program, {slot: count * size * 16 for slot, size in sizes.items()}

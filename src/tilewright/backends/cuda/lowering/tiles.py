@@ -102,6 +102,8 @@ class Choices:
     """Blocks that run together take this many rows of matmul tiles, so that they share operands."""
     by_rows: bool = False
     """Each warp takes whole rows of a product, even where nothing needs that."""
+    along_rows: bool = False
+    """Warps lie along a tile's rows, as lanes do, and a run counts the bytes that are loaded."""
     vector_bytes: int = 16
     """The longest run of a tile that one thread holds."""
     swizzles: bool = True

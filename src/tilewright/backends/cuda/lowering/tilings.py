@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from tilewright import sym
+from tilewright.backends.cuda.lowering.matvecs import WARPS, find_matvec
 from tilewright.backends.cuda.lowering.stencils import Stencil, find_stencil
 from tilewright.backends.cuda.lowering.tile_sizes import (
     box_tile,
@@ -34,6 +35,12 @@ class NestTiling(NamedTuple):
     boxes: tuple[tuple[int, ...], ...] = ()
     """For an implicit GEMM, the loops along M, N and K, outermost first: see `boxes.py`."""
     stencil: Stencil | None = None
+    is_matvec: bool = False
+
+    def settled(self, choices: Choices) -> Choices:
+        if not self.is_matvec:
+            return choices
+        return replace(choices, warps=choices.warps or WARPS, along_rows=True)
 
     @property
     def sides(self) -> tuple[tuple[int, ...], ...]:
@@ -83,6 +90,8 @@ def tiling_of(nest: Nest, chip: Chip, choices: Choices = _DEFAULTS) -> NestTilin
     if boxed := _in_boxes(nest, chip, choices):
         return boxed
     if (matmul := find_matmul(nest)) is None:
+        if matvec := find_matvec(nest):
+            return NestTiling(nest, [*(choices.sizes or matvec.tile(nest))], is_matvec=True)
         stencil = find_stencil(nest)
         sizes = [*(choices.sizes or (stencil and stencil.tile(nest)) or elementwise_tile(nest))]
         return NestTiling(nest, sizes, stencil=stencil if stencil and stencil.fits(sizes) else None)
