@@ -76,11 +76,11 @@ def variants(args):
         yield name, models.load(args.model, weights, **options)
 
 
-def our_speed(model, firsts, prompt, count):
+def our_speed(model, firsts, prompt, count, batch=1):
     """Each prompt starts with another token, so that none finds its start in the cache."""
     start = time.perf_counter()
-    model.generate([[next(firsts), *prompt[1:]]], count, stops=())
-    return (len(prompt) + count - 1) / (time.perf_counter() - start)
+    model.generate([[next(firsts), *prompt[1:]] for _ in range(batch)], count, stops=())
+    return batch * (len(prompt) + count - 1) / (time.perf_counter() - start)
 
 
 def speed(args, scratch):
@@ -97,6 +97,7 @@ def speed(args, scratch):
         own = functools.partial(our_speed, ours, itertools.count())
         rows[name] = [functools.partial(own, ids[:1], len(steps)), functools.partial(own, ids, 1)]
         own(ids, 2)
+        print(f"{name}, a batch of 8: {max(own(ids[:1], 16, 8) for _ in range(2)):.0f}", flush=True)
         read = model.num_parameters(exclude_embeddings=True)
         read += ours.config.is_tied * ours.config.vocabulary * ours.config.width
         streamed[name] = read * BYTES[name.partition(":")[0]]

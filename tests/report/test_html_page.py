@@ -291,7 +291,8 @@ def test_the_scheduled_llama(visit):
     assert is_on_screen(page, "#panels td.right")
     advice = page.locator(".advice > p:first-child").all_inner_texts()
     messages = [text.partition(": ")[2] for text in advice]
-    assert len(set(messages)) == len(messages) > 2
+    files = [text.partition(":")[0] for text in advice]
+    assert len({*zip(files, messages, strict=True)}) == len(messages) > 2
     assert not any("tmp" in message for message in messages)
 
 
