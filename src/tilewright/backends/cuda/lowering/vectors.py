@@ -38,7 +38,7 @@ def fuse_vectors(program: host.HostProgram) -> host.HostProgram:
         for at, x in enumerate(later[:_FARTHEST]):
             if len(readers) == uses[buffer] - 1 or not isinstance(x, host.Compute):
                 break
-            if buffer in x.nest.buffers and (nest := _making(x.nest, writer.nest)):
+            if buffer in x.nest.loaded and (nest := _making(x.nest, writer.nest)):
                 readers[at] = x._replace(nest=nest, summary=host.joined_summary(writer, x))
             elif not commute(writer.nest, x.nest):
                 break
