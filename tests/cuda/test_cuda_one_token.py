@@ -5,8 +5,11 @@ import pytest
 from gpus import A100, simulate
 from programs import close, normal
 
-from tilewright import ExecutionError, Tensor, func, tf
+from tilewright import ExecutionError, Tensor, analyze, func, tf
+from tilewright.models.config import Attention, Config, Layer, Mlp, Rotary
 from tilewright.models.formats import FORMATS
+from tilewright.models.layers.decoder import cache_types, decoder
+from tilewright.models.storage import Precision, Scope, Storage
 
 H200 = "nvidia.h200_sxm"
 
@@ -94,3 +97,15 @@ def test_each_vector_meets_its_own_quantized_expert(rows):
     w, chosen = gguf.quantize(normal(4, rows, 256), kind), np.array([3, 1])
     expected = x @ gguf.dequantize(w, kind)[chosen].transpose(0, 2, 1)
     close(simulate(routed)(x, w, chosen), expected, 1e-4)
+
+
+def test_a_decoder_reads_its_weights_and_cache_once_in_seven_launches_a_layer():
+    mixer = Attention(16, 8, 128, Rotary.plain(128, 1e6), has_qk_norm=True)
+    config = Config(1000, 2048, (Layer(mixer, Mlp(6144)),) * 28, 4096, 1e-6, False, "silu")
+    scope = Scope(config, Precision(Storage.named("bf16"), "bf16"))
+    dims = {"batch": 1, "tokens": 1, "kept": 1, "span": 32, "pages": 32}
+    donated = [*cache_types(config, scope.precision)]
+    report = analyze(decoder(scope), dims, H200, "scheduled", donate=donated).to_dict()
+    assert sum(kernel["launches"] == 28 for kernel in report["kernels"]) == 7
+    least = 28 * 2 * (2048 * (4096 + 2048 + 3 * 6144) + 2048 * 2 * 8 * 128)
+    assert least < report["memory"]["distinct_read_bytes"] < 1.01 * least

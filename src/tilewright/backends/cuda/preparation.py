@@ -1,6 +1,6 @@
 """Moves the launches that depend only on bound weights to before the first call.
 
-They move last, as launches, so that a schedule finds the same sites whichever weights are bound.
+They move last, as launches, so that they keep their sites in a schedule.
 """
 
 from __future__ import annotations

@@ -161,7 +161,10 @@ class Writer:
         for over, taken in self.runs(tile, split) if self.keys else ():
             trip = functools.partial(self.trip, over, tile, taken)
             b.span = self.group.anchor.span
-            totals = carried(b, over, totals, trip)
+            counted = {}
+            if split is not None and self.keys and self.limits.has_data and not self.listing:
+                counted["mean_trips"] = sym.ceildiv(self.keys.length, self.grid.splits * over.step)
+            totals = carried(b, over, totals, trip, **counted)
         self.maker.ends = {}
         return tile, dict(zip(self.carried, totals, strict=True))
 

@@ -38,6 +38,8 @@ class _Peeler(Rewriter):
         copier = Narrower(self.b, {node.attrs["var"]: var})
         copier.new = self.new
         attrs = {**node.attrs, "var": var, "start": start, "stop": stop, **more}
+        if more and "mean_trips" in attrs:  # the other loop counts them all
+            attrs["mean_trips"] = 0
         types = [result.type for result in node.results]
         results = self.b.append(LOOP, inits, attrs, types, [copier.region(node.regions[0])]).results
         for new, old in zip(results, node.results, strict=True):
