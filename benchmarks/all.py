@@ -62,6 +62,7 @@ TABLES = [
     Table("gpu-code", "gpu_code.py --triton {triton}", ("cuda",)),
     Table("gpu-model-code", "gpu_model_code.py", ("cuda", "torch", "triton")),
     Table("gpu-convolutions", "gpu_convolutions.py", ("cuda",)),
+    Table("gpu-decode", "gpu_decode.py", ("cuda",)),
     Table("tuned", "tuned_suite.py --db {database}", (*_PEERS, "sklearn")),
     Table("search", "tuning_search.py", (*_PEERS, "sklearn")),
     Table("tvm", "tuning_tvm.py", (*_PEERS, "sklearn", "tvm", "xgboost")),
