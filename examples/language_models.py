@@ -1,6 +1,6 @@
 """A step of two language models, from their shapes alone.
 
-tilewright analyze examples/language_models.py:Qwen3 --dim batch=1,tokens=1,kept=1,span=16,pages=16
+tilewright analyze examples/language_models.py:Qwen3 --dim batch=1,tokens=1,kept=1,span=4,pages=4
 """
 
 from tilewright import models

@@ -51,7 +51,7 @@ def test_the_text_of_a_model_that_takes_images(tmp_path, interpreted):
 
 def test_a_decode_step_is_priced_by_its_weights():
     source = f"{Path(__file__).parents[2] / 'examples' / 'language_models.py'}:SmolLM2"
-    dims = "batch=1,tokens=1,kept=1,span=16,pages=16"
+    dims = "batch=1,tokens=1,kept=1,span=4,pages=4"
     report = tilewright("analyze", source, "--dim", dims, "--target", "nvidia.h200_sxm", "--json")
     weights, attention = 134_479_872, 30 * 2 * 9 * 1024 * 64
     assert 1 <= report.json()["totals"]["flops"] / (2 * (weights + attention)) < 1.5

@@ -28,7 +28,14 @@ def test_a_long_text_goes_in_chunks_and_ends_with_the_context(tiny):
 
 def test_batches_that_share_their_starts(tiny):
     theirs, ours = tiny
-    for prompts in (RAGGED, RAGGED[::-1], [IDS[:62]], [IDS[:62]], [[*IDS[:5], 7, 7], IDS[:1]], []):
+    for prompts in (
+        RAGGED,
+        RAGGED[::-1],
+        [IDS[:253]],
+        [IDS[:253]],
+        [[*IDS[:5], 7, 7], IDS[:1]],
+        [],
+    ):
         assert_greedy(theirs, prompts, ours.generate(prompts, 6), 6)
     assert ours.generate(RAGGED, 0) == [[], [], []]
 

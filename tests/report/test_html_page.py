@@ -264,7 +264,7 @@ def is_on_screen(page, selector):
 
 def test_the_scheduled_llama(visit):
     source = f"{EXAMPLES / 'language_models.py'}:SmolLM2"
-    dims = "batch=1,tokens=1,kept=1,span=16,pages=16"
+    dims = "batch=1,tokens=1,kept=1,span=4,pages=4"
     page = visit(source, "--dim", dims, "--target", H200, "--stage", "scheduled")
     places = page.locator(".card:has(h2:text-is('Kernels')) tbody td:nth-child(2)")
     shared, count = Counter(places.all_inner_texts()).most_common(1)[0]
