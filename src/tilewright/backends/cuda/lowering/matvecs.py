@@ -37,7 +37,8 @@ class Matvec(NamedTuple):
 
     def tile(self, nest: Nest) -> list[int]:
         sizes = [usual(n) if at in nest.reduced else 1 for at, n in enumerate(nest.extents)]
-        room = _MOST_ELEMENTS // math.prod(sizes) // self.products
+        fields = math.prod(map(self.matrix.repeats, nest.reduced))
+        room = _MOST_ELEMENTS * min(fields, 2) // math.prod(sizes) // self.products
         rows = nest.extents[self.axis]
         sizes[self.axis] = fitted(rows, min(room, _MOST_ROWS, usual(rows) // _LEAST_SIDE))
         return sizes
