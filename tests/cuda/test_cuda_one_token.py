@@ -8,6 +8,7 @@ from programs import close, normal
 from tilewright import ExecutionError, Tensor, analyze, func, tf
 from tilewright.models.config import Attention, Config, Layer, Mlp, Rotary
 from tilewright.models.formats import FORMATS
+from tilewright.models.layers.attention import PAGE
 from tilewright.models.layers.decoder import cache_types, decoder
 from tilewright.models.storage import Precision, Scope, Storage
 
@@ -103,7 +104,7 @@ def test_a_decoder_reads_its_weights_and_cache_once_in_seven_launches_a_layer():
     mixer = Attention(16, 8, 128, Rotary.plain(128, 1e6), has_qk_norm=True)
     config = Config(1000, 2048, (Layer(mixer, Mlp(6144)),) * 28, 4096, 1e-6, False, "silu")
     scope = Scope(config, Precision(Storage.named("bf16"), "bf16"))
-    dims = {"batch": 1, "tokens": 1, "kept": 1, "span": 32, "pages": 32}
+    dims = {"batch": 1, "tokens": 1, "kept": 1, "span": 2048 // PAGE, "pages": 2048 // PAGE}
     donated = [*cache_types(config, scope.precision)]
     report = analyze(decoder(scope), dims, H200, "scheduled", donate=donated).to_dict()
     assert sum(kernel["launches"] == 28 for kernel in report["kernels"]) == 7
