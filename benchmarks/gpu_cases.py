@@ -131,7 +131,7 @@ def cases(are_small: bool, chip: Chip) -> Iterator[Case]:
             lambda x, gain: F.rms_norm(x, gain.shape, gain, EPS),
             lambda peers, x, gain: peers.rms_norm(x, gain, EPS),
         )
-    tiles = attention_tiles(chip, tw.DType.f16, 128)
+    tiles = attention_tiles(chip, tw.DType.f16, 128)[:2]
     for name, make, sizes in (
         ("attention", functools.partial(kernels.attention, tiles=tiles), ATTENTION),
         ("attention as plain math", plain_attention, ATTENTION),

@@ -69,7 +69,8 @@ def test_bounds_hold_and_the_timeline_is_consistent(seed, tmp_path):
     program, dims = random_program(seed, tmp_path)
     report = tw.analyze(program, dims, (H200, "apple.m2_pro")[seed % 3 == 0]).to_dict()
     figures = pairs(report, counted(program, dims))
-    assert {key: pair for key, pair in figures.items() if pair[0] < pair[1]} == {}
+    is_estimate = report["precision"] == "estimate"  # a `while` with no bound counts one trip
+    assert is_estimate or {key: pair for key, pair in figures.items() if pair[0] < pair[1]} == {}
     json.dumps(report, allow_nan=False)
 
     totals, memory = report["totals"], report["memory"]

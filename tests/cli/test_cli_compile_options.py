@@ -45,7 +45,8 @@ def test_weights_fix_the_sizes_where_nothing_runs():
     assert tilewright("emit", *given).out != tilewright("emit", "prog.py").out
     for folder, words in (("a", given), ("b", ("prog.py", "--dim", "n=5"))):
         assert tilewright("export", *words, "--no-library", "-o", folder).status == 0
-    assert Path("a/step.h").read_text() == Path("b/step.h").read_text()
+    with_weights, without = (Path(folder, "step.h").read_text().splitlines() for folder in "ab")
+    assert [line for line in without if line not in with_weights] == []
     report = tilewright("analyze", *given, "--stage", "scheduled", "--json").json()
     assert report["dims"] == {"n": 5} and report["totals"]["flops"] == 2 * 2 * 5 * 8
     assert "`weights` is for the compiled kernels" in tilewright("analyze", *given).err

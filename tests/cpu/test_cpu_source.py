@@ -46,6 +46,6 @@ def test_the_dispatches_say_why_each_result_is_stored(scratch):
     count, product, reason, softmax, _ = out.splitlines()
     assert (status, count) == (0, "2 dispatches")
     assert product.endswith("model.py:4:23: matmul") and "reduce_max" in softmax
-    assert reason.startswith("   stored because a result is made from it")
+    assert reason.startswith("   stored because its reader reduces it")
     packed = tilewright("emit", "model.py", "--dispatches", "--matmul-strategy", "pack")
     assert packed.out.count("unfold") == 2

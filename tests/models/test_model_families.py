@@ -3,10 +3,10 @@
 from pathlib import Path
 
 import pytest
-import tiny_models
+import tiny_checkpoints
 from commands import tilewright
 from numpy.testing import assert_allclose
-from tiny_models import IDS, RAGGED, assert_greedy, transformers
+from tiny_checkpoints import IDS, RAGGED, assert_greedy, transformers
 
 import tilewright as tw
 from tilewright import models
@@ -14,15 +14,15 @@ from tilewright import models
 HYBRID = "qwen3_5_moe_text"
 
 
-@pytest.mark.parametrize("family", [x for x in tiny_models.FAMILIES if x != HYBRID])
+@pytest.mark.parametrize("family", [x for x in tiny_checkpoints.FAMILIES if x != HYBRID])
 def test_logits_and_a_ragged_batch(tmp_path, interpreted, family):
-    theirs, ours = tiny_models.write(tmp_path, family), models.load(tmp_path)
-    assert_allclose(ours.logits(IDS[:20]), tiny_models.logits(theirs, IDS[:20]), atol=3e-4)
+    theirs, ours = tiny_checkpoints.write(tmp_path, family), models.load(tmp_path)
+    assert_allclose(ours.logits(IDS[:20]), tiny_checkpoints.logits(theirs, IDS[:20]), atol=3e-4)
     assert_greedy(theirs, RAGGED[:2], ours.generate(RAGGED[:2], max_new_tokens=2), 2)
 
 
 def test_a_hybrid_of_experts_compiled(tmp_path):
-    theirs, ours = tiny_models.write(tmp_path, HYBRID), models.load(tmp_path)
+    theirs, ours = tiny_checkpoints.write(tmp_path, HYBRID), models.load(tmp_path)
     replies = ours.generate(RAGGED, max_new_tokens=5)
     assert_greedy(theirs, RAGGED, replies, 5)
     going_on_or_back = [RAGGED[0] + replies[0] + [3], RAGGED[1][:9]]
@@ -30,22 +30,22 @@ def test_a_hybrid_of_experts_compiled(tmp_path):
 
 
 def test_a_prompt_under_the_simulator(tmp_path, nvrtc):
-    theirs = tiny_models.write(tmp_path, "qwen3")
+    theirs = tiny_checkpoints.write(tmp_path, "qwen3")
     ours = models.load(tmp_path, "f16", "nvidia.h200_sxm", simulate=True)
-    assert_allclose(ours.logits(IDS[:5]), tiny_models.logits(theirs, IDS[:5]), atol=0.05)
+    assert_allclose(ours.logits(IDS[:5]), tiny_checkpoints.logits(theirs, IDS[:5]), atol=0.05)
 
 
 def test_the_text_of_a_model_that_takes_images(tmp_path, interpreted):
-    text = tiny_models.write(tmp_path, "gemma3_text", final_logit_softcapping=None).config
+    text = tiny_checkpoints.write(tmp_path, "gemma3_text", final_logit_softcapping=None).config
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
     vision = {"num_hidden_layers": 1, "image_size": 14, "patch_size": 14, **sizes}
     config = transformers.Gemma3Config(
         text_config=text, vision_config=vision, mm_tokens_per_image=1
     )
-    theirs = tiny_models.randomized(transformers.Gemma3ForConditionalGeneration(config))
+    theirs = tiny_checkpoints.randomized(transformers.Gemma3ForConditionalGeneration(config))
     theirs.save_pretrained(tmp_path)
     assert_allclose(
-        models.load(tmp_path).logits(IDS[:9]), tiny_models.logits(theirs, IDS[:9]), atol=3e-4
+        models.load(tmp_path).logits(IDS[:9]), tiny_checkpoints.logits(theirs, IDS[:9]), atol=3e-4
     )
 
 

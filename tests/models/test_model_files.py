@@ -4,10 +4,10 @@ import gguf
 import numpy as np
 import pytest
 import safetensors.torch
-import tiny_models
+import tiny_checkpoints
 from gguf_writer import write_gguf
 from numpy.testing import assert_allclose
-from tiny_models import IDS, edit, reread, torch, write
+from tiny_checkpoints import IDS, edit, reread, torch, write
 
 import tilewright as tw
 from tilewright import models
@@ -17,7 +17,7 @@ pytestmark = pytest.mark.usefixtures("interpreted")
 
 def assert_same(theirs, path, atol=3e-4, **options):
     got = models.load(path, **options).logits(IDS[:12])
-    assert_allclose(got, tiny_models.logits(theirs, IDS[:12]), atol=atol)
+    assert_allclose(got, tiny_checkpoints.logits(theirs, IDS[:12]), atol=atol)
 
 
 def test_only_the_shards_of_the_index_are_read(tmp_path):

@@ -5,10 +5,10 @@ import io
 
 import numpy as np
 import pytest
-import tiny_models
+import tiny_checkpoints
 from commands import tilewright
 from numpy.testing import assert_allclose
-from tiny_models import IDS, RAGGED, assert_greedy, torch, transformers
+from tiny_checkpoints import IDS, RAGGED, assert_greedy, torch, transformers
 
 import tilewright as tw
 from tilewright import models
@@ -17,12 +17,12 @@ from tilewright import models
 @pytest.fixture(scope="module")
 def tiny(tmp_path_factory):
     folder = tmp_path_factory.mktemp("tiny llama")
-    return tiny_models.write(folder, "llama"), models.load(folder)
+    return tiny_checkpoints.write(folder, "llama"), models.load(folder)
 
 
 def test_a_long_text_goes_in_chunks_and_ends_with_the_context(tiny):
     theirs, ours = tiny
-    assert_allclose(ours.logits(IDS), tiny_models.logits(theirs, IDS), atol=1e-3)
+    assert_allclose(ours.logits(IDS), tiny_checkpoints.logits(theirs, IDS), atol=1e-3)
     assert_greedy(theirs, [IDS[1:599]], ours.generate([IDS[1:599]], 9), 3)
 
 
@@ -55,7 +55,7 @@ def test_each_reply_stops_on_its_own(tiny):
 
 def test_sampling_draws_from_the_top_k_then_the_top_p(tiny):
     theirs, ours = tiny
-    scores = torch.from_numpy(tiny_models.logits(theirs, [5])[-1:]) / 0.7
+    scores = torch.from_numpy(tiny_checkpoints.logits(theirs, [5])[-1:]) / 0.7
     for cut in (transformers.TopKLogitsWarper(8), transformers.TopPLogitsWarper(0.7)):
         scores = cut(None, scores)
     odds, options = scores[0].softmax(0).numpy(), {"temperature": 0.7, "top_k": 8, "top_p": 0.7}
@@ -88,7 +88,7 @@ def test_a_bad_request_is_refused(tiny, prompts, options, message):
 def test_chat(tmp_path, interpreted, monkeypatch):
     import tokenizers
 
-    theirs = tiny_models.write(tmp_path, "mistral")
+    theirs = tiny_checkpoints.write(tmp_path, "mistral")
     assert "tokenizer" in tilewright("chat", tmp_path, "w5").err
     vocabulary = {f"w{n}": n for n in range(101)}
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "w0"))

@@ -98,7 +98,8 @@ class Planner:
                 try:
                     self.accept(self.sweeps(cone), cone.nodes)
                 except Refused as refusal:
-                    self.reasons.update(dict.fromkeys(cone.products, str(refusal)))
+                    is_large = cone.bytes >= blocking.least_bytes
+                    self.reasons.update(dict.fromkeys(cone.products * is_large, str(refusal)))
                     if chunks := chunked(graph, cone, blocking):
                         self.chunks.append(chunks)
                         self.claimed.update(cone.nodes, cone.readers)

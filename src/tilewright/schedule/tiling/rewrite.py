@@ -19,7 +19,7 @@ from tilewright.schedule.prune import prune
 from tilewright.schedule.simplify import simplify
 from tilewright.schedule.tiling.blocking import WIDEST, Blocking, Tiles
 from tilewright.schedule.tiling.chunks import Chunks, write_chunks
-from tilewright.schedule.tiling.cones import Graph, slices_a_product
+from tilewright.schedule.tiling.cones import Graph, cones, slices_a_product
 from tilewright.schedule.tiling.groups import Group, Planner, has_effect
 from tilewright.schedule.tiling.listing import Listings
 from tilewright.schedule.tiling.loops import Writer
@@ -33,13 +33,18 @@ def stream(function: Function, blocking: Blocking, decisions: Decisions) -> Func
     if not any(node.op is MATMUL or isinstance(node.op, Sort) for node in function.body.walk()):
         return function
     if slices_a_product(function.body, blocking.least_bytes):
-        function = narrow(function)
+        narrowed = narrow(function)
+        function = narrowed if _streamable(narrowed) > _streamable(function) else function
     restated = restate_readers(in_pieces(function, blocking.least_bytes), blocking)
     tiler = _Tiler(blocking, decisions)
     result = tiler.run(function if restated is function else simplify(restated))
     if tiler.has_tiled:
         return simplify(prune(result))
     return result if restated is function else _Tiler(blocking, decisions).run(function)
+
+
+def _streamable(function: Function) -> int:
+    return sum(not cone.escape for cone in cones(Graph(function.body)))
 
 
 class _Tiler(Rewriter):
