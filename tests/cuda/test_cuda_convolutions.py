@@ -52,7 +52,7 @@ LAYERS = {
     "stem": (forward(stride=2, padding=3), (2, 3, 20, 21), (24, 3, 7, 7), False),
     "three axes": (forward(padding=1), (1, 32, 4, 5, 6), (16, 32, 3, 3, 3), True),
     "grouped": (forward(padding=1, groups=4), (4, 32, 60), (48, 8, 3), False),
-    "transposed": (forward("_transpose", stride=2, padding=1), (2, 32, 5, 6), (32, 32, 4, 3), True),
+    "transposed": (forward("_transpose", stride=2, padding=1), (2, 32, 5, 6), (32, 72, 4, 3), True),
 }
 
 
