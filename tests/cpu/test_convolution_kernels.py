@@ -8,7 +8,8 @@ from op_harness import M, N, draw, program, run, same
 from random_layers import Chain, random_layers
 
 import tilewright as tw
-from tilewright import ConstTensor, Tensor, func, tf
+from tilewright import ConstTensor, DimVar, Tensor, func, tf
+from tilewright.backends.cpu.matmul.product import Product
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -68,6 +69,65 @@ def test_winograd_at_open_sizes_and_with_weights_that_change():
     for batch, width in [(0, 4), (1, 1), (3, 70)]:
         x, w = draw("f32", batch, 34, 7, width), draw("f32", 33, 34, 3, 3, seed=batch) / 16
         same(compiled(x, w), tw.interpret(layer)(x, w), 1e-5)
+
+
+B, K, H = (DimVar(name, 0, 1 << 12) for name in "bkh")
+OPEN_LAYERS = {
+    "strided": ("", (M, K, 3, 2), {"stride": 2, "padding": 1}),
+    "grouped": ("", (2 * M, K, 3, 3), {"padding": 1, "groups": 2}),
+    "transposed": ("_transpose", (K, M, 4, 4), {"stride": 2, "padding": 1}),
+}
+
+
+def open_layer(name):
+    """Its gradients come with it. No size is fixed but the window's."""
+    kind, weight, options = OPEN_LAYERS[name]
+    image = (B, options.get("groups", 1) * K, H + 1, N + 1)
+
+    def body(x, w):
+        return getattr(tf, f"conv{kind}")(x, w, **options)
+
+    return program(body, (image, "f32"), (weight, "f32"))
+
+
+@pytest.mark.parametrize("name", OPEN_LAYERS)
+def test_layers_of_open_sizes_and_their_gradients_are_matmuls(name):
+    launches = generated(tw.grad(open_layer(name), value=True, cotangents=True)).launches
+    forms = [y.kernel.form for x in launches for y in x.steps or [x]]
+    assert sum(isinstance(form, Product) for form in forms) >= 3
+    assert not any(form.reduced for form in forms if not isinstance(form, Product))
+
+
+def test_a_layer_and_its_gradients_at_open_sizes():
+    torch = pytest.importorskip("torch")
+    image, weight = (B, K, H, N), (M, K, 3, 3)
+    layer = program(
+        lambda x, w: tf.conv(x, w, padding=2, dilation=2), (image, "f32"), (weight, "f32")
+    )
+    compiled = tw.compile(tw.grad(layer, value=True, cotangents=True))
+    for b, k, m, h, n in [(1, 1, 1, 1, 1), (2, 3, 5, 1, 4), (3, 37, 19, 11, 13), (2, 16, 8, 5, 1)]:
+        given = draw("f32", b, k, h, n), draw("f32", m, k, 3, 3), draw("f32", b, m, h, n, seed=1)
+        x, w, dy = (torch.tensor(x, dtype=torch.float64, requires_grad=True) for x in given)
+        y = torch.nn.functional.conv2d(x, w, padding=2, dilation=2)
+        expected = (y, *torch.autograd.grad(y, (x, w), dy))
+        value, gradients = compiled(*given)
+        for ours, theirs in zip((value, *gradients), expected, strict=True):
+            same(ours, theirs.detach(), 1e-3)
+    y, (_, dw) = compiled(draw("f32", 2, 0, 3, 3), draw("f32", 4, 0, 3, 3), draw("f32", 2, 4, 3, 3))
+    assert not y.any() and dw.shape == (4, 0, 3, 3)
+
+
+def test_winograd_takes_narrow_floats_and_open_channels():
+    def body(x, w):
+        return tf.relu(tf.conv(x, w, padding=1))
+
+    layer = program(body, ((B, K, H, N), "f16"), ((M, K, 3, 3), "f16"))
+    launches = [y for x in generated(layer).launches for y in x.steps or [x]]
+    assert any("winograd" in x.summary for x in launches)
+    compiled = tw.compile(layer)
+    for b, k, m, h, n in [(1, 1, 1, 1, 1), (1, 0, 3, 2, 2), (2, 37, 21, 10, 13)]:
+        x, w = draw("f16", b, k, h, n), draw("f16", m, k, 3, 3)
+        same(compiled(x, w), tw.interpret(layer)(x, w), 2e-3)
 
 
 @func

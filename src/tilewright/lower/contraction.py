@@ -8,7 +8,6 @@ and K is `k`. A convolution is the same form, with a K loop for each axis of its
 from __future__ import annotations
 
 import itertools
-import math
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -82,8 +81,8 @@ def by_stride(access: Access, loops: Sequence[int]) -> list[int]:
 
 def merged_loops(nest: Nest, groups: Sequence[Sequence[int]]) -> Nest:
     """Makes one loop of each group, whose loops are given from the outermost in. Where an access or
-    a guard does not go on from one loop to the next, it jumps. Only the first loop of a group may
-    have an open extent, and nothing may jump along any of them yet."""
+    a guard does not go on from one loop to the next, it jumps. Nothing may jump along any of them
+    yet."""
     for group in (group for group in groups if len(group) > 1):
         nest = _merged(nest, group)
     gone = {axis for group in groups for axis in group[:-1]}
@@ -93,7 +92,7 @@ def merged_loops(nest: Nest, groups: Sequence[Sequence[int]]) -> Nest:
 def _merged(nest: Nest, group: Sequence[int]) -> Nest:
     """The last loop takes the trips of all."""
     *outer, last = group
-    sizes = {axis: sym.upper_bound(nest.extents[axis]) for axis in group}
+    sizes = nest.extents
 
     def in_elements(access: Access) -> Access:
         """A guard on the taps of a window, which holds for all of a tap's channels, as one on the
@@ -119,7 +118,7 @@ def _merged(nest: Nest, group: Sequence[int]) -> Nest:
             return access
         jumps = []
         for at, (axis, inner) in enumerate(itertools.pairwise(group), 1):
-            size = math.prod(map(sizes.__getitem__, group[at:]))
+            size = sym.maximum(1, sym.product(map(sizes.__getitem__, group[at:])))
             if (stride := access.step(axis) - sizes[inner] * access.step(inner)) != 0:
                 jumps.append(Jump.along(last, len(access.strides), size, stride))
         strides = [None if axis in outer else step for axis, step in enumerate(access.strides)]

@@ -21,21 +21,28 @@ Strides: TypeAlias = "tuple[Int | None, ...]"
 
 
 class Jump(NamedTuple):
-    """A move of `stride` elements for each whole `size` in the number that `counter` gives."""
+    """A move of `stride` elements for each whole `period` in the number that `counter` gives."""
 
     counter: Access
-    size: int
+    period: Int
+    """It is open only in the merged loops of a convolution on the CPU."""
     stride: Int
 
+    @property
+    def size(self) -> int:
+        """The period, or the most that an open one can be."""
+        return sym.upper_bound(self.period)
+
     @staticmethod
-    def along(axis: int, loops: int, size: int, stride: Int) -> Jump:
+    def along(axis: int, loops: int, period: Int, stride: Int) -> Jump:
         steps = tuple(1 if at == axis else None for at in range(loops))
-        return Jump(Access(None, DType.i64, 0, steps), size, stride)
+        return Jump(Access(None, DType.i64, 0, steps), period, stride)
 
     def counts(self, axis: int) -> bool:
-        """Whether its counter is that loop's index."""
+        """Whether its counter is that loop's index, and its period is fixed."""
         counter = self.counter
-        return counter.axes == {axis} and (counter.offset, counter.step(axis)) == (0, 1)
+        is_index = counter.axes == {axis} and (counter.offset, counter.step(axis)) == (0, 1)
+        return is_index and isinstance(self.period, int)
 
 
 class Access(NamedTuple):
@@ -60,8 +67,9 @@ class Access(NamedTuple):
         """A loop's index in a mixed radix: the place of each digit, and its stride."""
         digits = [(1, self.step(axis))]
         own = (jump for jump in self.jumps if jump.counter.step(axis) == 1)
-        for _, size, stride in sorted(own, key=lambda jump: jump.size):
-            digits.append((size, stride + digits[-1][1] * (size // digits[-1][0])))
+        for jump in sorted(own, key=lambda jump: jump.size):
+            place, stride = digits[-1]
+            digits.append((jump.size, jump.stride + stride * (jump.size // place)))
         return digits
 
     def repeats(self, axis: int) -> int:
@@ -282,12 +290,11 @@ class Nest:
 
     def without_kept_jumps(self) -> Nest:
         """Splits each outer loop that a jump counts in two, so that its repeats are a loop."""
-        for counter, size, _ in (jump for access in self.accesses for jump in access.jumps):
-            axis, *others = counter.axes
+        for jump in (jump for access in self.accesses for jump in access.jumps):
+            axis = min(jump.counter.axes)
             is_outer = axis not in self.reduced and self.out.strides[axis] != 1
-            is_plain = not others and (counter.offset, counter.strides[axis]) == (0, 1)
-            if is_outer and is_plain and sym.is_multiple(self.extents[axis], size):
-                return self._split(axis, size).without_kept_jumps()
+            if is_outer and jump.counts(axis) and sym.is_multiple(self.extents[axis], jump.size):
+                return self._split(axis, jump.size).without_kept_jumps()
         return self
 
     def _split(self, axis: int, size: int) -> Nest:

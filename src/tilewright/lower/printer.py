@@ -133,7 +133,7 @@ class _Printer:
             for at, step in enumerate(access.strides)
             if step not in (None, 0)
         )
-        terms += (f"({self.access(j.counter)}) // {j.size} * ({j.stride})" for j in access.jumps)
+        terms += (f"({self.access(j.counter)}) // {j.period} * ({j.stride})" for j in access.jumps)
         index = " + ".join(terms) or "0"
         guards = (f" if 0 <= {self.access(at)} < {limit}" for at, limit in access.guards)
         return (f"{self.name(access.buffer)}[{index}]" if access.buffer else index) + "".join(

@@ -197,11 +197,10 @@ class Body:
         axis, *others = jump.counter.axes
         index, further = at.get(axis) or self.index(axis), 0
         is_plain = not others and (jump.counter.offset, jump.counter.step(axis)) == (0, 1)
-        if is_plain and isinstance(index, Beyond) and index.nests_with(jump.size):
+        if is_plain and isinstance(index, Beyond) and index.nests_with(jump.period):
             at, further = {**at, axis: index.base}, index.offset // jump.size
-        return (
-            f"((int64_t)((uint64_t)({self.position(jump.counter, at)}) / {jump.size}) + {further})"
-        )
+        period = jump.period if isinstance(jump.period, int) else self.number(jump.period)
+        return f"((int64_t)((uint64_t)({self.position(jump.counter, at)}) / {period}) + {further})"
 
     def value(self, term: Term) -> str:
         """The name of a vector that holds the term."""
@@ -275,6 +274,8 @@ class Body:
             if isinstance(self.index(axis), Within):
                 continue
             counter, size, _ = jump
+            if not isinstance(size, int):
+                return None
             starts = (counter.offset, *(counter.step(at) for at in counter.axes - {axis}))
             is_aligned = all(sym.is_multiple(start, min(size, lanes)) for start in starts)
             if not is_aligned or max(size, lanes) % min(size, lanes) or counter.step(axis) != 1:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from tilewright.sym import Int
+
 
 class Beyond(str):
     """An index that is `offset` more than `base`, a multiple of `multiple` > `offset`."""
@@ -15,8 +17,8 @@ class Beyond(str):
         index.base, index.multiple, index.offset = base, multiple, offset
         return index
 
-    def nests_with(self, size: int) -> bool:
-        return self.multiple % size == 0 or size % self.multiple == 0
+    def nests_with(self, size: Int) -> bool:
+        return isinstance(size, int) and (self.multiple % size == 0 or size % self.multiple == 0)
 
 
 class Within(Beyond):
@@ -27,5 +29,5 @@ class Within(Beyond):
         index.base, index.offset = base, 0
         return index
 
-    def nests_with(self, size: int) -> bool:
+    def nests_with(self, size: Int) -> bool:
         return True

@@ -126,9 +126,11 @@ class Operands:
         and most lie wholly inside the image."""
         body, depth, lanes = self.body, self.product.depth, self.body.isa.lanes
         jumps = (jump for x in (access, *(x for x, _ in access.guards)) for jump in x.jumps)
-        size = min((jump.size for jump in jumps if depth in jump.counter.axes), default=0)
+        periods = (jump.period for jump in jumps if depth in jump.counter.axes)
+        period = min(periods, key=sym.upper_bound, default=0)
+        size = period if isinstance(period, int) else body.number(period)
         extent = self.product.nest.extents[depth]
-        is_whole = sym.is_multiple(size or extent, lanes)
+        is_whole = sym.is_multiple(period if size else extent, lanes)
         index, last = {depth: Within("tap", "done")}, {depth: Within("tap", "taps - 1")}
         count = f"tw_min(k + deep - tap, {size} - (uint64_t)tap % {size})" if size else "deep"
         start, is_fixed = "k", bool(size) and sym.proves_le(extent, self.most_depth)
@@ -143,7 +145,7 @@ class Operands:
             inside = replace(term, access=access._replace(guards=()))
             body.overrides[term] = lambda: body.compute(inside)
             with body.block(f"if (__builtin_expect({' && '.join(ends) or 1}, 1))"):
-                unroll = "TW_UNROLL " * (is_fixed and size <= 4 * lanes)
+                unroll = "TW_UNROLL " * (is_fixed and sym.proves_le(period, 4 * lanes))
                 with body.block(f"{unroll}for (; done + {FULL} <= taps; done += {FULL})", index):
                     store(0)
                 if not is_whole:  # the last vector overlaps the one before

@@ -145,15 +145,18 @@ def _convolution(nest: Nest, lanes: int) -> Product | None:
     width = math.prod(sizes.get(axis, MOST_TAPS) for axis in found.columns)
     if found.batch and width <= _NARROW_GROUP and length <= MOST_TAPS:
         return None
-    if any(found.depth[0] not in nest.axes[operand] for operand in found.operands):
+    if 0 in nest.extents or any(
+        found.depth[0] not in nest.axes[operand] for operand in found.operands
+    ):
         return None
 
     def mergeable(loops: list[int], keeps_vectors: bool = False) -> list[int]:
+        """An open jump could fall inside any vector."""
         run = loops[-1:]
         for axis in reversed(loops[:-1]):
-            if run[0] not in sizes or not jumping.isdisjoint([axis, *run]):
+            if (keeps_vectors and run[0] not in sizes) or not jumping.isdisjoint([axis, *run]):
                 break
-            goes_on = nest.out.step(axis) == sizes[run[0]] * nest.out.step(run[0])
+            goes_on = nest.out.step(axis) == nest.extents[run[0]] * nest.out.step(run[0])
             if keeps_vectors and not goes_on and math.prod(map(sizes.__getitem__, run)) % lanes:
                 break
             run.insert(0, axis)

@@ -99,9 +99,9 @@ class Weights:
         return target._replace(offset=stack.index * places[0], strides=own, jumps=tuple(jumps))
 
 
-def _places(sizes: Sequence[int], width: int) -> tuple[list[Int], int]:
+def _places(sizes: Sequence[Int], width: int) -> tuple[list[Int], Int]:
     """The strides in a panel of any batch axes, the columns and the depth; and all the elements."""
-    size = -(-sizes[-2] // width) * width * sizes[-1]
+    size = sym.ceildiv(sizes[-2], width) * width * sizes[-1]
     places: list[Int] = [1, width]
     for count in reversed(sizes[:-2]):
         places, size = [size, *places], size * count
@@ -109,7 +109,7 @@ def _places(sizes: Sequence[int], width: int) -> tuple[list[Int], int]:
 
 
 def in_panels(
-    dtype: DType, extents: Sequence[int], batch: Sequence[int], column: int, depth: int, width: int
+    dtype: DType, extents: Sequence[Int], batch: Sequence[int], column: int, depth: int, width: int
 ) -> Access:
     """Room for a right operand that runs along these of a nest's loops."""
     axes = (*batch, column, depth)

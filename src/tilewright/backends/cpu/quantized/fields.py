@@ -203,7 +203,7 @@ class _Tracer:
 
     def moved(self, access: Access, position: int) -> Int:
         return position * access.step(self.depth) + sum(
-            position // size * stride for counter, size, stride in access.jumps
+            position // jump.size * jump.stride for jump in access.jumps
         )
 
     def is_periodic(self, access: Access, may_skip: bool) -> bool:

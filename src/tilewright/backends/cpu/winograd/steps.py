@@ -10,7 +10,7 @@ from dataclasses import dataclass, replace
 
 from tilewright import sym
 from tilewright.backends.cpu.isa import Isa
-from tilewright.backends.cpu.matmul.weights import in_panels, is_fixed
+from tilewright.backends.cpu.matmul.weights import in_panels
 from tilewright.backends.cpu.winograd.layer import Layer, find_layer
 from tilewright.backends.cpu.winograd.transforms import (
     FILTERS,
@@ -58,7 +58,7 @@ def use_winograd(
         writer = _Writer(layer, compute, sides, isa)
         filters, weights = writer.filters()
         work = writer.in_blocks(weights, frame, threads)
-        if is_fixed(layer.filters):
+        if layer.has_fixed_filters:
             preparation.append(filters)
             return work
         assert weights.buffer is not None
@@ -102,19 +102,18 @@ class _Writer:
     def filters(self) -> tuple[host.Compute, Access]:
         """What transforms them, and where they are along the loops of `products`."""
         layer, nest = self.layer, self.layer.nest
-        width = self.isa.lanes * (
-            2 if self.outputs <= 2 * self.isa.lanes else self.isa.tile_vectors
-        )
+        is_slim = sym.proves_le(self.outputs, 2 * self.isa.lanes)
+        width = self.isa.lanes * (2 if is_slim else self.isa.tile_vectors)
         panels = in_panels(
             _F32, (len(self.points), 1, self.outputs, self.inputs), (0,), 2, 3, width
         )
         assert panels.buffer is not None
-        panels.buffer.is_constant = is_fixed(layer.filters)
+        panels.buffer.is_constant = layer.has_fixed_filters
         own, grid = replace(nest, root=layer.filters, reduced=(), slides=False), {}
         for at in itertools.product(range(TAPS), repeat=len(self.sides)):
             moves = dict(zip(layer.taps.values(), at, strict=True))
             tap = own.with_accesses(functools.partial(_shifted, moves=moves))
-            grid[at] = tap.with_loops([layer.inputs, layer.outputs]).root
+            grid[at] = tap.with_loops([layer.inputs, layer.outputs]).root.cast(_F32)
         target = Nest((), (), Term(CONSTANT, _F32), panels).with_strides(lambda x: (x[3], x[2]))
 
         def place(at: tuple[int, ...]) -> Access:
@@ -126,7 +125,7 @@ class _Writer:
     def in_blocks(self, weights: Access, frame: Frame, threads: int) -> list[host.Statement]:
         """A block has some trips of one loop, one of each outside it, and all of those inside."""
         rows, usual = self.layer.rows, self.layer.usual_tiles(self.sides)
-        wanted = max(_BLOCK_TILES, self.inputs * self.outputs // 1024)
+        wanted = max(_BLOCK_TILES, math.prod(self.layer.usual_channels) // 1024)
         if math.prod(usual) < 2 * threads * wanted and not sym.free_vars(self.tiles.values()):
             return [*self.steps(weights, frame, dict.fromkeys(rows, 0), self.tiles, self.tiles)]
         cut = next(at for at in range(len(rows)) if math.prod(usual[at + 1 :]) <= wanted)
@@ -158,7 +157,7 @@ class _Writer:
         """For `counts` tiles from `starts` along each of the rows' loops, of `room` at most."""
         layer, rows, extents = self.layer, self.layer.rows, [*counts.values()]
 
-        def planes(channels: int) -> tuple[Callable[[tuple[int, ...]], Access], Int]:
+        def planes(channels: Int) -> tuple[Callable[[tuple[int, ...]], Access], Int]:
             pitch = sym.product(room.values()) * channels + 16  # apart in the cache's sets
             buffer = frame.reserve(4 * len(self.points) * pitch)
             strides = (*(sym.product(extents[at + 1 :]) * channels for at in range(len(rows))), 1)
@@ -202,7 +201,8 @@ class _Writer:
             return nest.with_accesses(moved).with_loops([*rows, channels])
 
         (images, image_pitch), (sums, sum_pitch) = planes(self.inputs), planes(self.outputs)
-        grid = {at: at_tiles(layer.image, at, layer.inputs, True).root for at in self.points}
+        image = layer.image.cast(_F32)
+        grid = {at: at_tiles(image, at, layer.inputs, True).root for at in self.points}
         first = Nest(
             (*extents, self.inputs), (), *_stored(transformed(grid, self.sides, IMAGE), images)
         )

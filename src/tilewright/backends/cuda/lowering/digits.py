@@ -113,7 +113,8 @@ def as_nibbles(term: Term) -> Term | None:
     words = [x for x in leaves.values() if x.op is LOAD and x.access and x.access.jumps]
     if len(words) != 1 or not (access := words[0].access) or not access.dtype.is_integer:
         return None
-    counter, count, _ = min(access.jumps, key=lambda jump: jump.size)
+    least = min(access.jumps, key=lambda jump: jump.size)
+    counter, count = least.counter, least.size
     axis = min(counter.axes)
     if 4 * count != access.dtype.bits or count > 8 or access.repeats(axis) != count:
         return None

@@ -301,7 +301,9 @@ class _Tile(TilePlace):
         return value
 
     def moves(self, access: Access) -> list[digits.Move]:
-        return [digits.Move(*self.place(x.counter, self.dims), *x[1:]) for x in access.jumps]
+        return [
+            digits.Move(*self.place(x.counter, self.dims), x.size, x.stride) for x in access.jumps
+        ]
 
     def jumping(self, term: Term, access: Access, operands: Sequence[Value]) -> Value:
         """An index that is the same for the whole tile only moves it, so it can be loaded ahead."""
