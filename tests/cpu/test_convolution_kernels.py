@@ -173,3 +173,16 @@ def test_a_guard_on_rows_that_are_adjacent():
         return tf.conv_transpose(x, w, None, 2, ((0, 1), (0, 1)))
 
     same(run(tw.compile, body, x, w), run(tw.interpret, body, x, w), 1e-5)
+
+
+def test_a_layer_whose_channels_are_read_in_pairs():
+    """The two channels of a position are then one load, of twice the size."""
+    x, w = draw("f32", 1, 1, 1, 130), draw("f32", 2, 1, 1, 5)
+
+    @func
+    def summed(x: Tensor[(1, 1, 1, 130), "f32"], w: Tensor[(2, 1, 1, 5), "f32"]):
+        y = tf.reshape(tf.conv2d(x, w, dilation=2), (2, 122))
+        return y[0] + y[1]
+
+    expected = sum(x[0, 0, 0, 2 * at : 2 * at + 122] * w[:, 0, 0, at].sum() for at in range(5))
+    np.testing.assert_allclose(tw.compile(summed, threads=2)(x, w), expected, 1e-4, 1e-4)

@@ -220,3 +220,11 @@ def test_random_programs(seed, tmp_path):
     graph = random_rows(seed)
     program = graph.load(tmp_path)
     graph.check(program, simulate(program, dims=graph.dims) if seed < 2 else tw.compile(program))
+
+
+def test_the_largest_magnitude_of_no_parts_is_zero():
+    @func
+    def largest(x: Tensor[(DimVar("rows", 0, 300), DimVar("columns", 1, 1200)), "f32"]):
+        return tf.reduce(x, (0, 1), True, kind="abs_max")
+
+    assert tw.compile(largest, threads=2)(np.zeros((0, 8), np.float32)).tolist() == [[0]]

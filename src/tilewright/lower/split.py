@@ -27,7 +27,7 @@ from tilewright.lower.sweeps import (
     with_stores,
 )
 from tilewright.ops import elementwise as ew
-from tilewright.ops.reduce import ABS_MAX, MAX, MEAN, SUM, Reduction
+from tilewright.ops.reduce import MAX, MEAN, SUM, Reduction
 from tilewright.schedule.decisions import Decisions, Picker, ladder
 from tilewright.sym import Int, Var, VarKind
 
@@ -120,7 +120,7 @@ class _Cut:
         nest, wide = self.nest, partials.dtype
         strides = (nest.results if at == self.axis else s for at, s in enumerate(partials.strides))
         load = Term(LOAD, wide, access=partials._replace(strides=tuple(strides)))
-        op = SUM if total.op is MEAN else MAX if total.op is ABS_MAX else total.op
+        op = SUM if total.op is MEAN else total.op
         root = Term(op, wide, (load,))
         if total.op is MEAN:
             count = sym.product(nest.extents[axis] for axis in nest.reduced)

@@ -224,10 +224,14 @@ def chain_layers(
 
 
 def _passes_on(link: _Link, chain: Sequence[_Link]) -> bool:
-    """Whether the chain only reads its results, and each of its bands some rows of them."""
+    """Whether the chain only reads its results, and each of its bands some rows of them, in
+    elements of the size that was written."""
     reads = (read for later in chain for buffer, read in later.reads if buffer in link.writes)
     written = {buffer for later in chain for buffer in later.writes}
-    return all(reads) and written.isdisjoint(link.compute.nest.buffers)
+    accesses = (x for each in (link, *chain) for x in each.compute.nest.accesses)
+    sizes = {(x.buffer, x.dtype.itemsize) for x in accesses if x.buffer in link.writes}
+    is_alike = len(sizes) == len(link.writes)
+    return all(reads) and is_alike and written.isdisjoint(link.compute.nest.buffers)
 
 
 def _sizes(chain: Sequence[_Link], threads: int) -> list[int]:
