@@ -42,6 +42,9 @@ class _Checker(Rewriter):
 
 
 class ScatterResolver(Rewriter):
+    goes_by_position = True
+    """Owners run in the order of their positions, so that a core writes a range of the tensor."""
+
     def __init__(self) -> None:
         super().__init__()
         self.in_grid = False
@@ -241,6 +244,8 @@ class ScatterResolver(Rewriter):
             return repeat(b, sym.less(1, length), [target], add, mean_trips=0)[0]
 
         def owner(first: Int, target: Value) -> Sequence[Value]:
+            if self.goes_by_position:
+                first = b.read_index(scalar(in_order, first), 0, terms - 1)
             rest = [at for at in range(target.type.rank) if at not in scatter.dims]
             return [self.in_tiles(scatter._replace(target=target), rest, lambda x: block(first, x))]
 

@@ -43,6 +43,8 @@ def parallelize_scatters(function: Function) -> Function:
 
 
 class _Parallelizer(ScatterResolver):
+    goes_by_position = False
+
     def resolved(self, scatter: Scatter) -> Value:
         b, dtype = self.b, scatter.target.type.dtype
         if not scatter.combine:
