@@ -153,6 +153,12 @@ def test_the_compiler_of_the_extra_serves_a_machine_that_has_none(tmp_path, monk
     )
 
 
+def test_zig_takes_a_version_of_arm_as_a_feature():
+    flags = ["-O2", "-march=armv8.2-a+dotprod"]
+    assert toolchain._spelled(["/bin/zig", "cc"], flags) == ["-O2", "-mcpu=baseline+v8_2a+dotprod"]
+    assert toolchain._spelled(["/bin/cc"], flags) == flags
+
+
 def test_no_compiler(tmp_path, monkeypatch):
     monkeypatch.delenv("TILEWRIGHT_CC", raising=False)
     monkeypatch.delenv("CC", raising=False)

@@ -6,6 +6,7 @@ import contextlib
 import ctypes
 import importlib.util
 import os
+import re
 import shlex
 import shutil
 import subprocess
@@ -140,13 +141,18 @@ def _compile(
     raise InternalError("\n".join([f"`{name}` refused the generated C:", *complaint[:30]]))
 
 
+def _spelled(compiler: Sequence[str], flags: Sequence[str]) -> Sequence[str]:
+    """Flags come as GCC and Clang spell them. To Zig, a version of Arm is one more feature."""
+    if Path(compiler[0]).name != "zig":
+        return flags
+    return [re.sub(r"^-march=arm(v\d+)\.(\d+)-a", r"-mcpu=baseline+\1_\2a", flag) for flag in flags]
+
+
 def _attempt(
     compiler: Sequence[str], source: str, flags: Sequence[str], parts: Sequence[str] = ()
 ) -> tuple[bytes, list[str]]:
     """The library, which is empty on failure, and the lines that the compiler printed."""
-
-    if Path(compiler[0]).name == "zig":  # it has its own names for Arm's architectures
-        flags = [flag.replace("-march=armv8.2-a", "-mcpu=baseline+v8_2a") for flag in flags]
+    flags = _spelled(compiler, flags)
 
     def run(*words: str) -> subprocess.CompletedProcess[bytes]:
         return subprocess.run(
