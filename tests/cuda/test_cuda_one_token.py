@@ -1,5 +1,7 @@
 """Products of a matrix and a vector, and the work of a decode step around them."""
 
+import re
+
 import numpy as np
 import pytest
 from gpus import A100, simulate
@@ -101,27 +103,38 @@ def test_each_vector_meets_its_own_quantized_expert(rows):
 
 
 @pytest.mark.parametrize(
-    ("heads", "length", "sizes", "cluster"),
-    [(3, 1600, [1600], 3), (8, DimVar("length", 1, 1 << 16), [5, 2100], 8)],
+    ("target", "heads", "rows", "length", "sizes", "cluster"),
+    [
+        (H200, 3, 2, 1600, [1600], 3),
+        (H200, 8, 2, DimVar("length", 1, 1 << 16), [5, 2100], 8),
+        ("nvidia.b200_sxm", 9, 2, DimVar("length", 1, 1 << 16), [5], 8),
+        ("nvidia.b200_sxm", 3, 72, 1600, [1600], 3),
+        ("nvidia.rtx_5090", 3, 2, 1600, [1600], 0),
+    ],
 )
-def test_the_blocks_that_split_the_keys_merge_their_parts(heads, length, sizes, cluster):
+def test_the_blocks_that_split_the_keys_merge_their_parts(
+    target, heads, rows, length, sizes, cluster
+):
     Cache = Tensor[(heads, length, 64), "f16"]
 
     @func
-    def attend(q: Tensor[(heads, 2, 64), "f16"], k: Cache, v: Cache, w: Tensor[(256, 128), "f32"]):
+    def attend(
+        q: Tensor[(heads, rows, 64), "f16"], k: Cache, v: Cache, w: Tensor[(256, 128), "f32"]
+    ):
         odds = tf.softmax(tf.matmul(q, k, b_layout="NK", out_dtype="f32") / 8)
         mixed = tf.matmul(tf.cast(odds, "f16"), v, out_dtype="f32")
-        return mixed, tf.matmul(tf.reshape(mixed[0], (1, 128)), w, b_layout="NK")
+        return mixed, tf.matmul(tf.reshape(mixed[0, :2], (1, 128)), w, b_layout="NK")
 
-    f, w = simulate(attend, H200), normal(256, 128)
-    assert f"__cluster_dims__({cluster}, 1, 1)" in f.source
+    f, w = simulate(attend, target), normal(256, 128)
+    assert re.findall(r"__cluster_dims__\((\d+),", f.source) == [str(cluster)] * bool(cluster)
+    assert ("tcgen05.mma" in f.source) == (rows > 32)
     for size in sizes:
-        q, k, v = (normal(heads, n, 64).astype(np.float16) for n in (2, size, size))
+        q, k, v = (normal(heads, n, 64).astype(np.float16) for n in (rows, size, size))
         odds = np.exp(np.float32(q) @ np.float32(k).mT / 8)
         mixed = odds / odds.sum(-1, keepdims=True) @ np.float32(v)
         got = f(q, k, v, w)
         close(got[0], mixed, 2e-3)
-        close(got[1], mixed[0].reshape(1, 128) @ w.T, 2e-2)
+        close(got[1], mixed[0, :2].reshape(1, 128) @ w.T, 2e-2)
 
 
 def test_a_decoder_reads_its_weights_and_cache_once_in_six_launches_a_layer():
