@@ -6,7 +6,7 @@ from collections import ChainMap
 from collections.abc import Callable, Hashable, Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from tilewright import sym
 from tilewright.backends.cuda.architectures import WARPGROUP
@@ -25,6 +25,18 @@ from tilewright.sym.sums import Range
 
 class Unsuitable(Exception):
     """Why a kernel cannot have TMA, tensor memory or block scales for some of its work."""
+
+
+class Refusal(NamedTuple):
+    """A kernel's note that it goes without TMA, an instruction or block scales, and why."""
+
+    feature: str
+    reason: str
+    tile: str = ""
+    """The one that it concerns, if any."""
+
+    def __str__(self) -> str:
+        return f"no {self.feature}{f' for `{self.tile}`' * bool(self.tile)}: {self.reason}"
 
 
 @dataclass(eq=False)

@@ -18,13 +18,14 @@ from tilewright.backends.cuda.code import (
     CudaStatement,
     KernelCode,
     Line,
+    Refusal,
     Status,
     Unsuitable,
 )
 from tilewright.backends.cuda.indices import TYPES, Indices, bits_of
 from tilewright.backends.cuda.layouts import Layouts, choose_threads
 from tilewright.backends.cuda.lowering.block_scales import with_block_scales
-from tilewright.backends.cuda.lowering.tiles import MEET, STORE, Chip, Choices, TileProgram, strided
+from tilewright.backends.cuda.lowering.tiles import STORE, Chip, Choices, TileProgram, strided
 from tilewright.backends.cuda.program import CudaKernel, Scalar, SourceLine
 from tilewright.backends.cuda.shared import SharedTile
 from tilewright.backends.cuda.tma.clusters import varying_in_cluster
@@ -42,18 +43,18 @@ MOST_STAGES, _RING_STAGES, _DEEPEST_RING = 8, 4, 6
 
 def fit_kernel(program: TileProgram, chip: Chip, status: Status, *, assumes: bool) -> Draft:
     """Tensor cores apply a product's block scales if they can."""
-    notes: list[str] = []
+    refusals: list[Refusal] = []
     if scaled := with_block_scales(program, chip):
         try:
-            if (draft := _fitted(scaled, chip, status, notes, assumes=assumes)).fits:
+            if (draft := _fitted(scaled, chip, status, refusals, assumes=assumes)).fits:
                 return draft
         except Unsuitable as reason:
-            notes = [f"no block scales: {notes[0].partition(': ')[2] if notes else reason}"]
-    return _fitted(program, chip, status, notes, assumes=assumes)
+            refusals = [Refusal("block scales", refusals[0].reason if refusals else str(reason))]
+    return _fitted(program, chip, status, refusals, assumes=assumes)
 
 
 def _fitted(
-    program: TileProgram, chip: Chip, status: Status, notes: list[str], *, assumes: bool
+    program: TileProgram, chip: Chip, status: Status, refusals: list[Refusal], *, assumes: bool
 ) -> Draft:
     """Pipelines give up stages until the kernel fits. Without any left, it may still not. Where
     TMA is a choice for any loop, it gives way first to the stages that a schedule asks for."""
@@ -65,17 +66,17 @@ def _fitted(
         except Unsuitable as reason:
             if not chip.architecture.async_mma or choices.wgmma is False:
                 raise
-            notes.append(f"no {chip.architecture.async_mma.name}: {reason}")
+            refusals.append(Refusal(chip.architecture.async_mma.name, str(reason)))
             choices, most_stages = replace(choices, wgmma=False), choices.stages or MOST_STAGES
             continue
         if draft.fits or draft.writer.deepest == 1:
-            draft.notes[:0] = notes
+            draft.notes[:0] = refusals
             return draft
         is_optional = chip.architecture.feeds_mma and choices.stages and draft.writer.ring
         if is_optional and choices.persistent is None and draft.is_persistent:
             choices = replace(choices, persistent=False)
         elif is_optional and choices.tma is None:
-            notes.append("no TMA: shared memory has no room for its stages")
+            refusals.append(Refusal("TMA", "shared memory has no room for its stages"))
             choices = replace(choices, tma=False)
         else:
             most_stages = draft.writer.deepest - 1
@@ -100,7 +101,7 @@ class Draft:
         self.code = code = KernelCode(1 if program.per_thread else threads, indices, choices)
         indices.local(program.block)
         self.layouts = Layouts(program.body, code, chip)
-        self.notes = [*program.notes, *self.layouts.notes]
+        self.notes: list[str | Refusal] = [*program.notes, *self.layouts.refusals]
         stages = (choices.stages, most_stages)
         self.writer = BodyWriter(Values(code, self.layouts), program.body, stages, status)
         has_room = block_threads(threads) <= chip.threads and most_stages > 1
@@ -112,8 +113,7 @@ class Draft:
             self.add_producer()
         ring, memory = self.writer.ring, self.writer.memory
         if async_mma and async_mma.in_tensor_memory and not memory:
-            reasons = (note for note in self.notes if note.startswith("no TMA"))
-            raise Unsuitable(next(reasons, "TMA does not feed its loop"))
+            raise Unsuitable(self.why_no("TMA", "TMA does not feed its loop"))
         code.publishes = bool(async_mma or (ring and architecture.feeds_mma))
         code.barrier = f"tw_sync_consumers<{threads}>();" if ring else code.barrier
         code.barrier = "tw_publish(); " * code.publishes + code.barrier
@@ -132,6 +132,10 @@ class Draft:
         self.size = max((tile.offset + tile.bytes for tile in self.tiles), default=0)
         self.fits = self.size <= chip.shared_bytes or program.per_thread
 
+    def why_no(self, feature: str, otherwise: str) -> str:
+        refusals = (x for x in self.notes if isinstance(x, Refusal) and x.feature == feature)
+        return str(next(refusals, otherwise))
+
     def add_producer(self) -> None:
         program, writer, choices = self.program, self.writer, self.code.choices
         nodes, architecture = list(program.body.walk()), self.chip.architecture
@@ -144,9 +148,8 @@ class Draft:
         if not fed:
             return
         if not followed(program.body, fed, writer.written):
-            self.notes.append(
-                "no TMA: an address or a check needs more than one thread can compute"
-            )
+            why = "an address or a check needs more than one thread can compute"
+            self.notes.append(Refusal("TMA", why))
             return
         if async_mma and async_mma.in_tensor_memory:
             writer.memory = TensorMemory(self.layouts, fed)
@@ -206,12 +209,12 @@ class Draft:
         threads = threads if ring else code.threads
         threads = THREADS_OF_SINGLE_UNITS if program.per_thread else threads
         bounds = f"__launch_bounds__({threads}{', 1' * bool(ring)})"
-        bounds += " __cluster_dims__(2, 1, 1)" * bool(ring and ring.apart)
-        for size in (node.attrs["size"] for node in program.body.walk() if node.op is MEET):
-            bounds += f" __cluster_dims__({size}, 1, 1)"
+        cluster = max(program.cluster, ring.cluster if ring else 1)
+        bounds += f" __cluster_dims__({cluster}, 1, 1)" * (cluster > 1)
         signature = f'extern "C" __global__ void {bounds} @({", ".join(parameters)})'
         lines = [*_render([Compound(signature, body=[*map(Line, head), *body])], "", [None])]
         stores = (node.attrs["view"] for node in program.body.walk() if node.op is STORE)
+        notes = *_notes(self.layouts, self.writer.deepest), *map(str, self.notes)
         return CudaKernel(
             symbol=symbol(lines),
             body=self.original.body,
@@ -229,7 +232,7 @@ class Draft:
             shared_bytes=0 if program.per_thread else self.size,
             stages=self.writer.deepest,
             ahead_bytes=first.bytes if first else None,
-            notes=tuple(dict.fromkeys([*_notes(self.layouts, self.writer.deepest), *self.notes])),
+            notes=tuple(dict.fromkeys(notes)),
         )
 
 

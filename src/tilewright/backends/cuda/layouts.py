@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from tilewright import sym
 from tilewright.backends.cuda import moves
 from tilewright.backends.cuda.architectures import WARPGROUP
-from tilewright.backends.cuda.code import KernelCode, Unsuitable
+from tilewright.backends.cuda.code import KernelCode, Refusal, Unsuitable
 from tilewright.backends.cuda.fragments import Fragments, fragments, warpgroup_fragments
 from tilewright.backends.cuda.lowering.tiles import (
     BOX,
@@ -187,7 +187,7 @@ def _is_innermost(node: Node) -> bool:
 class Layouts:
     def __init__(self, body: Region, code: KernelCode, chip: Chip) -> None:
         self.code = code
-        self.notes: list[str] = []
+        self.refusals: list[Refusal] = []
         self.chosen: dict[Value, ThreadLayout] = {}
         self.products: dict[Node, Fragments] = {}
         self.staged: dict[Value, list[int]] = {}
@@ -216,7 +216,7 @@ class Layouts:
                 own = "it serves innermost loops"
             refusal = own if isinstance(own, str) else ""
             if not isinstance(own, Fragments):
-                self.notes += [f"no {wide.name}: {own}"] if own and wide else []
+                self.refusals += [Refusal(wide.name, own)] if own and wide else []
                 mma = chip.architecture.mma if fast else None
                 own = fragments(node, code.threads, mma, by_rows or code.choices.by_rows)
             if own.scales and not (own.instruction and own.instruction.takes_scales):

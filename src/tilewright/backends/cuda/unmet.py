@@ -15,16 +15,13 @@ def unmet_choices(draft: Draft) -> dict[str, str]:
     choices, deepest = program.choices, draft.writer.deepest
     instructions = [own.instruction for own in layouts.products.values() if own.instruction]
 
-    def noted(start: str, otherwise: str) -> str:
-        return next((note for note in draft.notes if note.startswith(start)), otherwise)
-
     no_cores = "tensor cores take none of the kernel's products"
     architecture = draft.chip.architecture
     wide = (architecture.async_mma or MMA).name
-    no_wgmma = noted(f"no {wide}", "its products use `mma`" if instructions else no_cores)
+    no_wgmma = draft.why_no(wide, "its products use `mma`" if instructions else no_cores)
     is_fed = layouts.async_mma or architecture.feeds_mma
-    no_tma = noted("no TMA", f"no loop of `{wide}` has tiles to load ahead, or room for a producer")
-    no_tma = no_tma if is_fed else f"TMA feeds only `{wide}`; {no_wgmma}"
+    no_tma = f"no loop of `{wide}` has tiles to load ahead, or room for a producer"
+    no_tma = draft.why_no("TMA", no_tma) if is_fed else f"TMA feeds only `{wide}`; {no_wgmma}"
     no_stages = "no loop has tiles that can be loaded ahead"
     if deepest > 1 or draft.most_stages < (choices.stages or 0):
         limit = "shared memory" if draft.most_stages < (choices.stages or 0) else "its loops' trips"

@@ -73,24 +73,6 @@ TW_INLINE void tw_wait_for_stores() { asm volatile("tcgen05.wait::st.sync.aligne
 // The descriptors of `tcgen05` are those of `wgmma`, with a version.
 TW_INLINE tw_matrix tw_versioned(tw_matrix matrix) { return matrix | 1ULL << 46; }
 
-// As `tw_load_box`. With `IN_PAIR`, the bytes count on a barrier of the pair's first block.
-#define TW_OWN_BOX(rank, places, parameters, ...)                                                          \
-  template <bool IN_PAIR>                                                                                  \
-  TW_INLINE void tw_load_own_box(unsigned to, unsigned barrier, const tw_tensor_map& map, TW_OWN parameters) { \
-    if constexpr (IN_PAIR)                                                                                 \
-      asm volatile("cp.async.bulk.tensor." rank ".shared::cluster.global.mbarrier::complete_tx::bytes"     \
-                   ".cta_group::2 [%0], [%1, " places "], [%2];"                                           \
-                   ::"r"(to), "l"(&map), "r"(tw_in_leader(barrier)), __VA_ARGS__ : "memory");              \
-    else                                                                                                   \
-      asm volatile("cp.async.bulk.tensor." rank ".shared::cta.global.mbarrier::complete_tx::bytes"         \
-                   " [%0], [%1, " places "], [%2];" ::"r"(to), "l"(&map), "r"(barrier), __VA_ARGS__ : "memory"); \
-  }
-#define TW_OWN(...) __VA_ARGS__
-TW_OWN_BOX("2d", "{%3, %4}", (int a, int b), "r"(a), "r"(b))
-TW_OWN_BOX("3d", "{%3, %4, %5}", (int a, int b, int c), "r"(a), "r"(b), "r"(c))
-TW_OWN_BOX("4d", "{%3, %4, %5, %6}", (int a, int b, int c, int d), "r"(a), "r"(b), "r"(c), "r"(d))
-TW_OWN_BOX("5d", "{%3, %4, %5, %6, %7}", (int a, int b, int c, int d, int e), "r"(a), "r"(b), "r"(c), "r"(d), "r"(e))
-
 // 32 rows of 16 bytes go to four columns of every warp's lanes. The products that follow wait for it.
 TW_INLINE void tw_copy_scales(unsigned to, unsigned from) {
   const tw_matrix rows = tw_versioned((tw_matrix)(128 >> 4) << 32 | (from >> 4 & 0x3fff));

@@ -87,21 +87,25 @@ template <int STAGES, int BLOCKS> struct tw_ring {
   }
 };
 
-#define TW_BOX(rank, places, parameters, ...)                                                          \
-  template <bool TO_BOTH>                                                                              \
-  TW_INLINE void tw_load_box(unsigned to, unsigned barrier, const tw_tensor_map& map, TW_SPREAD parameters) { \
-    if constexpr (TO_BOTH)                                                                             \
-      asm volatile("cp.async.bulk.tensor." rank ".shared::cluster.global.mbarrier::complete_tx::bytes" \
-                   ".multicast::cluster [%0], [%1, " places "], [%2], %3;"                             \
-                   ::"r"(to), "l"(&map), "r"(barrier), "h"((short)3), __VA_ARGS__ : "memory");         \
-    else                                                                                               \
-      asm volatile("cp.async.bulk.tensor." rank ".shared::cluster.global.mbarrier::complete_tx::bytes" \
-                   " [%0], [%1, " places "], [%2];"                                                    \
-                   ::"r"(to), "l"(&map), "r"(barrier), "n"(0), __VA_ARGS__ : "memory");                \
-  }                                                                                                    \
-  TW_INLINE void tw_store_box(unsigned from, const tw_tensor_map& map, TW_SPREAD parameters) {         \
-    asm volatile("cp.async.bulk.tensor." rank ".global.shared::cta.bulk_group [%1, " places "], [%0];" \
-                 ::"r"(from), "l"(&map), "n"(0), "n"(0), __VA_ARGS__ : "memory");                      \
+// Where a box lands: in this block, on a chip without clusters or with them; in both blocks of a
+// cluster; or in this block, with its bytes counted on a barrier that may be the other block's.
+enum { TW_NO_CLUSTERS, TW_OWN, TW_BOTH, TW_PAIRED };
+#define TW_LOAD_BOX(to_where, how, places, mask, ...)                                      \
+  asm volatile("cp.async.bulk.tensor." to_where ".global.mbarrier::complete_tx::bytes" how \
+               " [%0], [%1, " places "], [%2]" mask ";" ::"r"(to), "l"(&map), "r"(barrier), __VA_ARGS__ : "memory")
+#define TW_BOX(rank, places, parameters, ...)                                                                    \
+  template <int MODE>                                                                                            \
+  TW_INLINE void tw_load_box(unsigned to, unsigned barrier, const tw_tensor_map& map, TW_SPREAD parameters) {    \
+    if constexpr (MODE == TW_NO_CLUSTERS) TW_LOAD_BOX(rank ".shared::cta", "", places, "", "n"(0), __VA_ARGS__); \
+    if constexpr (MODE == TW_OWN) TW_LOAD_BOX(rank ".shared::cluster", "", places, "", "n"(0), __VA_ARGS__);     \
+    if constexpr (MODE == TW_BOTH)                                                                               \
+      TW_LOAD_BOX(rank ".shared::cluster", ".multicast::cluster", places, ", %3", "h"((short)3), __VA_ARGS__);   \
+    if constexpr (MODE == TW_PAIRED)                                                                             \
+      TW_LOAD_BOX(rank ".shared::cluster", ".cta_group::2", places, "", "n"(0), __VA_ARGS__);                    \
+  }                                                                                                              \
+  TW_INLINE void tw_store_box(unsigned from, const tw_tensor_map& map, TW_SPREAD parameters) {                   \
+    asm volatile("cp.async.bulk.tensor." rank ".global.shared::cta.bulk_group [%1, " places "], [%0];"           \
+                 ::"r"(from), "l"(&map), "n"(0), "n"(0), __VA_ARGS__ : "memory");                                \
   }
 #define TW_SPREAD(...) __VA_ARGS__
 TW_BOX("2d", "{%4, %5}", (int a, int b), "r"(a), "r"(b))

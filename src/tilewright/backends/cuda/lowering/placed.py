@@ -84,12 +84,12 @@ def merged_in_clusters(
         converter.unit(first)
     else:
         b.loop(Range(part, rank, parts, size), b.enclosed(converter.unit, first))
-    b.append(MEET, (), {"size": size}, ())
+    b.append(MEET, (), {}, ())
     same = {x.attrs["var"]: var for x, (var, _) in zip(grid_loops(second.loop), outer, strict=True)}
     merge = Substituter(b, same).region(b.enclosed(converter.unit, second))
     b.append(BRANCH, (), {"condition": sym.equal(rank, 0)}, (), [merge, Region((), (), ())])
     choices = replace(choices, persistent=False, cluster=False)
-    return TileProgram(block, _unit_count(levels), converter.finish(), choices)
+    return TileProgram(block, _unit_count(levels), converter.finish(), choices, cluster=size)
 
 
 class _Converter(Rewriter):

@@ -55,7 +55,7 @@ SPLIT = Op("split")
 LET = Statement("let")
 """Binds `var` to `value`."""
 MEET = Statement("meet")
-"""Waits for the other blocks of a cluster of `size`, whose stores it then sees."""
+"""Waits for the other blocks of its cluster, whose stores it then sees."""
 RAMP = Op("ramp")
 """An integer that is `start` plus each coordinate times its entry of `steps`."""
 TAKE = Op("take")
@@ -125,6 +125,8 @@ class TileProgram(NamedTuple):
     """It does nothing once a check has failed, since it trusts indices that others have made."""
     inputs: Collection[Buffer] | None = None
     """For a dependent launch, the buffers that no kernel writes."""
+    cluster: int = 1
+    """The blocks that a `MEET` brings together."""
 
 
 def strided(program: TileProgram, blocks: Int) -> TileProgram:

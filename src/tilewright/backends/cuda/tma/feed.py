@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from tilewright import sym
 from tilewright.backends.cuda.architectures import WARPGROUP, Architecture
-from tilewright.backends.cuda.code import KernelCode, Line, Unsuitable, lines_of
+from tilewright.backends.cuda.code import KernelCode, Line, Refusal, Unsuitable, lines_of
 from tilewright.backends.cuda.indices import Indices
 from tilewright.backends.cuda.lowering.narrow import stops
 from tilewright.backends.cuda.lowering.tiles import (
@@ -44,7 +44,7 @@ class TmaLoad(NamedTuple):
 
 def tma_loops(
     values: Values, body: Region, inside: Collection[Var], written: set[Buffer], feeds_mma: bool
-) -> tuple[dict[Node, list[TmaLoad]], list[str]]:
+) -> tuple[dict[Node, list[TmaLoad]], list[Refusal]]:
     """The loops whose tiles TMA can load, and why not the others. It serves those around `wgmma`,
     and those that load through an index, whose reading the producer takes off the other warps.
     If it `feeds_mma`, it serves all on tensor cores."""
@@ -56,9 +56,8 @@ def tma_loops(
         if not (is_indexed or any(x.is_async or (feeds_mma and x.instruction) for x in products)):
             continue
         if any(map(stops, loop.regions[0].walk())):
-            reasons.append(
-                "no TMA: a check in the loop may stop the block while tiles are on their way"
-            )
+            why = "a check in the loop may stop the block while tiles are on their way"
+            reasons.append(Refusal("TMA", why))
             continue
         loads = []
         for value in ahead:
@@ -77,7 +76,7 @@ def tma_loops(
                 loads.append(TmaLoad(value, *staged[:2], box))
             except Unsuitable as reason:
                 if value in values.layouts.staged:
-                    reasons.append(f"no TMA for `{values.name(value)}`: {reason}")
+                    reasons.append(Refusal("TMA", str(reason), values.name(value)))
                     break
         else:
             fed.update({loop: loads} if loads else {})

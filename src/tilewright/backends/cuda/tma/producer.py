@@ -108,19 +108,14 @@ def _copy(ring: Ring, load: TmaLoad) -> None:
     code, tile, start = ring.code, load.tile, ring.slot * load.tile.stage_stride
     map, (column, row, *others) = load.box
     code.span = load.value.node.span if load.value.node else None
-    if ring.is_paired or not ring.architecture.has_clusters:
-        call = f"tw_load_own_box<{str(ring.is_paired).lower()}>({{}}, ring.full(), {{}});"
-        return code.line(each_panel(code, call, tile, start, load.box))
-    is_common = bool(ring.apart) and sym.free_vars(load.box.coordinates).isdisjoint(ring.apart)
-    if (
-        is_common := is_common
-        and tile.rows % 16 == 0
-        and map.box[1] == load.box.rows
-        and max(map.steps) == 1
-    ):
+    mode, barrier = "TW_OWN" if ring.architecture.has_clusters else "TW_NO_CLUSTERS", "ring.full()"
+    is_common = ring.apart and sym.free_vars(load.box.coordinates).isdisjoint(ring.apart)
+    if ring.is_paired:
+        mode, barrier = "TW_PAIRED", f"tw_in_leader({barrier})"
+    elif is_common and tile.rows % 16 == 0 and map.box[1] == load.box.rows and max(map.steps) == 1:
         code.loads.multicast.add(load.value.node)
         half = code.indices.own("ring.rank()", 1) * (tile.rows // 2)
         map = map._replace(box=(map.box[0], tile.rows // 2, *map.box[2:]))
-        row, start = row + half, start + half * tile.panel
-    call = f"tw_load_box<{str(is_common).lower()}>({{}}, ring.full(), {{}});"
+        mode, row, start = "TW_BOTH", row + half, start + half * tile.panel
+    call = f"tw_load_box<{mode}>({{}}, {barrier}, {{}});"
     code.line(each_panel(code, call, tile, start, TmaBox(map, (column, row, *others))))
