@@ -14,8 +14,6 @@ from tilewright.target.host import host_cpu
 
 _SUMS, _TRIPS, _BYTES, _PIECE = 12, 10_000_000, 1 << 29, 1 << 21
 _SOURCE = """
-#include <string.h>
-
 typedef float vector __attribute__((vector_size(4 * LANES), aligned(4)));
 
 #define EACH(f) f(0) f(1) f(2) f(3) f(4) f(5) f(6) f(7) f(8) f(9) f(10) f(11)
@@ -43,8 +41,18 @@ void sum(vector *data, long bytes, long *taken) {
   }
 }
 
-/* The C library's stores go around the cache, and a read and a write together may beat a read. */
-void copy(char *data, long bytes) { memcpy(data, data + bytes / 2, bytes / 2); }
+/* A read and a write together may beat a read, if the stores go around the cache. */
+void copy(vector *data, long bytes, long *taken) {
+  enum { PART = PIECE / sizeof(vector) };
+  const long pieces = bytes / PIECE / 2;
+  for (long piece; (piece = __atomic_fetch_add(taken, 1, __ATOMIC_RELAXED)) < pieces;)
+    for (vector *at = data + piece * PART, *end = at + PART; at < end; at++)
+#ifdef __AVX__
+      __asm__("vmovntps %1, %0" : "=m"(*at) : "v"(at[pieces * PART]));
+#else
+      *at = at[pieces * PART];
+#endif
+}
 """
 
 
@@ -72,8 +80,9 @@ def measure(threads: int, size: int = _BYTES) -> Roof:
     kernel's roof is that for its own bytes."""
     isa = find_isa(None, host_cpu())
     flags = [*FLAGS, *isa.flags, f"-DLANES={isa.lanes}", f"-DPIECE={_PIECE}"]
-    library, each = load_library(_SOURCE, flags), -(-size // (threads * _PIECE)) * _PIECE
-    sums, data = (np.full((threads, n), 0.5, np.float32) for n in (256, each // 4))
+    library, size = load_library(_SOURCE, flags), -(-size // (2 * _PIECE)) * 2 * _PIECE
+    sums, room = (np.full(shape, 0.5, np.float32) for shape in ((threads, 256), size // 4 + 16))
+    data = room[-room.ctypes.data % 64 // 4 :]
 
     def given(array: np.ndarray, count: int) -> tuple[object, object]:
         return ctypes.c_void_p(array.ctypes.data), ctypes.c_long(count)
@@ -82,9 +91,9 @@ def measure(threads: int, size: int = _BYTES) -> Roof:
         _best_seconds(run, threads)
         for run in (
             lambda at, _: library.multiply(*given(sums[at], _TRIPS)),
-            lambda _, taken: library.sum(*given(data, data.nbytes), taken),
-            lambda at, _: library.copy(*given(data[at], each)),
+            lambda _, taken: library.sum(*given(data, size), taken),
+            lambda _, taken: library.copy(*given(data, size), taken),
         )
     )
     flops = threads * _TRIPS * _SUMS * isa.lanes * 2
-    return Roof(flops / multiplying, data.nbytes / reading, data.nbytes / min(reading, copying))
+    return Roof(flops / multiplying, size / reading, size / min(reading, copying))
