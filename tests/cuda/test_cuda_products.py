@@ -155,3 +155,28 @@ def test_open_sizes_get_aligned_rows_in_the_calls_that_repay_it():
         a, b = normal(rows, depth, dtype=np.float16), normal(depth, columns, dtype=np.float16)
         close(f(a, b), a.astype(float) @ b, 2e-3)
         assert len(f.counts.launches) == launches
+
+
+def test_a_tile_spans_a_fixed_loop_rather_than_an_open_batch():
+    batch = DimVar("batch", 1, 8192)
+
+    @func
+    def after_first(x: Tensor[(batch, 129, 64), "f16"], w: Tensor[(64, 64), "f16"]):
+        return x[:, 1:] @ w
+
+    x, w = normal(2, 129, 64, dtype=np.float16), normal(64, 64, dtype=np.float16)
+    f = simulate(after_first)
+    close(f(x, w), x[:, 1:].astype(float) @ w.astype(float), 2e-3)
+    assert f.counts.tensor_core_flops == 2 * 2 * 128 * 64 * 64
+
+
+@pytest.mark.parametrize("width", [8, 5])
+def test_a_batch_of_narrow_matrices_is_read_along_memory(width):
+    @func
+    def mixed(x: Tensor[(300, 64, width), "f16"], w: Tensor[(48, 64), "f16"]):
+        return tf.relu(w @ x)
+
+    x, w = normal(300, 64, width, dtype=np.float16), normal(48, 64, dtype=np.float16)
+    f = simulate(mixed)
+    close(f(x, w), np.maximum(w.astype(float) @ x.astype(float), 0), 2e-3)
+    assert 32 * f.counts.global_read_sectors < 3 * f.counts.global_read_bytes

@@ -30,7 +30,7 @@ _MOST_SUMS = 192 * 256
 _ROW_OVERHEAD, _SHORT_STORE, _WITHOUT_TMA = 32, 1 / 16, 1.25
 """Starting a row of a box or a trip costs about as much as so many bytes more. A store's rows count
 for less, since it happens once. A box whose rows in shared memory are in pieces has no TMA."""
-_OPEN_BATCH, _OPEN_SIDE = 4, 48
+_OPEN_BATCH, _OPEN_SIDE, _FULL_SIDE = 4, 48, 128
 _USUAL_SIZE = 4096
 """What a symbolic size is taken to be, if it may be that large."""
 
@@ -92,6 +92,22 @@ def ordered_tile(nest: OrderedNest) -> list[int]:
     for other in (at for at in innermost_first(nest.out) if at != axis):
         tile[other] = fitted(extents[other], _SORTED_RUN // math.prod(tile))
     return tile
+
+
+def runs_along_memory(nest: Nest, axis: int) -> bool:
+    return any(access.buffer and access.step(axis) == 1 for access in nest.accesses)
+
+
+def spanned_loop(nest: Nest, group: Sequence[int]) -> int:
+    """Of a matmul's loops along M or N, the one that fills a tile best, the innermost of equals.
+    An open loop may well be short, and one that runs along memory loads whole lines."""
+
+    def worth(axis: int) -> float:
+        size = usual(extent := nest.extents[axis])
+        filled = size / -(-size // _FULL_SIDE) if isinstance(extent, int) else min(size, _OPEN_SIDE)
+        return filled * (4 if runs_along_memory(nest, axis) else 1)
+
+    return max((axis for axis in innermost_first(nest.out) if axis in group), key=worth)
 
 
 def matmul_tile(

@@ -15,7 +15,9 @@ from tilewright.backends.cuda.lowering.tile_sizes import (
     elementwise_tile,
     matmul_tile,
     ordered_tile,
+    runs_along_memory,
     scaled_tile,
+    spanned_loop,
     usual,
 )
 from tilewright.backends.cuda.lowering.tiles import Chip, Choices
@@ -85,7 +87,7 @@ def _decodes_right_only(matmul: Contraction) -> bool:
 
 
 def tiling_of(nest: Nest, chip: Chip, choices: Choices = _DEFAULTS) -> NestTiling:
-    """A tile of a matmul spans the longest loop of each group, and one trip of the others."""
+    """A tile of a matmul spans one loop of each group, and one trip of the others."""
     nest = nest.coalesced()
     if isinstance(nest, OrderedNest):  # a block walks along a scan, as it does along a reduction
         walked = (nest.axis,) * (nest.ordered[0].op is SCAN)
@@ -102,8 +104,7 @@ def tiling_of(nest: Nest, chip: Chip, choices: Choices = _DEFAULTS) -> NestTilin
     if chip.architecture.warpgroup_mma and _decodes_right_only(matmul):
         factors = {term: (right, left) for term, (left, right) in matmul.factors.items()}
         matmul = matmul._replace(factors=factors, rows=matmul.columns, columns=matmul.rows)
-    groups = (matmul.rows, matmul.columns, matmul.depth)
-    axes = [max(group, key=lambda axis: usual(nest.extents[axis])) for group in groups]
+    axes = [spanned_loop(nest, matmul.rows), spanned_loop(nest, matmul.columns), *matmul.depth]
     m, n, k = (nest.extents[axis] for axis in axes)
     batches = sym.product(size for axis, size in enumerate(nest.extents) if axis not in axes)
     dtype = max((operand.dtype for operand in matmul.operands), key=lambda dtype: dtype.bits)
@@ -117,10 +118,18 @@ def tiling_of(nest: Nest, chip: Chip, choices: Choices = _DEFAULTS) -> NestTilin
     return NestTiling(nest, sizes, (axes[0], axes[1]), matmul, unscaled=tile if larger else None)
 
 
+def _cuts_lines(nest: Nest, group: tuple[int, ...]) -> bool:
+    """Whether a tile along one loop of the group would take one element of each line it reads."""
+    along = [axis for axis in group if runs_along_memory(nest, axis)]
+    return bool(along) and spanned_loop(nest, group) not in along
+
+
 def _in_boxes(nest: Nest, chip: Chip, choices: Choices) -> NestTiling | None:
-    """For a product of windows, unless it is a plain matmul."""
-    found = find_contraction(nest) if nest.slides else None
+    """For a product of windows, unless it is a plain matmul, and for a batch of narrow matrices."""
+    found = find_contraction(nest) if nest.slides else find_matmul(nest)
     if not (found and found.rows and found.columns and len(found.factors) == 1):
+        return None
+    if not (nest.slides or _cuts_lines(nest, found.rows) or _cuts_lines(nest, found.columns)):
         return None
     plain = (x for x in found.operands if x.op is LOAD and not x.args and x.value == 0)
     loads = [x.access for x in plain if x.access and not x.access.jumps]
