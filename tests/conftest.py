@@ -6,6 +6,8 @@ import os
 import pytest
 
 os.environ["TILEWRIGHT_VERIFY"] = "1"
+# NumPy's threads spin between the interpreter's small products, on cores that other tests need.
+os.environ["OPENBLAS_NUM_THREADS"] = "1"
 for name in ("TILEWRIGHT_DB", "TILEWRIGHT_CACHE_MIB"):
     os.environ.pop(name, None)
 
