@@ -12,6 +12,7 @@ from typing import Any
 from tilewright.analysis.figures import Figures
 from tilewright.backends.base import Code
 from tilewright.checking.reference import Reference
+from tilewright.checking.room import MOST_INTERPRETED, require_room
 from tilewright.cost.rates import NS
 from tilewright.errors import ArgumentError
 from tilewright.lazy import Array
@@ -70,6 +71,8 @@ class Bench:
         limit: float | None,
     ) -> None:
         """`given` are arrays for some parameters, and `limit` is the seconds for one run."""
+        if not is_predicted:
+            require_room(workload.function, 2, MOST_INTERPRETED)
         self._workload, self._given, self._limit = workload, given, limit
         self._backend, self.is_predicted = workload.backend, is_predicted
         self._workers = [Worker() for _ in range(workers)]
