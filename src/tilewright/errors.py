@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import difflib
+import re
 from collections.abc import Collection, Iterable
 from typing import NamedTuple
 
@@ -96,8 +97,11 @@ def render(
 
 
 def nearest(name: str, choices: Iterable[str]) -> str | None:
-    """The choice that `name` most likely misspells."""
-    matches = difflib.get_close_matches(name, list(choices), n=1, cutoff=0.6)
+    """The choice that `name` most likely misspells, or else the first of which it is a word."""
+    known, word = list(choices), name.lower()
+    matches = difflib.get_close_matches(name, known, n=1, cutoff=0.6) or [
+        choice for choice in known if word in re.findall(r"[^\W_]+", choice.lower())
+    ]
     return matches[0] if matches else None
 
 

@@ -121,7 +121,11 @@ def test_source_as_windows_saves_it(scratch):
         ("dtype.py report --dim n=1", 1, ["dtype.py:5:", "f16", "f32", "cast"]),
         ("op.py report --dim n=1", 1, ["op.py:5:", "did you mean `tf.matmul`"]),
         ("python.py report --dim n=1", 1, ["python.py:5:", "while", "help:"]),
-        ("prog.py report --dim n=1 --target h200", 1, ["unknown target `h200`", H200]),
+        (
+            "prog.py report --dim n=1 --target h200",
+            1,
+            ["`h200`", f"mean `{H200}`", "`cuda`"],
+        ),
         ("prog.py report --dim n=1 --target cpu,", 2, ["empty name"]),
         ("prog.py report --dim n=1 --topology cta", 1, ["no level `cta`"]),
         ("prog.py report --dim n=1 --stage x", 1, ["unknown stage", "written"]),

@@ -30,6 +30,9 @@ BODIES = [
     ("total = x\nreturn totl  # here", "`totl` is not defined", "`total`"),
     ("return x.sum()  # here", "no attribute `sum`", "tf.sum"),
     ("return tf.softmax(x, dim=1)  # here", "`tf.softmax`", "axis"),
+    ("return tf.max(x, axis=1)  # here", "`tf.max`", "`tf.amax`"),
+    ('return tf.zeros(Tensor((4,), "f32"))  # here', "cannot be called", "`Tensor[(M, N)"),
+    ("return tf.zeros((None, 4))  # here", "not a size", '`DimVar("n"'),
     ("y = y + x  # here\nreturn y", "read before it is assigned", "assign"),
     ('return tf.reduce(x, (0,), kind="total")  # here', "total", "sum"),
     # Python that has no meaning here

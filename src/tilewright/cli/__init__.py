@@ -12,6 +12,7 @@ import importlib
 import io
 import itertools
 import os
+import re
 import signal
 import sys
 import warnings
@@ -20,7 +21,7 @@ from typing import Any, NoReturn
 
 from tilewright._version import __version__
 from tilewright.cli.common import UsageError, printing_to_stderr
-from tilewright.errors import TilewrightError, TilewrightWarning, choose_from
+from tilewright.errors import TilewrightError, TilewrightWarning, choose_from, nearest
 
 COMMANDS = (
     *("analyze", "plan", "check", "run", "bench", "profile", "compare"),
@@ -84,7 +85,9 @@ def _dispatch(words: list[str]) -> int:
         command = importlib.import_module(f"{__name__}.{name}")
         parser = _Parser(prog=f"tilewright {name}", description=command.HELP, allow_abbrev=False)
         command.add_arguments(parser)
-        args = parser.parse_intermixed_args(_json_last(words[1:]))
+        args, left = parser.parse_known_intermixed_args(_json_last(words[1:]))
+        if left:
+            raise _unrecognized(left, parser)
     except SystemExit:  # argparse has printed the help
         return 0
     with contextlib.ExitStack() as stack:
@@ -95,6 +98,16 @@ def _dispatch(words: list[str]) -> int:
             stack.enter_context(printing_to_stderr())
         status: int = command.run(args)
     return status
+
+
+def _unrecognized(left: list[str], parser: _Parser) -> UsageError:
+    options = re.findall(r"--[\w-]+", parser.format_usage())
+    remedy = f"see `{parser.prog} --help`"
+    if left[0].startswith("--") and (near := nearest(left[0].partition("=")[0], options)):
+        remedy = f"did you mean {near}? Otherwise {remedy}"
+    elif "--dim" in options and re.fullmatch(r"(.*=)?\d+", left[-1]):
+        remedy = f"write sizes as --dim m=512,n=64, with no space between them, or {remedy}"
+    return UsageError(f"unrecognized arguments: {' '.join(left)}", help=remedy)
 
 
 def _json_last(words: list[str]) -> list[str]:

@@ -58,9 +58,10 @@ def _check_signature(name: str, op: Callable[..., Any], args: Any, kwargs: Any) 
         signature.bind_partial(*args, **kwargs)  # names a stray keyword before a missing one
         signature.bind(*args, **kwargs)
     except TypeError as error:
-        raise ProgramError(
-            f"wrong arguments for `tf.{name}`: {error}", help=f"call it as `tf.{name}{signature}`"
-        ) from None
+        remedy = f"call it as `tf.{name}{signature}`"
+        if name in ("max", "min"):
+            remedy += f", or reduce along an axis with `tf.a{name}`"
+        raise ProgramError(f"wrong arguments for `tf.{name}`: {error}", help=remedy) from None
 
 
 def ceildiv(value: Any, by: Any) -> Any:

@@ -137,7 +137,7 @@ class Statements(Evaluator):
             raise ProgramError(
                 "this value is computed and never used",
                 help="ops return new tensors and change none: assign the result, as in "
-                "`y = tf.insert_slice(y, ...)`",
+                "`y = tf.insert_slice(y, ...)`, or `return` it",
             )
 
     def _Assert_(self, node: ast.Assert) -> None:

@@ -19,6 +19,13 @@ from tilewright.sym.expr import as_line
 class Tensor:
     """`Tensor[shape, dtype]`, then optionally a placement, a storage, or both."""
 
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        name = type(self).__name__
+        raise ProgramError(
+            f"`{name}` is a type, and cannot be called",
+            help=f'annotate with `{name}[(M, N), "f32"]`, and pass NumPy or PyTorch arrays',
+        )
+
     def __class_getitem__(cls, items: Any) -> TensorSpec:
         if not isinstance(items, tuple) or not 2 <= len(items) <= 4:
             items = None

@@ -78,7 +78,7 @@ def _read(path: Path) -> str:
         raise ProgramError(
             f"{path} is not text in the encoding that Python expects: {error}",
             help="save it as UTF-8, or name its encoding in a `# coding: ...` line; "
-            "the name of an ONNX file must end in .onnx",
+            "the name of an ONNX file must end in .onnx, and a GGUF file is for `tilewright chat`",
         ) from None
 
 

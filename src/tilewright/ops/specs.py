@@ -111,7 +111,8 @@ def size(value: Any) -> Int:
     if not is_index(value) or sym.upper_bound(value) < 0:
         raise ProgramError(
             f"{describe(value)} is not a size",
-            help="a size is an integer of at least 0, or is made of DimVars; divide with `//`",
+            help="a size is an integer of at least 0, or is made of DimVars such as "
+            '`DimVar("n", 1, 4096)`, which may change from call to call; divide with `//`',
         )
     return value if isinstance(value, Sym) else int(value)
 

@@ -6,6 +6,7 @@ import functools
 import math
 import os
 import re
+import reprlib
 import tomllib
 import zlib
 from pathlib import Path
@@ -39,7 +40,7 @@ def load_target(name_or_path: str | os.PathLike[str] | Target) -> Target:
         return name_or_path
     if not isinstance(name_or_path, str | os.PathLike):
         raise ArgumentError(
-            f"a target is a name or a path, not {name_or_path!r}",
+            f"a target is a name or a path, not {reprlib.repr(name_or_path)}",
             help=f"choose from {', '.join(target_names())}",
         )
     name = os.fspath(name_or_path)
@@ -63,9 +64,10 @@ def _find(name: str, folder: Path, pending: tuple[Path, ...]) -> Target:
         return _built_in(name)
     path = folder / os.path.expanduser(name)
     if not os.path.isfile(path) and not name.endswith(".toml") and os.sep not in name:
+        others = "" if pending else " `cuda` for the GPU that is present,"
         raise ArgumentError(
             f"unknown target `{name}`",
-            help=choose_from(name, target_names()) + ", or give the path of a TOML file",
+            help=f"{choose_from(name, target_names())},{others} or give the path of a TOML file",
         )
     return _File(path, pending).target()._replace(file=str(path))
 
