@@ -112,3 +112,15 @@ def test_rows_that_every_trip_gathers_are_read_once():
     x, w = normal(90, 200, dtype=np.float16), normal(200, 32, dtype=np.float16)
     close(f(x, w, i), x[i].astype(float) @ w, 1e-3)
     assert f.kernels[0].kernel.stages > 1 and "tw_fail(" not in f.source.rpartition("TW_ROLLED")[2]
+
+
+def test_a_sum_of_picked_rows_reads_along_them():
+    @func
+    def bags(x: Pool, picks: Tensor[(70, 6), "i32"], shares: Tensor[(70, 6), "f16"]):
+        return tf.sum(x[picks] * shares[:, :, None], 1)
+
+    picks = np.random.default_rng(0).integers(0, 576, (70, 6), np.int32)
+    shares = normal(70, 6, dtype=np.float16)
+    f = tw.compile(bags, target=A100, simulate=True)
+    close(f(POOL, picks, shares), np.einsum("bkd,bk->bd", POOL[picks].astype(float), shares), 4e-3)
+    assert 32 * f.counts.global_read_sectors < 2 * 70 * 6 * POOL[0].nbytes

@@ -180,3 +180,16 @@ def test_a_batch_of_narrow_matrices_is_read_along_memory(width):
     f = simulate(mixed)
     close(f(x, w), np.maximum(w.astype(float) @ x.astype(float), 0), 2e-3)
     assert 32 * f.counts.global_read_sectors < 3 * f.counts.global_read_bytes
+
+
+@pytest.mark.parametrize("dtype", ["f16", "f32"])
+def test_operands_that_lie_along_the_batch_are_copied_into_rows(dtype):
+    @func
+    def triangles(a: Tensor[(33, 40, 24), dtype], b: Tensor[(35, 40, 24), dtype]):
+        return tf.einsum("ikc,jkc->ijc", a, b)
+
+    kind = {"f16": np.float16, "f32": np.float32}[dtype]
+    a, b = normal(33, 40, 24, dtype=kind), normal(35, 40, 24, dtype=kind)
+    f = simulate(triangles)
+    close(f(a, b), np.einsum("ikc,jkc->ijc", a.astype(float), b.astype(float)), 2e-3)
+    assert 32 * f.counts.global_read_sectors < 2 * f.counts.global_read_bytes

@@ -1,6 +1,7 @@
 """Pads the rows of a product's operands to whole lines, so that wide copies and TMA can load them.
 
-With open sizes, each call decides whether that is needed and worth it.
+An operand whose memory runs along the batch is copied into rows along K. With open sizes, each
+call decides whether padding is needed and worth it.
 """
 
 from __future__ import annotations
@@ -14,7 +15,7 @@ from tilewright.errors import Span
 from tilewright.ir import LOOP, Node, Value
 from tilewright.lower import host
 from tilewright.lower.buffers import Frame, View
-from tilewright.lower.contraction import find_matmul
+from tilewright.lower.contraction import Contraction, find_matmul
 from tilewright.lower.nest import LOAD, Access, Nest, Term
 from tilewright.ops.matmul import MATMUL
 from tilewright.ops.views import PERMUTE, WINDOW
@@ -31,11 +32,14 @@ _ROW_BYTES = 128
 def pad_nest(launch: host.Compute, frame: Frame) -> list[host.Statement]:
     nest = launch.nest
     operands = matmul.operands if (matmul := find_matmul(nest)) and not nest.slides else ()
-    needs = {term: need for term in operands if (need := _need(nest, term)) != 0}
+    turned = {x: matmul.depth for x in operands if matmul and _lies_across(nest, matmul, x)}
+    needs = {x: need for x in operands if (need := 1 if x in turned else _need(nest, x)) != 0}
     if not needs:
         return [launch]
     condition = sym.maximum(*needs.values())
-    copies = {term: _copy(nest.extents, term, condition, frame, launch.span) for term in needs}
+    copies = {
+        x: _copy(nest.extents, x, condition, frame, launch.span, turned.get(x, ())) for x in needs
+    }
     changes = {term: Term(LOAD, term.dtype, access=place) for term, (_, place) in copies.items()}
     padded: list[host.Statement] = [copy for copy, _ in copies.values()]
     padded.append(launch._replace(nest=nest.replacing(changes)))
@@ -90,11 +94,16 @@ def _operand_reads(
 
 
 def _copy(
-    extents: Sequence[Int], load: Term, condition: Int, frame: Frame, span: Span | None
+    extents: Sequence[Int],
+    load: Term,
+    condition: Int,
+    frame: Frame,
+    span: Span | None,
+    inner: Sequence[int] = (),
 ) -> tuple[host.Compute, Access]:
-    """The copy, and where it leaves what `load` reads."""
+    """The copy, and where it leaves what `load` reads. Its rows run along `inner`, if given."""
     assert load.access is not None
-    size, axes = load.dtype.itemsize, _innermost_first(load.access)
+    size, axes = load.dtype.itemsize, [*dict.fromkeys([*inner, *_innermost_first(load.access)])]
     pitch = sym.ceildiv(extents[axes[0]], _ROW_BYTES // size) * (_ROW_BYTES // size)
     copy, place = dense_copy(extents, load, axes, pitch, frame, condition)
     return host.Compute(copy, span, "pad", "a matmul needs its rows aligned"), place
@@ -116,6 +125,19 @@ def _innermost_first(access: Access) -> list[int]:
     return sorted(access.axes, key=lambda axis: (access.step(axis) != 1, usual(access.step(axis))))
 
 
+def _lies_across(nest: Nest, matmul: Contraction, term: Term) -> bool:
+    """Whether an operand's memory runs along the batch, so that a tile has no two neighbours."""
+    access, depth = _plain(term), usual(nest.extents[matmul.depth[0]])
+    if not access or not all(map(_is_known, nest.extents)) or depth * access.dtype.itemsize < 32:
+        return False
+    return matmul.depth[0] in access.axes and any(access.step(axis) == 1 for axis in matmul.batch)
+
+
+def _plain(term: Term) -> Access | None:
+    access = term.access if term.op is LOAD and not term.args else None
+    return None if not access or access.guards or access.jumps else access
+
+
 def _need(nest: Nest, term: Term) -> Int:
     """1 where an operand's rows are misaligned, and it is read often enough to repay a copy."""
     reuse = sym.product(n for axis, n in enumerate(nest.extents) if axis not in nest.axes[term])
@@ -123,8 +145,8 @@ def _need(nest: Nest, term: Term) -> Int:
 
 
 def _is_odd(extents: Sequence[Int], term: Term) -> Int:
-    access, size = term.access, term.dtype.itemsize
-    if term.op is not LOAD or not access or term.args or access.guards or access.jumps or size > 2:
+    access, size = _plain(term), term.dtype.itemsize
+    if not access or size > 2:
         return 0
     steps = [access.offset, *map(access.step, _innermost_first(access)[1:])]
     steps = [x for x in steps if _is_known(x) and not sym.is_multiple(x * size, 16)]

@@ -22,6 +22,7 @@ from tilewright.sym import Int
 _MAP_ELEMENTS = 2048
 _PASS_ELEMENTS = 4096
 _LONGEST_HELD_ROW = 16384
+_FEW_READERS = 8
 _SORTED_RUN = 2048
 """What a block sorts of a longer row."""
 _LINE_BYTES = 128
@@ -52,12 +53,21 @@ def fitted(size: Int, room: int) -> int:
     return most if most <= room else 1 << max(1, room).bit_length() - 1
 
 
+def _busiest(nest: Nest) -> tuple[Access, frozenset[int]]:
+    """The access that moves the most elements, and its loops, with those of an index it follows."""
+    moves = [(x.access, nest.axes[x]) for x in nest.terms if x.access and x.access.buffer]
+    return max(
+        [*moves, (nest.out, nest.out.axes)],
+        key=lambda move: (math.prod(usual(nest.extents[at]) for at in move[1]), len(move[1])),
+    )
+
+
 def elementwise_tile(nest: Nest) -> list[int]:
     """For a nest with no matmul. A reduced loop that is longer than its tile takes passes."""
     if nest.dealt and not nest.reduced:
         return elementwise_tile(replace(nest, reduced=(*nest.dealt,)))
     loads = [term.access for term in nest.terms if term.access and term.access.buffer]
-    main = max(loads if nest.reduced else (), key=lambda a: len(a.axes), default=nest.out)
+    main, along = _busiest(nest) if nest.reduced else (nest.out, nest.out.axes)
     order = innermost_first(main)
     tile, room = [1] * len(nest.extents), _MAP_ELEMENTS
     crossing = [axis for a in (*loads, nest.out) for axis in order[1:] if a.strides[axis] == 1
@@ -69,6 +79,10 @@ def elementwise_tile(nest: Nest) -> list[int]:
         if order[0] not in nest.reduced:
             tile[order[0]] = fitted(nest.extents[order[0]], _LINE_BYTES // main.dtype.itemsize)
             room = _PASS_ELEMENTS // tile[order[0]]
+        readers = {axis: usual(nest.extents[axis]) for axis in nest.kept if axis not in along}
+        if 1 < math.prod(readers.values()) <= _FEW_READERS:  # they share one read of it
+            tile = [readers.get(axis, size) for axis, size in enumerate(tile)]
+            room = min(room, _PASS_ELEMENTS // math.prod(tile))
         for axis in (axis for axis in order if axis in nest.reduced):
             tile[axis] = fitted(nest.extents[axis], room)
             room //= tile[axis]
