@@ -156,6 +156,48 @@ def test_picked_experts_stay_on_their_devices(ranks):
         assert 0 < sent < up[0].nbytes * 2
 
 
+def scaled_picks(group, *arrays):
+    split = programs.splitting(2)
+
+    @func
+    def scaled(x: Tensor[(2, 3), "f32"], at: Tensor[(2, 2), "i32"], w: Tensor[(11, 4, 3), "f16"]):
+        picks = tf.cast(split(w, 0)[at], "f32")
+        product = tf.matmul(x[:, None, None], picks, b_layout="NK")
+        moved = tf.transpose(tf.reshape(picks, (2, 2, 2, 2, 3)), (2, 3, 1, 0, 4))
+        return product, moved * x, -picks / (1.0 / x[0]), tf.reshape(picks, (4, 4, 3)) * x[0]
+
+    return tw.compile(scaled, devices=group)(*arrays)
+
+
+@pytest.mark.parametrize("native", [False, True])
+def test_an_infinity_never_meets_the_rows_of_another_device(ranks, native):
+    x, at = np.float32([[np.inf, 1, 2], [3, 4, 5]]), np.int32([[0, 10], [7, 2]])
+    w = normal(11, 4, 3).astype("e")
+    w[[1, 5, 6]] = np.nan
+    picks = w[at].astype("f")
+    moved = picks.reshape(2, 2, 2, 2, 3).transpose(2, 3, 1, 0, 4)
+    expected = x[:, None, None] @ picks.mT, moved * x, -picks * x[0], picks.reshape(4, 4, 3) * x[0]
+    for results in ranks(2, scaled_picks, x, at, w, native=native):
+        for result, wanted in zip(results, expected, strict=True):
+            np.testing.assert_allclose(result, wanted, 1e-5)
+
+
+def picked_bits(group, *arrays):
+    split = programs.splitting(2)
+
+    @func
+    def bits(table: Tensor[(9, 2), "f32"], at: Tensor[(2,), "i32"]):
+        return tf.bitcast(split(table, 0)[at] + 1.0, "i16")
+
+    return tw.compile(bits, devices=group)(*arrays)
+
+
+def test_a_sum_is_finished_before_its_bits_are_read(ranks):
+    table, at = normal(9, 2), np.int32([8, 1])
+    for result in ranks(2, picked_bits, table, at):
+        np.testing.assert_array_equal(result, (table[at] + 1).view(np.int16))
+
+
 def bad_index(group, write):
     split = programs.splitting(2)
 

@@ -22,7 +22,7 @@ from tilewright.distributed.shards import (
     shard_type,
 )
 from tilewright.errors import ProgramError
-from tilewright.ir import DType, Function, Node, Region, TensorType, Value
+from tilewright.ir import Builder, DType, Function, Node, Region, TensorType, Value
 from tilewright.ir.control import control_axes
 from tilewright.ir.indexing import IndexingMaps
 from tilewright.layout import varying_axes
@@ -86,6 +86,9 @@ class _Partitioner(Resharder):
     def __init__(self, body: Region) -> None:
         super().__init__()
         self.products = rules.picked_products(body)
+        self.owners: dict[Value, tuple[Value, Axes]] = {}
+        """For a sum along these axes in which one device has all of each element: a mask of those
+        that this device has. It counts as a value of the old function."""
 
     def placed(
         self, region: Region, params: Sequence[Sharding], results: Sequence[Sharding]
@@ -175,7 +178,31 @@ class _Partitioner(Resharder):
                 self.emit, node, operands, lambda x, how: self.all_reduce(x, across, how)
             )
             return [Shard(total, Sharding(kept, partial))]
-        return self.apply(node, operands, Sharding(kept, partial | across))
+        shards = self.apply(node, operands, Sharding(kept, partial | across))
+        if self.passes_owners(node, terms) and len(operands) > 1:  # 0 times infinity is not 0
+            return [self.selected(node.result, shards[0])]
+        return shards
+
+    def passes_owners(self, node: Node, terms: Sequence[Axes]) -> bool:
+        """Notes the owners of the result, if its one operand that is a term has any."""
+        at, *others = [at for at, axes in enumerate(terms) if axes] or [0]
+        if others or not any(terms) or node.operands[at] not in self.owners or self.control:
+            return False
+        (before, axes), b = self.owners[node.operands[at]], Builder()
+        b.span = node.span
+        if not (axes <= terms[at] and (mask := rules.mask_after(b, node, at, before))):
+            return False
+        self.nodes(b.scope.close(()))
+        self.owners[node.result] = mask, axes
+        return True
+
+    def selected(self, old: Value, shard: Shard) -> Shard:
+        """With zeros for the elements that other devices own."""
+        (mask, _), (value, sharding) = self.owners[old], shard
+        cuts = moved(sharding.cuts, lambda dim: None if mask.type.is_unit(dim) else dim)
+        blank = self.scalar(zero(value.type.dtype), value.type.dtype)
+        chosen = self.emit(ew.WHERE, self.fit(mask, Sharding(cuts)), value, blank)
+        return Shard(window(self.b, chosen, value.type), sharding)
 
     def looked_up(self, node: Node, maps: IndexingMaps, cuts: Cuts, rows: Cuts) -> Shard:
         """Each device gives the elements that lie in its `rows` of the table, and else zeros."""
@@ -188,12 +215,14 @@ class _Partitioner(Resharder):
         nearest = self.emit(
             ew.MINIMUM, self.emit(ew.MAXIMUM, index, self.scalar(0, DType.i64)), last
         )
-        found, sharding = self.apply(node, [table, nearest], Sharding(cuts, axes_of(rows)))[0]
+        (found,) = self.apply(node, [table, nearest], Sharding(cuts, axes_of(rows)))
         loops = [axis.loop if axis.loop is not None else dim for axis in maps.operands[1]]
-        dims = [loops.index(at) if at in loops else None for at in range(found.type.rank)]
+        dims = [loops.index(at) if at in loops else None for at in range(found.value.type.rank)]
         inside = permute(b, self.emit(ew.CMP_EQ, index, nearest), dims)
-        blank = self.scalar(zero(found.type.dtype), found.type.dtype)
-        return Shard(window(b, self.emit(ew.WHERE, inside, found, blank), found.type), sharding)
+        mask = Value(replace(node.operands[1].type.unplaced().taking(dims), dtype=DType.bool))
+        self.shards[mask] = Shard(inside, Sharding(numbered(wanted[1], dims)))
+        self.owners[node.result] = mask, axes_of(rows)
+        return self.selected(node.result, found)
 
     def shifted(self, index: Value, start: Int) -> Value:
         wide = self.emit(ew.CAST, index, dtype=DType.i64)
@@ -273,7 +302,9 @@ class _Partitioner(Resharder):
     def reshaped(self, node: Node) -> list[Shard]:
         (source,) = node.operands
         held = self.shards[source].sharding.without(self.apart(node))
+        held = held if node.op.linear else Sharding(held.cuts)
         before, after = rules.regrouped(node, held.cuts)
+        self.passes_owners(node, [held.partial])
         return self.apply(
             node, [self.fit(source, held._replace(cuts=before))], held._replace(cuts=after)
         )

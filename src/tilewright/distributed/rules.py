@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterable, Sequence
 
 from tilewright import sym
 from tilewright.distributed.mesh import Axes, meets
 from tilewright.distributed.shards import Sharding, joined
-from tilewright.ir import Node, Region, TensorType
+from tilewright.ir import Builder, Node, Region, TensorType, Value
 from tilewright.ir.indexing import IndexingMaps
 from tilewright.layout import Split
 from tilewright.ops.elementwise import ADD, CAST
 from tilewright.ops.gather import GATHER, TAKE_ALONG
 from tilewright.ops.matmul import MATMUL
 from tilewright.ops.scatter import Scatter
-from tilewright.ops.views import RESHAPE
+from tilewright.ops.shapes import axis_of
+from tilewright.ops.views import RESHAPE, expand, permute
 from tilewright.schedule.cuts import Cuts, along, even_cuts, moved
 from tilewright.sym import Int
 from tilewright.sym.bounds import exact_quotient
@@ -132,6 +134,28 @@ def searches_shards(node: Node, cuts: Cuts, product: TensorType | None) -> bool:
     if product:
         is_smaller &= sym.proves_le(table.elements, 2 * product.elements)
     return is_summable(type) and sym.proves_le(last + 1, table.extents[dim]) and not is_smaller
+
+
+def mask_after(b: Builder, node: Node, at: int, mask: Value) -> Value | None:
+    """A mask that broadcasts to an operand, as one of the result. None if the op mixes elements
+    that it tells apart."""
+    if node.axes or len(node.results) != 1 or not (maps := node.op.indexing(node)):
+        return None
+    source, result = node.operands[at].type.unplaced(), node.result.type.unplaced()
+    wide = {dim for dim in range(source.rank) if not mask.type.is_unit(dim)}
+
+    def only(type: TensorType, dims: Iterable[Sequence[int]]) -> TensorType:
+        kept = {*itertools.chain(*dims)}
+        return type.taking([dim if dim in kept else None for dim in range(type.rank)])
+
+    if node.op is RESHAPE:
+        groups = [pair for pair in node.attrs["groups"] if wide.intersection(pair[0])]
+        whole = expand(b, mask, only(source, (old for old, _ in groups)))
+        return b.emit(RESHAPE, whole, **node.attrs_for(only(result, (new for _, new in groups))))
+    behind = {maps.cut_by[at][dim]: dim for dim in wide}
+    dims = [*map(behind.get, range(result.rank))]
+    pairs = [(axis_of(source, x), axis_of(result, n)) for n, x in enumerate(dims) if x is not None]
+    return permute(b, mask, dims) if sum(x == y for x, y in pairs) == len(wide) else None
 
 
 def adds_terms(node: Node) -> bool:
