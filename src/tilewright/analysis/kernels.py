@@ -173,9 +173,7 @@ def _parameter_reads(buffers: Iterable[BufferReads], calls: float) -> float:
     """The bytes of a function's parameters that are read for the first time in one of its calls."""
     total = 0.0
     for buffer in buffers:
-        value = buffer.value
-        while value.node and value.node.op.is_view:
-            value = value.node.operands[0]
+        value = buffer.value.base
         if value.node is None or value.node.op is PREPARED:
             size = number(in_bytes(sym.product(value.type.stored_shape), value.type.dtype))
             total += min(buffer.distinct, size * calls)

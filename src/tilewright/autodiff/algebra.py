@@ -108,7 +108,7 @@ class Expr:
 
     def reduce(self, dims: Iterable[int], op: Reduction = SUM) -> Expr:
         """The axes stay, with one element."""
-        wide = tuple(sorted(dim for dim in dims if not self.value.type.is_unit(dim)))
+        wide = tuple(sorted(self.value.type.long_dims(dims)))
         if not wide:
             return self
         return Expr(self.b, self.b.emit(op, cast(self.b, self.value), dims=wide))
@@ -203,10 +203,7 @@ def literal(value: Value) -> float | None:
 def typical(size: Int) -> int:
     """A number for a size, to choose between two ways of computing the same."""
     bound = sym.static_bound(size)
-    sizes = {
-        var: max(sym.lower_bound(var), min(sym.upper_bound(var), _TYPICAL_SIZE))
-        for var in sym.free_vars([bound])
-    }
+    sizes = {var: sym.clamped(_TYPICAL_SIZE, var) for var in sym.free_vars([bound])}
     return max(0, sym.evaluate(bound, sizes))
 
 

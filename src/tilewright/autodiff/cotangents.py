@@ -29,11 +29,9 @@ from tilewright.sym import Int
 _MOST_INSERTED = 64
 
 
-def window_term(
-    x: Value, update: Value, offsets: Sequence[Int] = (), steps: Sequence[int] = ()
-) -> Scatter:
+def window_term(x: Value, update: Value, offsets: Sequence[Int] = ()) -> Scatter:
     rank = x.type.rank
-    return Scatter(x, update, (), (), tuple(offsets) or (0,) * rank, tuple(steps) or (1,) * rank)
+    return Scatter(x, update, (), (), tuple(offsets) or (0,) * rank, (1,) * rank)
 
 
 def is_window(term: Scatter) -> bool:

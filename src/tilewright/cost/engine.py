@@ -94,8 +94,7 @@ class Prices:
         if devices == 1:
             return Cost()
         way = links.way_between([MeshAxis.of("devices", "gpu", devices, 1)], self.target)
-        sent = passes * size * (devices - 1) / devices
-        ns = links.collective_ns(sent, passes, way, self.target)
+        ns = links.whole_tensor_ns(size, devices, passes, way, self.target)
         if way.name == "link":
             ns = min(ns, links.one_shot_ns(size, devices, self.target))
             ns += (devices - 1) * self.engine.collective_ns

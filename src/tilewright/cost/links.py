@@ -59,6 +59,12 @@ def collective_ns(sent: float, passes: int, way: Way, target: Target) -> float:
     return start + passes * way.latency_ns + min(eager, pipelined)
 
 
+def whole_tensor_ns(size: float, devices: int, passes: int, way: Way, target: Target) -> float:
+    """A collective in which a tensor of `size` bytes is divided among the devices. In each pass,
+    one sends all but its own share."""
+    return collective_ns(passes * size * (devices - 1) / devices, passes, way, target)
+
+
 def one_shot_ns(size: float, devices: int, target: Target) -> float:
     """An all-reduce of `size` bytes within a host, as serving engines make a small one: each device
     reads every other's terms. The launch is not included, and without such links it never ends."""

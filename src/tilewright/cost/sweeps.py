@@ -31,7 +31,7 @@ class SweepPrices(NamedTuple):
 def at_usual_dims(size: Int) -> int:
     """Each open dimension has one value, so that a product of them is the product of theirs."""
     dims = (var for var in sym.free_vars([size]) if var.kind is VarKind.DIM)
-    values = {var: max(sym.lower_bound(var), min(sym.upper_bound(var), _USUAL_DIM)) for var in dims}
+    values = {var: sym.clamped(_USUAL_DIM, var) for var in dims}
     return max(1, sym.upper_bound(sym.substitute(size, values)))
 
 

@@ -92,8 +92,7 @@ def operand_dims(node: Node, dim: int) -> list[int | None] | None:
 
 
 def _reads(node: Node) -> list[object]:
-    inner = (var for region in node.regions for child in region.walk() for var in child.variables)
-    return [*node.inputs, *node.variables, *inner]
+    return [*node.inputs, *(var for each in node.walk() for var in each.variables)]
 
 
 def _defines(node: Node) -> Sequence[object]:

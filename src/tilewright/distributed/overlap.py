@@ -47,30 +47,18 @@ def overlap(function: Function, *, hides: bool = True) -> Function:
 
 
 class _InPlace(Emitter):
-    def __init__(self) -> None:
-        super().__init__()
-        self.only_read_once: set[Value] = set()
-
-    def nodes(self, region: Region) -> None:
-        results = (result for node in region.nodes for result in node.results)
-        own = {result for result in results if region.use_counts.get(result) == 1}
-        outer, self.only_read_once = self.only_read_once, own
-        super().nodes(region)
-        self.only_read_once = outer
-
     def rewrite(self, node: Node, operands: list[Value]) -> Sequence[Value]:
         if node.op is not INSERT or node.result.type.varies or node.attrs.get("shared"):
             return super().rewrite(node, operands)
         update = node.operands[1]
         dims: list[int | None] = [*range(update.type.rank)]
-        while update in self.only_read_once and update.node and update.node.op is PERMUTE:
+        while self.old_region.is_private(update) and update.node and update.node.op is PERMUTE:
             dims = [None if dim is None else update.node.attrs["dims"][dim] for dim in dims]
             update = update.node.operands[0]
         source = update.node
         keeps_all = set(range(update.type.rank)) <= set(dims)
-        if not (
-            source and update in self.only_read_once and fills_new_tensor(source) and keeps_all
-        ):
+        is_alone = self.old_region.is_private(update) and keeps_all
+        if not (source and is_alone and fills_new_tensor(source)):
             return super().rewrite(node, operands)
         attrs = {**source.attrs, "offsets": node.attrs["offsets"]}
         for key, unit in (("held", 0), ("wanted", 0), ("size", 1)):
@@ -222,7 +210,7 @@ class _Pipeliner(Emitter):
             for needed in needs:
                 copier.visit(needed)
             self.b.span = node.span
-            attrs = {key: copier.changed(item) for key, item in node.attrs.items()}
+            attrs = copier.attrs_of(node)
             for key, first in (("held", 0), ("wanted", 0), ("size", 1), ("offsets", turn)):
                 attrs[key] = (first, *attrs[key])
             (source,) = copier.lookup(node.operands[1:])

@@ -80,16 +80,15 @@ def regrouped(node: Node, held: Cuts) -> tuple[Cuts, Cuts]:
 def _groups(node: Node) -> list[tuple[Steps, Steps]]:
     source, type = node.operands[0].type, node.result.type
     if ratio := node.op.ratio(node):
-        wide = (dim for dim in range(type.rank) if not source.is_unit(dim))
-        steps = {dim: ratio if dim == node.attrs["dim"] else (1, 1) for dim in wide}
+        steps = {dim: ratio if dim == node.attrs["dim"] else (1, 1) for dim in source.long_dims()}
         return [({dim: n}, {dim: m}) for dim, (m, n) in steps.items()]
     pairs = ((_steps(source, old), _steps(type, new)) for old, new in node.attrs["groups"])
     return [(old, new) for old, new in pairs if old and new]
 
 
 def _steps(type: TensorType, dims: Sequence[int]) -> Steps:
-    wide = [dim for dim in dims if not type.is_unit(dim)]
-    steps = {dim: sym.product(type.shape[x] for x in wide if x > dim) for dim in wide}
+    wide = type.long_dims(dims)
+    steps = dict(zip(wide, sym.row_major([type.shape[dim] for dim in wide]), strict=True))
     is_dense = all(type.shape[dim] == type.extents[dim] for dim in wide[1:])
     return steps if is_dense and all(sym.lower_bound(n) > 0 for n in steps.values()) else {}
 
@@ -142,7 +141,7 @@ def mask_after(b: Builder, node: Node, at: int, mask: Value) -> Value | None:
     if node.axes or len(node.results) != 1 or not (maps := node.op.indexing(node)):
         return None
     source, result = node.operands[at].type.unplaced(), node.result.type.unplaced()
-    wide = {dim for dim in range(source.rank) if not mask.type.is_unit(dim)}
+    wide = {*mask.type.long_dims()}
 
     def only(type: TensorType, dims: Iterable[Sequence[int]]) -> TensorType:
         kept = {*itertools.chain(*dims)}

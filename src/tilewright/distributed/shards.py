@@ -23,7 +23,7 @@ from tilewright.layout import MeshAxis
 from tilewright.ops import elementwise as ew
 from tilewright.ops import reduce
 from tilewright.ops.collectives import COLLECTIVE, CollectiveKind
-from tilewright.ops.generate import EMPTY, FILL
+from tilewright.ops.generate import EMPTY, FILL, filled_with
 from tilewright.ops.scatter import zero
 from tilewright.ops.views import window
 from tilewright.schedule.cuts import Cut, Cuts, along, even_cuts, part_starts, part_type
@@ -152,7 +152,7 @@ class Resharder(Emitter):
 
     def as_term(self, x: Value, axes: Axes) -> Value:
         """A whole value as a sum: the first device has all of it."""
-        if not axes or (x.node and x.node.op is FILL and x.node.attrs["value"] == 0):
+        if not axes or filled_with(x) == 0:
             return x
         is_first = self.scalar(sym.equal(sum(axes), 0), DType.bool)
         return self.emit(ew.WHERE, is_first, x, self.scalar(zero(x.type.dtype), x.type.dtype))

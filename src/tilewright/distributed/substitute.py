@@ -25,7 +25,7 @@ class RankSubstituter(Substituter):
                 follows=frozenset(inner_axes(varying_axes([var]))),
             )
         regions = [*map(self.region, node.regions)]
-        attrs = {key: self.changed(item) for key, item in node.attrs.items()}
+        attrs = self.attrs_of(node)
         if node.op is REQUIRE and attrs["condition"] == 1:
             return ()
         if node.op is FILL and node.result.type.dtype.is_float and type(attrs["value"]) is int:

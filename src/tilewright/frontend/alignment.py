@@ -273,5 +273,4 @@ def _makes_up_for(offset: Int, shift: Int | None) -> bool:
     """Whether the offset is `max(0, start)`, for the start of the window with this shift."""
     if shift is None or not (isinstance(offset, sym.Apply) and offset.function == "max"):
         return False
-    atoms = {atom for monomial in sym.terms_of(shift) for atom in monomial}
-    return any(sym.maximum(0, -start) in atoms for start in offset.args)
+    return any(sym.maximum(0, -start) in sym.atoms_of(shift) for start in offset.args)

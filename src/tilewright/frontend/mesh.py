@@ -260,12 +260,12 @@ def _first_and_step(mesh: Mesh, count: Int) -> tuple[Int, Int]:
 
 def _strides(mesh: Mesh, groups: list[list[Int]]) -> list[Int]:
     """The stride of each axis within its level."""
-    by_rows = [sym.product(group[at + 1 :]) for group in groups for at in range(len(group))]
+    by_rows = [stride for group in groups for stride in sym.row_major(group)]
     if mesh._strides is None:
         return by_rows
     sizes = [size for group in groups for size in group]
     stated = [specs.size(unwrap(stride)) for stride in mesh._strides]
-    if stated in (by_rows, [sym.product(sizes[at + 1 :]) for at in range(len(sizes))]):
+    if stated in (by_rows, [*sym.row_major(sizes)]):
         return by_rows
     pending = {at for at, size in enumerate(sizes) if size != 1}
     reached: Int = 1

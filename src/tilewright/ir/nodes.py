@@ -97,6 +97,14 @@ class Value:
         self.name = name
         self.node: Node | None = None
 
+    @property
+    def base(self) -> Value:
+        """The tensor behind any views."""
+        value = self
+        while value.node and value.node.op.is_view:
+            value = value.node.operands[0]
+        return value
+
     def __repr__(self) -> str:
         return f"%{self.name}: {self.type}"
 
@@ -156,6 +164,12 @@ class Node:
         values = self.operands + self.results
         return varying_axes(self.variables).union(*(value.type.varies for value in values))
 
+    def walk(self) -> Iterator[Node]:
+        """It, and the nodes of its regions at any depth."""
+        yield self
+        for region in self.regions:
+            yield from region.walk()
+
     def __repr__(self) -> str:
         return f"<{self.op.name} at {self.span}>"
 
@@ -179,6 +193,10 @@ class Region:
     def use_counts(self) -> Counter[Value]:
         """How often each value is an operand, a capture or a result here."""
         return Counter([*(value for node in self.nodes for value in node.inputs), *self.results])
+
+    def is_private(self, value: Value) -> bool:
+        """Whether it is defined here, and used once."""
+        return value in self.defined and self.use_counts[value] == 1
 
     @functools.cached_property
     def positions(self) -> dict[Node, int]:

@@ -17,6 +17,8 @@ class Rewriter:
         self.b = Builder()
         self.new: dict[Value, Value] = {}
         """What each old value has become. A value that is missing stands for itself."""
+        self.old_region = Region((), (), ())
+        """The one whose nodes are being visited."""
 
     def run(self, function: Function) -> Function:
         return replace(function, body=self.region(function.body))
@@ -33,8 +35,10 @@ class Rewriter:
         return self.lookup(region.results)
 
     def nodes(self, region: Region) -> None:
+        outer, self.old_region = self.old_region, region
         for node in region.nodes:
             self.visit(node)
+        self.old_region = outer
 
     def visit(self, node: Node) -> None:
         self.b.span = node.span
@@ -102,6 +106,9 @@ class Substituter(Rewriter):
             return getattr(item, "_make", tuple)(map(self.changed, item))
         return item
 
+    def attrs_of(self, node: Node) -> dict[str, Any]:
+        return {key: self.changed(item) for key, item in node.attrs.items()}
+
     def retype(self, type: TensorType) -> TensorType:
         layout = replace(type.layout, blocks=self.changed(type.layout.blocks))
         return replace(type, extents=self.changed(type.extents), layout=layout)
@@ -113,5 +120,4 @@ class Substituter(Rewriter):
                 more = {"multiple_of": var.multiple_of, "follows": var.follows}
                 self.bindings[var] = Var(var.name, lo, hi, var.kind, **more)
         regions = [*map(self.region, node.regions)]  # first, for what a loop's `until` mentions
-        attrs = {key: self.changed(item) for key, item in node.attrs.items()}
-        return self.clone(node, operands, attrs, regions)
+        return self.clone(node, operands, self.attrs_of(node), regions)

@@ -80,6 +80,11 @@ class TensorType:
     def is_unit(self, dim: int) -> bool:
         return self.shape[dim] == 1 and self.extents[dim] == 1
 
+    def long_dims(self, among: Iterable[int] | None = None) -> list[int]:
+        """The axes that are no units."""
+        dims = range(self.rank) if among is None else among
+        return [dim for dim in dims if not self.is_unit(dim)]
+
     def same_elements(self, other: TensorType) -> bool:
         """Whether the two agree in all but placement."""
         return (self.dtype, self.shape, self.extents) == (other.dtype, other.shape, other.extents)

@@ -80,8 +80,7 @@ class View(NamedTuple):
 
     @staticmethod
     def dense(buffer: Buffer, dtype: DType, shape: Sequence[Int]) -> View:
-        strides = tuple(sym.product(shape[dim + 1 :]) for dim in range(len(shape)))
-        return View(buffer, dtype, 0, strides)
+        return View(buffer, dtype, 0, sym.row_major(shape))
 
     def shifted(self, starts: Sequence[Int]) -> View:
         moves = (start * stride for start, stride in zip(starts, self.strides, strict=True))
@@ -153,7 +152,7 @@ def walked(node: Node, plain: View) -> tuple[View, list[Guard]]:
 
 def _merged_stride(view: View, type: TensorType, dims: Sequence[int]) -> Int | None:
     """The stride of the one axis that these axes make up, if they are evenly spaced."""
-    long = [dim for dim in dims if not type.is_unit(dim)]
+    long = type.long_dims(dims)
     for outer, inner in itertools.pairwise(long):
         if view.strides[outer] != view.strides[inner] * type.extents[inner]:
             return None
@@ -166,10 +165,7 @@ def invert_view(node: Node, wanted: View) -> View | None:
     source, result = node.operands[0].type, node.result.type
     if node.op is PERMUTE:
         kept = [dim for dim in node.attrs["dims"] if dim is not None]
-        long = [dim for dim in kept if not source.is_unit(dim)]
-        if long != sorted(long) or not all(
-            d in kept or source.is_unit(d) for d in range(source.rank)
-        ):
+        if source.long_dims(kept) != source.long_dims():
             return None
     elif node.op is not RESHAPE:
         return None

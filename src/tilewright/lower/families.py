@@ -95,7 +95,7 @@ def _with_numbers(nest: Nest, offsets: bool, change: Callable[[int, int], Int]) 
     """Changes each number that may vary in a family. `change` is also given what of the number
     the members must have in common."""
     nest = nest.without_kept_jumps().coalesced()
-    is_small = not nest.reduced and sym.upper_bound(sym.product(nest.extents)) <= _SMALL
+    is_small = not nest.reduced and nest.most_points <= _SMALL
     offsets = offsets and not find_matmul(nest)
 
     def size(n: Int) -> Int:

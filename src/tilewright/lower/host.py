@@ -260,16 +260,14 @@ def with_computes(
         for statement in body:
             if isinstance(statement, Compute):
                 new += change(statement, frame)
-            elif isinstance(statement, For) and statement.frame:
-                new.append(statement)
             else:
-                new.append(with_blocks(statement, changed))
+                new.append(with_host_blocks(statement, changed))
         return new
 
     return program._replace(frame=frame, body=changed(program.body))
 
 
-def joined_summary(*computes: Compute) -> str:
+def joined_summary(*computes: Compute | Launch) -> str:
     return ", ".join(dict.fromkeys(op for x in computes for op in x.summary.split(", ")))
 
 

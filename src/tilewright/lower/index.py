@@ -26,7 +26,7 @@ from tilewright.sym.bounds import alignment
 
 
 def copy_nest(source: View, target: View, type: TensorType) -> Nest:
-    dims = [dim for dim in range(type.rank) if not type.is_unit(dim)]
+    dims = type.long_dims()
     axes = tuple(dims.index(dim) if dim in dims else None for dim in range(type.rank))
     read, write = (_access(view, type, axes, len(dims)) for view in (source, target))
     extents = tuple(type.extents[dim] for dim in dims)
@@ -138,8 +138,8 @@ def _merged(node: Node, view: View, axes: AxisMap, loops: int) -> Access:
     strides: list[Int] = [0] * result.rank
     jumps = []
     for sources, targets in node.attrs["groups"]:
-        long = [dim for dim in sources if not source.is_unit(dim)]
-        for target in (dim for dim in targets if long and not result.is_unit(dim)):
+        long = source.long_dims(sources)
+        for target in result.long_dims(targets) if long else ():
             strides[target], size = view.strides[long[-1]], source.extents[long[-1]]
             rest = view.strides[long[0]] - size * strides[target]
             if len(long) == 2 and rest != 0 and (axis := axes[target]) is not None:

@@ -221,8 +221,7 @@ def _parallel_launch(loop: host.For, table: KernelTable) -> host.Statement:
         )
 
     kernel, renaming = table.find(loop, define)
-    ops = dict.fromkeys(op for step in steps for op in step.summary.split(", "))
     chief = next((step for step in reversed(steps) if "matmul" in step.summary), steps[-1])
     boundary = "its threads write it together"
     name = table.name(chief.span, "mesh")
-    return host.Launch(kernel, name, chief.span, ", ".join(ops), boundary, renaming)
+    return host.Launch(kernel, name, chief.span, host.joined_summary(*steps), boundary, renaming)

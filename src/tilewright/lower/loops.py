@@ -53,10 +53,10 @@ def writer_indices(
 ) -> list[Access] | None:
     """The trip in which `store` wrote what each trip of `load` reads, if that is provably so.
     `stored` and `loaded` are the extents of their loops."""
-    axes = sorted(_moving(store), key=lambda axis: -sym.upper_bound(store.step(axis)))
+    axes = sorted(store.moving, key=lambda axis: -sym.upper_bound(store.step(axis)))
     offsets: list[Int] = [0] * len(stored)
     steps: list[list[Int | None]] = [[None] * len(loaded) for _ in stored]
-    rest, loops = load.offset - store.offset, _moving(load)
+    rest, loops = load.offset - store.offset, load.moving
     for axis in axes:
         stride = store.step(axis)
         if sym.lower_bound(stride) < 0:
@@ -75,10 +75,6 @@ def writer_indices(
     ]
     is_inside = all(is_below(indices[axis], loaded, stored[axis]) for axis in store.axes)
     return indices if rest == 0 and not loops and is_inside else None
-
-
-def _moving(access: Access) -> list[int]:
-    return [axis for axis in sorted(access.axes) if access.step(axis) != 0]
 
 
 def is_below(index: Access, extents: Sequence[Int], limit: Int) -> bool:
@@ -100,7 +96,7 @@ def are_apart(one: Access, other: Access, extents: Sequence[Int]) -> bool:
     if (one.dtype, one.strides) != (other.dtype, other.strides) or one.jumps or other.jumps:
         return False
     distance = other.offset - one.offset
-    loops = [(one.step(axis), extents[axis]) for axis in _moving(one)]
+    loops = [(one.step(axis), extents[axis]) for axis in one.moving]
     loops.append((distance if sym.proves_le(0, distance) else -distance, 2))
     reach: Int = 0
     for step, extent in sorted(loops, key=lambda loop: sym.upper_bound(loop[0])):
@@ -135,10 +131,10 @@ def aligned(first: Nest, one: Access, second: Nest, other: Access) -> tuple[Nest
     loops that the other reduces along, if it does nothing along them."""
     sides = (first, one), (second, other)
     moving = [
-        [_Piece(axis, 1, nest.extents[axis], access.step(axis)) for axis in _moving(access)]
+        [_Piece(axis, 1, nest.extents[axis], access.step(axis)) for axis in access.moving]
         for nest, access in sides
     ]
-    rests = [_dense(nest, {*range(len(nest.extents))} - {*_moving(x)}) for nest, x in sides]
+    rests = [_dense(nest, {*range(len(nest.extents))} - {*x.moving}) for nest, x in sides]
     has_rests = all(rests)
     pairs = [*_paired(*moving), *_paired(*rests)]
     for left, rest, (nest, _), (opposite, _) in zip(moving, rests, sides, sides[::-1], strict=True):
@@ -166,12 +162,12 @@ def aligned(first: Nest, one: Access, second: Nest, other: Access) -> tuple[Nest
 
 def refined(nest: _N, load: Access, store: Access, stored: Sequence[Int]) -> _N:
     """With each loop split that reads across several of those that wrote `store`."""
-    own = [_Piece(axis, 1, nest.extents[axis], load.step(axis)) for axis in _moving(load)]
-    pairs = _paired(own, [_Piece(at, 1, stored[at], store.step(at)) for at in _moving(store)])
+    own = [_Piece(axis, 1, nest.extents[axis], load.step(axis)) for axis in load.moving]
+    pairs = _paired(own, [_Piece(at, 1, stored[at], store.step(at)) for at in store.moving])
     pieces = [
         *(x for x, _ in pairs if x),
         *own,
-        *_dense(nest, {*range(len(nest.extents))} - {*_moving(load)}),
+        *_dense(nest, {*range(len(nest.extents))} - {*load.moving}),
     ]
     pieces.sort(key=lambda piece: (piece.axis, -sym.upper_bound(piece.step)))
     return _in_pieces(nest, pieces, [piece.extent for piece in pieces], ())
@@ -180,10 +176,8 @@ def refined(nest: _N, load: Access, store: Access, stored: Sequence[Int]) -> _N:
 def _dense(nest: Nest, axes: Iterable[int]) -> list[_Piece]:
     """With the strides of a tensor that had only these loops."""
     order = sorted(axes)
-    return [
-        _Piece(axis, 1, nest.extents[axis], sym.product(nest.extents[a] for a in order[at + 1 :]))
-        for at, axis in enumerate(order)
-    ]
+    strides = sym.row_major([nest.extents[axis] for axis in order])
+    return [_Piece(at, 1, nest.extents[at], step) for at, step in zip(order, strides, strict=True)]
 
 
 def _paired(ones: list[_Piece], others: list[_Piece]) -> list[_Pair]:

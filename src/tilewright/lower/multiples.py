@@ -31,9 +31,7 @@ def whole_multiples(condition: Int) -> dict[Var, Int]:
 
 
 def _parts(value: Int) -> Iterable[Int]:
-    if isinstance(value, sym.Apply):
-        return value.args
-    return [atom for atoms in sym.terms_of(value) for atom in atoms]
+    return value.args if isinstance(value, sym.Apply) else sym.atoms_of(value)
 
 
 def with_sizes(nest: Nest, sizes: Mapping[Var, Int]) -> Nest:

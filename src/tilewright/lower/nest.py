@@ -91,6 +91,15 @@ class Access(NamedTuple):
         return next((stride for _, stride in self.digits(axis) if stride != 0), 0)
 
     @property
+    def is_constant(self) -> bool:
+        return self.buffer is not None and self.buffer.is_constant
+
+    @property
+    def moving(self) -> list[int]:
+        """The loops along which it has a stride that is not 0."""
+        return [axis for axis in range(len(self.strides)) if self.step(axis) != 0]
+
+    @property
     def axes(self) -> frozenset[int]:
         return frozenset(axis for axis, stride in enumerate(self.strides) if stride is not None)
 
@@ -268,6 +277,11 @@ class Nest:
     def results(self) -> Int:
         """The points of the kept loops."""
         return sym.product(self.extents[axis] for axis in self.kept)
+
+    @property
+    def most_points(self) -> int:
+        """Of all its loops."""
+        return sym.upper_bound(sym.product(self.extents))
 
     def reads(self, buffer: Buffer | None) -> list[Term]:
         return [term for term in self.terms if term.access and term.access.buffer is buffer]

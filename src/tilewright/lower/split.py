@@ -241,7 +241,7 @@ def _in_stages(compute: host.Compute, cut: _Cut, frame: Frame) -> list[host.Stat
 def _cut_for_threads(nest: Nest) -> _Cut | None:
     """For a long reduction whose results are too few to keep the threads busy."""
     lengths = {axis: sym.upper_bound(nest.extents[axis]) for axis in nest.reduced}
-    results, points = sym.upper_bound(nest.results), sym.upper_bound(sym.product(nest.extents))
+    results, points = sym.upper_bound(nest.results), nest.most_points
     if (
         nest.parts != 0
         or max(lengths.values(), default=0) < _LEAST_LENGTH

@@ -109,5 +109,5 @@ def temporary(
     """Room for `copies` of a value along these loops, and the first of them."""
     extents = [nest.extents[axis] for axis in axes]
     size = sym.product(map(sym.static_bound, (copies, *extents))) * dtype.itemsize
-    steps = {axis: sym.product(extents[at + 1 :]) for at, axis in enumerate(axes)}
+    steps = dict(zip(axes, sym.row_major(extents), strict=True))
     return Access(frame.reserve(size), dtype, 0, tuple(map(steps.get, range(len(nest.extents)))))

@@ -79,8 +79,7 @@ COMMUNICATING = (COLLECTIVE, START, WAIT)
 
 
 def communicates(node: Node) -> bool:
-    inner = (child for region in node.regions for child in region.walk())
-    return node.op in COMMUNICATING or any(child.op in COMMUNICATING for child in inner)
+    return any(each.op in COMMUNICATING for each in node.walk())
 
 
 def fills_new_tensor(node: Node) -> bool:

@@ -176,7 +176,7 @@ def lookup(b: Builder, table: Value, index: Value, dim: int) -> Value:
 def lookup_along(b: Builder, table: Value, index: Value, dim: int) -> Value:
     """`take_along_axis`, likewise."""
     type, dtype = table.type, index_dtype(table.type.elements)
-    strides = [sym.product(type.extents[at + 1 :]) for at in range(type.rank)]
+    strides = sym.row_major(type.extents)
     places = ew.as_dtype(b, index, dtype)
     places = places if strides[dim] == 1 else ew.MUL(b, places, strides[dim])
     for at, stride in enumerate(strides):

@@ -69,6 +69,11 @@ FILL = Fill("fill")
 IOTA = Iota("iota")
 
 
+def filled_with(x: Value) -> Any:
+    """The number or the index expression of a fill, and None for any other tensor."""
+    return x.node.attrs["value"] if x.node and x.node.op is FILL else None
+
+
 def fill(b: Builder, type: TensorType, value: object) -> Value:
     return b.emit(FILL, type=type, value=_element(value, type.dtype))
 

@@ -56,10 +56,8 @@ def bitcast(b: Builder, x: Value, layout: Any) -> Value:
     if len(shape) == len(strides) and all(type(n) is int for n in (*shape, *strides)):
         order = sorted(range(len(shape)), key=lambda dim: -strides[dim])
         stored = [shape[dim] for dim in order]
-        if all(
-            shape[dim] == 1 or strides[dim] == sym.product(stored[at + 1 :])
-            for at, dim in enumerate(order)
-        ):
+        dense = zip(order, sym.row_major(stored), strict=True)
+        if all(shape[dim] == 1 or strides[dim] == stride for dim, stride in dense):
             return views.permute(b, reshape(b, x, stored), [*map(order.index, range(len(order)))])
     raise ProgramError(
         f"`bitcast` cannot view a tensor as {specs.describe(layout)}",

@@ -127,12 +127,9 @@ def _matrix(
     b: Builder, x: Value, layout: str, layouts: tuple[str, str], as_vector: Sequence[int | None]
 ) -> Value:
     one_of(layouts, layout, "operand layout")
-    rank = x.type.rank
-    if rank == 1:
+    if x.type.rank == 1:
         return views.permute(b, x, as_vector)
-    return (
-        x if layout == layouts[0] else views.permute(b, x, [*range(rank - 2), rank - 1, rank - 2])
-    )
+    return x if layout == layouts[0] else views.swap_last(b, x)
 
 
 def _product(b: Builder, left: Value, right: Value, dtype: DType) -> Value:

@@ -72,4 +72,4 @@ def prints(node: Node) -> bool:
 
 
 def holds_print(node: Node) -> bool:
-    return prints(node) or any(prints(x) for region in node.regions for x in region.walk())
+    return any(map(prints, node.walk()))

@@ -106,8 +106,7 @@ def _words(b: Builder, wanted: TensorType, seed: Operand, offset: Operand) -> Va
     """Only the result takes memory: the steps to it are held as indices are, or in registers."""
     like = replace(wanted.padded(max(1, wanted.rank)), dtype=DType.i64, storage=Storage.rmem)
     terms = [generate.fill(b, like, 0)] if like.layout.splits else []
-    for dim in range(like.rank):
-        step = sym.product(like.extents[dim + 1 :])
+    for dim, step in enumerate(sym.row_major(like.extents)):
         terms.append(generate.positions(b, like, dim, DType.i64, step))
     positions = terms[0]
     for term in terms[1:]:

@@ -87,7 +87,7 @@ class Reduction(Op):
 
 
 def reduced_dims(node: Node) -> list[int]:
-    return [dim for dim in node.attrs["dims"] if not node.operands[0].type.is_unit(dim)]
+    return node.operands[0].type.long_dims(node.attrs["dims"])
 
 
 SUM = Reduction("reduce_sum", ew.ADD, lambda dtype: 0, shapes.NUMBERS)

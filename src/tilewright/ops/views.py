@@ -105,8 +105,7 @@ class Reshape(_View):
         source, result, kept = node.operands[0].type, node.result.type, {}
         for olds, news in node.attrs["groups"]:
             if len(olds) + len(news) > 2:
-                olds = [dim for dim in olds if not source.is_unit(dim)]
-                news = [dim for dim in news if not result.is_unit(dim)]
+                olds, news = source.long_dims(olds), result.long_dims(news)
             if len(olds) == len(news) == 1:
                 kept[olds[0]] = news[0]
         return IndexingMaps([keeping(source, kept)])
@@ -169,6 +168,12 @@ def permute(b: Builder, x: Value, dims: Sequence[int | None], **attrs: object) -
     if list(dims) == list(range(x.type.rank)):
         return x
     return b.emit(PERMUTE, x, dims=tuple(dims), **attrs)
+
+
+def swap_last(b: Builder, x: Value) -> Value:
+    """Each matrix transposed."""
+    *batch, rows, columns = range(x.type.rank)
+    return permute(b, x, [*batch, columns, rows])
 
 
 def pad_rank(b: Builder, x: Value, rank: int) -> Value:

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from tilewright import sym
 from tilewright.ir import BRANCH, LOOP, Node, Region, Value
 from tilewright.layout import MeshAxis, varying_axes
-from tilewright.ops.generate import FILL
+from tilewright.ops.generate import filled_with
 from tilewright.ops.scatter import SCATTER
 from tilewright.ops.slicing import INSERT
 from tilewright.sym import VarKind
@@ -21,10 +21,7 @@ OWN_WINDOWS = (
 
 def is_uniform(value: Value) -> bool:
     """Whether every element is one constant."""
-    while value.node and value.node.op.is_view:
-        value = value.node.operands[0]
-    node = value.node
-    return node is not None and node.op is FILL and isinstance(node.attrs["value"], int | float)
+    return isinstance(filled_with(value.base), int | float)
 
 
 def writes_to(node: Node, at: int) -> list[Node] | None:

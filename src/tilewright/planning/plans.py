@@ -80,7 +80,7 @@ class Plan:
     __repr__ = __str__
 
 
-class Sweep(list[Plan]):
+class Plans(list[Plan]):
     """A plan for each combination of the options that were lists."""
 
     def to_dict(self) -> Record:
@@ -109,7 +109,7 @@ def plan(
 ) -> Any:
     """Predicts the time and the memory of a model on GPUs, from a hub name, a folder or a
     `config.json`. It serves `batch` requests at a time, or with `train` takes a step on `batch`
-    sequences of `prompt` tokens. Gives a `Plan`, or a `Sweep` if any option is a list.
+    sequences of `prompt` tokens. Gives a `Plan`, or a `Plans` if any option is a list.
     """
     given = {"target": target, "devices": devices, "weights": weights, "cache": cache}
     given |= {"batch": batch, "prompt": prompt, "generate": generate}
@@ -121,7 +121,7 @@ def plan(
         for key, xs in options.items()
     }
     options["target"] = [Prices(_gpu(x), engine or Engine()) for x in options["target"]]
-    found, plans = outline(name := os.fspath(model)), Sweep()
+    found, plans = outline(name := os.fspath(model)), Plans()
     stored = "bf16" if train else found.weights
     for values in itertools.product(*options.values()):
         chosen = dict(zip(options, values, strict=True))

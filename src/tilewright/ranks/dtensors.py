@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import atexit
-import math
 import os
 import sys
 from collections.abc import Sequence
@@ -12,6 +11,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from tilewright import sym
 from tilewright.distributed.mesh import LEVEL
 from tilewright.distributed.shards import Sharding
 from tilewright.errors import ArgumentError
@@ -63,8 +63,7 @@ def axes_of(mesh: Any, users: Any, known: Sequence[MeshAxis], label: str) -> lis
             help="use a mesh of the same ranks, in the same order",
         )
     axes = []
-    for at, size in enumerate(mesh.shape):
-        stride = math.prod(mesh.shape[at + 1 :])
+    for at, (size, stride) in enumerate(zip(mesh.shape, sym.row_major(mesh.shape), strict=True)):
         twins = (axis for axis in known if (axis.size, axis.stride) == (size, stride))
         axes.append(next(twins, MeshAxis.of(f"mesh{at}", LEVEL, size, stride)))
     return axes
@@ -113,5 +112,5 @@ def placements_of(cuts: Cuts, axes: Sequence[MeshAxis]) -> list[Any]:
 def wrap(local: torch.Tensor, mesh: Any, placements: Sequence[Any], shape: Sequence[int]) -> Any:
     from torch.distributed.tensor import DTensor
 
-    strides = tuple(math.prod(shape[at + 1 :]) for at in range(len(shape)))
+    strides = sym.row_major(shape)
     return DTensor.from_local(local, mesh, placements, shape=torch.Size(shape), stride=strides)

@@ -53,6 +53,10 @@ def dense_copy(array: Array) -> Array:
     return copy
 
 
+def as_bytes(array: Array) -> Array:
+    return array.reshape(-1).view(np.uint8)
+
+
 def shape_only(shape: tuple[int, ...], dtype: Any) -> Array:
     """A stand-in for an array, which holds no memory."""
     return np.broadcast_to(np.zeros((), dtype), shape)

@@ -16,6 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from tilewright import sym
 from tilewright.errors import ArgumentError
 from tilewright.ir import DType
 from tilewright.lazy import Array
@@ -128,8 +129,7 @@ def borrow(tensor: Any, dtype: Any) -> Array:
 
 
 def _allocator(shape: tuple[int, ...], dtype: Any) -> Callable[[], Any]:
-    strides = tuple([math.prod(shape[at + 1 :]) for at in range(len(shape))])
-    allocate = functools.partial(_empty_on_cpu, shape, strides, torch_dtype(dtype))
+    allocate = functools.partial(_empty_on_cpu, shape, sym.row_major(shape), torch_dtype(dtype))
     size = math.prod(shape) * dtype.itemsize
     if size < memory.LEAST_FOR_HUGE_PAGES:
         return allocate

@@ -199,8 +199,7 @@ class _Separator(Rewriter):
 
 
 def _has_control(node: Node) -> bool:
-    inner = (child for region in node.regions for child in region.walk())
-    return any(control_axes(each) for each in (node, *inner) if each.regions)
+    return any(control_axes(each) for each in node.walk() if each.regions)
 
 
 def _is_irregular(write: Node) -> bool:

@@ -22,7 +22,7 @@ from tilewright.ops import views
 from tilewright.ops.bits import JOIN, SPREAD
 from tilewright.ops.digits import DIGITS, REINDEX, Digit, Position, flattened
 from tilewright.ops.gather import GATHER
-from tilewright.ops.generate import FILL, IOTA
+from tilewright.ops.generate import FILL, IOTA, filled_with
 from tilewright.ops.join import concatenated
 from tilewright.ops.matmul import MATMUL
 from tilewright.ops.slicing import INSERT
@@ -242,7 +242,7 @@ class _Operand:
         drops_check = index.dim is not None and type.shape[index.dim] == 1
         if is_quantized or drops_check:
             return None
-        number = last.node.attrs["value"] if last.node and last.node.op is FILL else None
+        number = filled_with(last)
         if op in (ew.FLOOR_DIV, ew.MOD) and isinstance(number, int) and number.bit_count() == 1:
             shift = ew.SHIFT_RIGHT, number.bit_length() - 1
             cheap, by = shift if op is ew.FLOOR_DIV else (ew.BIT_AND, number - 1)
@@ -341,12 +341,8 @@ def _reshaped(node: Node, index: _Index) -> _Index | None:
     source, result = node.operands[0].type, node.result.type
     positions, kept = [Position()] * source.rank, {}
     for group in node.attrs["groups"]:
-        olds, news = (
-            [dim for dim in dims if not type.is_unit(dim)]
-            for dims, type in zip(group, (source, result), strict=True)
-        )
-        sizes = [result.extents[dim] for dim in news]
-        strides: list[Int] = [sym.product(sizes[at + 1 :]) for at in range(len(news))]
+        olds, news = source.long_dims(group[0]), result.long_dims(group[1])
+        strides = sym.row_major([result.extents[dim] for dim in news])
         flat = flattened([index.positions[dim] for dim in news], strides)
         for dim in reversed(olds[1:]):
             if (split := flat.divided(source.extents[dim])) is None:

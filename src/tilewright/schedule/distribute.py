@@ -89,10 +89,8 @@ class _Distributor(Rewriter):
         return self.axis in value.type.varies
 
     def involves(self, node: Node) -> bool:
-        inner = (child for region in node.regions for child in region.walk())
-        return any(self.axis in _axes(n) for n in (node, *inner)) or any(
-            self.varies(value) for value in node.captures
-        )
+        is_used = any(self.axis in _axes(each) for each in node.walk())
+        return is_used or any(map(self.varies, node.captures))
 
     def nodes(self, region: Region) -> None:
         group = _Group()

@@ -31,7 +31,7 @@ def _level(loop: Node) -> str:
 
 
 def _shape(node: Node) -> list[object]:
-    loops = (node, *node.regions[0].walk()) if is_parallel(node) else ()
+    loops = node.walk() if is_parallel(node) else ()
     return [(_level(x), x.attrs["stop"]) for x in loops if is_parallel(x)]
 
 

@@ -168,9 +168,9 @@ def _repeats_elements(node: Node) -> bool:
         return False
     source, result = maker.result.type, node.result.type
     for sources, targets in node.attrs["groups"]:
-        inner = [source.extents[dim] for dim in sources if not source.is_unit(dim)][1:]
+        inner = [source.extents[dim] for dim in source.long_dims(sources)[1:]]
         is_fixed = all(isinstance(size, int) and size > 0 for size in inner)
-        if len(inner) > 1 or not is_fixed or sum(not result.is_unit(dim) for dim in targets) > 1:
+        if len(inner) > 1 or not is_fixed or len(result.long_dims(targets)) > 1:
             return False
     return True
 
@@ -205,7 +205,7 @@ class _Planner:
         if isinstance(use, str) and _computes(node):
             stored = node.operands[0] if node.op is FOLD else node.result
             type = (node.operands[1] if node.op.is_update else stored).type
-            dims = [dim for dim in range(type.rank) if not type.is_unit(dim)]
+            dims = type.long_dims()
             own = tuple(dims.index(dim) if dim in dims else None for dim in range(type.rank))
             use = _Use(_Group(at, [type.extents[dim] for dim in dims], use), own, False)
             use.group.refuses(node, own, self.policy)

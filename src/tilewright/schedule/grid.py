@@ -7,12 +7,12 @@ block repeats it, as it does in the program as written.
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from tilewright.ir import LOOP, Function, Node, Region, Value
 from tilewright.ir.control import is_parallel
 from tilewright.ir.rewrite import Rewriter
-from tilewright.ops.generate import EMPTY, FILL
+from tilewright.ops.generate import EMPTY, FILL, filled_with
 from tilewright.ops.messages import holds_print
 from tilewright.ops.slicing import INSERT
 from tilewright.ops.views import PERMUTE, pad_rank
@@ -71,7 +71,7 @@ def _nested(body: Region, starts: Sequence[Value]) -> _Nested | None:
         init = inner.operands[position]
         if insert and entry and _is_stack(inner, position, entry):
             stacked[position] = insert
-            if (value := _fill_of(init)) is not None:
+            if (value := filled_with(init)) is not None:
                 if not _may_hold(starts[place], value):
                     return None
                 fills[place] = value
@@ -102,14 +102,10 @@ def _nested(body: Region, starts: Sequence[Value]) -> _Nested | None:
     return _Nested(Region(body.params, (loop,), results), fills)
 
 
-def _fill_of(tensor: Value) -> Any:
-    return tensor.node.attrs["value"] if tensor.node and tensor.node.op is FILL else None
-
-
 def _may_hold(start: Value, value: object) -> bool:
     """Whether a carry may start with `value` everywhere, which shows wherever no unit writes."""
     is_empty = start.node is not None and start.node.op is EMPTY
-    return isinstance(value, int | float) and (is_empty or repr(_fill_of(start)) == repr(value))
+    return isinstance(value, int | float) and (is_empty or repr(filled_with(start)) == repr(value))
 
 
 def _is_stack(loop: Node, position: int, entry: Node) -> bool:

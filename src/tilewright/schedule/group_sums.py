@@ -38,7 +38,7 @@ def _is_narrow(node: Node) -> bool:
 
 
 def _factors(value: Value, region: Region) -> list[Value]:
-    node = value.node if value in region.defined and region.use_counts[value] == 1 else None
+    node = value.node if region.is_private(value) else None
     if node and node.op is ew.MUL:
         return [factor for operand in node.operands for factor in _factors(operand, region)]
     source = node.operands[0] if node and node.op is ew.CAST else None
@@ -47,17 +47,9 @@ def _factors(value: Value, region: Region) -> list[Value]:
 
 
 class _Merger(Rewriter):
-    def __init__(self) -> None:
-        super().__init__()
-        self.regions: dict[Node, Region] = {}
-
-    def nodes(self, region: Region) -> None:
-        self.regions.update(dict.fromkeys(region.nodes, region))
-        super().nodes(region)
-
     def rewrite(self, node: Node, operands: list[Value]) -> Sequence[Value]:
         is_sum = node.op is SUM and node.result.type.dtype is DType.f32
-        merged = self.merged(node, self.regions[node]) if is_sum else None
+        merged = self.merged(node, self.old_region) if is_sum else None
         return [merged] if merged else super().rewrite(node, operands)
 
     def merged(self, node: Node, region: Region) -> Value | None:

@@ -50,14 +50,10 @@ def _multiplies_windows(x: Value) -> bool:
     return any(y.node and "slides" in y.node.attrs for y in (x.node.operands if x.node else ()))
 
 
-def _long(x: Value, dims: Sequence[int]) -> list[int]:
-    return [dim for dim in dims if not x.type.is_unit(dim)]
-
-
 def _outer_first(x: Value, dims: Sequence[int]) -> tuple[int, ...]:
     """For a reduction over pixels and a group of channels: the pixels. Reduced by themselves, they
     leave all the channels for the vectors."""
-    long = _long(x, range(x.type.rank))
+    long = x.type.long_dims()
     if len(long) < 3 or x.type.dtype is not DType.f32 or long[-1] not in dims or long[-2] in dims:
         return ()
     is_short = sym.upper_bound(x.type.extents[long[-1]]) <= _WIDEST_GROUP
@@ -120,14 +116,15 @@ class _Chooser(Rewriter):
         if not laid or not (is_pointwise or isinstance(op, Reduction)):
             return None
         order = self.stored[max(laid, key=lambda x: sym.upper_bound(x.type.elements))].order
-        moves_last = _long(node.result, order)[-1:] != _long(node.result, sorted(order))[-1:]
+        long = node.result.type.long_dims
+        moves_last = long(order)[-1:] != long(sorted(order))[-1:]
         if moves_last and any(_is_product(x, node.result) for x in operands):
             return None
         value = self.in_order(node, operands, order)
-        if isinstance(op, Reduction) and 0 in _long(operands[0], node.attrs["dims"]):
+        if isinstance(op, Reduction) and 0 in operands[0].type.long_dims(node.attrs["dims"]):
             # A sum over the batch, such as a weight's gradient, is no activation.
             places = [*map(order.index, sorted(order))]
-            if len(_long(value, places)) > 1:
+            if len(value.type.long_dims(places)) > 1:
                 legs = sliding.legs_of(value.type, len(order))
                 value = sliding.unfolded(self.b, value, [legs[at] for at in places])
                 return _Stored(value, tuple(sorted(order)))
@@ -143,7 +140,7 @@ class _Chooser(Rewriter):
         type = node.result.type.taking(order)
         if "type" in attrs:
             attrs["type"] = type
-        last = _long(node.result, order)[-1:] if isinstance(node.op, ew.Elementwise) else []
+        last = node.result.type.long_dims(order)[-1:] if isinstance(node.op, ew.Elementwise) else []
         own = [self.operand(x, order, last) for x in operands]
         is_statistic = isinstance(node.op, Reduction) and not _multiplies_windows(node.operands[0])
         if is_statistic and (first := _outer_first(own[0], attrs["dims"])):
@@ -162,7 +159,7 @@ class _Chooser(Rewriter):
                 return self.b.emit(
                     ew.CAST, self.operand(node.operands[0], order, last), **node.attrs
                 )
-            along = _long(x, [dim - added for dim in last if dim >= added])
+            along = x.type.long_dims([dim - added for dim in last if dim >= added])
             if _slides(node) and along:  # it is read many times, so it earns a copy
                 dim = node.attrs["walks"][along[0]].dim
                 x = self.viewed(self.walked(node, self.with_last(node.operands[0], dim)))
@@ -186,10 +183,10 @@ class _Chooser(Rewriter):
         for dim in dims:  # a new axis stays next to the one before it
             places.append(max([-1, *places[-1:]]) if dim is None else dim)
         order = tuple(sorted(range(len(dims)), key=places.__getitem__))
-        last = _long(node.result, order)[-1:]
+        last = node.result.type.long_dims(order)[-1:]
         if x not in self.stored and (last != [1] or len(dims) < 3):
             return None
-        if last == _long(node.result, range(len(dims)))[-1:] and last != [1]:
+        if last == node.result.type.long_dims()[-1:] and last != [1]:
             order = tuple(sorted(order))
         return _Stored(views.permute(self.b, base, [dims[at] for at in order]), order)
 
@@ -198,7 +195,7 @@ class _Chooser(Rewriter):
         order = (*(at for at in range(x.type.rank) if at != dim), dim)
         own = self.stored[x].order if x in self.stored else range(x.type.rank)
         value = self.permuted(x, order)
-        if _long(x, own)[-1:] != _long(x, order)[-1:]:
+        if x.type.long_dims(own)[-1:] != x.type.long_dims(order)[-1:]:
             value = self.b.emit(ew.CAST, value, dtype=value.type.dtype)
         return _Stored(value, order)
 
@@ -232,12 +229,12 @@ class _Chooser(Rewriter):
         x, place = node.operands[0], source.order.index
 
         def start(group: tuple[Sequence[int], Sequence[int]]) -> int:
-            return min(map(place, _long(x, group[0]) or group[0]), default=-1)
+            return min(map(place, x.type.long_dims(group[0]) or group[0]), default=-1)
 
         groups = sorted(node.attrs["groups"], key=start)
         before, after = (tuple(dim for group in groups for dim in group[side]) for side in (0, 1))
-        is_image = len(after) > 3 and _long(node.result, after)[-1:] == [1]
-        is_view = _long(x, before) == _long(x, source.order)
+        is_image = len(after) > 3 and node.result.type.long_dims(after)[-1:] == [1]
+        is_view = x.type.long_dims(before) == x.type.long_dims(source.order)
         if not (is_view or is_image) or len(after) != node.result.type.rank:
             return None
         type = node.result.type.taking(after)

@@ -61,7 +61,7 @@ def unproved_grids(function: Function) -> dict[Span | None, Span | None]:
         grid.span: inserts[0].span
         for grid in function.body.walk()
         if grid.attrs.get("parallel")
-        for loop in (grid, *grid.regions[0].walk())
+        for loop in grid.walk()
         for inserts in _unproved(loop)
     }
 
@@ -123,20 +123,16 @@ def _agree(grid: Node, writes: Sequence[Write]) -> bool:
     first, *others = (write.insert.operands[1] for write in writes)
     if any(other is not first for other in others):
         return False
-    own = sym.free_vars(n.attrs.get("var") for n in (grid, *grid.regions[0].walk()))
+    own = sym.free_vars(n.attrs.get("var") for n in grid.walk())
     is_common = first in grid.captures and own.isdisjoint(sym.free_vars(w.offsets for w in writes))
     return is_common or is_uniform(first)
 
 
 def _samples(unknowns: frozenset[Var]) -> list[dict[Var, int]]:
     """All of them large, all small, and each in turn small."""
-
-    def near(var: Var, wanted: int) -> int:
-        return max(sym.lower_bound(var), min(wanted, sym.upper_bound(var)))
-
     ordered = sorted(unknowns, key=lambda var: var.key)
-    large = {var: near(var, _LARGE_SIZE if var.kind is VarKind.DIM else 1) for var in ordered}
-    small = {var: near(var, int(var.kind is VarKind.DIM)) for var in ordered}
+    large = {x: sym.clamped(_LARGE_SIZE if x.kind is VarKind.DIM else 1, x) for x in ordered}
+    small = {var: sym.clamped(int(var.kind is VarKind.DIM), var) for var in ordered}
     found = [large, *(large | {var: small[var]} for var in ordered), small]
     return [sizes for at, sizes in enumerate(found) if sizes not in found[:at]]
 

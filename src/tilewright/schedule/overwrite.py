@@ -30,7 +30,7 @@ def zeroed_for_grids(function: Function) -> dict[Span | None, Span | None]:
     return {
         operand.node.span: inserts[0].span
         for node in function.body.nodes
-        if any(is_parallel(n) for r in node.regions for n in (node, *r.walk()))
+        if any(map(is_parallel, node.walk()))
         for at, operand in enumerate(node.operands)
         if operand.node and _stands_for_empty(operand) and (inserts := inserts_to(node, at))
     }
@@ -42,19 +42,10 @@ def _stands_for_empty(value: Value) -> bool:
 
 
 class _Dropper(Rewriter):
-    def __init__(self) -> None:
-        super().__init__()
-        self.regions: list[Region] = []
-
-    def nodes(self, region: Region) -> None:
-        self.regions.append(region)
-        super().nodes(region)
-        self.regions.pop()
-
     def rewrite(self, node: Node, operands: list[Value]) -> Sequence[Value]:
         for at, operand in enumerate(operands[: len(node.results)]):
             if _stands_for_empty(operand):
-                writes = [*_writes_from(self.regions[-1], node, at)]
+                writes = [*_writes_from(self.old_region, node, at)]
                 is_dead = any(map(_fills_tensor, writes)) or _cover(writes)
             else:
                 inserts = (writes_to(node, at) or []) if node.op is LOOP else []
@@ -117,9 +108,8 @@ def _fills_axis(loops: Sequence[Node], start: Int, length: Int, whole: Int) -> b
 
 def _reaches(reach: Int, needed: Int) -> bool:
     """The bounds of a quotient know only constant divisors, and `ceildiv(n, k) * k` has others."""
-    factors = (atom for monomial in sym.terms_of(reach) for atom in monomial)
     return sym.proves_le(needed, reach) or any(
-        sym.lower_bound(k) > 0 and reach == sym.ceildiv(needed, k) * k for k in factors
+        sym.lower_bound(k) > 0 and reach == sym.ceildiv(needed, k) * k for k in sym.atoms_of(reach)
     )
 
 

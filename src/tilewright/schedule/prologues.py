@@ -39,24 +39,23 @@ def _feeds_on(value: Value, region: Region) -> Node | None:
 class _Exposer(Rewriter):
     def __init__(self) -> None:
         super().__init__()
-        self.regions: dict[Node | None, Region] = {}
-        """The region of each reshape to move."""
+        self.reshapes: set[Node | None] = set()
 
     def nodes(self, region: Region) -> None:
         operands = (x for node in region.nodes if node.op is MATMUL for x in node.operands)
-        self.regions.update((_feeds_on(operand, region), region) for operand in operands)
+        self.reshapes.update(_feeds_on(operand, region) for operand in operands)
         super().nodes(region)
 
     def rewrite(self, node: Node, operands: list[Value]) -> Sequence[Value]:
-        if node in self.regions and self.is_movable(node.operands[0], node):
+        if node in self.reshapes and self.is_movable(node.operands[0], node):
             return [self.reshaped(node.operands[0], node, _DEEPEST)]
         return super().rewrite(node, operands)
 
     def is_movable(self, value: Value, reshape: Node) -> bool:
-        region, node = self.regions[reshape], value.node
+        node = value.node
         if node is None or not isinstance(node.op, Elementwise) or node.op.is_costly:
             return False
-        is_private = value in region.defined and region.use_counts[value] == 1
+        is_private = self.old_region.is_private(value)
         return is_private and value.type.extents == reshape.operands[0].type.extents
 
     def reshaped(self, old: Value, reshape: Node, depth: int) -> Value:

@@ -69,9 +69,7 @@ class Narrower(Substituter):
     def rewrite(self, node: Node, operands: list[Value]) -> Sequence[Value]:
         if node.op is REQUIRE and self.changed(node.attrs["condition"]) == 1:
             return ()
-        regions = [*map(self.region, node.regions)]
-        attrs = {key: self.changed(item) for key, item in node.attrs.items()}
-        return self.clone(node, operands, attrs, regions)
+        return super().rewrite(node, operands)
 
 
 class _Prover(Narrower):
@@ -184,12 +182,11 @@ def _divisor(value: Value, depth: int) -> int:
 
 def _is_logic(branch: Node) -> bool:
     """Whether it only stands for `and` or `or`, and both of its arms may as well be computed."""
-    inner = [node for arm in branch.regions for node in arm.walk()]
-    values = [x for node in (branch, *inner) for x in node.results]
+    values = [x for node in branch.walk() for x in node.results]
     return (
         all(x.type.dtype is DType.bool for x in branch.results)
         and all(x.type.rank == 0 for x in values)
-        and all(node.op in _LOGIC or node.op in INTERVAL_RULES for node in inner)
+        and all(node.op in _LOGIC or node.op in INTERVAL_RULES for node in branch.walk())
     )
 
 

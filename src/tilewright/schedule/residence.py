@@ -38,7 +38,8 @@ def _is_broadcast(node: Node) -> bool:
     return old.rank == 1 or (new.rank > old.rank and new.shape[0] != 1)
 
 
-def _is_resident(tile: Value, readers: Sequence[Node], region: Region) -> bool:
+def _is_resident(tile: Value, region: Region) -> bool:
+    readers = [*filter(None, region.inner_users[tile])]
     type, size = tile.type, sym.upper_bound(tile.type.elements)
     # `wgmma` needs to know the order of an 8-bit float's tile, which only a load gives.
     if sym.free_vars(type.shape) or (type.dtype.is_float and type.dtype.bits < 16):
@@ -55,17 +56,7 @@ def _is_resident(tile: Value, readers: Sequence[Node], region: Region) -> bool:
 
 
 class _Marker(Rewriter):
-    def __init__(self) -> None:
-        super().__init__()
-        self.resident: set[Node] = set()
-
-    def nodes(self, region: Region) -> None:
-        for node in (node for node in region.nodes if node.op is RESHARD):
-            if _is_resident(node.result, [*filter(None, region.inner_users[node.result])], region):
-                self.resident.add(node)
-        super().nodes(region)
-
     def rewrite(self, node: Node, operands: list[Value]) -> Sequence[Value]:
-        if node in self.resident:
+        if node.op is RESHARD and _is_resident(node.result, self.old_region):
             return self.clone(node, operands, {**node.attrs, "resident": True})
         return super().rewrite(node, operands)

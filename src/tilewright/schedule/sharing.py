@@ -9,7 +9,7 @@ from tilewright import sym
 from tilewright.ir import LOOP, Node
 from tilewright.ir.control import control_axes
 from tilewright.layout import MeshAxis, varying_axes
-from tilewright.ops.collectives import COMMUNICATING
+from tilewright.ops.collectives import communicates
 from tilewright.ops.writes import accumulates, is_placed_by_data, writes_to
 from tilewright.sym import Int
 
@@ -23,12 +23,11 @@ def runs_alone(node: Node, axis: MeshAxis) -> bool:
     """Whether one unit can finish the node before the next one starts it."""
     if not node.regions or axis in control_axes(node):
         return True
-    inner = [child for region in node.regions for child in region.walk()]
-    if any(child.op in COMMUNICATING for child in inner):
+    if communicates(node):
         return False
-    loops = (n for n in (node, *inner) if n.op is LOOP and not n.attrs.get("parallel"))
+    loops = (n for n in node.walk() if n.op is LOOP and not n.attrs.get("parallel"))
     repeated = {child for loop in loops for child in loop.regions[0].walk()}
-    merging = {child for child in inner if axis in child.op.merges(child.attrs)}
+    merging = {child for child in node.walk() if axis in child.op.merges(child.attrs)}
     for at in shared_results(node, axis):
         writes = writes_to(node, at)
         if writes is None or not merging.issuperset(writes):
@@ -89,7 +88,7 @@ def in_bands(windows: Sequence[tuple[Int, Int]], axis: MeshAxis) -> bool:
         if axis in varying_axes([rest]):
             return False
         if isinstance(period, int):  # bands may be dealt out cyclically
-            terms = (sym.product(atoms) * factor for atoms, factor in sym.terms_of(rest).items())
+            terms = sym.summands(rest)
             rest = sum(t for t in terms if isinstance(t, int) or not sym.is_multiple(t, period))
         inside.append((rest, extent))
     base = min(sym.lower_bound(rest) for rest, _ in inside)

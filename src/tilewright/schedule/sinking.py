@@ -37,19 +37,13 @@ def _is_pointwise(node: Node) -> bool:
     return isinstance(node.op, Elementwise) or node.op.along is AxisKind.PARALLEL
 
 
-def _base(value: Value) -> Value:
-    while value.node and value.node.op.is_view:
-        value = value.node.operands[0]
-    return value
-
-
 class _Sinker(Rewriter):
     def __init__(self, function: Function) -> None:
         super().__init__()
         self.grids: dict[Region, Node] = {}
         """The outermost loop of each, by its innermost body."""
         self.updated = {
-            _base(operand)
+            operand.base
             for node in function.body.walk()
             for operand, result in zip(node.operands, node.results, strict=False)
             if not (node.op.is_view or _is_pointwise(node))
@@ -70,12 +64,12 @@ class _Sinker(Rewriter):
         return super().rewrite(node, operands)
 
     def is_cheap(self, value: Value, most: int) -> bool:
-        node = _base(value).node
+        node = value.base.node
         if node is None or not (_is_pointwise(node) or isinstance(node.op, Reduction)):
             return False
         most = most if node in self.generated else min(most, _FEW_ELEMENTS)
         is_small = all(_size(x) <= most for x in (*node.operands, *node.results, value))
-        return is_small and self.updated.isdisjoint(map(_base, node.operands))
+        return is_small and self.updated.isdisjoint(x.base for x in node.operands)
 
     def nodes(self, region: Region) -> None:
         if region not in self.grids:

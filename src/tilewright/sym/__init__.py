@@ -1,6 +1,6 @@
 """Symbolic integers with ranges and divisibility. A constant is always a plain `int`."""
 
-from tilewright.sym.bounds import is_multiple, lower_bound, proves_le, upper_bound
+from tilewright.sym.bounds import clamped, is_multiple, lower_bound, proves_le, upper_bound
 from tilewright.sym.expr import (
     Apply,
     Int,
@@ -8,10 +8,13 @@ from tilewright.sym.expr import (
     Sym,
     Var,
     VarKind,
+    atoms_of,
     free_vars,
     height,
     product,
     render,
+    row_major,
+    summands,
     terms_of,
 )
 from tilewright.sym.functions import (
@@ -37,7 +40,9 @@ __all__ = [
     "Sym",
     "Var",
     "VarKind",
+    "atoms_of",
     "ceildiv",
+    "clamped",
     "equal",
     "evaluate",
     "floordiv",
@@ -55,8 +60,10 @@ __all__ = [
     "product",
     "proves_le",
     "render",
+    "row_major",
     "static_bound",
     "substitute",
+    "summands",
     "terms_of",
     "upper_bound",
 ]

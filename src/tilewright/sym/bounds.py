@@ -23,6 +23,11 @@ def upper_bound(value: Int) -> int:
     return -lower_bound(-value)
 
 
+def clamped(guess: int, value: Int) -> int:
+    """The number nearest to `guess` that `value` may be."""
+    return max(lower_bound(value), min(upper_bound(value), guess))
+
+
 def proves_le(left: Int, right: Int) -> bool:
     return left == right or lower_bound(right - left) >= 0
 

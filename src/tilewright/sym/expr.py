@@ -10,7 +10,7 @@ import enum
 import itertools
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 from weakref import WeakValueDictionary
 
 from tilewright.errors import ProgramError
@@ -18,6 +18,7 @@ from tilewright.errors import ProgramError
 Monomial: TypeAlias = "tuple[Sym, ...]"
 Terms: TypeAlias = "Mapping[Monomial, int]"
 Int: TypeAlias = "int | Sym"
+_N = TypeVar("_N", bound=Int)
 
 BY_NAME: dict[str, Callable[..., Int]] = {}
 """The simplifying constructor of each function of an `Apply`, which `functions.py` registers."""
@@ -158,10 +159,18 @@ def terms_of(value: Int) -> Terms:
     return {(): int(value)} if value else {}
 
 
+def summands(value: Int) -> list[Int]:
+    return [product(atoms) * factor for atoms, factor in terms_of(value).items()]
+
+
+def atoms_of(value: Int) -> list[Sym]:
+    """The variables and applications that its terms multiply."""
+    return [atom for monomial in terms_of(value) for atom in monomial]
+
+
 def height(value: Int) -> int:
     """How deep applications nest in it."""
-    atoms = (atom for monomial in terms_of(value) for atom in monomial)
-    return max((atom.height for atom in atoms if isinstance(atom, Apply)), default=0)
+    return max((atom.height for atom in atoms_of(value) if isinstance(atom, Apply)), default=0)
 
 
 def from_terms(terms: Terms) -> Int:
@@ -201,6 +210,11 @@ def free_vars(values: Iterable[object]) -> frozenset[Var]:
 
 def product(values: Iterable[Int]) -> Int:
     return math.prod(values)
+
+
+def row_major(shape: Sequence[_N]) -> tuple[_N, ...]:
+    """The strides of a dense tensor, in elements."""
+    return tuple([math.prod(shape[at + 1 :]) for at in range(len(shape))])  # type: ignore[misc]
 
 
 def by_factor(value: Int, var: Var) -> dict[Int, Int]:

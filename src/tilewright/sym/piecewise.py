@@ -21,6 +21,7 @@ from tilewright.sym.expr import (
     Var,
     VarKind,
     as_line,
+    atoms_of,
     by_factor,
     from_terms,
     product,
@@ -133,7 +134,7 @@ class IntervalSum:
 
 def _applications(value: Int, var: Var) -> Iterator[Apply]:
     """The applications that use `var`, inner ones first."""
-    for atom in dict.fromkeys(atom for monomial in terms_of(value) for atom in monomial):
+    for atom in dict.fromkeys(atoms_of(value)):
         if isinstance(atom, Apply) and var in atom.vars:
             for arg in atom.args:
                 yield from _applications(arg, var)

@@ -13,7 +13,7 @@ from tilewright.backends.base import Backend, Code, Loaded, Options
 from tilewright.checking.compare import chunks
 from tilewright.errors import ExecutionError
 from tilewright.lazy import Array
-from tilewright.runtime.memory import allocate
+from tilewright.runtime.memory import allocate, as_bytes
 
 _SAMPLE_SECONDS = 1e-3
 _WARM_SECONDS = 0.01
@@ -86,7 +86,7 @@ class Harness:
         data = self._data
         self._restore_donated()
         for output in self._outputs:
-            _bytes(output)[...] = _POISON
+            as_bytes(output)[...] = _POISON
         results = [
             np.ndarray(x.shape, x.dtype, self._inputs[code.program.aliases[at]])
             if at in code.program.aliases
@@ -118,13 +118,9 @@ class Harness:
             self._inputs[at][...] = self._data.arguments[at]
 
 
-def _bytes(array: Array) -> Array:
-    return array.reshape(-1).view(np.uint8)
-
-
 def _is_same(first: Array, second: Array) -> bool:
     word = np.uint8 if first.nbytes % 8 else np.uint64
-    return np.array_equal(_bytes(first).view(word), _bytes(second).view(word))
+    return np.array_equal(as_bytes(first).view(word), as_bytes(second).view(word))
 
 
 def _is_near(actual: Array, expected: Array, bounds: tuple[float, float]) -> bool:

@@ -13,7 +13,7 @@ from typing import Any
 from tilewright import backends
 from tilewright.errors import ArgumentError, one_of
 from tilewright.lazy import Array
-from tilewright.pipeline.workload import Workload, prepare, warn_about
+from tilewright.pipeline.workload import Workload, check_named, prepare, warn_about
 from tilewright.runtime import signature
 from tilewright.runtime.memory import dense_copy
 from tilewright.sym.memo import BUILDING
@@ -92,11 +92,7 @@ def tune(
 
 
 def _views(workload: Workload, inputs: Any) -> list[tuple[signature.Parameter, Array]]:
-    if not isinstance(inputs, Mapping | None):
-        raise ArgumentError(
-            f"`inputs` must be a dict by name, but it is a {type(inputs).__name__}",
-            help='write it as inputs={"name": array}',
-        )
+    check_named(inputs=inputs)
     to_host = workload.backend.to_host
     inputs = {name: to_host(x, f"argument `{name}`") for name, x in (inputs or {}).items()}
     parameters = signature.named(workload.function, inputs, "to give an input to")

@@ -28,17 +28,18 @@ def matmul(ct: Cotangents, node: Node) -> None:
     g, scaled = _unscaled(b, ct.total(node.result), left)
     left = scaled(left.node.operands[0]).value if scaled and left.node else left
     left, right, g = (cast(b, x, dtype) for x in (left, right, g))
-    factors = (g, _transposed(b, right)), (_transposed(b, left), g)
+    factors = (g, views.swap_last(b, right)), (views.swap_last(b, left), g)
     for at, (x, like, (one, two)) in enumerate(zip(node.operands, spaces, factors, strict=True)):
         if not ct.wants(x):
             continue
         repeated = [dim for dim in repeated_axes(x.type, like) if dim in batch]
         if repeated and not _sums_afterwards(x.type, like, [one.type, two.type]):
-            one = _transposed(b, _deepened(b, _transposed(b, one), repeated, y))
+            one = views.swap_last(b, _deepened(b, views.swap_last(b, one), repeated, y))
             two = _deepened(b, two, repeated, y)
         if _is_stored_transposed(x):
-            update = b.emit(MATMUL, _transposed(b, two), _transposed(b, one), dtype=DType.f32)
-            update = _transposed(b, update)
+            two, one = views.swap_last(b, two), views.swap_last(b, one)
+            update = b.emit(MATMUL, two, one, dtype=DType.f32)
+            update = views.swap_last(b, update)
         else:
             update = b.emit(MATMUL, one, two, dtype=DType.f32)
         ct.add_broadcast(x, scaled(update) if scaled and at == 0 else Expr(b, update), like)
@@ -67,11 +68,6 @@ def _unscaled(b: Builder, g: Value, left: Value) -> tuple[Value, Callable[[Value
     if not fits or left.type.extents[:-1] != rows.extents[:-1]:
         return g, None
     return whole, lambda x: apply(node.op, Expr(b, x), Expr(b, factor))
-
-
-def _transposed(b: Builder, x: Value) -> Value:
-    rank = x.type.rank
-    return views.permute(b, x, [*range(rank - 2), rank - 1, rank - 2])
 
 
 def _is_stored_transposed(x: Value) -> bool:

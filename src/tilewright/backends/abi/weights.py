@@ -17,7 +17,7 @@ from typing import BinaryIO, NamedTuple
 from tilewright.files import replacing
 from tilewright.lazy import Array, np
 from tilewright.runtime import cache
-from tilewright.runtime.memory import address, advise_huge_pages, allocate
+from tilewright.runtime.memory import address, advise_huge_pages, allocate, as_bytes
 
 MAGIC = b"TWWEIGHT"
 VERSION = 1
@@ -79,7 +79,7 @@ class Sections:
                 file.truncate(self.size)
                 for start, piece in pieces():
                     file.seek(start)
-                    file.write(_bytes(piece))
+                    file.write(as_bytes(piece))
                     del piece
                 file.seek(0)
                 written = _map(file)
@@ -88,13 +88,9 @@ class Sections:
         if data is None:
             data = allocate((self.size,), np.dtype(np.uint8), np.zeros)
             for start, piece in pieces():
-                data[start : start + piece.nbytes] = _bytes(piece)
+                data[start : start + piece.nbytes] = as_bytes(piece)
                 del piece
         return data
-
-
-def _bytes(array: Array) -> Array:
-    return array.reshape(-1).view(np.uint8)
 
 
 def _map(file: BinaryIO) -> Array:

@@ -68,7 +68,7 @@ def _reach(nest: Nest, access: Access, axis: int) -> _Reach | None:
     steps = {at: sym.upper_bound(access.step(at)) for at in access.axes}
     low = high = sym.upper_bound(access.offset)
     for index, limit in access.guards:
-        own = {at: sym.upper_bound(index.step(at)) for at in index.axes if index.step(at) != 0}
+        own = {at: sym.upper_bound(index.step(at)) for at in index.moving}
         pitch = min((steps.get(at, 0) // step for at, step in own.items()), default=0)
         if axis not in own and pitch > 0 and all(steps.get(at) == pitch * own[at] for at in own):
             low -= pitch * sym.upper_bound(index.offset)
@@ -124,7 +124,7 @@ def _link_of(statement: host.Compute, nest: Nest, isa: Isa) -> _Link | None:
             reads.append((access.buffer, None if term.args else _reach(nest, access, axis)))
             size = math.prod(sym.upper_bound(nest.extents[at]) for at in access.axes)
             fixed += size * access.dtype.itemsize * (axis not in access.axes)
-    rows, points = (sym.upper_bound(n) for n in (nest.extents[axis], sym.product(nest.extents)))
+    rows, points = sym.upper_bound(nest.extents[axis]), nest.most_points
     each = 0.6 if find_contraction(nest) else 1 if nest.slides else vector_cycles(nest) / 2
     return _Link(
         statement._replace(nest=nest),

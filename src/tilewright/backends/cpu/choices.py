@@ -100,7 +100,7 @@ def for_matmul(product: Product, isa: Isa) -> MatmulChoices:
     batch = math.prod(map(product.most, product.batch))
     footprint = 4 * batch * (rows * depth + depth * columns + rows * columns)
     source = product.source(product.rights[0])
-    is_weight = bool(source and source.buffer and source.buffer.is_constant)
+    is_weight = bool(source and source.is_constant)
     is_widened = is_weight and source is not None and source.dtype.itemsize < 4
     sizes = source.buffer.sizes if source and source.buffer else ()
     stored_bytes = max(map(sym.upper_bound, sizes), default=0)

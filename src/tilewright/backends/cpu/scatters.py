@@ -43,7 +43,7 @@ def scatter_kernel(nest: Nest, isa: Isa, choices: SweepChoices) -> KernelText:
     if sym.upper_bound(width) < _LONG_SLICE and sym.upper_bound(nest.results) <= _IN_CACHE:
         has_owners = False
     owners = {"owner": "args->owners"} if has_owners else {}
-    polls = sym.upper_bound(sym.product(nest.extents)) > sweep.LONG_UNIT
+    polls = nest.most_points > sweep.LONG_UNIT
     slices, size = [x for x in indexed if x != vector], body.points([*inner, vector])
     listed = slices.pop() if has_owners else None
     with body.units(outer, **owners):

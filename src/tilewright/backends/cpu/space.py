@@ -15,7 +15,7 @@ from tilewright.backends.cpu.choices import (
 )
 from tilewright.backends.cpu.costs import NEVER_THREADED, transposed_loads, vector_axes
 from tilewright.backends.cpu.isa import Isa
-from tilewright.backends.cpu.matmul.product import Product, loads
+from tilewright.backends.cpu.matmul.product import Product
 from tilewright.lower.kernels import Nesting
 from tilewright.lower.nest import Nest
 from tilewright.schedule.decisions import Picker, ladder
@@ -37,7 +37,7 @@ def pick_choices(
         nest, choices = kernel, _for_sweep(pick, kernel, isa)
     if threads > 1:
         least = {"auto": choices.thread_cycles, "all": 1, "one": NEVER_THREADED}
-        is_large = sym.upper_bound(sym.product(nest.extents)) >= _SURELY_THREADED
+        is_large = nest.most_points >= _SURELY_THREADED
         how = pick.option(
             "threads", "auto", [*least], () if is_large or context.is_threaded else None
         )
@@ -74,8 +74,7 @@ def _for_matmul(pick: Picker, product: Product, isa: Isa) -> MatmulChoices:
     transposes = may_turn and pick.flag("transposes", False)
     product = product.transposed() if transposes else product
     choices = replace(for_matmul(product, isa), transposes=transposes)
-    reads = (term.access for right in product.rights for term in loads(right))
-    if any(access and access.buffer and access.buffer.is_constant for access in reads):
+    if product.reads_weights:
         choices = replace(choices, packs_weights=pick.flag("packs_weights", choices.packs_weights))
     rows = product.most(product.row)
     if not isinstance(product.nest.extents[product.row], int) and rows > choices.thin_rows:

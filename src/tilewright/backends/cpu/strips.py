@@ -87,9 +87,7 @@ class StripKernel:
 
     def copy(self) -> None:
         body, root, out = self.body, self.nest.root, self.nest.out
-        assert root.access is not None and not isinstance(root.value, float)
-        rows = (f"{body.element(index)} * {body.number(root.value)}" for index in root.args)
-        source = " + ".join([body.position(root.access, at := {self.axis: self.start}), *rows])
+        source = body.address(root, at := {self.axis: self.start})
         size = f"tw_max(0, {self.stop} - {self.start}) * {out.dtype.itemsize}"
         body.add(f"tw_copy({body.position(out, at)}, {source}, {size});")
 

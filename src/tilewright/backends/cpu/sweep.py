@@ -80,7 +80,7 @@ def interleaved(body: Body, roots: Sequence[Term]) -> int:
     long chain of ops, but each vector more is as much again for the C compiler."""
     nest, terms = body.nest, computed(body, roots)
     is_chain = len(terms) >= _LONG_CHAIN or any(map(is_costly, terms))
-    is_large = sym.upper_bound(sym.product(nest.extents)) >= _WORTH_INTERLEAVING
+    is_large = nest.most_points >= _WORTH_INTERLEAVING
     is_plain = not (nest.scatter or any(x.guards or x.jumps for x in nest.accesses))
     return 4 if is_chain and is_large and is_plain and len(terms) <= _MOST_INTERLEAVED else 1
 
@@ -126,7 +126,7 @@ def vectors(
 
 def streamable(nest: Nest, choices: SweepChoices) -> list[Access]:
     """The large f32 results that are written in order, and that the kernel need not read back."""
-    if not 0 < choices.stream_bytes <= 4 * sym.upper_bound(sym.product(nest.extents)):
+    if not 0 < choices.stream_bytes <= 4 * nest.most_points:
         return []
     if not nest.written.isdisjoint(nest.loaded):
         return []

@@ -47,7 +47,7 @@ def of_site(site: Site, isa: Isa, cores: int) -> Usage:
     if isinstance(subject, Product):
         nest, key, each = subject.nest, Key("flop", "matrix"), 2 * len(subject.operands)
     share = 1 / cores if site.is_threaded else 1.0
-    flops = share * (each or vector_cycles(nest)) * sym.upper_bound(sym.product(nest.extents))
+    flops = share * (each or vector_cycles(nest)) * nest.most_points
     amounts = {key: flops * _slowdown(subject, choices, isa)}
     blocks = 1 if site.is_threaded else _threads(choices, cores)
     return Usage(amounts, nests.distinct_bytes(nest).times(share), blocks)
@@ -141,7 +141,7 @@ def _tiled(product: Product, choices: MatmulChoices, isa: Isa) -> float:
     panel = min(choices.panel_bytes, 4 * deep * columns)
     cycles *= 1.15 if panel > 0.75 * isa.cache_bytes[1] else 1
     source = product.source(product.rights[0])
-    is_weight = choices.packs_weights and source and source.buffer and source.buffer.is_constant
+    is_weight = choices.packs_weights and source and source.is_constant
     keeps_left = is_weight and has_room_for_left(product, choices)
     cycles += rows * depth / isa.lanes * (1 if keeps_left else 4 * deep * columns / panel)
     is_in_order = product.step(product.rights[0], product.column) == 1

@@ -97,7 +97,7 @@ class WindowKernel:
             )
         moving = {self.row, body.vector_axis, *self.unrolled}
         outside = {
-            term: tuple(guard for guard in access.guards if _loops(guard[0]).isdisjoint(moving))
+            term: tuple(guard for guard in access.guards if moving.isdisjoint(guard[0].moving))
             for term, access in self.loads.items()
         }
         shared = max(outside.values(), key=len, default=())
@@ -152,7 +152,7 @@ class WindowKernel:
     def is_met(self, guard: tuple[Access, Int], point: Mapping[int, int]) -> bool:
         """Whether it holds at this point of every tile."""
         index, limit = guard
-        if not self.is_fixed or not _loops(index) <= point.keys():
+        if not self.is_fixed or not {*index.moving} <= point.keys():
             return False
         least = index.offset + _moved(index, point)
         most = least + index.step(self.row) * (self.nest.extents[self.row] - self.high)
@@ -168,10 +168,6 @@ class WindowKernel:
                 body.add(f"{name} = {total.combine(name, total.element())};")
         for term in values:
             del body.overrides[term]
-
-
-def _loops(index: Access) -> set[int]:
-    return {axis for axis in index.axes if index.step(axis) != 0}
 
 
 def _moved(access: Access, point: Mapping[int, int]) -> Int:

@@ -7,6 +7,7 @@ import math
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
+from tilewright import sym
 from tilewright.analysis import spans
 from tilewright.distributed.auto import listing
 from tilewright.distributed.auto.annotate import Annotator
@@ -109,7 +110,5 @@ def _meshes(devices: int) -> list[tuple[int, ...]]:
 
 def _axes(sizes: Sequence[int]) -> Mesh:
     names = ("rank",) if len(sizes) == 1 else ("row", "column")
-    return tuple(
-        MeshAxis.of(name, LEVEL, sizes[at], math.prod(sizes[at + 1 :]))
-        for at, name in enumerate(names)
-    )
+    axes = zip(names, sizes, sym.row_major(sizes), strict=True)
+    return tuple(MeshAxis.of(name, LEVEL, size, stride) for name, size, stride in axes)

@@ -10,7 +10,7 @@ from tilewright.analysis.cost import op_cost
 from tilewright.analysis.nest import ControlNest, number
 from tilewright.analysis.usage import gemm_of, main_space, packed_bytes
 from tilewright.cost import cpu, estimate, tiles
-from tilewright.cost.links import collective_ns, way_between
+from tilewright.cost.links import way_between, whole_tensor_ns
 from tilewright.cost.usage import GMEM_READ, GMEM_WRITE, MOVES, Distinct, Key, Usage
 from tilewright.distributed.auto.graph import Graph
 from tilewright.distributed.auto.strategies import PARTIAL, Mesh, State, Strategy, sharding_of
@@ -56,9 +56,9 @@ class Prices:
         group = math.prod(number(axis.size) for axis in axes)
         if group == 1:
             return 0.0
-        sent = size * (group - 1) * (1 if kind is CollectiveKind.REDUCE_SCATTER else 1 / group)
+        whole = size * group if kind is CollectiveKind.REDUCE_SCATTER else size
         way = way_between(axes, self.target)
-        return self._launch_ns + collective_ns(sent * kind.passes, kind.passes, way, self.target)
+        return self._launch_ns + whole_tensor_ns(whole, group, kind.passes, way, self.target)
 
     def reshard_ns(self, held: State, wanted: State, before: float, after: float) -> float:
         """A shard has `before` bytes, and then `after`."""

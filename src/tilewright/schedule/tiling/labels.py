@@ -155,7 +155,7 @@ def _regrouped(
 
 def _divided(index: Int, size: Int) -> tuple[Int, Int]:
     """The quotient and the remainder. It sees `item * size + row` for an open size too."""
-    terms = (sym.product(atoms) * factor for atoms, factor in sym.terms_of(index).items())
+    terms = sym.summands(index)
     quotients = (exact_quotient(term, size) for term in terms if isinstance(size, sym.Sym))
     whole = sum(each for each in quotients if each is not None)
     rest = index - whole * size

@@ -38,12 +38,12 @@ class _Restater(Rewriter):
     def __init__(self, blocking: Blocking) -> None:
         super().__init__()
         self.blocking, self.has_changed = blocking, False
-        self.readers: dict[Node, tuple[Region, Cone]] = {}
+        self.readers: dict[Node, Cone] = {}
 
     def nodes(self, region: Region) -> None:
         for cone in cones(region):
             if not cone.escape and cone.bytes >= self.blocking.least_bytes:
-                self.readers.update(dict.fromkeys(cone.readers, (region, cone)))
+                self.readers.update(dict.fromkeys(cone.readers, cone))
         super().nodes(region)
 
     def rewrite(self, node: Node, operands: list[Value]) -> Sequence[Value]:
@@ -51,11 +51,11 @@ class _Restater(Rewriter):
             return self.copier.rewrite(node, operands)
         found = None
         if node in self.readers and node.op is GATHER:
-            found = self.pick(node, *self.readers[node])
+            found = self.pick(node, self.old_region, self.readers[node])
         elif node in self.readers and _has_several_axes(node):
             found = self.in_two_steps(node, operands[0])
         elif node in self.readers and node.op in (reduce.SUM, reduce.MEAN):
-            found = self.distributed(node, *self.readers[node])
+            found = self.distributed(node, self.old_region, self.readers[node])
         self.has_changed |= found is not None
         return [found] if found else super().rewrite(node, operands)
 

@@ -127,7 +127,7 @@ class TileMaker:
         elif node.op is GATHER:
             table, index = operands
             if not window.operands[1].index:
-                long = [dim for dim in range(index.type.rank) if not index.type.is_unit(dim)] or [0]
+                long = index.type.long_dims() or [0]
                 table = b.emit(GATHER, table, views.permute(b, index, long), **attrs)
             return self._renamed(table, type)
         if isinstance(node.op, Reduction):
@@ -139,10 +139,8 @@ class TileMaker:
 
     def _renamed(self, x: Value, like: TensorType) -> Value:
         """With its axes of one element elsewhere."""
-        old, new = ([d for d in range(t.rank) if not t.is_unit(d)] for t in (x.type, like))
-        return views.permute(
-            self.b, x, [*map(dict(zip(new, old, strict=True)).get, range(like.rank))]
-        )
+        behind = dict(zip(like.long_dims(), x.type.long_dims(), strict=True))
+        return views.permute(self.b, x, [*map(behind.get, range(like.rank))])
 
     def _deep_product(self, window: Slice, tile: Tile) -> Value:
         """In a loop of its own along its depth."""

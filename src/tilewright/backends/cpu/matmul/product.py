@@ -52,6 +52,11 @@ class Product:
         return [*dict.fromkeys(right for _, right in self.operands.values())]
 
     @property
+    def reads_weights(self) -> bool:
+        """Whether a right operand does."""
+        return any(x.access and x.access.is_constant for y in self.rights for x in loads(y))
+
+    @property
     def total(self) -> DType:
         return next(iter(self.operands)).dtype
 

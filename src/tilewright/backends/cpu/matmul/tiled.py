@@ -124,7 +124,7 @@ class TiledKernel:
             "for (int64_t row = top, high, band = 0; row < bottom; row += high, band++)"
         ):
             body.add(f"high = {self.bands.height('row')};")
-            if sym.upper_bound(sym.product(self.nest.extents)) > sweep.LONG_UNIT << 6:
+            if self.nest.most_points > sweep.LONG_UNIT << 6:
                 sweep.poll(body, f"(right - left) * deep * {high} / {FULL}")
             lefts = {
                 term: self.bands.band(term, f"rows{at}") for at, term in enumerate(product.lefts)

@@ -163,8 +163,7 @@ def _is_weight(access: Access, product: Product) -> bool:
     counters = [(jump.counter.axes, jump.counter.offset) for jump in access.jumps]
     only_repeats = counters == [(frozenset({depth}), 0)] and access.step(depth) == 0
     return (
-        access.buffer is not None
-        and access.buffer.is_constant
+        access.is_constant
         and access.step(product.column) != 0
         and (only_repeats if access.jumps else access.step(depth) != 0)
         and not sym.free_vars((access.strides, extents))

@@ -101,7 +101,7 @@ class _Kernel:
                 body.add("cx->kept = unit - across + 1;")
                 self.tables = [self.table(x.plan, f"table{n}") for n, x in enumerate(self.decoders)]
                 lefts = [*map(self.left, self.decoders)]
-            if sym.upper_bound(sym.product(product.nest.extents)) > sweep.LONG_UNIT << 6:
+            if product.nest.most_points > sweep.LONG_UNIT << 6:
                 sweep.poll(body, f"high * {self.depth} * args->width / (2 * {FULL})")
             for at, area in enumerate(sums.values()):
                 body.add(f"__builtin_memset({area}, 0, 4 * room * {strip});")

@@ -69,9 +69,7 @@ class Packer:
 
     def bind(self, product: Product) -> PackedProduct | None:
         for turned in (product, product.transposed()):
-            reads = (term.access for right in turned.rights for term in loads(right))
-            has_weight = any(x and x.buffer and x.buffer.is_constant for x in reads)
-            plans = find_plans(turned, self.isa, is_packed=True) if has_weight else None
+            plans = find_plans(turned, self.isa, is_packed=True) if turned.reads_weights else None
             found = [self._packing(turned, plan) for plan in plans or ()]
             if found and all(found):
                 places = tuple(self._place(turned, *each) for each in found if each)
@@ -101,7 +99,7 @@ class Packer:
         *outer, columns, depth = map(sym.upper_bound, nest.extents)
         column_bytes = depth // plan.layout.length * plan.layout.bytes // self.isa.lanes
         size = -(-columns // self.isa.lanes) * self.isa.lanes * column_bytes
-        strides = [size * math.prod(outer[at + 1 :]) for at in range(len(outer))]
+        strides = [size * step for step in sym.row_major(outer)]
         held = sum(sym.upper_bound(buffer.bytes) for buffer in nest.buffers)
         overlap = outer[0] > 1 and math.prod(outer) * columns * column_bytes > 2 * held
         if overlap or not all(buffer.is_constant for buffer in nest.buffers):

@@ -46,7 +46,7 @@ class Layer(NamedTuple):
 
     @property
     def usual_channels(self) -> list[int]:
-        return [_usual(count, _USUAL_CHANNELS) for count in self.channels]
+        return [sym.clamped(_USUAL_CHANNELS, count) for count in self.channels]
 
     @property
     def has_fixed_filters(self) -> bool:
@@ -56,7 +56,7 @@ class Layer(NamedTuple):
         """Along each of the `rows`, if a tile has these sides along those with taps."""
         counts, along = [], dict(zip(self.taps, sides, strict=True))
         for axis in self.rows:
-            size = _usual(self.nest.extents[axis], _USUAL_SIDE if axis in along else 1)
+            size = sym.clamped(_USUAL_SIDE if axis in along else 1, self.nest.extents[axis])
             counts.append(max(1, -(-size // along.get(axis, 1))))
         return counts
 
@@ -78,10 +78,6 @@ class Layer(NamedTuple):
         tiles = itertools.product(POINTS, repeat=len(self.taps))
         options = [(1,) * len(self.taps), *(x for x in tiles if math.prod(x) <= _MOST_RESULTS)]
         return min(options, key=lambda sides: self.cycles(sides, isa) * (1 + sum(sides) / 100))
-
-
-def _usual(size: Int, guess: int) -> int:
-    return max(sym.lower_bound(size), min(sym.upper_bound(size), guess))
 
 
 def find_layer(nest: Nest) -> Layer | None:
