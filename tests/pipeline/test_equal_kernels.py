@@ -140,7 +140,7 @@ def test_commands_show_those_names(tmp_path, target, command):
 
 @pytest.mark.parametrize("route", ["from_torch", "torch.compile"])
 def test_a_torch_model_has_its_names(torch, route, monkeypatch):
-    from tilewright.torch import segment
+    from tilewright.torch import runner
 
     class Mlp(torch.nn.Module):
         def __init__(self):
@@ -170,7 +170,7 @@ def test_a_torch_model_has_its_names(torch, route, monkeypatch):
     if route == "from_torch":
         compiled(tw.from_torch(Model(), (x,)))
     else:
-        monkeypatch.setattr(segment, "compile", compiled)
+        monkeypatch.setattr(runner, "compile", compiled)
         with torch.no_grad():
             torch.compile(Model(), backend="tilewright")(x)
     assert [launch.name for launch in made[0].kernels] == NAMES

@@ -14,7 +14,7 @@ from torch.nn import functional  # noqa: E402
 from torch.testing import assert_close  # noqa: E402
 
 import tilewright as tw  # noqa: E402
-from tilewright.torch import Report, segment  # noqa: E402
+from tilewright.torch import Report, runner  # noqa: E402
 
 
 def compiled(model, dynamic=False, **options):
@@ -32,7 +32,7 @@ def builds(monkeypatch):
         made.append(tw.compile(*args, **options))
         return made[-1]
 
-    monkeypatch.setattr(segment, "compile", compile)
+    monkeypatch.setattr(runner, "compile", compile)
     return made
 
 

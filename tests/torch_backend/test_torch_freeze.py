@@ -10,7 +10,7 @@ from torch import nn  # noqa: E402
 from torch.testing import assert_close  # noqa: E402
 
 import tilewright as tw  # noqa: E402
-from tilewright.torch import segment  # noqa: E402
+from tilewright.torch import runner  # noqa: E402
 from tilewright.torch.frozen import Snapshot  # noqa: E402
 
 LARGE = 200
@@ -26,7 +26,7 @@ def bindings(monkeypatch):
         bound.append([*weights])
         return tw.interpret(program, weights=weights)
 
-    monkeypatch.setattr(segment, "compile", compile)
+    monkeypatch.setattr(runner, "compile", compile)
     return bound
 
 

@@ -11,7 +11,7 @@ from torch.testing import assert_close  # noqa: E402
 from torch.utils._pytree import tree_leaves  # noqa: E402
 
 import tilewright as tw  # noqa: E402
-from tilewright.torch import segment  # noqa: E402
+from tilewright.torch import runner  # noqa: E402
 
 SHAPE = (2, 3, 1024, 8)
 SIMULATED = {"target": "nvidia.a100_sxm", "simulate": True}
@@ -37,7 +37,7 @@ def calls(monkeypatch):
         function = tw.compile(*args, **options)
         return lambda *arrays: made.append((function, arrays)) or function(*arrays)
 
-    monkeypatch.setattr(segment, "compile", compile)
+    monkeypatch.setattr(runner, "compile", compile)
     return made
 
 
@@ -230,3 +230,28 @@ def test_narrow_floats_are_scattered_as_f32_sums(dtype, count):
     sums = compiled(scatters, strict=True)(tables[0].detach(), index, rows)
     for result in (*sums, *(table.grad for table in tables)):
         assert result.tolist() == [[0] * 4, [count] * 4, [0] * 4]
+
+
+@pytest.mark.parametrize("dynamic", [False, True])
+def test_repeated_calls_go_by_addresses_and_keep_their_checks(dynamic, monkeypatch):
+    def step(cache, x, at):
+        cache[:, at] = x.T[:, None]
+        return x.exp(), cache[:, 1] * 2
+
+    def inputs(rows, at=3):
+        return torch.randn(rows, 9, 4)[:, 2:], torch.randn(rows, 4).T, torch.tensor([at])
+
+    slow, run = [], runner.SegmentRunner._run
+    monkeypatch.setattr(runner.SegmentRunner, "_run", lambda *args: slow.append(1) or run(*args))
+    fast, sizes = compiled(step, dynamic), [5] * 4 + [6, 5, 6, 6, 6] * dynamic
+    for rows in sizes:
+        theirs = copy.deepcopy(ours := inputs(rows))
+        assert_close((fast(*ours), ours), (step(*theirs), theirs), check_stride=True)
+        assert ours[0]._version == 1
+    assert len(slow) == 2 + 2 * dynamic
+    with pytest.raises(tw.ExecutionError, match="7"):
+        fast(*inputs(sizes[-1], at=7))
+    cache, *rest = inputs(sizes[-1])
+    cache.untyped_storage().resize_(cache.nbytes + 64)
+    with pytest.raises((RuntimeError, tw.ArgumentError), match="storage"):
+        fast(cache, *rest)

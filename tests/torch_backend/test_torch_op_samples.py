@@ -15,7 +15,7 @@ pytest.importorskip("expecttest", reason="PyTorch's op samples need expecttest")
 import op_samples  # noqa: E402
 
 import tilewright as tw  # noqa: E402
-from tilewright.torch import segment  # noqa: E402
+from tilewright.torch import runner  # noqa: E402
 from tilewright.torch.rules import RULES  # noqa: E402
 from tilewright.torch.types import DTYPES  # noqa: E402
 
@@ -44,7 +44,7 @@ def one_call_of_each_op():
 
 
 def test_a_sample_of_each_op_in_the_interpreter(one_call_of_each_op, monkeypatch):
-    monkeypatch.setattr(segment, "compile", lambda program, **_: tw.interpret(program))
+    monkeypatch.setattr(runner, "compile", lambda program, **_: tw.interpret(program))
     assert len(run(one_call_of_each_op)) > 0.75 * len(op_samples.CLAIMED)
 
 

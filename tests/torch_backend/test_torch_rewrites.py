@@ -10,7 +10,7 @@ from torch.fx.experimental.proxy_tensor import make_fx  # noqa: E402
 from torch.nn import functional  # noqa: E402
 
 import tilewright as tw  # noqa: E402
-from tilewright.torch import segment  # noqa: E402
+from tilewright.torch import runner  # noqa: E402
 from tilewright.torch.backend import compile_graph  # noqa: E402
 
 
@@ -29,7 +29,7 @@ def interpreted(monkeypatch):
         torch.testing.assert_close(result, function(*args), rtol=1e-4, atol=1e-4)
         return flops[-1]
 
-    monkeypatch.setattr(segment, "compile", compile)
+    monkeypatch.setattr(runner, "compile", compile)
     return run
 
 

@@ -13,7 +13,7 @@ from torch.testing import assert_close  # noqa: E402
 from torch.utils.checkpoint import checkpoint  # noqa: E402
 
 import tilewright as tw  # noqa: E402
-from tilewright.torch import Report, coverage, releases, segment  # noqa: E402
+from tilewright.torch import Report, coverage, releases, runner  # noqa: E402
 from tilewright.torch.rules import table  # noqa: E402
 
 
@@ -167,13 +167,13 @@ def test_activations_are_freed_during_the_backward_pass(interpreted, monkeypatch
     given = {each.data_ptr() for each in (x, result, *twin.parameters())}
     seen += [weakref.ref(each) for each in saved if each.data_ptr() not in given]
     saved.clear()
-    run = segment.SegmentRunner.__call__
+    run = runner.SegmentRunner.__call__
 
     def counting(*args):
         alive.append(sum(ref() is not None for ref in seen))
         return run(*args)
 
-    monkeypatch.setattr(segment.SegmentRunner, "__call__", counting)
+    monkeypatch.setattr(runner.SegmentRunner, "__call__", counting)
     for each in (result, model(x)):
         each.sum().backward()
     assert_close(*([p.grad for p in each.parameters()] for each in (twin, model)))

@@ -3,12 +3,17 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 
 from tilewright.lazy import Array
 from tilewright.runtime import memory
+
+Repeat: TypeAlias = Callable[..., list[Any] | None]
+"""Makes a call again by addresses alone, and gives its results. It runs nothing, and gives None,
+unless the arguments lie as that call's did and autograd ignores them. A caller that knows both
+passes their addresses too."""
 
 
 class ArrayKind:
@@ -19,10 +24,8 @@ class ArrayKind:
     are its dense arrays, it gives a key to their shapes and dtypes, and their addresses."""
     allocator: Callable[[tuple[int, ...], Any], Callable[[], Any]]
     """With `dense`: what makes its arrays of this shape and dtype."""
-
-    def dense_like(self, values: Sequence[Any], key: Any) -> Any:
-        """`dense`, made quicker for arrays like these, which have this key."""
-        return self.dense
+    repeater: Callable[..., Repeat]
+    """With `dense`: what makes a call again, as `tensors.repeater` does."""
 
     def view(self, value: Any) -> Array:
         return np.asarray(value)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from typing import Any, Self, TypeAlias
+from typing import Any, NamedTuple, Self, TypeAlias
 
 from numpy import may_share_memory, ndarray
 
@@ -21,9 +21,14 @@ Engine: TypeAlias = Callable[[list[Array], tuple[int, ...]], None]
 """Takes a dense buffer for each unbound parameter and each result, and the open dimensions."""
 
 _MAX_RECENT_PLANS = 8
-_CachedCall: TypeAlias = tuple[bytes, list[int | Callable[[], Any]], arrays.ArrayKind]
-"""A call on dense tensors whose shapes and dtypes were accepted before: its plan; for each result,
-the donated argument that it is, or what allocates it; and their kind."""
+
+
+class CachedCall(NamedTuple):
+    """One on dense tensors, whose shapes and dtypes were accepted."""
+
+    repeat: arrays.Repeat
+    run: Callable[..., Any]
+    """Takes the address of each argument and result, and checks only alignment and overlap."""
 
 
 class Runnable:
@@ -59,7 +64,8 @@ class Runnable:
         self._direct: Callable[..., Any] = lambda plans, args, out: None
         self._plans: dict[tuple[int, ...], bytes | None] = {}
         self._recent_plans: tuple[bytes, ...] = ()
-        self._cached_calls: dict[Hashable, _CachedCall] = {}
+        self._cached_calls: dict[Hashable, CachedCall] = {}
+        self._latest: CachedCall | None = None
         self._dense = arrays.ArrayKind.dense
 
     def _call_directly(self, entry: direct.EntryPoint, builtins: direct.Direct) -> None:
@@ -79,19 +85,9 @@ class Runnable:
         if getattr(compiler, "is_dynamo_compiling", bool)():
             # Dynamo would trace our work on addresses as if it were the user's program.
             return compiler.disable(Runnable.__call__)(self, *args, out=out, **keywords)
-        if not keywords:
-            found = out is None and self._dense and self._dense(args)
-            cached = found and self._cached_calls.get(found[0])
-            if found and cached and not gradients.is_tracked(self._signature.function, args):
-                plan, makers, kind = cached
-                made, addresses = [], found[1]
-                for maker in makers:
-                    made.append(result := args[maker] if isinstance(maker, int) else maker())
-                    addresses.append(result.data_ptr())
-                for slot in self._donated:
-                    kind.before_write(args[slot], f"donated {self._parameters[slot].label}")
-                if self._at_addresses(plan, *addresses):
-                    return tuple(made) if self._returns_tuple else made[0]
+        latest = self._latest if out is None and not keywords else None
+        if latest and (made := latest.repeat(args) or self._repeat_earlier(args)):
+            return tuple(made) if self._returns_tuple else made[0]
         if self._out_is_parameter:
             if out is not None:
                 keywords["out"] = out
@@ -108,6 +104,19 @@ class Runnable:
         else:
             results = self._run(args, outs)
         return tuple(results) if self._returns_tuple else results[0]
+
+    def cached_call(self, args: Sequence[Any]) -> CachedCall | None:
+        """That of tensors with these shapes and dtypes, if it has had such."""
+        found = self._dense(args) if self._dense else None
+        return self._cached_calls.get(found[0]) if found else None
+
+    def _repeat_earlier(self, args: Sequence[Any]) -> list[Any] | None:
+        found = self._dense(args) if self._dense else None
+        cached = found and self._cached_calls.get(found[0])
+        if not (found and cached) or gradients.is_tracked(self._signature.function, args):
+            return None
+        self._latest = cached
+        return cached.repeat(args, found[1])
 
     def _run(self, args: tuple[Any, ...], outs: tuple[Any, ...] | None) -> Sequence[Any]:
         """Takes a value for each parameter, and gives each result."""
@@ -167,8 +176,10 @@ class Runnable:
                 self._aliases[at] if at in self._aliases else kind.allocator(*result)
                 for at, result in enumerate(sizes.results)
             ]
-            self._cached_calls[found[0]] = plan, makers, kind
-            self._dense = kind.dense_like(args, found[0])
+            run = functools.partial(self._at_addresses, plan)
+            written = [(slot, f"donated {self._parameters[slot].label}") for slot in self._donated]
+            self._latest = cached = CachedCall(kind.repeater(args, run, makers, written), run)
+            self._cached_calls[found[0]], self._dense = cached, kind.dense
 
     def _plan(self, sizes: Sizes, views: Sequence[Array]) -> bytes | None:
         shapes = ((views[slot].shape, sizes.results[at][0]) for at, slot in self._aliases.items())

@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.autograd import forward_ad
 
 from tilewright import sym
 from tilewright.errors import ArgumentError
@@ -24,7 +25,8 @@ from tilewright.runtime import arrays, memory
 
 _ORDINARY: set[type] = {torch.Tensor, torch.nn.Parameter}
 """Types whose elements are in their own storage."""
-_empty_on_cpu = torch._C._dynamo.guards._empty_strided_cpu
+_guards = torch._C._dynamo.guards
+_empty_on_cpu = _guards._empty_strided_cpu
 """Inductor's allocator. Unlike `torch.empty`, it gives real memory under any dispatch mode."""
 
 
@@ -62,38 +64,75 @@ def resolved(tensor: Any) -> Any:
         _ORDINARY.add(type(tensor))
     if tensor.layout is not torch.strided or tensor.is_nested or tensor.is_meta:
         raise ValueError("a sparse, nested or meta tensor has no strided elements")
-    if tensor.numel():
-        last = sum([(n - 1) * step for n, step in zip(tensor.shape, tensor.stride(), strict=True)])
-        needed = (tensor.storage_offset() + last + 1) * tensor.itemsize
-        if tensor.untyped_storage().nbytes() < needed or not tensor.data_ptr():
-            raise ValueError("its storage has been freed or cut short, or was never allocated")
+    if not _is_backed(tensor):
+        raise ValueError("its storage has been freed or cut short, or was never allocated")
     return tensor.resolve_conj().resolve_neg() if tensor.is_neg() or tensor.is_conj() else tensor
 
 
-def dense(
-    values: Sequence[Any], known: tuple[Any, ...] = (), fits: Callable[..., bool] | None = None
-) -> tuple[tuple[Any, ...], list[int]] | None:
+def span_length(tensor: Any) -> Any:
+    """The elements from its first to its last, with the gaps. Its sizes may be symbolic."""
+    if isinstance(tensor.numel(), int) and tensor.numel() == 0:
+        return 0
+    pairs = zip(tensor.shape, tensor.stride(), strict=True)
+    return 1 + sum([(size - 1) * stride for size, stride in pairs])
+
+
+def _is_backed(x: Any) -> bool:
+    size = x.nbytes if x.is_contiguous() else span_length(x) * x.itemsize
+    needed = x.storage_offset() * x.itemsize + size
+    return not size or (x.untyped_storage().nbytes() >= needed and x.data_ptr() != 0)
+
+
+def dense(values: Sequence[Any]) -> tuple[tuple[Any, ...], list[int]] | None:
     """If all are tensors that a kernel can use as they lie, but for their alignment: a key to
-    their shapes, dtypes and devices, and their addresses. It is `resolved`'s quick subset.
-    `fits` tells in one step that they have the `known` key."""
-    is_known = fits is not None and 3 * len(values) == len(known) and fits(*values)
+    their shapes, dtypes and devices, and their addresses. It is `resolved`'s quick subset."""
     key: list[Any] = []
     addresses = []
     try:
         for x in values:
-            if not is_known:
-                if type(x) not in _ORDINARY or not x.is_contiguous() or x.is_neg():
-                    return None
-                key += (x.shape, x.dtype, x.get_device())
-            address, start = x.data_ptr(), x.storage_offset()
-            if start and x.untyped_storage().nbytes() < start * x.itemsize + x.nbytes:
+            if type(x) not in _ORDINARY or not x.is_contiguous() or x.is_neg():
                 return None
-            if not address and x.nbytes:
+            key += (x.shape, x.dtype, x.get_device())
+            addresses.append(address := x.data_ptr())
+            if (not address or x.storage_offset()) and not _is_backed(x):
                 return None
-            addresses.append(address)
     except RuntimeError:  # it has no storage or no strides
         return None
-    return known if is_known else tuple(key), addresses
+    return tuple(key), addresses
+
+
+def repeater(
+    examples: Sequence[Any],
+    run: Callable[..., Any],
+    makers: Sequence[int | Callable[[], Any]],
+    written: Sequence[tuple[int, str]] = (),
+) -> arrays.Repeat:
+    """`run` takes the address of each argument and result. For each result, `makers` has the
+    argument that it is, or what allocates it. `written` are arguments, with their labels."""
+    guards = _guards.TensorGuards(*examples, dynamic_dims_sizes=None, dynamic_dims_strides=None)
+    count, fits = len(examples), guards.check
+    requires_grad = any(x.requires_grad for x in examples)  # the guards check it too
+
+    def repeat(values: Sequence[Any], addresses: list[int] | None = None) -> list[Any] | None:
+        if addresses is None:
+            if len(values) != count or not fits(*values):
+                return None
+            if (requires_grad and torch.is_grad_enabled()) or forward_ad._current_level >= 0:
+                return None
+            addresses = []
+            for x in values:
+                addresses.append(address := x.data_ptr())
+                if (not address or x.storage_offset()) and not _is_backed(x):
+                    return None
+        results = []
+        for maker in makers:
+            results.append(result := values[maker] if isinstance(maker, int) else maker())
+            addresses.append(result.data_ptr())
+        for slot, label in written:
+            before_write(values[slot], label)
+        return results if run(*addresses) else None
+
+    return repeat
 
 
 def before_write(tensor: Any, label: str) -> None:
@@ -128,8 +167,11 @@ def borrow(tensor: Any, dtype: Any) -> Array:
     return np.ndarray(tensor.shape, dtype, held, 0, strides)
 
 
-def _allocator(shape: tuple[int, ...], dtype: Any) -> Callable[[], Any]:
-    allocate = functools.partial(_empty_on_cpu, shape, sym.row_major(shape), torch_dtype(dtype))
+@functools.lru_cache(maxsize=256)
+def allocator(shape: tuple[int, ...], dtype: Any, strides: tuple[int, ...] = ()) -> Any:
+    """What makes such tensors. `strides` leave no gaps, and are row-major by default."""
+    strides = strides or sym.row_major(shape)
+    allocate = functools.partial(_empty_on_cpu, shape, strides, torch_dtype(dtype))
     size = math.prod(shape) * dtype.itemsize
     if size < memory.LEAST_FOR_HUGE_PAGES:
         return allocate
@@ -147,12 +189,8 @@ def _allocator(shape: tuple[int, ...], dtype: Any) -> Callable[[], Any]:
 
 class Tensors(arrays.ArrayKind):
     dense = staticmethod(dense)
-    allocator = staticmethod(functools.lru_cache(maxsize=256)(_allocator))
-
-    def dense_like(self, values: Sequence[Any], key: Any) -> Any:
-        guard = torch._C._dynamo.guards.TensorGuards
-        fits = guard(*values, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
-        return lambda given: dense(given, key, fits)
+    allocator = staticmethod(allocator)
+    repeater = staticmethod(repeater)
 
     def view(self, value: Any) -> Array:
         tensor = resolved(value)

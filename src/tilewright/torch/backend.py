@@ -55,6 +55,8 @@ def backend(
         freezes = stage == "inference" and options.get("freeze")
         frozen = weights_to_bind(graph.graph, example_inputs) if freezes else set()
         compiled = compile_graph(graph, options, frozen, stage)
+        if stage != "backward":  # the caller keeps the arguments alive anyway
+            return _boxed(lambda args: compiled.forward(*args))
         compiled.graph.set_codegen(torch.fx.graph._BoxedCodeGen())
         compiled.recompile()
         return _boxed(compiled.forward)
@@ -75,11 +77,8 @@ def backend(
 
 
 def _boxed(forward: Callable[[list[Any]], Any]) -> Any:
-    """It takes a list of arguments and empties it, so that each is freed after its last use."""
-
-    def call(args: list[Any]) -> Any:
-        return forward(args)
-
+    """It takes a list of arguments. If it empties that, each is freed after its last use."""
+    call = functools.partial(forward)
     call._boxed_call = True  # type: ignore[attr-defined]
     return call
 

@@ -23,9 +23,10 @@ import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from tilewright.runtime.tensors import span_length
 from tilewright.runtime.toolchain import load_library
 from tilewright.torch.rules.table import overloads
-from tilewright.torch.strides import is_view, readers, span_length
+from tilewright.torch.strides import is_view, readers
 from tilewright.torch.translate import example
 
 _SMALL_BYTES = 1 << 16

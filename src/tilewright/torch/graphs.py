@@ -12,7 +12,8 @@ import torch
 from tilewright.ir.graph import reachable
 from tilewright.torch.eager_writes import write_in_place
 from tilewright.torch.partition import COPY, Partition, symbol_sources
-from tilewright.torch.segment import Segment, SegmentRunner
+from tilewright.torch.runner import SegmentRunner
+from tilewright.torch.segment import Segment
 from tilewright.torch.translate import example
 
 _aten = torch.ops.aten

@@ -54,12 +54,5 @@ def order_of(tensor: Any) -> tuple[int, ...] | None:
     return None if order is None or order == tuple(sorted(order)) else order
 
 
-def span_length(tensor: Any) -> Any:
-    if isinstance(tensor.numel(), int) and tensor.numel() == 0:
-        return 0
-    pairs = zip(tensor.shape, tensor.stride(), strict=True)
-    return 1 + sum((size - 1) * stride for size, stride in pairs)
-
-
 def inverse(order: Sequence[int]) -> list[int]:
     return [*map(order.index, range(len(order)))]
