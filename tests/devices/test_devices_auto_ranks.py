@@ -164,7 +164,7 @@ def scaled_picks(group, *arrays):
         picks = tf.cast(split(w, 0)[at], "f32")
         product = tf.matmul(x[:, None, None], picks, b_layout="NK")
         moved = tf.transpose(tf.reshape(picks, (2, 2, 2, 2, 3)), (2, 3, 1, 0, 4))
-        return product, moved * x, -picks / (1.0 / x[0]), tf.reshape(picks, (4, 4, 3)) * x[0]
+        return product, moved * x, -picks[1:] / (1.0 / x[0]), tf.reshape(picks, (4, 4, 3)) * x[0]
 
     return tw.compile(scaled, devices=group)(*arrays)
 
@@ -176,7 +176,12 @@ def test_an_infinity_never_meets_the_rows_of_another_device(ranks, native):
     w[[1, 5, 6]] = np.nan
     picks = w[at].astype("f")
     moved = picks.reshape(2, 2, 2, 2, 3).transpose(2, 3, 1, 0, 4)
-    expected = x[:, None, None] @ picks.mT, moved * x, -picks * x[0], picks.reshape(4, 4, 3) * x[0]
+    expected = (
+        x[:, None, None] @ picks.swapaxes(2, 3),
+        moved * x,
+        -picks[1:] * x[0],
+        picks.reshape(4, 4, 3) * x[0],
+    )
     for results in ranks(2, scaled_picks, x, at, w, native=native):
         for result, wanted in zip(results, expected, strict=True):
             np.testing.assert_allclose(result, wanted, 1e-5)

@@ -53,8 +53,7 @@ class GradientBuilder(Builder):
         if source.operands[0].type.varies != operands[0].type.varies:
             return None
         if op is views.PERMUTE and source.result.type.elements == source.operands[0].type.elements:
-            inner = source.attrs["dims"]
-            dims = [None if dim is None else inner[dim] for dim in attrs["dims"]]
+            dims = views.composed(source.attrs["dims"], attrs["dims"])
             return views.permute(self, source.operands[0], dims)
         if ew.widens_to_f32(source) and source.operands[0].type.dtype is attrs["dtype"]:
             return source.operands[0]

@@ -88,7 +88,7 @@ def _through(
     if total is None:
         return None
     total = total if factor == 1 else total * factor
-    return Expr(b, views.window(b, views.permute(b, total.value, kept), _rows(x, dims)))
+    return Expr(b, views.window(b, views.permute(b, total.value, kept), x.collapsed(dims)))
 
 
 def _is_level(operand: TensorType, space: TensorType, dims: Collection[int]) -> bool:
@@ -98,10 +98,6 @@ def _is_level(operand: TensorType, space: TensorType, dims: Collection[int]) -> 
         for size, extent in zip(operand.shape, operand.extents, strict=True)
         if size == 1
     )
-
-
-def _rows(type: TensorType, dims: Collection[int]) -> TensorType:
-    return type.taking([None if dim in dims else dim for dim in range(type.rank)])
 
 
 def _reshaped(
@@ -114,4 +110,4 @@ def _reshaped(
         summed += news if True in own else ()
     if (total := _by_readers(ct, node.result, summed, weighted, reach)) is None:
         return None
-    return Expr(ct.b, views.unreshape(ct.b, total.value, node, _rows(source, dims)))
+    return Expr(ct.b, views.unreshape(ct.b, total.value, node, source.collapsed(dims)))

@@ -65,7 +65,7 @@ class Tapes:
         def write(values: Sequence[Value]) -> None:
             for x in filter(tapes.__contains__, values):
                 entry = views.pad_rank(b, x, x.type.rank + 1)
-                tapes[x] = b.emit(INSERT, tapes[x], entry, offsets=self._offsets(x))
+                tapes[x] = b.emit(INSERT, tapes[x], entry, offsets=(self.trip, *[0] * x.type.rank))
                 tapes[x].name = x.name and f"kept_{x.name}"
 
         with b.region([*region.params, *params], control=control_axes(self.node)) as scope:
@@ -95,14 +95,9 @@ class Tapes:
         layout = Layout(splits, varies=x.type.varies | control_axes(self.node))
         return replace(TensorType.whole(x.type.dtype, (room, *x.type.stored_shape)), layout=layout)
 
-    def _offsets(self, x: Value) -> tuple[Int, ...]:
-        return (self.trip, *[0] * x.type.rank)
-
     def read(self, x: Value) -> Value:
         """The value that `x` had in the present trip."""
-        rank = x.type.rank
-        entry = views.window(self.b, self.tapes[x], x.type.padded(rank + 1), self._offsets(x))
-        return views.permute(self.b, entry, range(1, rank + 1))
+        return views.entry(self.b, self.tapes[x], self.trip, x.type)
 
     @property
     def reversed_attrs(self) -> Attrs:

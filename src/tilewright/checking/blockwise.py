@@ -21,6 +21,7 @@ import numpy as np
 from tilewright.checking.dataflow import typical
 from tilewright.checking.rounding import inner_roundings
 from tilewright.ir import CALL, Evaluate, Function, Node, Op, Region, Value
+from tilewright.ir.graph import reachable
 from tilewright.ir.numerics import convert
 from tilewright.lazy import Array
 from tilewright.ops.blocks import ASSEMBLE
@@ -124,14 +125,12 @@ def _has_windows(node: Node) -> bool:
 
 def _group(root: Node, deferred: Mapping[Node, int]) -> list[Node]:
     """The deferred nodes that it reads, in order, and then itself."""
-    found: set[Node] = set()
-    pending = [root]
-    while pending:
-        for node in (value.node for value in pending.pop().operands):
-            if node and node in deferred and node not in found:
-                found.add(node)
-                pending.append(node)
-    return [*sorted(found, key=deferred.__getitem__), root]
+
+    def sources(node: Node) -> Iterator[Node]:
+        return (x.node for x in node.operands if x.node and x.node in deferred)
+
+    found = reachable([root], sources)
+    return [*sorted(found - {root}, key=deferred.__getitem__), root]
 
 
 class _Perturbed(Op):

@@ -28,7 +28,7 @@ from tilewright.ops.collectives import COLLECTIVE, START, WAIT, communicates, fi
 from tilewright.ops.elementwise import Elementwise
 from tilewright.ops.generate import EMPTY, Generator
 from tilewright.ops.slicing import INSERT
-from tilewright.ops.views import PERMUTE, pad_rank, permute, window
+from tilewright.ops.views import PERMUTE, composed, entry, pad_rank, permute, window
 from tilewright.ops.writes import inserts_to, writes_to
 from tilewright.schedule.prune import prune
 from tilewright.sym import Int
@@ -53,7 +53,7 @@ class _InPlace(Emitter):
         update = node.operands[1]
         dims: list[int | None] = [*range(update.type.rank)]
         while self.old_region.is_private(update) and update.node and update.node.op is PERMUTE:
-            dims = [None if dim is None else update.node.attrs["dims"][dim] for dim in dims]
+            dims = composed(update.node.attrs["dims"], dims)
             update = update.node.operands[0]
         source = update.node
         keeps_all = set(range(update.type.rank)) <= set(dims)
@@ -138,7 +138,7 @@ class _Pipeliner(Emitter):
                     inbox, outbox = params[places[inner] :][:2]
                     ready = self.emit(WAIT, inbox, outbox), outbox
                     carries += self.fetch(node, inner, early[inner], var + step, 1 - turn, *ready)
-                    self.bind(inner, [self.taken(carries[-2], turn, inner.result.type)])
+                    self.bind(inner, [entry(self.b, carries[-2], turn, inner.result.type)])
                 elif reader := stacked.get(inner):
                     self.stack_in_slot(reader.operands[1], params[places[reader]], turn)
                 elif inner in drained:
@@ -147,7 +147,7 @@ class _Pipeliner(Emitter):
                         outbox = self.put(params[places[inner]], turn, outbox)
                     carries.append(outbox)
                     target = self.emit(WAIT, target, outbox)
-                    source = self.taken(outbox, turn, inner.operands[1].type)
+                    source = entry(self.b, outbox, turn, inner.operands[1].type)
                     self.bind(inner, [self.emit(START, target, source, **inner.attrs)])
                 else:
                     self.visit(inner)
@@ -169,8 +169,8 @@ class _Pipeliner(Emitter):
         return blank
 
     def put(self, slots: Value, at: Int, x: Value, offsets: Sequence[Int] = ()) -> Value:
-        entry = pad_rank(self.b, x, slots.type.rank)
-        return self.emit(INSERT, slots, entry, offsets=(at, *(offsets or [0] * x.type.rank)))
+        one = pad_rank(self.b, x, slots.type.rank)
+        return self.emit(INSERT, slots, one, offsets=(at, *(offsets or [0] * x.type.rank)))
 
     def stack_in_slot(self, stack: Value, slots: Value, turn: Int) -> None:
         """Copies the loop that makes `stack`, so that it writes a slot and gives all the slots."""
@@ -191,12 +191,6 @@ class _Pipeliner(Emitter):
             region = scope.close(self.lookup(body.results))
         self.bind(loop, self.b.append(LOOP, inits, loop.attrs, types, [region]).results)
 
-    def slot(self, slots: Value, at: Int, like: TensorType) -> Value:
-        return window(self.b, slots, like.padded(like.rank + 1), (at, *[0] * like.rank))
-
-    def taken(self, slots: Value, at: Int, like: TensorType) -> Value:
-        return permute(self.b, self.slot(slots, at, like), range(1, like.rank + 1))
-
     def fetch(
         self, loop: Node, node: Node, needs: Sequence[Node], index: Int, turn: Int, *boxes: Value
     ) -> Sequence[Value]:
@@ -215,7 +209,8 @@ class _Pipeliner(Emitter):
                 attrs[key] = (first, *attrs[key])
             (source,) = copier.lookup(node.operands[1:])
             outbox = self.put(outbox, 0, source)
-            return self.emit(START, inbox, self.slot(outbox, 0, source.type), **attrs), outbox
+            sent = window(self.b, outbox, source.type.padded(outbox.type.rank))
+            return self.emit(START, inbox, sent, **attrs), outbox
 
         exists = sym.less(index, stop) if sym.lower_bound(step) > 0 else sym.less(stop, index)
         if exists == 1:

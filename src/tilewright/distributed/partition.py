@@ -185,8 +185,8 @@ class _Partitioner(Resharder):
 
     def passes_owners(self, node: Node, terms: Sequence[Axes]) -> bool:
         """Notes the owners of the result, if its one operand that is a term has any."""
-        at, *others = [at for at, axes in enumerate(terms) if axes] or [0]
-        if others or not any(terms) or node.operands[at] not in self.owners or self.control:
+        places = [at for at, axes in enumerate(terms) if axes]
+        if len(places) != 1 or self.control or node.operands[at := places[0]] not in self.owners:
             return False
         (before, axes), b = self.owners[node.operands[at]], Builder()
         b.span = node.span

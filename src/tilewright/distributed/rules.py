@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 from tilewright import sym
 from tilewright.distributed.mesh import Axes, meets
@@ -16,7 +15,7 @@ from tilewright.ops.gather import GATHER, TAKE_ALONG
 from tilewright.ops.matmul import MATMUL
 from tilewright.ops.scatter import Scatter
 from tilewright.ops.shapes import axis_of
-from tilewright.ops.views import RESHAPE, expand, permute
+from tilewright.ops.views import RESHAPE, WINDOW, expand, permute, window
 from tilewright.schedule.cuts import Cuts, along, even_cuts, moved
 from tilewright.sym import Int
 from tilewright.sym.bounds import exact_quotient
@@ -142,15 +141,15 @@ def mask_after(b: Builder, node: Node, at: int, mask: Value) -> Value | None:
         return None
     source, result = node.operands[at].type.unplaced(), node.result.type.unplaced()
     wide = {*mask.type.long_dims()}
-
-    def only(type: TensorType, dims: Iterable[Sequence[int]]) -> TensorType:
-        kept = {*itertools.chain(*dims)}
-        return type.taking([dim if dim in kept else None for dim in range(type.rank)])
-
     if node.op is RESHAPE:
-        groups = [pair for pair in node.attrs["groups"] if wide.intersection(pair[0])]
-        whole = expand(b, mask, only(source, (old for old, _ in groups)))
-        return b.emit(RESHAPE, whole, **node.attrs_for(only(result, (new for _, new in groups))))
+        level = [pair for pair in node.attrs["groups"] if wide.isdisjoint(pair[0])]
+        olds, news = ([dim for pair in level for dim in pair[side]] for side in (0, 1))
+        whole = expand(b, mask, source.collapsed(olds))
+        return b.emit(RESHAPE, whole, **node.attrs_for(result.collapsed(news)))
+    if node.op is WINDOW:
+        starts = [start * (dim in wide) for dim, start in enumerate(node.attrs["starts"])]
+        like = result.collapsed({*range(result.rank)} - wide)
+        return window(b, mask, like, starts, node.attrs["steps"])
     behind = {maps.cut_by[at][dim]: dim for dim in wide}
     dims = [*map(behind.get, range(result.rank))]
     pairs = [(axis_of(source, x), axis_of(result, n)) for n, x in enumerate(dims) if x is not None]

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, replace
 
 from tilewright import sym
@@ -104,6 +104,10 @@ class TensorType:
             extents=tuple(1 if dim is None else self.extents[dim] for dim in dims),
             layout=self.layout.moved(lambda dim: dims.index(dim) if dim in dims else None),
         )
+
+    def collapsed(self, dims: Container[int]) -> TensorType:
+        """With a unit axis in the place of each of these."""
+        return self.taking([None if dim in dims else dim for dim in range(self.rank)])
 
     def padded(self, rank: int) -> TensorType:
         """The type with leading unit axes added, as broadcasting sees it."""

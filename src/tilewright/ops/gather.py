@@ -123,8 +123,7 @@ class _GatherOrFill(Gather, Composite):
             wide = ew.as_dtype(b, index, DType.i64)
             inside = ew.AND(b, ew.CMP_GE(b, wide, 0), ew.CMP_LT(b, wide, extent))
             found = lookup(b, table, ew.where(b, inside, wide, 0), dim)
-            along = [0 if at == dim else None for at in range(table.type.rank)]
-            return ew.where(b, views.permute(b, inside, along), found, attrs["fill"])
+            return ew.where(b, views.along(b, inside, dim, table.type.rank), found, attrs["fill"])
 
         if sym.lower_bound(extent) > 0:
             return [rows()]
@@ -138,9 +137,8 @@ class _TakeAlong(Indexed, Composite):
     along = AxisKind.GATHERED
 
     def infer(self, operands: Sequence[TensorType], attrs: Attrs) -> tuple[TensorType, ...]:
-        (table, index), dim = operands, attrs["dim"]
-        others = table.taking([None if at == dim else at for at in range(table.rank)])
-        return (shapes.broadcast(self.name, [others, index]),)
+        table, index = operands
+        return (shapes.broadcast(self.name, [table.collapsed([attrs["dim"]]), index]),)
 
     def compute(self, node: Node, operands: Sequence[Array], number: Evaluate) -> Array:
         (table, index), dim = operands, node.attrs["dim"]

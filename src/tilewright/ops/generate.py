@@ -193,7 +193,7 @@ def positions(b: Builder, like: TensorType, dim: int, dtype: DType, step: sym.In
     """Each element's index along `dim`, times `step`, to broadcast against a tensor like this."""
     type = TensorType(dtype, (like.shape[dim],), (like.extents[dim],), Storage.umat)
     ramp = b.emit(IOTA, type=type, start=0, step=step)
-    return views.permute(b, ramp, [0 if at == dim else None for at in range(like.rank)])
+    return views.along(b, ramp, dim, like.rank)
 
 
 def _is_index_tensor(value: object) -> bool:

@@ -38,9 +38,7 @@ class _ArgExtreme(Composite):
         return views.permute(b, result, kept)
 
     def infer(self, operands: Sequence[TensorType], attrs: Attrs) -> tuple[TensorType, ...]:
-        (type,) = operands
-        kept = [None if dim == attrs["dim"] else dim for dim in range(type.rank)]
-        return (replace(type.taking(kept), dtype=DType.i64),)
+        return (replace(operands[0].collapsed([attrs["dim"]]), dtype=DType.i64),)
 
     def compute(self, node: Node, operands: Sequence[Array], number: Evaluate) -> Array:
         return getattr(np, self.name)(widen(operands[0]), node.attrs["dim"], keepdims=True)

@@ -50,7 +50,7 @@ class Reduction(Op):
         finished = {
             s.axis for s in type.layout.splits if s.dim in dims and s.axis.level == "thread"
         }
-        result = type.taking([None if dim in dims else dim for dim in range(type.rank)])
+        result = type.collapsed(dims)
         return (
             replace(result, layout=replace(result.layout, single=type.layout.single | finished)),
         )

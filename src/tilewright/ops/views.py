@@ -180,6 +180,22 @@ def pad_rank(b: Builder, x: Value, rank: int) -> Value:
     return permute(b, x, [*[None] * (rank - x.type.rank), *range(x.type.rank)])
 
 
+def along(b: Builder, vector: Value, dim: int, rank: int) -> Value:
+    """A vector that broadcasts along one of so many axes."""
+    return permute(b, vector, [0 if at == dim else None for at in range(rank)])
+
+
+def entry(b: Builder, stack: Value, at: Int, like: TensorType) -> Value:
+    """`stack[at]`, clipped to the sizes of `like`."""
+    one = window(b, stack, like.padded(like.rank + 1), (at, *[0] * like.rank))
+    return permute(b, one, range(1, like.rank + 1))
+
+
+def composed(inner: Sequence[int | None], outer: Sequence[int | None]) -> list[int | None]:
+    """The `dims` of one permute that stands for two."""
+    return [None if dim is None else inner[dim] for dim in outer]
+
+
 def regroup(b: Builder, x: Value, dim: int, count: int, sizes: Sequence[Int]) -> Value:
     """`x` with the valid elements of `count` axes from `dim` on reshaped to `sizes`."""
     type, end = x.type, dim + count

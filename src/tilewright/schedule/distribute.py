@@ -266,10 +266,7 @@ class _Unit(Rewriter):
             assert old.node is not None
             self.copy(old.node)
         else:
-            rank = old.type.rank
-            like = old.type.padded(rank + 1)
-            entry = views.window(self.b, outer.stacks[old], like, [outer.axis, *[0] * rank])
-            self.new[old] = views.permute(self.b, entry, range(1, rank + 1))
+            self.new[old] = views.entry(self.b, outer.stacks[old], outer.axis, old.type)
         return self.new[old]
 
     def copy(self, node: Node, targets: Mapping[int, Value] | None = None) -> None:

@@ -120,8 +120,5 @@ class _NormFolder(Rewriter):
             shift = node.op(b, shift, other)  # type: ignore[operator]
             if node.op in (ew.MUL, ew.DIV):
                 scale = node.op(b, scale, other)
-        along = int(layer.op is CONV_TRANSPOSE)
-        scale = views.permute(
-            b, sliding.in_memory(b, scale), [0 if dim == along else None for dim in range(rank)]
-        )
+        scale = views.along(b, sliding.in_memory(b, scale), int(layer.op is CONV_TRANSPOSE), rank)
         return self.clone(layer, [x, ew.MUL(b, weight, scale), shift], layer.attrs)[0]

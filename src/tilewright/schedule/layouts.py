@@ -172,8 +172,7 @@ class _Chooser(Rewriter):
         self, x: Value, dims: Sequence[int | None]
     ) -> tuple[Value, Sequence[int | None]]:
         while x.node and x.node.op is views.PERMUTE:
-            dims = [None if dim is None else x.node.attrs["dims"][dim] for dim in dims]
-            x = x.node.operands[0]
+            dims, x = views.composed(x.node.attrs["dims"], dims), x.node.operands[0]
         return x, dims
 
     def permute(self, node: Node, x: Value) -> _Stored | None:

@@ -125,5 +125,5 @@ def _of_last_writes(b: Builder, scatter: Scatter, found: Value) -> Value:
 
 
 def _masked(b: Builder, x: Value, kept: Expr, dim: int) -> Value:
-    along = views.permute(b, kept.value, [0 if at == dim else None for at in range(x.type.rank)])
+    along = views.along(b, kept.value, dim, x.type.rank)
     return views.window(b, where(Expr(b, along), Expr(b, x)).value, x.type)

@@ -167,8 +167,7 @@ class TileMaker:
         b, node, dims = self.b, x.node, tuple(dims)
         long = [dim for dim in dims if dim is not None and not x.type.is_unit(dim)]
         if node and node.op is views.PERMUTE:
-            behind = [None if dim is None else node.attrs["dims"][dim] for dim in dims]
-            return self.turned(node.operands[0], behind)
+            return self.turned(node.operands[0], views.composed(node.attrs["dims"], dims))
         passes = (
             self.turns
             and node
@@ -186,7 +185,7 @@ class TileMaker:
                 product = b.emit(
                     MATMUL, *(self.turned(y, swap) for y in operands[::-1]), **node.attrs
                 )
-                made = views.permute(b, product, [None if d is None else swap[d] for d in dims])
+                made = views.permute(b, product, views.composed(swap, dims))
             elif node.op is views.EXPAND:
                 made = views.expand(b, self.turned(operands[0], dims), x.type.taking(dims))
             else:
