@@ -94,18 +94,29 @@ def test_weights_are_read_at_each_call_unless_frozen():
     assert_close(fast(x), layer(x))
 
 
+def test_rows_share_the_arithmetic_of_their_indices(builds):
+    def resample(x):
+        larger = nn.functional.interpolate(x, scale_factor=2.5, mode="bilinear")
+        return larger, nn.functional.pad(x, (2, 1, 0, 3), "reflect"), x.roll(3, -1)
+
+    x = torch.randn(2, 16, 12, 20)
+    assert_close(compiled(resample, strict=True)(x), resample(x), rtol=1e-5, atol=1e-5)
+    gathers = [kernel.summary for kernel in builds[0].kernels if "gather" in kernel.summary]
+    assert sorted(gathers) == ["gather"] * 5 + ["gather, sub, clamp, mul, add"]
+
+
 def with_an_unknown_op(x, w):
-    return torch.atan(x @ w).exp() + (x * 2)[:, :4]
+    return torch.erfc(x @ w).exp() + (x * 2)[:, :4]
 
 
 def test_the_report_names_what_stays_in_pytorch():
     x, w, report = torch.randn(6, 8), torch.randn(8, 4), Report()
     assert_close(compiled(with_an_unknown_op, report=report)(x, w), with_an_unknown_op(x, w))
     (left,) = report.fallbacks
-    assert (left.op, left.count, left.flops) == ("aten.atan.default", 1, 24)
+    assert (left.op, left.count, left.flops) == ("aten.erfc.default", 1, 24)
     assert left.span.line == with_an_unknown_op.__code__.co_firstlineno + 1
     assert (report.segments, report.flops) == (2, 2 * 6 * 8 * 4 + 24 + 24 + 48 + 24)
-    assert "aten.atan.default × 1: 4.8% of the FLOPs" in str(report)
+    assert "aten.erfc.default × 1: 4.8% of the FLOPs" in str(report)
 
 
 @pytest.mark.parametrize(
@@ -113,7 +124,7 @@ def test_the_report_names_what_stays_in_pytorch():
     [
         (
             {"strict": True},
-            "(?s)`aten.atan.default` would stay in PyTorch.*torch.atan",
+            "(?s)`aten.erfc.default` would stay in PyTorch.*torch.erfc",
         ),
         ({"frezee": True}, "did you mean `freeze`"),
         ({"report": True}, "must be a Report"),

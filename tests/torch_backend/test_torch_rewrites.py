@@ -12,6 +12,7 @@ from torch.nn import functional  # noqa: E402
 import tilewright as tw  # noqa: E402
 from tilewright.torch import runner  # noqa: E402
 from tilewright.torch.backend import compile_graph  # noqa: E402
+from tilewright.torch.decompose import decompositions  # noqa: E402
 
 
 @pytest.fixture
@@ -85,3 +86,22 @@ def test_random_chains(interpreted, seed):
         return ends
 
     interpreted(chains, torch.randn(2, 3, 4, 4), torch.randn(4096))
+
+
+def test_indices_of_separate_axes_and_of_shared_ones(interpreted):
+    def picks(x, i, j):
+        grown = x[:, i[:, None], j], x[:, i[:, None, None], j.view(2, 3)], x[i[:, None] % 2, j]
+        return *grown, x[:, i, j[:, None]], x[:, i, i], x[i[:, None] % 2, :, j], x[:, i[:2], j[:1]]
+
+    interpreted(picks, torch.randn(2, 4, 5), torch.randint(-4, 4, (7,)), torch.randint(-4, 4, (6,)))
+
+
+def test_sampling_at_a_grid_shares_its_arithmetic_among_channels(interpreted):
+    def sample(x, grid):
+        return torch.nn.functional.grid_sample(x, grid, align_corners=False)
+
+    def flops(channels):
+        x, grid = torch.randn(2, channels, 4, 5), torch.randn(2, 3, 6, 2)
+        return interpreted(make_fx(sample, decompositions(), tracing_mode="fake")(x, grid), x, grid)
+
+    assert flops(3) - flops(2) == 2 * 3 * 6 * (4 + 3)

@@ -18,8 +18,8 @@ from tilewright.ir.rewrite import Rewriter
 from tilewright.ops.bits import JOIN, SPREAD
 from tilewright.ops.collectives import WAIT
 from tilewright.ops.digits import DIGITS, REINDEX
-from tilewright.ops.elementwise import Elementwise, widens_to_f32
-from tilewright.ops.gather import GATHER
+from tilewright.ops.elementwise import CAST, Elementwise, widens_to_f32
+from tilewright.ops.gather import GATHER, IndexCheck
 from tilewright.ops.generate import FILL, IOTA
 from tilewright.ops.matmul import MATMUL
 from tilewright.ops.reduce import Reduction, reduced_dims
@@ -33,6 +33,7 @@ _MOST_NODES = 96
 """Beyond this, a kernel spills registers and takes long to compile."""
 _CHEAP_REPEATS = 128
 """A matmul computes an operand once for each block of the other, which has at least this size."""
+_MANY_ROWS = 8
 
 
 class Fusions(NamedTuple):
@@ -44,6 +45,8 @@ class Fusions(NamedTuple):
     """Matmuls that share an operand and meet in elementwise ops are one kernel."""
     most_repeats: int | None = None
     """If set, a prologue is only of elementwise ops, and meets no more rows than this."""
+    stores_indices: bool = False
+    """An index that many rows share is not computed, or turned into a float, again for each."""
 
 
 def fuse(function: Function, policy: Fusions) -> Function:
@@ -77,7 +80,8 @@ class _Group:
             return self.refuses_matmul(node, own, policy)
         if isinstance(node.op, Reduction):
             return self.refuses_reduction(node, own)
-        if isinstance(node.op, Elementwise) and node.op.is_costly:
+        is_by_lane = policy.stores_indices and _converts_index(node)
+        if isinstance(node.op, Elementwise) and (node.op.is_costly or is_by_lane):
             kept = [axis for axis in range(len(self.extents)) if axis not in self.reduced]
             is_hoisted = set(self.repeats(own)) <= set(self.reduced or kept[-1:])
             if not is_hoisted and any(axis is not None for axis in own):
@@ -175,6 +179,24 @@ def _repeats_elements(node: Node) -> bool:
     return True
 
 
+def _converts_index(node: Node) -> bool:
+    """Few vector units turn a 64-bit integer into a float."""
+    is_float = node.op is CAST and node.result.type.dtype.is_float
+    return is_float and node.operands[0].type.dtype.bits == 64
+
+
+def _repeats_index(node: Node) -> bool:
+    """Whether it gathers the same elements of many rows, by an index that takes arithmetic."""
+    if node.op is not GATHER:
+        return False
+    (table, index), dim = node.operands, node.attrs["dim"]
+    while index.node and (index.node.op is CAST or isinstance(index.node.op, IndexCheck)):
+        index = index.node.operands[0]
+    rows, inner = (sym.product(x) for x in (table.type.shape[:dim], table.type.shape[dim + 1 :]))
+    is_computed = index.node is not None and isinstance(index.node.op, Elementwise)
+    return is_computed and inner == 1 and sym.upper_bound(rows) >= _MANY_ROWS
+
+
 class _Planner:
     """Walks a region backwards, so that all uses of a value are known when its node is reached."""
 
@@ -227,6 +249,8 @@ class _Planner:
             )
             if is_stored and position == 0:
                 self.uses[operand].add(f"`{node.op.name}` needs it in memory")
+            elif self.policy.stores_indices and _repeats_index(node):
+                self.uses[operand].add("its reader would compute it again for each row")
             else:
                 self.uses[operand].add(_Use(use.group, axes, use.is_operand or node.op is MATMUL))
 

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch._decomp import _core_aten_decompositions_post_autograd, get_decompositions
+from torch._decomp.decompositions import _grid_sampler_2d, pw_cast_for_opmath
 
 from tilewright.torch.foreach import foreach_decompositions
 from tilewright.torch.rules import RULES
@@ -16,7 +17,7 @@ _BEYOND_CORE = """
     _batch_norm_no_update _batch_norm_with_update_functional
     _native_batch_norm_legit _native_batch_norm_legit_functional
     _native_batch_norm_legit_no_training native_batch_norm native_group_norm
-    elu fmax fmin grid_sampler_2d leaky_relu linalg_vector_norm
+    elu fmax fmin leaky_relu linalg_vector_norm
     upsample_bicubic2d upsample_bilinear2d
     upsample_linear1d upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_trilinear3d
 """
@@ -30,6 +31,9 @@ def decompositions() -> dict[Any, Any]:
     more = get_decompositions([getattr(torch.ops.aten, name) for name in _BEYOND_CORE.split()])
     more |= foreach_decompositions()
     more[torch.ops.aten._transformer_encoder_layer_fwd.default] = _encoder_layer
+    more[torch.ops.aten.grid_sampler_2d.default] = pw_cast_for_opmath(
+        functools.partial(_grid_sampler_2d, _expand_grid=False)  # the channels share its arithmetic
+    )
     return {
         op: rewrite
         for op, rewrite in {**_core_aten_decompositions_post_autograd(), **more}.items()

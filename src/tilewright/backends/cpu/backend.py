@@ -86,7 +86,7 @@ class CpuBackend(Backend):
             *self.to_primitives(fold_pads, choose_layouts, merge_group_sums, expose_prologues),
             Pass.of(tiling.stream, blocking_for(self.cpu.cores), decisions),
             Pass.of(fuse_decoding),
-            Pass.of(fuse.fuse, fuse.Fusions(prologues=True, siblings=True)),
+            Pass.of(fuse.fuse, fuse.Fusions(prologues=True, siblings=True, stores_indices=True)),
             Pass.of(bufferize, options.bound, options.donated, prepares=True, shares_slots=False),
             Pass.of(merge_kernels, merging(self.isa)),
             Pass.of(split_reductions, decisions, spread=among_threads),

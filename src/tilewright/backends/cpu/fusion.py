@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import functools
 import math
+import operator
 
 from tilewright import sym
 from tilewright.backends.cpu.costs import choose_vector_axis, element_cycles, vector_cycles
 from tilewright.backends.cpu.isa import Isa
 from tilewright.backends.cpu.ordered import suits_scalars
 from tilewright.cost.sweeps import SweepPrices, at_usual_dims, sweep_price
+from tilewright.ir.graph import reachable
 from tilewright.lower.merge import Policy
-from tilewright.lower.nest import Nest, Term
+from tilewright.lower.nest import LOAD, Nest, Term
 from tilewright.lower.ordered import OrderedNest
 from tilewright.sym import Int
 
@@ -28,12 +30,21 @@ def _price(nest: Nest, isa: Isa) -> float:
     axis = choose_vector_axis(nest, isa)
     if isinstance(nest, OrderedNest) and not nest.is_plain and suits_scalars(nest, axis, isa.lanes):
         return math.inf
-    cycles = element_cycles(nest, axis, [*map(at_usual_dims, nest.extents)], isa)
-    slowdown = cycles * isa.lanes / vector_cycles(nest)
+    sizes = [*map(at_usual_dims, nest.extents)]
+    slowdown = element_cycles(nest, axis, sizes, isa) * isa.lanes / vector_cycles(nest)
+    loaded_at = (index for term in nest.terms if term.op is LOAD for index in term.args)
+    indices = reachable(loaded_at, operator.attrgetter("args"))
 
     def waste(term: Term) -> float:
-        """What is the same in all lanes still takes a vector."""
-        return slowdown if term.reduces or axis in nest.axes[term] else isa.lanes
+        """What is the same in all lanes still takes a vector. An index or a 64-bit number is slow
+        to compute, so it counts again for each trip of the loops outside its own."""
+        axes = nest.axes[term]
+        once = slowdown if term.reduces or axis in axes else isa.lanes
+        is_slow = term in indices or any(x.dtype.bits == 64 for x in (term, *term.args))
+        if term.reduces or not is_slow:
+            return once
+        outside = {*range(len(sizes) if axis in axes else max(axes, default=0))} - axes - {axis}
+        return once * math.prod(sizes[at] for at in outside)
 
     return sweep_price(nest, _PRICES, waste)
 

@@ -66,9 +66,24 @@ def _one_axis(cx: OpCall, x: Value, indices: dict[int, Value]) -> tuple[Value, V
     )
 
 
+def _axis_by_axis(cx: OpCall, x: Value, indices: dict[int, Value]) -> Value | None:
+    """If neighbouring axes each grow by an index of their own, as in upsampling: only the first
+    gather then moves single elements, and the others move rows."""
+    dims, rank = [*indices], spread_of(indices).rank
+    spans = [at + rank - i.type.rank for i in indices.values() for at in i.type.long_dims()]
+    grows = all(sym.proves_le(x.type.shape[dim], indices[dim].type.elements) for dim in dims)
+    if not (1 < len(dims) == dims[-1] - dims[0] + 1 and grows and spans == sorted({*spans})):
+        return None
+    for dim in reversed(dims):
+        x = gather.lookup(cx.b, x, _flat(cx, indices[dim]), dim)
+    return cx.reshape(x, cx.out.shape)
+
+
 @rule("index.Tensor _unsafe_index.Tensor")
 def _index(cx: OpCall, x: Value, indices: Sequence[Value | None]) -> Value:
     at = _subscript(cx, x, indices)
+    if found := _axis_by_axis(cx, x, at.indices):
+        return found
     if merged := _one_axis(cx, x, at.indices):
         return cx.reshape(gather.lookup(cx.b, *merged), cx.out.shape)
     base, view = locate(x)  # an input with gaps has no axes to merge, only its memory

@@ -68,7 +68,7 @@ _arithmetic("reciprocal", ew.reciprocal)
 _arithmetic("pow.Tensor_Tensor pow.Scalar", ew.POW)
 _arithmetic("sign", _sign, lambda b, x: x)
 _arithmetic("log10", lambda b, x: ew.MUL(b, ew.LOG(b, x), 1 / math.log(10)))
-for _name in ("tan", "sinh", "cosh", "atanh"):
+for _name in ("tan", "sinh", "cosh", "asin", "acos", "atan", "asinh", "acosh", "atanh"):
     _arithmetic(_name, getattr(derived, _name))
 _arithmetic("prims.fma", lambda b, x, y, z: ew.ADD(b, ew.MUL(b, x, y), z))
 
