@@ -25,7 +25,7 @@ def compiled(function, **options):
 @pytest.fixture
 def interpreted(monkeypatch):
     """Segments run in the interpreter, which needs no C compiler."""
-    for module in (segment, coverage):
+    for module in (runner, coverage):
         monkeypatch.setattr(module, "compile", lambda program, **_: tw.interpret(program))
 
 
