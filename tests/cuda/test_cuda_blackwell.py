@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from gpus import scheduled
+from gpus import A100, scheduled
 from lowering import code_of, generated, workload_of
 from programs import close, normal
 from random_cores import random_cores
@@ -61,6 +61,35 @@ def test_persistent_pairs_load_half_of_the_right_operand_each(tmp_path, dtype, b
     assert [launch.blocks for launch in f.counts.launches] == [4]
     assert uses(f, "tcgen05.mma.cta_group::2")
     assert f.counts.global_read_bytes == 5 * a.nbytes + b.nbytes
+
+
+def test_a_depth_of_one_tile_has_persistent_blocks_too(tmp_path):
+    (target := tmp_path / "small.toml").write_text(FOUR_UNITS.replace(H200, B200))
+    f = scheduled(product(600, 264, 40, "f16"), str(target))
+    a, b = normal(600, 40, dtype=np.float16), normal(40, 264, dtype=np.float16)
+    for actual in each_schedule(f, a, b):
+        close(actual, a.astype(float) @ b, 2e-3)
+    assert uses(f, "tcgen05.mma") and "persistent blocks" in f.kernels[0].notes
+
+
+@pytest.mark.parametrize(("columns", "is_copied"), [(128, False), (1024, True)])
+def test_gathered_rows_that_meet_many_columns_are_copied_for_tcgen05(columns, is_copied):
+    Rows, Weights = Tensor[(4096, 1024), "f16"], Tensor[(1024, columns), "f16"]
+
+    @func
+    def routed(x: Rows, w: Weights, rows: Tensor[(8192,), "i32"]):
+        return x[rows] @ w
+
+    code = generated(routed, B200)
+    assert (len(code.kernels), "tcgen05.mma" in code.source) == (1 + is_copied, is_copied)
+
+
+def test_attention_keeps_a_pipeline_in_the_rtx_5090s_shared_memory():
+    (wide,) = generated(
+        kernels.attention(1, 1, 256, causal=False, tiles=(64, 32)), RTX_5090
+    ).kernels
+    of_queries = generated(kernels.attention_backward(2, 1, causal=False), RTX_5090).kernels[0]
+    assert wide.stages > 1 and of_queries.stages > 1
 
 
 @pytest.mark.parametrize(("width", "tiles", "warps"), [(128, (128, 128), 8), (64, (128, 64), 4)])
@@ -195,3 +224,35 @@ def test_codes_that_would_be_rounded_or_are_not_packed_are_dequantized(codes, dt
         return tf.matmul(x, x, b_layout="NK", out_dtype="f32")
 
     assert "block_scale" not in generated(square, RTX_5090).source
+
+
+def turned_attention(queries, keys, width):
+    Cache, Table = Tensor[(2, keys, width), "f16"], Tensor[(keys, width), "f16"]
+
+    @func
+    def turned(q: Tensor[(2, queries, width), "f16"], k: Cache, v: Cache, cos: Table, sin: Table):
+        logits = tf.matmul(q, k * cos + tf.flip(k, 2) * sin, b_layout="NK", out_dtype="f32")
+        return tf.cast(tf.softmax(logits / 16), "f16") @ v
+
+    return turned
+
+
+@pytest.mark.parametrize("target", [A100, H200, B200, RTX_5090])
+def test_keys_with_rotary_tables_are_made_once_and_leave_attention_its_stages(target):
+    length = DimVar("length", 1, 8192)
+    assert (
+        max(x.stages for x in generated(turned_attention(length, length, 128), target).kernels) > 1
+    )
+
+
+@pytest.mark.parametrize(("queries", "is_stored"), [(300, True), (DimVar("m", 1, 300), False)])
+def test_keys_are_stored_only_for_queries_that_are_surely_many(queries, is_stored):
+    program = turned_attention(queries, 330, 64)
+    *_, last = generated(program, B200).launches
+    assert ("cos" not in {x.name for x in last.buffers}) == is_stored
+    if is_stored:
+        q, k, v = (normal(2, n, 64, dtype=np.float16) for n in (300, 330, 330))
+        cos, sin = normal(2, 330, 64, dtype=np.float16)
+        odds = np.exp(np.float32(q) @ np.float32(k * cos + k[..., ::-1] * sin).mT / 16)
+        expected = odds / odds.sum(-1, keepdims=True) @ np.float32(v)
+        close(scheduled(program, B200)(q, k, v, cos, sin), expected, 5e-3)

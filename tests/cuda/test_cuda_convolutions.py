@@ -53,6 +53,7 @@ LAYERS = {
     "three axes": (forward(padding=1), (1, 32, 4, 5, 6), (16, 32, 3, 3, 3), True),
     "grouped": (forward(padding=1, groups=4), (4, 32, 60), (48, 8, 3), False),
     "transposed": (forward("_transpose", stride=2, padding=1), (2, 32, 5, 6), (32, 72, 4, 3), True),
+    "in phases": (forward("_transpose", stride=2, padding=1), (2, 32, 9, 9), (32, 24, 4, 4), True),
 }
 
 
@@ -65,10 +66,21 @@ def test_layers_run_on_tensor_cores(chip, name):
     (target, is_hopper), ((ours, theirs), *shapes, has_tma) = chip, LAYERS[name]
     f, (x, w) = simulate(program(ours, *shapes), target), drawn(*shapes)
     assert torch.equal(f(x, w), theirs(x.float(), w.float()).half())
-    assert len(f.kernels) <= (3 if name != "transposed" else 5)
+    assert len(f.kernels) <= {"transposed": 5, "in phases": 4}.get(name, 3)
     ran = " ".join(opcodes(f))
     assert ("wgmma" if is_hopper else "mma.sync") in ran
     assert ("tensor" in ran and "mbarrier" in ran) == (is_hopper and has_tma)
+
+
+@pytest.mark.parametrize("chip", ["nvidia.b200_sxm"], indirect=True)
+@pytest.mark.parametrize(
+    "layer", [LAYERS["in phases"][:3], (forward(stride=2), (4, 32, 20, 20), (72, 32, 1, 1))]
+)
+def test_rows_in_pieces_and_a_depth_of_one_tile_have_tcgen05(chip, layer):
+    (ours, theirs), *shapes = layer
+    f, (x, w) = simulate(program(ours, *shapes), chip[0]), drawn(*shapes)
+    assert torch.equal(f(x, w), theirs(x.float(), w.float()).half())
+    assert any("tcgen05.mma" in opcode for opcode in opcodes(f))
 
 
 @pytest.mark.parametrize("chip", [H200], indirect=True)

@@ -160,9 +160,13 @@ class Architecture:
         return self.has_tma  # both came with sm_90
 
     @property
+    def has_tensor_memory(self) -> bool:
+        return self.async_mma is not None and self.async_mma.in_tensor_memory
+
+    @property
     def warpgroup_mma(self) -> MatrixInstruction | None:
         """`async_mma`, if it sums into the registers of the warps that issue it."""
-        return None if self.async_mma and self.async_mma.in_tensor_memory else self.async_mma
+        return None if self.has_tensor_memory else self.async_mma
 
     def takes(self, dtype: DType, into: DType = DType.f32) -> bool:
         """Whether tensor cores multiply these operands into sums of this dtype."""

@@ -57,7 +57,8 @@ def _fitted(
     program: TileProgram, chip: Chip, status: Status, refusals: list[Refusal], *, assumes: bool
 ) -> Draft:
     """Pipelines give up stages until the kernel fits. Without any left, it may still not. Where
-    TMA is a choice for any loop, it gives way first to the stages that a schedule asks for."""
+    TMA is a choice for any loop, it gives way first to the stages that a schedule asks for, and to
+    the last two: a ring has its memory from the start, while `cp.async` can reuse a tile's."""
     choices = program.choices
     most_stages = choices.stages or MOST_STAGES
     while True:
@@ -72,12 +73,13 @@ def _fitted(
         if draft.fits or draft.writer.deepest == 1:
             draft.notes[:0] = refusals
             return draft
-        is_optional = chip.architecture.feeds_mma and choices.stages and draft.writer.ring
+        ring, is_shallow = draft.writer.ring, draft.writer.deepest == 2 and not draft.writer.memory
+        is_optional = chip.architecture.feeds_mma and (choices.stages or is_shallow) and ring
         if is_optional and choices.persistent is None and draft.is_persistent:
             choices = replace(choices, persistent=False)
         elif is_optional and choices.tma is None:
             refusals.append(Refusal("TMA", "shared memory has no room for its stages"))
-            choices = replace(choices, tma=False)
+            choices, most_stages = replace(choices, tma=False), choices.stages or MOST_STAGES
         else:
             most_stages = draft.writer.deepest - 1
 

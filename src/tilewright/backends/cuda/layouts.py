@@ -50,6 +50,8 @@ Mapping = Callable[[int], "int | None"]
 _ACCUMULATORS = 128
 """The results of tensor cores that a thread holds; half as many outside them."""
 _MOST_FOR_SUMS = 256
+_ROWS = 64
+"""Of a product, for a warpgroup."""
 _ROOM = 192
 """The registers that a thread has for tiles of any kind."""
 
@@ -125,17 +127,18 @@ def choose_threads(body: Region, chip: Chip) -> int:
         if chip.architecture.feeds_mma and held >= WARPGROUP * _ACCUMULATORS:
             for_sums = _MOST_FOR_SUMS  # its ring leaves no room for a second block
         threads = max(min(at_least(largest / 8), 128), at_least(largest / _ACCUMULATORS), for_sums)
-    if wide := chip.architecture.async_mma:
+    wide = chip.architecture.async_mma
+    if wide or chip.architecture.feeds_mma:
         products = [n for n in body.walk() if n.op is PRODUCT and _takes_tensor_cores(n, chip)]
 
         # A second warpgroup would cut the columns, which the next product sums over.
         is_chain = not all(is_loaded(node.operands[0]) for node in products)
-        is_low = all(wide.rows // 2 < capacity(n.result.type)[-2] <= wide.rows for n in products)
-        if is_chain and is_low and spare_registers(body, wide.threads) >= 0:
-            threads = min(threads, wide.threads)
-        for node in products:
-            groups = (capacity(node.result.type)[-2] + wide.rows // 2 - 1) // wide.rows
-            threads = max(threads, min(2, groups) * wide.threads)  # two keep the tensor cores busy
+        groups = [(capacity(n.result.type)[-2] + _ROWS // 2 - 1) // _ROWS for n in products]
+        is_low = all(_ROWS // 2 < capacity(n.result.type)[-2] <= _ROWS for n in products)
+        if is_chain and is_low and spare_registers(body, WARPGROUP) >= 0:
+            threads = min(threads, WARPGROUP)
+        for count in groups if wide else ():
+            threads = max(threads, min(2, count) * WARPGROUP)  # two keep the tensor cores busy
     return max(WARP, min(threads, chip.threads))
 
 

@@ -44,6 +44,8 @@ class SharedTile(Buffer):
     """Orders tiles of one name, so that a program always gives the same source."""
     within: tuple[SharedTile, int] | None = None
     """The ring that it is a part of, and where in each stage."""
+    widest_panel: int = _LINE
+    """TMA fills a panel from one run of memory, which may be only a piece of a row."""
 
     @staticmethod
     def holding(
@@ -59,7 +61,7 @@ class SharedTile(Buffer):
 
     @property
     def panel(self) -> int:
-        return math.gcd(self.pitch, _LINE)
+        return math.gcd(self.pitch, self.widest_panel, _LINE)
 
     @property
     def stage_bytes(self) -> int:

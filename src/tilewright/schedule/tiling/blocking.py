@@ -60,3 +60,6 @@ class Blocking(NamedTuple):
     are cut along their depth, a unit takes two small blocks at once, and the longest go first."""
     nonpositive: Mapping[Op, Op] = {}
     """Cheaper exponentials for a score less its peak, which is never positive."""
+    most_gathers: int = 2048
+    """Rows that are gathered inside a product meet at most this many columns. Past that, a copy
+    costs less than the slower loads."""

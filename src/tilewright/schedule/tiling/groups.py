@@ -48,9 +48,6 @@ _LEAST_GAIN = 8
 _MOST_IMBALANCE = 1.34
 _LONGEST_EPILOGUE = 96
 """In nodes of the region, whether they are taken in or not."""
-_MOST_GATHERS = 2048
-"""Rows that are gathered inside a product meet at most this many columns. Past that, a copy costs
-less than the slower loads."""
 
 
 class Group(NamedTuple):
@@ -186,7 +183,7 @@ class Planner:
         inside = [window for window in group.order if window.node in large]
         for window in (window for window in inside if not window.operands[1].index):
             others = (var for var in space.blocks if var not in window.loops)
-            if math.prod(sym.upper_bound(var) + 1 for var in others) > _MOST_GATHERS:
+            if math.prod(sym.upper_bound(var) + 1 for var in others) > self.blocking.most_gathers:
                 return []
         return [group] if inside else []
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 
@@ -30,6 +31,7 @@ from tilewright.schedule.tiling.labels import (
 from tilewright.sym import Var
 
 _MOST_WINDOWS = 200
+_MANY_ROWS = 256
 _FARTHEST = 8
 """How many ops are looked through, to see where a value comes from or goes."""
 _SHORT_PERIOD, _LONG_PERIOD = 16, 64
@@ -70,6 +72,11 @@ class Slice:
     def sources(self) -> set[Slice]:
         """It, and all that it is made from."""
         return reachable([self], lambda window: window.operands)
+
+    @property
+    def step_bytes(self) -> int:
+        """For one position along each loop."""
+        return math.prod(self.whole_sizes()) * self.value.type.dtype.itemsize
 
     def whole_sizes(self) -> list[int]:
         sizes = zip(self.value.type.shape, self.labels, strict=True)
@@ -178,7 +185,26 @@ class Puller:
             return None
         if wanted is None:
             raise Refused("a reshape mixes its axes")
-        return [*map(self.pull, node.operands, wanted)]
+        count, operands = len(self.order), [*map(self.pull, node.operands, wanted)]
+        if self._is_reloaded(node, window, operands):
+            self.forget(count)
+            return None
+        return operands
+
+    def _is_reloaded(self, node: Node, window: Slice, operands: Sequence[Slice]) -> bool:
+        """Whether many blocks of rows would each load twice its bytes to make it, as for keys with
+        their rotary tables. Those loads would crowd the stages out of shared memory."""
+        rows, keys = self.space.rows, self.space.keys
+        if not (self.blocking.is_on_chip and rows and keys and isinstance(node.op, Elementwise)):
+            return False
+        is_streamed = keys in window.loops and rows not in window.loops and window.whole_sizes()
+        if not is_streamed or node in self.cone or node in self.after:
+            return False
+        sources = reachable(operands, lambda x: x.operands * (x.op is not GATHER))
+        loaded = sum(x.step_bytes for x in sources if not x.node and keys in x.loops)
+        # Open rows may be one token, unless they are as many as the keys.
+        are_many = sym.proves_le(sym.minimum(keys.hi, _MANY_ROWS), rows.hi)
+        return are_many and sym.upper_bound(rows) >= _MANY_ROWS and loaded >= 2 * window.step_bytes
 
     def _recomputes(self, node: Node, window: Slice) -> bool:
         op, space = node.op, self.space

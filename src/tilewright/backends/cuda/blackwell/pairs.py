@@ -75,7 +75,7 @@ def _has_halves(load: TmaLoad, columns: int, is_across: bool) -> bool:
 
 
 def _half(load: TmaLoad, is_across: bool, which: Int) -> TmaLoad:
-    tile, view, (map, (column, row, *others)) = load.tile, load.view, load.box
+    tile, view, (map, (column, row, *others), _) = load.tile, load.view, load.box
     if is_across:
         tile.pitch //= 2
         column += which * (tile.pitch // map.itemsize)

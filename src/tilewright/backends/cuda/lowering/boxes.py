@@ -27,9 +27,11 @@ def multiply_boxes(tile: TilePlace) -> dict[Term, Value]:
     assert tiling.matmul is not None
     factors, (rows, columns, depth) = tiling.matmul.factors, tiling.spans
     walked = [axis for axis in tiling.sides[2] if tiling.tiles(axis) != 1]
+    is_loop = walked or tiling.needs_loop(b.chip)
 
     def step(trip: Int, *sums: Value) -> list[Value]:
-        for axis, place in tile.places(walked, trip).items():
+        places = tile.places(walked, trip) or ({depth[-1]: trip} if is_loop else {})
+        for axis, place in places.items():
             b.let(tile.start(axis, "depth", VarKind.LOOP), place * tiling.sizes[axis])
         return [
             b.product(_box(tile, left, rows, depth), _box(tile, right, depth, columns), x.type, x)
@@ -38,7 +40,7 @@ def multiply_boxes(tile: TilePlace) -> dict[Term, Value]:
 
     zeros = [b.fill(0, TensorType.whole(x.dtype, tiling.tile[:2])) for x in factors]
     trips = sym.product(map(tiling.tiles, walked))
-    sums = repeat(b, trips, zeros, step) if walked else step(0, *zeros)
+    sums = repeat(b, trips, zeros, step) if is_loop else step(0, *zeros)
     dims, box = [*rows, *columns], _sides(tiling, rows, columns)
     for total in sums:
         total.name = "total"

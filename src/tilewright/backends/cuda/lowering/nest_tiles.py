@@ -89,6 +89,8 @@ class _Tile(TilePlace):
             for axis in self.nest.reduced
             if self.sizes[axis] == 1 or not sym.proves_le(self.nest.extents[axis], self.sizes[axis])
         ]
+        if not self.walked and tiling.needs_loop(self.b.chip):
+            self.walked = [*self.nest.reduced]
         if self.walked and not (tiling.matmul or isinstance(self.nest, OrderedNest)):
             self.nest = with_rounded_products(self.nest)
         self.prefetches = bool(tiling.matmul or (self.nest.dealt and self.nest.reduced))

@@ -28,9 +28,12 @@ _SORTED_RUN = 2048
 _LINE_BYTES = 128
 _MOST_SUMS = 192 * 256
 """The floats that two groups of warps can keep in registers, and still have some to work with."""
-_ROW_OVERHEAD, _SHORT_STORE, _WITHOUT_TMA = 32, 1 / 16, 1.25
+_ROW_OVERHEAD, _SHORT_STORE, _IN_PIECES = 32, 1 / 16, 1.25
 """Starting a row of a box or a trip costs about as much as so many bytes more. A store's rows count
-for less, since it happens once. A box whose rows in shared memory are in pieces has no TMA."""
+for less, since it happens once. A box whose rows are in pieces takes more and narrower copies."""
+_FEW_GATHERS = 256
+"""TMA loads no gathered rows, so their product has no `tcgen05`. At a third of its rate, so many
+columns cost as much as a copy of the rows."""
 _OPEN_BATCH, _OPEN_SIDE, _FULL_SIDE = 4, 48, 128
 _USUAL_SIZE = 4096
 """What a symbolic size is taken to be, if it may be that large."""
@@ -200,7 +203,7 @@ def box_tile(
                 run = min(n, usual(nest.extents[axis])) * size
                 price *= 1 + weight * _ROW_OVERHEAD / min(run, _LINE_BYTES)
                 if access is not nest.out and n < math.prod(box):
-                    price *= _WITHOUT_TMA
+                    price *= _IN_PIECES
         return price * (1 + _ROW_OVERHEAD / (math.prod(box) * loads[0].dtype.itemsize))
 
     sizes = [1] * len(nest.extents)
@@ -229,7 +232,8 @@ def attention_tiles(chip: Chip, dtype: DType, width: int) -> Tiles:
 
 def blocking(chip: Chip) -> Blocking:
     tiles = functools.partial(_group_tiles, chip)
-    return Blocking(tiles, (16, 32, 64, 128, 256), 16, chip.units, 1 << 22, 512, is_on_chip=True)
+    own = Blocking(tiles, (16, 32, 64, 128, 256), 16, chip.units, 1 << 22, 512, is_on_chip=True)
+    return own._replace(most_gathers=_FEW_GATHERS) if chip.architecture.has_tensor_memory else own
 
 
 def _group_tiles(chip: Chip, demand: Demand) -> Tiles | None:

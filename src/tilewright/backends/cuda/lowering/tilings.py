@@ -7,6 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from tilewright import sym
+from tilewright.backends.cuda.architectures import TCGEN05
 from tilewright.backends.cuda.lowering.block_scales import likely_scaling
 from tilewright.backends.cuda.lowering.matvecs import WARPS, find_matvec
 from tilewright.backends.cuda.lowering.stencils import Stencil, find_stencil
@@ -73,6 +74,15 @@ class NestTiling(NamedTuple):
     def count(self) -> Int:  # type: ignore[override]
         own = (self.tiles(axis) for axis in self.nest.kept if axis not in self.nest.dealt)
         return sym.product(own) * (self.nest.parts if self.nest.dealt else 1)
+
+    def needs_loop(self, chip: Chip) -> bool:
+        """Whether its matmul is a loop even if that has one trip. Only loops have tensor memory,
+        with which a persistent block multiplies one tile while it stores another."""
+        if not (self.matmul and chip.architecture.has_tensor_memory):
+            return False
+        is_narrow = all(x.dtype.bits <= 16 for x in self.matmul.operands)
+        is_high = self.tile[0] >= TCGEN05.rows
+        return is_narrow and is_high and not sym.proves_le(self.count, chip.units)
 
     def __str__(self) -> str:
         return "tiles of " + " × ".join(map(str, self.sizes))

@@ -91,6 +91,8 @@ def _of_box(
 ) -> TmaBox:
     (tile, within, room), box = staged, attrs["box"]
     fine = tile, split_view(within, box), split_room(room, box)
+    piece = max(n for n, step in zip(fine[2], fine[1].strides, strict=True) if step == 1)
+    tile.widest_panel = piece * within.dtype.itemsize
     bounds = [*zip(attrs["guards"], attrs["pitches"], strict=True)]
     return box_of(attrs["view"], attrs["part"], fine, inside, indices, bounds=bounds)
 

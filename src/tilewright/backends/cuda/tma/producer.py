@@ -106,7 +106,7 @@ def _fill(ring: Ring, loads: Sequence[TmaLoad]) -> None:
 def _copy(ring: Ring, load: TmaLoad) -> None:
     """A tile that both blocks of a cluster need is loaded half by each, and sent to both."""
     code, tile, start = ring.code, load.tile, ring.slot * load.tile.stage_stride
-    map, (column, row, *others) = load.box
+    map, (column, row, *others), pieces = load.box
     code.span = load.value.node.span if load.value.node else None
     mode, barrier = "TW_OWN" if ring.architecture.has_clusters else "TW_NO_CLUSTERS", "ring.full()"
     is_common = ring.apart and sym.free_vars(load.box.coordinates).isdisjoint(ring.apart)
@@ -118,4 +118,4 @@ def _copy(ring: Ring, load: TmaLoad) -> None:
         map = map._replace(box=(map.box[0], tile.rows // 2, *map.box[2:]))
         mode, row, start = "TW_BOTH", row + half, start + half * tile.panel
     call = f"tw_load_box<{mode}>({{}}, {barrier}, {{}});"
-    code.line(each_panel(code, call, tile, start, TmaBox(map, (column, row, *others))))
+    code.line(each_panel(code, call, tile, start, TmaBox(map, (column, row, *others), pieces)))

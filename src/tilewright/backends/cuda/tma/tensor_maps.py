@@ -32,6 +32,8 @@ class TmaBox(NamedTuple):
 
     map: TensorMap
     coordinates: tuple[Int, ...]
+    pieces: tuple[int, ...] = ()
+    """If a row of the tile is in pieces in memory, their number along each of the next axes."""
 
     @property
     def rows(self) -> int:
@@ -40,14 +42,18 @@ class TmaBox(NamedTuple):
 
 def each_panel(code: KernelCode, call: str, tile: SharedTile, start: Int, box: TmaBox) -> str:
     """`call` takes a panel's address in shared memory, and then its map and coordinates."""
-    name, (column, *others) = code.tensor_map(box.map), box.coordinates
+    name, panels = code.tensor_map(box.map), tile.pitch // tile.panel
+    counts = panels // math.prod(box.pieces), *box.pieces
 
     def statement(i: Int) -> str:
         panel = f"shared + {code.name(tile)} + {code.text(start + i * tile.rows * tile.panel)}"
-        at = map(code.text, (column + i * box.map.box[0], *others))
-        return call.format(panel, ", ".join([name, *at]))
+        at = [*box.coordinates]
+        for axis, count in enumerate(counts):
+            at[axis] += sym.mod(i, count) * box.map.box[axis]
+            i = sym.floordiv(i, count)
+        return call.format(panel, ", ".join([name, *map(code.text, at)]))
 
-    return code.each(tile.pitch // tile.panel, statement)
+    return code.each(panels, statement)
 
 
 class _Axis(NamedTuple):
@@ -83,8 +89,10 @@ def box_of(
     sides = [(view.strides[dim], room[dim], type.extents[dim]) for dim in dims]
     sides += [(_GRAIN // size, 1, 1)] * is_vector
     columns, *rows = sides
-    is_odd = not is_vector and math.prod(length for _, length, _ in rows) % 8
-    if max(row[1] for row in rows) > _LONGEST_BOX or is_odd or columns[1] * size != tile.pitch:
+    pieces = tuple(room[dim] for dim in dims[1:] if usual(within.strides[dim]) * size < tile.pitch)
+    is_odd = not is_vector and math.prod(length for _, length, _ in rows[len(pieces) :]) % 8
+    is_whole = columns[1] * size * math.prod(pieces) == tile.pitch
+    if max(row[1] for row in rows) > _LONGEST_BOX or is_odd or not is_whole:
         raise Unsuitable("its rows are not 8 to 256, in eights")
     if any(dim not in dims and not sym.proves_le(1, n) for dim, n in enumerate(type.extents)):
         raise Unsuitable("it may be empty")
@@ -129,11 +137,13 @@ def box_of(
         else sym.maximum(1, axis.size)
         for axis in axes
     )
-    box = (tile.panel // size, *(axis.length for axis in axes[1:]))
+    box = (tile.panel // size, *[1] * len(pieces), *(x.length for x in axes[1 + len(pieces) :]))
     every = tuple(axis.step for axis in axes)
+    if max(every[: 1 + len(pieces)]) > 1:
+        raise Unsuitable("its windows are too far apart")
     strides = tuple(axis.stride * size for axis in axes[1:])
     described = TensorMap(view.buffer, base * size, size, tuple(sizes), strides, box, every)
-    return TmaBox(described, tuple(axis.coordinate for axis in axes))
+    return TmaBox(described, tuple(axis.coordinate for axis in axes), pieces)
 
 
 def _padded(
