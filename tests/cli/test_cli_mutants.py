@@ -208,3 +208,26 @@ def test_an_empty_array_too_long_to_cast_is_refused():
     )
     status, _, err = tilewright("run", "prog.py", "--interpret", "--inputs", "x.npy", "--cast")
     assert status == 1 and "from x.npy" in err and "too large for f32" in err
+
+
+def test_an_empty_list_under_a_computed_index_is_refused():
+    err = refusal_of(" for i in range(x.shape[0] * 100):", "  x = x + [][i]", " return x")
+    assert err.startswith("prog.py:6:") and "empty" in err
+
+
+def test_a_mesh_times_a_size_is_refused():
+    err = refusal_of(" return x", "Mesh(('cta',), (2,), ('i',)) @ 16")
+    assert err.startswith("prog.py:6:") and "16 @ mesh" in err
+
+
+@pytest.mark.parametrize(
+    "lines", [(" with Mesh(('cta',), (2,), ('i',)):", "  pass"), (" x = same(x)",)]
+)
+def test_a_mesh_or_a_callee_that_does_nothing_is_analyzed(lines):
+    kind = "x: Tensor[(4, 4), 'f32']"
+    Path("prog.py").write_text(
+        f"from tilewright import Mesh, Tensor, func\n@func\ndef same({kind}): return x\n"
+        f"@func\ndef main({kind}):\n" + "\n".join(lines) + "\n return x + x\n"
+    )
+    status, out, _ = tilewright("analyze", "prog.py:main", "--target", "nvidia.h200_sxm")
+    assert status == 0 and "16 FLOP" in out

@@ -90,7 +90,7 @@ def _ranked(found: list[Advice], figures: Figures) -> list[Advice]:
     ):
         subject = advice.kind if advice.kind in ("idle", "imbalance") else advice.message
         once.setdefault((subject, _line(advice.span)), advice)  # of its kernels, the worst speaks
-    return [*once.values()]
+    return [x for x in once.values() if x.severity != "note" or x.saves_ns != 0]
 
 
 def _note(kind: str, message: str, span: Span | None, help: str, saves_ns: float) -> Advice:

@@ -70,7 +70,7 @@ def module_tree(figures: Figures, measured: Figures | None = None) -> Record:
                 launch = site.kernel if site.kernel and site.kernel.body.frame is frame else site
                 runs[scope] = min(runs.get(scope, math.inf), launch.body.runs or math.inf)
         parts |= {(_path(scope), _Work(own[scope], runs=runs[scope])): 1 for scope in own}
-        callees[frame] = _Work(_total(parts), parts)
+        callees[frame] = _Work(dict.fromkeys(_KEYS, 0) | _total(parts), parts)
     return dict.fromkeys(_KEYS, 0) | _tree(figures.function.name, callees[figures.frames[0]].parts)
 
 

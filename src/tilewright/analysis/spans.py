@@ -71,7 +71,10 @@ class SpanTree:
         source, end = site.node.span, start + step.ns * scale
         outer = inner = _span(step.kind, site.name, source, start, end, critical)
         if site.node.op is not MESH or not step.parts:  # a measured kernel is not opened
-            own = figures.liveness.live[site.inner[0].sites[0] if site.node.op is MESH else site]
+            inside = site.inner[0].sites if site.node.op is MESH else ()
+            own = (
+                figures.liveness.live[inside[0]] if inside else figures.liveness.live.get(site, {})
+            )
             base = {name: base.get(name, 0) + own.get(name, 0) for name in base | own}
         if step.kind == "kernel":
             outer["kernel"] = self._numbers[figures.kernels[site]]

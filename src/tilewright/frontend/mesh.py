@@ -42,6 +42,11 @@ class _OneAxis:
         return size @ as_axes(self)
 
     def __matmul__(self, state: Any) -> Any:
+        if not isinstance(state, layouts.Broadcast | layouts.Partial):
+            raise ProgramError(
+                "a mesh on the left of `@` takes `Broadcast()` or `Partial()`",
+                help="to split a size over it, write the size first, as in `16 @ mesh`",
+            )
         return as_axes(self) @ state
 
 

@@ -10,6 +10,7 @@ from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from tilewright import sym
+from tilewright.errors import ProgramError
 from tilewright.frontend import branches
 from tilewright.frontend.context import Context, current
 from tilewright.frontend.instances import Instance
@@ -40,7 +41,7 @@ def choose(context: Context, site: Hashable, items: Sequence[Any], position: Any
         help="keep the index inside the list; a computed index never counts from the end",
     )
     if not items:
-        raise IndexError("the list is empty")
+        raise ProgramError("this list is empty", help="give it an item for each index")
     if isinstance(index, int):
         return items[index % len(items)]
     choice = _Selected(site, index, items)
