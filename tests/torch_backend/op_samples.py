@@ -10,6 +10,7 @@ import itertools
 import random
 import warnings
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -97,6 +98,9 @@ def infos():
     return [info for info in op_db if info.name.split(".")[-1].strip("_") in _NAMES | _CALLERS]
 
 
+# PyTorch walks the stack for a `unittest` case, which takes far longer than the samples.
+@mock.patch("torch.testing._internal.common_utils.extract_test_fn", lambda: None)
+@mock.patch("torch.testing._internal.opinfo.core.extract_test_fn", lambda: None)
 def record(info, dtype, most=None, seed=0):
     """The distinct calls of claimed ops that the samples of one op make."""
     calls = {}
