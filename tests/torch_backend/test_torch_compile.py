@@ -105,6 +105,20 @@ def test_rows_share_the_arithmetic_of_their_indices(builds):
     assert sorted(gathers) == ["gather"] * 5 + ["gather, sub, clamp, mul, add"]
 
 
+def test_a_length_that_is_halved_and_doubled_meets_itself_in_one_segment(monkeypatch):
+    def skip(x):
+        small = x[..., ::2] * 2
+        up = nn.functional.interpolate(small, scale_factor=2.0)
+        return torch.cat([up, x], 1), up + x, nn.functional.interpolate(small, x.shape[-1])
+
+    monkeypatch.setattr(Report, "compile", lambda _, program, **__: tw.interpret(program))
+    fast = compiled(skip, dynamic=True, strict=True, report=(report := Report()))
+    for length in (8, 14):
+        x = torch.randn(1, 1, length)
+        assert_close(fast(x), skip(x))
+    assert (report.graphs, report.segments) == (1, 1)
+
+
 def with_an_unknown_op(x, w):
     return torch.erfc(x @ w).exp() + (x * 2)[:, :4]
 

@@ -18,6 +18,7 @@ from tilewright.torch.frozen import weights_to_bind
 from tilewright.torch.graphs import with_segments
 from tilewright.torch.partition import Partition, partition
 from tilewright.torch.saving import forward_and_backward
+from tilewright.torch.scalars import sizes_from_inputs
 from tilewright.torch.tangents import leaving_out, may_leave_out, taking_none
 from tilewright.torch.training import OWN_DRAWS, TRAINING
 
@@ -89,6 +90,7 @@ def compile_graph(
     """Takes an ATen graph whose nodes have their fake values. It is functional, but for writes to
     its inputs at the end."""
     drop_whole_slices(module.graph)
+    sizes_from_inputs(module.graph)
     module.graph.eliminate_dead_code()
     parts = partition(module.graph, stage)
     for node in [node for node in parts.left if node.target in KERNELS]:

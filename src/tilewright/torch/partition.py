@@ -18,6 +18,7 @@ from tilewright.torch.releases import segment_starts
 from tilewright.torch.rules.random import DRAW
 from tilewright.torch.rules.shapes import CONSTANTS
 from tilewright.torch.rules.table import overloads
+from tilewright.torch.scalars import boxed_floats
 from tilewright.torch.strides import dense_order, is_view, readers
 from tilewright.torch.translate import Translator, example, tensors_in, tensors_of
 from tilewright.torch.types import Declined, SymSizes
@@ -55,6 +56,7 @@ def partition(graph: Any, stage: str = "inference") -> Partition:
     copied = {node.args[1] for node in copies}
     usable: dict[Any, int] = {}  # the first segment that can read each node
     starts = segment_starts(graph) if stage == "backward" else set()
+    boxed = boxed_floats(graph)
     last_effect = earliest = 0
     for node in graph.nodes:
         if node in starts:
@@ -79,8 +81,8 @@ def partition(graph: Any, stage: str = "inference") -> Partition:
             parts.sizes.add(node)
             continue
         reason = probe.refusal(node) if tensors_in(example(node)) else "its result is no tensor"
-        if reason:
-            if tensors_of(node) and not _is_bookkeeping(node):
+        if reason or node in boxed:
+            if tensors_of(node) and not (node in boxed or _is_bookkeeping(node)):
                 parts.left[node] = reason
             if _has_effect(node):
                 usable[node] = parts.ready[node] = last_effect = max(last_effect, usable[node])
@@ -129,14 +131,10 @@ def _has_effect(node: Any) -> bool:
 
 
 def _is_bookkeeping(node: Any) -> bool:
-    """It reads a size, checks something, draws a seed, or computes with a Python float that Dynamo
-    has boxed."""
+    """It reads a size, checks something, or draws a seed."""
     if any(user.target is DRAW for user in node.users):
         return True
-    if str(node.target).startswith(("aten.sym_", "aten._assert_", "aten.is_")):
-        return True
-    tensors = tensors_of(node)
-    return all(x.ndim == 0 for x in tensors) and any(x.dtype is torch.float64 for x in tensors)
+    return str(node.target).startswith(("aten.sym_", "aten._assert_", "aten.is_"))
 
 
 def symbol_sources(graph: Any) -> dict[Any, tuple[Any, int | None]]:

@@ -3,22 +3,25 @@
 from __future__ import annotations
 
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
+from tilewright import sym
 from tilewright.errors import InternalError, ProgramError
 from tilewright.ir import Builder, DType, Function, Param, TensorType, Value
+from tilewright.ops import derived, views
 from tilewright.ops import elementwise as ew
-from tilewright.ops import views
 from tilewright.ops.reshape import reshape
 from tilewright.schedule.reshapes import move_reshapes
-from tilewright.torch.rules import OpCall, rule_of
+from tilewright.torch.rules import OpCall, Rule, rule_of
 from tilewright.torch.types import Declined, SymSizes, span_of
 
 _DESCRIPTIONS = {"dtype", "layout", "device", "pin_memory", "memory_format", "non_blocking"}
 _SCALARS = {torch.SymInt: DType.i64, torch.SymFloat: DType.f32, torch.SymBool: DType.bool}
+_SAME_SIZES = "pass sizes for which the model runs in PyTorch"
 
 
 def example(node: Any) -> Any:
@@ -40,6 +43,17 @@ def arguments(node: Any) -> dict[str, Any]:
     """By name, in the order of its op's schema and with the schema's defaults."""
     named = {each.name: each.default_value for each in node.target._schema.arguments}
     return {**named, **dict(zip(named, node.args, strict=False)), **node.kwargs}
+
+
+def _one_spelling(node: Any) -> dict[Any, list[Any]]:
+    """The shapes of its operands, with one expression for sizes that only PyTorch's guards make
+    equal, as those of an image before it is halved and after it is doubled."""
+    sizes = [n for x in tensors_of(node) for n in x.shape if isinstance(n, torch.SymInt)]
+    return {
+        x: [next((n for n in sizes if statically_known_true(n == own)), own) for own in value.shape]
+        for x in node.all_input_nodes
+        if sizes and isinstance(value := example(x), torch.Tensor)
+    }
 
 
 class Translator:
@@ -67,21 +81,38 @@ class Translator:
         if rule is None:
             raise Declined("Tilewright has no such op")
         types = tuple(map(self.sizes.type, tensors_in(results)))
-        given = torch.fx.node.map_arg(
-            arguments(node), lambda x: self.operand(x, rule.takes_scalars)
-        )
-        keywords = {each.name for each in node.target._schema.arguments if each.kwarg_only}
-        args = [value for name, value in given.items() if name not in keywords]
-        options = {name: given[name] for name in keywords - _DESCRIPTIONS}
         try:
-            built = rule.build(OpCall(self.b, node, types, given), *args, **options)
-        except ProgramError as error:
-            raise Declined(error.message) from None
+            built = self._build(node, rule, types, {})
+        except Declined:
+            if not (spellings := _one_spelling(node)):
+                raise
+            built = self._build(node, rule, types, spellings)
         if isinstance(results, torch.Tensor):
             self.values[node] = self._fit(node, built, types[0])
         else:
             fitted = (x and self._fit(node, x, type) for x, type in zip(built, types, strict=True))
             self.values[node] = [next(fitted) if tensors_in(x) else None for x in results]
+
+    def _build(
+        self, node: Any, rule: Rule, types: tuple[TensorType, ...], shapes: Mapping[Any, Any]
+    ) -> Any:
+        def operand(x: Any) -> Any:
+            value = self.operand(x, rule.takes_scalars)
+            for dim, size in enumerate(map(self.sizes.size, shapes.get(x, ()))):
+                if (own := value.type.shape[dim]) != size:
+                    message = f"the sizes {{}} and {{}} must be equal for `{node.target}`"
+                    self.b.require(sym.equal(own, size), message, own, size, help=_SAME_SIZES)
+                    value = derived.part(self.b, value, dim, 0, size)
+            return value
+
+        given = torch.fx.node.map_arg(arguments(node), operand)
+        keywords = {each.name for each in node.target._schema.arguments if each.kwarg_only}
+        args = [value for name, value in given.items() if name not in keywords]
+        options = {name: given[name] for name in keywords - _DESCRIPTIONS}
+        try:
+            return rule.build(OpCall(self.b, node, types, given), *args, **options)
+        except ProgramError as error:
+            raise Declined(error.message) from None
 
     def operand(self, node: Any, may_be_tensor: bool = False) -> Any:
         value = example(node)

@@ -7,7 +7,12 @@ import math
 import operator
 
 from tilewright import sym
-from tilewright.backends.cpu.costs import choose_vector_axis, element_cycles, vector_cycles
+from tilewright.backends.cpu.costs import (
+    choose_vector_axis,
+    element_cycles,
+    is_costly,
+    vector_cycles,
+)
 from tilewright.backends.cpu.isa import Isa
 from tilewright.backends.cpu.ordered import suits_scalars
 from tilewright.cost.sweeps import SweepPrices, at_usual_dims, sweep_price
@@ -36,12 +41,12 @@ def _price(nest: Nest, isa: Isa) -> float:
     indices = reachable(loaded_at, operator.attrgetter("args"))
 
     def waste(term: Term) -> float:
-        """What is the same in all lanes still takes a vector. An index or a 64-bit number is slow
-        to compute, so it counts again for each trip of the loops outside its own."""
+        """What is the same in all lanes still takes a vector. What is slow, as an index or a 64-bit
+        number is too, counts again for each trip of the loops outside its own."""
         axes = nest.axes[term]
         once = slowdown if term.reduces or axis in axes else isa.lanes
-        is_slow = term in indices or any(x.dtype.bits == 64 for x in (term, *term.args))
-        if term.reduces or not is_slow:
+        is_wide = any(x.dtype.bits == 64 for x in (term, *term.args))
+        if term.reduces or not (is_costly(term) or is_wide or term in indices):
             return once
         outside = {*range(len(sizes) if axis in axes else max(axes, default=0))} - axes - {axis}
         return once * math.prod(sizes[at] for at in outside)
