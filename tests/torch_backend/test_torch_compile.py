@@ -267,10 +267,10 @@ def test_the_fused_encoder_layer(options):
     assert_close(compiled(three_ways, strict=True)(x), three_ways(x))
 
 
-@pytest.mark.parametrize("padding", ["zeros", "border"])
-def test_sampling_a_grid(padding):
+@pytest.mark.parametrize(("padding", "is_aligned"), [("zeros", False), ("border", True)])
+def test_sampling_a_grid(padding, is_aligned):
     def sample(image, grid):
-        return functional.grid_sample(image, grid, padding_mode=padding, align_corners=False)
+        return functional.grid_sample(image, grid, padding_mode=padding, align_corners=is_aligned)
 
     image, grid = torch.randn(2, 3, 5, 6), torch.randn(2, 4, 7, 2)
     grid[0, 0, :2, 0] = torch.tensor([1e30, -1e30])

@@ -96,12 +96,13 @@ def test_indices_of_separate_axes_and_of_shared_ones(interpreted):
     interpreted(picks, torch.randn(2, 4, 5), torch.randint(-4, 4, (7,)), torch.randint(-4, 4, (6,)))
 
 
-def test_sampling_at_a_grid_shares_its_arithmetic_among_channels(interpreted):
+@pytest.mark.parametrize(("mode", "flops_each"), [("bilinear", 4 + 3), ("nearest", 1)])
+def test_the_channels_share_the_arithmetic_of_a_grid(interpreted, mode, flops_each):
     def sample(x, grid):
-        return torch.nn.functional.grid_sample(x, grid, align_corners=False)
+        return torch.nn.functional.grid_sample(x, grid, mode, align_corners=False)
 
     def flops(channels):
         x, grid = torch.randn(2, channels, 4, 5), torch.randn(2, 3, 6, 2)
         return interpreted(make_fx(sample, decompositions(), tracing_mode="fake")(x, grid), x, grid)
 
-    assert flops(3) - flops(2) == 2 * 3 * 6 * (4 + 3)
+    assert flops(3) - flops(2) == 2 * 3 * 6 * flops_each

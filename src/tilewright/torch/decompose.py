@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import math
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -21,6 +23,7 @@ _BEYOND_CORE = """
     upsample_bicubic2d upsample_bilinear2d
     upsample_linear1d upsample_nearest1d upsample_nearest2d upsample_nearest3d upsample_trilinear3d
 """
+_BILINEAR, _BORDER, _REFLECTION = 0, 1, 2
 _OF_PADDING = 1
 """The `mask_type` of a mask that has a row for each sequence."""
 
@@ -31,14 +34,36 @@ def decompositions() -> dict[Any, Any]:
     more = get_decompositions([getattr(torch.ops.aten, name) for name in _BEYOND_CORE.split()])
     more |= foreach_decompositions()
     more[torch.ops.aten._transformer_encoder_layer_fwd.default] = _encoder_layer
-    more[torch.ops.aten.grid_sampler_2d.default] = pw_cast_for_opmath(
-        functools.partial(_grid_sampler_2d, _expand_grid=False)  # the channels share its arithmetic
-    )
+    more[torch.ops.aten.grid_sampler_2d.default] = pw_cast_for_opmath(_grid_sample)
     return {
         op: rewrite
         for op, rewrite in {**_core_aten_decompositions_post_autograd(), **more}.items()
         if op not in RULES and torch.Tag.nondeterministic_seeded not in op.tags
     }
+
+
+def _grid_sample(x: Any, grid: Any, mode: int, padding: int, is_aligned: bool) -> Any:
+    """The channels share a point's arithmetic. The usual mode also reads them as one row."""
+    if mode != _BILINEAR or padding == _REFLECTION:
+        return _grid_sampler_2d(x, grid, mode, padding, is_aligned, _expand_grid=False)
+
+    def taps(unit: Any, size: Any) -> Iterator[tuple[Any, Any]]:
+        point = (unit + 1) / 2 * (size - 1) if is_aligned else ((unit + 1) * size - 1) / 2
+        point = point.clamp(0, size - 1) if padding == _BORDER else point
+        for tap in (point.floor(), point.floor() + 1):
+            is_inside = (tap >= 0) & (tap < size)
+            yield tap.where(is_inside, 0).int(), (1 - (point - tap).abs()).where(is_inside, 0)
+
+    count, _, height, width = x.shape
+    rows = x.permute(0, 2, 3, 1).flatten(0, 2)
+    first = torch.arange(count, device=x.device).view(-1, 1, 1) * (height * width)
+    corners = itertools.product(taps(grid[..., 1], height), taps(grid[..., 0], width))
+    terms = (
+        torch.embedding(rows, first + row.long() * width + column) * (tall * wide)[..., None]
+        for (row, tall), (column, wide) in corners
+    )
+    total = functools.reduce(torch.add, terms).permute(0, 3, 1, 2)
+    return total.clone(memory_format=torch.contiguous_format)
 
 
 def _encoder_layer(x: Any, width: int, heads: int, *rest: Any) -> Any:
