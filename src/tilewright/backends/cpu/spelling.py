@@ -118,6 +118,8 @@ def cast(source: DType, dtype: DType, value: str) -> str:
     if source is DType.bool:
         return f"tw_convert(-{value}, {type})"
     if source.is_float and not dtype.is_float:
+        if dtype.bits <= 16:
+            return f"tw_saturate_narrow({value}, {dtype.lowest}, {dtype.highest})"
         highest = _integer_literal(dtype, dtype.highest)
         limits = f"{float(dtype.lowest)}, {dtype.highest + 1.0}, {highest}"
         return f"tw_saturate({type}, {_selector(dtype)}, {value}, {limits})"

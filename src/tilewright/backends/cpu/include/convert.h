@@ -150,6 +150,12 @@ TW_INLINE tw_vf tw_round_f8e8m0(tw_vf x) {
   return tw_power_of_two(exponent - (exponent >> 8));
 }
 
+/* Truncates and saturates to `low` and `high`, which floats hold exactly. NaN gives 0. */
+TW_INLINE tw_vi tw_saturate_narrow(tw_vf x, float low, float high) {
+  if (low < 0) x = (tw_vf)((tw_vi)x & (x == x));
+  return tw_convert(tw_at_most(tw_at_least(x, tw_float(low)), tw_float(high)), tw_vi);
+}
+
 /* Truncates and saturates to `low` and `high`, where `above` is `high + 1`. NaN gives 0. */
 #define tw_saturate(type, select, x, low, above, high) ({                   \
   tw_vi over_ = x >= tw_float(above);                                       \

@@ -84,8 +84,17 @@ TW_INLINE tw_vf tw_sqrt(tw_vf x) {
 TW_INLINE tw_vf tw_rsqrt(tw_vf x) { return 1.0f / tw_sqrt(x); }
 
 TW_INLINE tw_vf tw_round(tw_vf x) {
+#if TW_AVX512
+  __asm__("vrndscaleps $8, %1, %0" : "=v"(x) : "v"(x));
+#elif TW_AVX2
+  __asm__("vroundps $8, %1, %0" : "=x"(x) : "x"(x));
+#elif TW_NEON
+  __asm__("frintn %0.4s, %1.4s" : "=w"(x) : "w"(x));
+#else
   tw_vf size = tw_abs(x), whole = size + 0x1p23f - 0x1p23f;
-  return tw_with_sign(tw_select(size < 0x1p23f, whole, size), x);
+  x = tw_with_sign(tw_select(size < 0x1p23f, whole, size), x);
+#endif
+  return x;
 }
 
 TW_INLINE tw_vf tw_floor(tw_vf x) {

@@ -66,16 +66,16 @@ def best_dot(product: Product, isa: Isa) -> Dot:
     return next((dot for dot in usable if all(map(dot.takes, operands))), plain_dot(product))
 
 
-def code_dot(isa: Isa, bits: int, is_left_narrow: bool) -> Dot | None:
-    """For unsigned codes of so many bits, and a left operand of `i8`, or else of `i16`."""
+def code_dot(isa: Isa, most: int, is_left_narrow: bool) -> Dot | None:
+    """For codes from 0 to `most`, and a left operand of `i8`, or else of `i16`."""
     dots = (*_UNSIGNED, *(dot for dot in _GROUPED if dot.total is DType.i32))
     for dot in (dot for dot in dots if dot.name in isa.dots):
-        saturates = dot is _IN_PAIRS and not pairs_in_16_bits(dot, bits)
+        saturates = dot is _IN_PAIRS and not pairs_in_16_bits(dot, most)
         if not saturates and (is_left_narrow or dot.group == 2):
             return dot
     return None
 
 
-def pairs_in_16_bits(dot: Dot, bits: int) -> int:
+def pairs_in_16_bits(dot: Dot, most: int) -> int:
     """How many steps a dot that leaves 16-bit sums can add up with no overflow. 0 for another."""
-    return (1 << 15) // (2 * 128 * ((1 << bits) - 1)) if dot is _IN_PAIRS else 0
+    return (1 << 15) // (2 * 128 * most) if dot is _IN_PAIRS else 0

@@ -89,7 +89,7 @@ def _plan(product: Product, left: Term, right: Term, isa: Isa, is_packed: bool) 
     if not coded or product.column not in product.nest.axes[coded.code]:
         return None
     scaled = None if coded.table or coded.rounds else finder.scaled(left)
-    dot = scaled and code_dot(isa, coded.bits, fits(scaled.code, DType.i8))
+    dot = scaled and code_dot(isa, coded.most, fits(scaled.code, DType.i8))
     scaled = scaled if scaled and dot else Scaled(left)
     grains = {factor: grain(factor, depth) for factor in coded.factors}
     varying = {x: n if n <= _LONGEST else math.gcd(n, _LONGEST) for x, n in grains.items() if n}

@@ -58,7 +58,7 @@ class Decoder:
             self.start -= self.zero[0]
         elif dot and right.zero:
             self.offset = combined(ew.SUB, right.offset, combined(ew.MUL, right.scale, right.zero))
-        chain = pairs_in_16_bits(dot, right.bits) if dot else 0
+        chain = pairs_in_16_bits(dot, right.most) if dot else 0
         is_centred = self.start == -(1 << right.bits - 1) and self.order == (*range(self.group),)
         self.wraps = bool(chain) and is_centred and self.steps <= 256 >> right.bits
         """Centred codes have half the magnitude, so a whole group's products are subtracted from
@@ -182,7 +182,9 @@ class Decoder:
             added = f'tw_binary("{_ADDITIONS[name]}", {own}, p{s}_{v})'
             sums.append(f"{own} = {f'p{s}_{v}' if is_first else added};")
             if chain and (s + 1) % chain == 0 and s + 1 < self.steps:
-                sums.append(f"{total} = {f'{total} + ' * (s >= chain)}tw_widen_pairs({half}, 1);")
+                wide = f"tw_widen_pairs({half}, 1)"
+                wide = f'tw_binary("vpaddd", {total}, {wide})' if s >= chain else wide
+                sums.append(f"{total} = {wide};")
         return [*products, *sums]
 
     def whole(self, r: int, v: int, first: int = 0) -> str:
