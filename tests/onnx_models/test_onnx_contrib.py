@@ -110,12 +110,131 @@ def test_weights_in_blocks_with_a_last_one_that_is_short(backend):
 
 def test_what_they_lack_is_refused():
     path = write_model(
-        """g (float[1, 2, 4] x, float[4, 12] w) => (float y, float present) {
-            y, present = com.microsoft.Attention<num_heads = 2>(x, w)
+        """g (float[1, 2, 4] x, float[4, 12] w) => (float y) {
+            y = com.microsoft.Attention<num_heads = 2, do_rotary = 1>(x, w)
         }"""
     )
-    with pytest.raises(tw.ProgramError, match=r"(?s)onnx:1:.*Attention` takes no cache"):
+    with pytest.raises(tw.ProgramError, match=r"(?s)onnx:1:.*Attention` takes no rotary"):
         tw.interpret(tw.load(path))
+
+
+def in_heads(x, depth=4):
+    return x.reshape(*x.shape[:2], -1, depth).swapaxes(1, 2)
+
+
+def test_attention_with_a_cache():
+    path = write_model(
+        """g (float[2, n, 8] x, float[8, 24] w, float[2, 2, 2, p, 4] past)
+                => (float y, float present) {
+            y, present = com.microsoft.Attention<num_heads = 2, unidirectional = 1>(
+                x, w, "", "", past)
+        }"""
+    )
+    for length in (0, 4):
+        x, w, past = floats(2, 3, 8), floats(8, 24) / 4, floats(2, 2, 2, length, 4)
+        q, *new = np.split(x @ w, 3, 2)
+        present = np.concatenate([past, [*map(in_heads, new)]], 3)
+        added = np.where(np.tri(3, length + 3, length), 0, -np.inf)
+        right = attention(q, *present.swapaxes(2, 3), added, 0.5)
+        close(tw.interpret(tw.load(path))(x, w, past), right, present)
+
+
+def test_a_decoders_grouped_attention(backend):
+    """A padded prompt, a step of sequences of two lengths, and a step in a longer cache."""
+    cos, sin, sinks = floats(9, 2), floats(9, 2), floats(2)
+    path = write_model(
+        """g (float[b, s, 16] x, float[b, 1, p, 4] k, float[b, 1, p, 4] v, int32[b] last,
+                int32[t] mask) => (float y, float keys, float values) {
+            total = Size(mask)
+            y, keys, values = com.microsoft.GroupQueryAttention<
+                num_heads = 2, kv_num_heads = 1, do_rotary = 1, local_window_size = 3
+            >(x, "", "", k, v, last, total, cos, sin, "", "", sinks)
+        }""",
+        **{"cos": cos, "sin": sin, "sinks": sinks},
+    )
+    decoder = backend(tw.load(path))
+    for rows, room, total, last in (3, 0, 3, [2, 1]), (1, 4, 5, [4, 2]), (2, 8, 6, [5]):
+        x, past = floats(len(last), rows, 16), floats(2, len(last), 1, room, 4)
+        y, *present = decoder(x, *past, np.array(last, "i4"), np.ones(total, "i4"))
+        for at, end in enumerate(np.add(last, 1)):
+            start, heads = 0 if rows == total else end - rows, in_heads(x)[at]
+            turned = (heads[:3, :, :2] + 1j * heads[:3, :, 2:]) * (cos + 1j * sin)[start:][:rows]
+            *q, k = np.concatenate([turned.real, turned.imag], -1)
+            cache = np.zeros((2, max(room, total), 4))
+            cache[:, : start + rows] = np.concatenate([past[:, at, 0, :start], [k, heads[3]]], 1)
+            close([own[at, 0] for own in present], *cache)
+            for row in range(end - start):
+                keys, values = cache[:, max(0, start + row - 2) : start + row + 1]
+                mass = np.exp(np.array(q)[:, row] @ keys.T / 2)
+                right = mass @ values / (mass.sum(1) + np.exp(sinks))[:, None]
+                close([y[at, row]], right.ravel())
+    with pytest.raises(tw.ExecutionError, match="range"):
+        decoder(x, *past, np.array([6], "i4"), np.ones(total, "i4"))
+
+
+def test_rotary_embeddings_and_gathered_blocks():
+    codes, scale, cos, sin = RNG.integers(0, 16, (5, 32), "u1"), floats(5, 2), *floats(2, 9, 4)
+    path = write_model(
+        """g (int64[2, n] ids, int64[1] start) => (float x, float y) {
+            x = com.microsoft.GatherBlockQuantized<block_size = 16>(pairs, ids, scale)
+            y = com.microsoft.RotaryEmbedding<interleaved = 1>(x, start, cos, sin)
+        }""",
+        **{"pairs": codes[:, ::2] | codes[:, 1::2] << 4, "scale": scale, "cos": cos, "sin": sin},
+    )
+    ids = RNG.integers(-5, 5, (2, 3))
+    x = ((codes - np.float32(8)) * scale.repeat(16, 1))[ids]
+    y = x.reshape(2, 3, 4, 8).view("c8") * (cos + 1j * sin)[4:7, None]
+    close(tw.interpret(tw.load(path))(ids, np.array([4])), x, y.view("f4").reshape(x.shape))
+
+
+def test_ops_between_quantizations():
+    a, b = RNG.integers(0, 256, (2, 1, 2, 3, 4), "u1")
+    w, bias = RNG.integers(-128, 128, (5, 24), "i1"), np.arange(5, dtype="i4") * 999
+    path = write_model(
+        """g (uint8[1, 2, 3, 4] a, uint8[1, 2, 3, 4] b)
+                => (uint8 c, uint8 d, uint8 e, uint8 f, uint8 g, uint8 h) {
+            c = com.microsoft.QLinearAdd(a, s, z, b, t, z, t, z)
+            d = com.microsoft.QLinearLeakyRelu<alpha = 0.3>(a, s, z, t, z)
+            e = com.microsoft.QLinearGlobalAveragePool(a, s, z, t, z)
+            f = com.microsoft.QLinearConcat<axis = 1>(t, z, a, s, z, b, t, z)
+            g = com.microsoft.QLinearSoftmax<opset = 13, axis = 2>(a, s, z, t, z)
+            row = Flatten(a)
+            h = com.microsoft.QGemm<transB = 1, alpha = 0.02>(row, s, z, w, t, "", bias, t, z)
+        }""",
+        **{"s": np.float32(0.0171), "t": np.float32(0.031), "z": np.uint8(99), "w": w},
+        bias=bias,
+    )
+    x, y = (a - 99.0) * 0.0171, (b - 99.0) * 0.031
+    sums = ((a.reshape(1, 24) - 99.0) @ w.T + bias) * 0.02 * 0.0171 * 0.031
+    exact = x + y, np.maximum(x, 0.3 * x), x.mean((2, 3), keepdims=True), np.hstack([x, y])
+    exact += np.exp(x) / np.exp(x).sum(2, keepdims=True), sums
+    codes = (np.clip(np.rint(z / 0.031) + 99, 0, 255) for z in exact)
+    close(tw.interpret(tw.load(path))(a, b), *codes)
+
+
+def test_a_dynamically_quantized_lstm():
+    w, r = (RNG.integers(-64, 65, (1, rows, 12), "i1") for rows in (4, 3))
+    path = write_model(
+        """g (float[n, 1, 4] x) => (float y) {
+            y = com.microsoft.DynamicQuantizeLSTM<hidden_size = 3>(
+                x, w, r, "", "", "", "", "", s, z, s, z)
+        }""",
+        **{"w": w, "r": r, "s": np.float32([0.02]), "z": np.int8([0])},
+    )
+
+    def rounded(x):
+        low, high = x.min(initial=0), x.max(initial=0)
+        step = (high - low) / 255 or 1
+        zero = np.rint(-low / step)
+        return (np.clip(np.rint(x / step) + zero, 0, 255) - zero) * step
+
+    x, hidden, cell = floats(3, 1, 4), [np.zeros((1, 3))], 0
+    for row in rounded(x) @ w[0] * 0.02:
+        *gates, new = np.split(row + rounded(hidden[-1]) @ r[0] * 0.02, 4, 1)
+        admitted, shown, kept = 1 / (1 + np.exp(-np.array(gates)))
+        cell = kept * cell + admitted * np.tanh(new)
+        hidden.append(shown * np.tanh(cell))
+    close([tw.interpret(tw.load(path))(x)], np.array(hidden[1:])[:, None])
 
 
 def test_fourier_transforms(backend):
@@ -125,10 +244,12 @@ def test_fourier_transforms(backend):
             a = DFT<inverse = 1>(z)
             b = DFT<onesided = 1>(x, nine)
             c = DFT<inverse = 1, onesided = 1>(z, nine)
-            d = STFT(x, two, window)
+            signal = Squeeze(x, axes)
+            d = STFT(signal, two, window)
         }""",
         nine=9,
         two=2,
+        axes=[2],
     )
     z, x, window = floats(2, 8, 2), floats(2, 8), floats(6)
     given, frames = z.view("c8")[..., 0], np.stack([x[:, :6], x[:, 2:]], 1)

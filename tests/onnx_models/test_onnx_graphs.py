@@ -342,3 +342,81 @@ def test_a_rank_that_would_depend_on_an_open_size_is_an_error():
     assert tw.interpret(tw.load(path), dims={"n": 1})(floats(1, 1, 3)).shape == (3,)
     with pytest.raises(tw.ExecutionError, match="names no axes"):
         tw.interpret(tw.load(path))(floats(1, 1, 3))
+
+
+def test_nodes_in_any_order():
+    text = """g (float[3] x, bool c) => (float y) {
+        y = If(c) <
+            then_branch = a () => (float z) { own = Neg(twice) z = Identity(own) },
+            else_branch = b () => (float z) { z = Identity(x) }
+        >
+        twice = Add(once, once)
+        once = %s
+    }"""
+    x = np.arange(3, dtype="f4")
+    result = tw.interpret(tw.load(write_model(text % "Sqrt(x)")))(x, np.array(True))
+    np.testing.assert_allclose(result, -2 * np.sqrt(x))
+    with pytest.raises(tw.ProgramError, match="no earlier node gives `twice`"):
+        tw.interpret(tw.load(write_model(text % "Sqrt(twice)")))
+
+
+def test_constant_scalars_are_no_launches():
+    text = "g (float[999] x) => (float y) { a = Clip(x, low, high) y = Add(a, high) }"
+    program = tw.load(write_model(text, low=np.float32(0), high=np.float32(6)))
+    assert "fill" not in str(tw.analyze(program, target="nvidia.h200_sxm"))
+
+
+def test_a_gelu_with_its_constants_rounded_to_f16():
+    text = """g (float16[9] x) => (float16 y) {
+        a = Div(x, root) b = Erf(a) c = Add(b, one) d = Mul(x, c) y = Mul(d, half)
+    }"""
+    root, one, half = np.float16([2**0.5, 1, 0.5])
+    assert ops_of(write_model(text, root=root, one=one, half=half)) == ["gelu_erf"]
+
+
+def test_products_of_bytes_with_weights_are_exact_at_their_extremes(backend):
+    """A pair of products with a weight of reduced range only just fits 16 bits."""
+    rng = np.random.default_rng(0)
+    x = rng.integers(0, 256, (7, 64), "u1")
+    x[:2], ranges = (
+        [[0], [255]],
+        {"a": (-64, 64, "i1"), "b": (-128, 127, "i1"), "c": (0, 127, "u1")},
+    )
+    weights = {k: rng.integers(lo, hi, (64, 19), t, True) for k, (lo, hi, t) in ranges.items()}
+    for name, w in weights.items():
+        w[:, :2] = ranges[name][:2]
+    zeros = {"za": np.zeros(19, "i1"), "zb": np.int8(-3), "zc": rng.integers(0, 256, 19, "u1")}
+    nodes = " ".join(f"y{name} = MatMulInteger(x, {name}, zero, z{name})" for name in weights)
+    text = f"g (uint8[n, 64] x, uint8 zero) => (int32 ya, int32 yb, int32 yc) {{ {nodes} }}"
+    model = backend(tw.load(write_model(text, **weights, **zeros)))
+    for rows in (x, x[:1]):
+        for y, (name, w) in zip(model(rows, np.array(201, "u1")), weights.items(), strict=True):
+            np.testing.assert_array_equal(y, (rows - 201.0) @ (w - 1.0 * zeros[f"z{name}"]))
+
+
+def test_a_long_epilogue_of_quantizations_and_rows_of_a_quantized_table():
+    rng, stages = np.random.default_rng(0), range(6)
+    table, w = rng.integers(-128, 128, (9, 32), "i1"), rng.integers(-9, 9, (32, 117), "i1")
+    chain = " ".join(
+        f"q{at} = QuantizeLinear(x{at}, s{at}, z) x{at + 1} = DequantizeLinear(q{at}, s{at}, z)"
+        for at in stages
+    )
+    text = f"""g (int64[n] ids) => (float x6) {{
+        all = DequantizeLinear(table, s0) rows = Gather(all, ids)
+        wide = DequantizeLinear(w, s0) x0 = MatMul(rows, wide) {chain}
+    }}"""
+    scales = {f"s{at}": np.float32((at + 2) / 8) for at in stages}
+    path = write_model(text, table=table, w=w, z=np.int8(5), **scales)
+    check(tw.compile(tw.load(path)), path, rng.integers(-9, 9, 11), atol=0)
+
+
+@pytest.mark.parametrize(("mode", "make"), [("avg", tw.compile), ("max", tw.interpret)])
+def test_regions_with_their_own_numbers_of_samples(mode, make):
+    path = write_model(
+        f"""g (float[2, 3, h, 9] x, float[n, 4] boxes, int64[n] images) => (float y) {{
+            y = RoiAlign<mode = "{mode}", output_height = 3, output_width = 2>(x, boxes, images)
+        }}"""
+    )
+    boxes = np.array([[0.2, 1, 8, 6.5], [-4, -3, 2, 1.1], [3, 3, 3.4, 12], [2, 2, 2, 5]], "f4")
+    x = np.random.default_rng(0).standard_normal((2, 3, 7, 9), "f4")
+    check(make(tw.load(path)), path, x, boxes, np.array([1, 0, 1, 0]))

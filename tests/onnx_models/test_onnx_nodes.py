@@ -18,7 +18,6 @@ LACKING_TYPE = re.compile(
     "no dtype for ONNX's|which no array holds|not a tensor of known rank|BitCast of doubles"
 )
 UNCLAIMED = {
-    "Attention": "attention_4d_causal_fp16",
     "DFT": "dft_inverse",
     "Dropout": "training_dropout(?!_zero)",
     "Log1p": "log1p_near_negative_one_float64",

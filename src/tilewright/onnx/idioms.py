@@ -11,14 +11,14 @@ from tilewright.ir import Builder, DType, Function, Node, Op, Value
 from tilewright.ir.rewrite import Rewriter
 from tilewright.ops import elementwise as ew
 from tilewright.ops import views
-from tilewright.ops.generate import FILL
+from tilewright.ops.generate import FILL, constant
 from tilewright.ops.matmul import MATMUL
 from tilewright.ops.norms import SOFTMAX
 from tilewright.ops.quant import DEQUANT
 from tilewright.ops.reduce import reduce
 from tilewright.schedule.prune import prune
 
-_BYTES = (DType.i8, DType.u8)
+BYTES = (DType.i8, DType.u8)
 _DEEPEST_SUM = 1 << 15
 """So many products of centred bytes fit i32."""
 
@@ -30,7 +30,7 @@ def centred(b: Builder, x: Value, zero: Value | None) -> Value:
     return x if zero is None or _number(zero) == 0 else ew.SUB(b, x, ew.cast(b, zero, dtype))
 
 
-def _operands(x: Value, op: Op) -> Sequence[Value]:
+def operands_of(x: Value, op: Op) -> Sequence[Value]:
     return x.node.operands if x.node and x.node.op is op else ()
 
 
@@ -43,10 +43,10 @@ def _factors(x: Value, depth: int = 4) -> tuple[float, list[Value]]:
     """`x` as a constant times other values."""
     if (number := _number(x)) is not None:
         return number, []
-    if (pair := _operands(x, ew.DIV)) and (divisor := _number(pair[1])):
+    if (pair := operands_of(x, ew.DIV)) and (divisor := _number(pair[1])):
         constant, values = _factors(pair[0], depth)
         return constant / divisor, values
-    if depth and (pair := _operands(x, ew.MUL) or [*_operands(x, ew.SQUARE)] * 2):
+    if depth and (pair := operands_of(x, ew.MUL) or [*operands_of(x, ew.SQUARE)] * 2):
         (first, these), (second, those) = (_factors(y, depth - 1) for y in pair)
         return first * second, these + those
     return 1, [x]
@@ -55,7 +55,8 @@ def _factors(x: Value, depth: int = 4) -> tuple[float, list[Value]]:
 def _is_multiple(x: Value, constant: float) -> list[Value]:
     """Its other factors, if its constant is this one as a file would round it."""
     own, values = _factors(x)
-    return values if math.isclose(own, constant, rel_tol=1e-6) else []
+    error = {DType.f16: 2**-10, DType.bf16: 2**-7}.get(x.type.dtype, 1e-6)
+    return values if math.isclose(own, constant, rel_tol=error) else []
 
 
 def _either_way(pair: Sequence[Value]) -> Iterator[tuple[Value, Value]]:
@@ -65,13 +66,13 @@ def _either_way(pair: Sequence[Value]) -> Iterator[tuple[Value, Value]]:
 
 def _gelu(b: Builder, y: Value) -> Value | None:
     for x, gate in _either_way(_is_multiple(y, 0.5)):
-        for curve in (c for c, one in _either_way(_operands(gate, ew.ADD)) if _number(one) == 1):
-            if any(_is_multiple(z, math.sqrt(0.5)) == [x] for z in _operands(curve, ew.ERF)):
+        for curve in (c for c, one in _either_way(operands_of(gate, ew.ADD)) if _number(one) == 1):
+            if any(_is_multiple(z, math.sqrt(0.5)) == [x] for z in operands_of(curve, ew.ERF)):
                 return ew.GELU_ERF(b, x)
-            for z in _operands(curve, ew.TANH):
+            for z in operands_of(curve, ew.TANH):
                 sums = _is_multiple(z, math.sqrt(2 / math.pi))
                 for first, cube in _either_way(
-                    _operands(sums[0], ew.ADD) if len(sums) == 1 else ()
+                    operands_of(sums[0], ew.ADD) if len(sums) == 1 else ()
                 ):
                     if first is x and _is_multiple(cube, 0.044715) == [x] * 3:
                         return ew.GELU_TANH(b, x)
@@ -79,27 +80,27 @@ def _gelu(b: Builder, y: Value) -> Value | None:
 
 
 def _silu(b: Builder, y: Value) -> Value | None:
-    pairs = _either_way(_operands(y, ew.MUL))
-    return next((ew.SILU(b, x) for x, gate in pairs if x in _operands(gate, ew.SIGMOID)), None)
+    pairs = _either_way(operands_of(y, ew.MUL))
+    return next((ew.SILU(b, x) for x, gate in pairs if x in operands_of(gate, ew.SIGMOID)), None)
 
 
 def _over_root(b: Builder, y: Value) -> Value | None:
     """A norm divides each element by the root of its row."""
-    x, divisor = _operands(y, ew.DIV)
+    x, divisor = operands_of(y, ew.DIV)
     if x.type.dtype is DType.f32 and divisor.type.elements != x.type.elements:
-        for variance in _operands(divisor, ew.SQRT):
+        for variance in operands_of(divisor, ew.SQRT):
             return ew.MUL(b, x, ew.RSQRT(b, variance))
     return None
 
 
 def _chosen(b: Builder, y: Value) -> Value | None:
-    holds, *arms = _operands(y, ew.WHERE)
+    holds, *arms = operands_of(y, ew.WHERE)
     return None if (known := _number(holds)) is None else views.expand(b, arms[not known], y.type)
 
 
 def _without_empty_mask(b: Builder, y: Value) -> Value | None:
     assert y.node
-    for scores, mask in _either_way(_operands(y.node.operands[0], ew.ADD)):
+    for scores, mask in _either_way(operands_of(y.node.operands[0], ew.ADD)):
         if _number(mask) == 0:
             return b.emit(SOFTMAX, views.expand(b, scores, y.type), **y.node.attrs)
     return None
@@ -107,9 +108,9 @@ def _without_empty_mask(b: Builder, y: Value) -> Value | None:
 
 def _transposed_batch(b: Builder, y: Value) -> Value | None:
     """PyTorch's exporter merges the batch axes of the keys to transpose them."""
-    for moved in _operands(y, views.RESHAPE):
-        for flat in _operands(moved, views.PERMUTE):
-            for x in _operands(flat, views.RESHAPE):
+    for moved in operands_of(y, views.RESHAPE):
+        for flat in operands_of(moved, views.PERMUTE):
+            for x in operands_of(flat, views.RESHAPE):
                 rank, shape = x.type.rank, x.type.shape
                 is_swap = moved.node and moved.node.attrs["dims"] == (0, 2, 1)
                 keeps = flat.type.shape[1:] == shape[-2:] and rank > 2
@@ -120,9 +121,9 @@ def _transposed_batch(b: Builder, y: Value) -> Value | None:
 
 def _scaled_product(b: Builder, y: Value) -> Value | None:
     """A constant factor of a view costs a copy. After the product it costs nothing."""
-    operands, factor = [*_operands(y, MATMUL)], 1.0
+    operands, factor = [*operands_of(y, MATMUL)], 1.0
     for at, operand in enumerate(operands):
-        for x, other in _either_way(_operands(operand, ew.MUL)):
+        for x, other in _either_way(operands_of(operand, ew.MUL)):
             scale, is_view = _number(other), x.node and x.node.op.is_view
             if scale and 2**-20 < scale < 2**20 and is_view and x.type.shape == operand.type.shape:
                 operands[at], factor = x, factor * scale
@@ -131,20 +132,26 @@ def _scaled_product(b: Builder, y: Value) -> Value | None:
     return ew.MUL(b, b.emit(MATMUL, *operands, dtype=y.type.dtype), factor)
 
 
+def softmax_product(b: Builder, scores: Value, values: Value) -> tuple[Value, Value, Value]:
+    """`softmax(scores) @ values` in f32, and each row's greatest score and sum of exponentials."""
+    scores = ew.widened(b, scores)
+    mass = ew.EXP(b, ew.SUB(b, scores, peak := reduce(b, scores, -1, kind="max")))
+    mass = ew.as_dtype(b, mass, values.type.dtype)
+    total = reduce(b, ew.widened(b, mass), -1, kind="sum")
+    mixed = b.emit(MATMUL, mass, values, dtype=DType.f32)
+    return ew.MUL(b, mixed, ew.DIV(b, 1, total)), peak, total
+
+
 def _guarded_attention(b: Builder, y: Value) -> Value | None:
     """`where(isnan(p), 0, p) @ v`. A softmax gives NaN for a whole row, or for none of it."""
-    left, values = _operands(y, MATMUL)
-    is_nan, zero, weights = _operands(left, ew.WHERE) or [left] * 3
-    if _operands(is_nan, ew.CMP_NE) != (weights, weights) or _number(zero) != 0:
+    left, values = operands_of(y, MATMUL)
+    is_nan, zero, weights = operands_of(left, ew.WHERE) or [left] * 3
+    if operands_of(is_nan, ew.CMP_NE) != (weights, weights) or _number(zero) != 0:
         return None
-    for scores in _operands(weights, SOFTMAX):
+    for scores in operands_of(weights, SOFTMAX):
         if weights.node and weights.node.attrs["dims"] == (left.type.rank - 1,):
-            scores = ew.widened(b, scores)
-            mass = ew.EXP(b, ew.SUB(b, scores, reduce(b, scores, -1, kind="max")))
-            total = reduce(b, mass, -1, kind="sum")
-            mixed = b.emit(MATMUL, ew.as_dtype(b, mass, left.type.dtype), values, dtype=DType.f32)
-            result = ew.where(b, ew.CMP_GT(b, total, 0), ew.MUL(b, mixed, ew.DIV(b, 1, total)), 0)
-            return ew.as_dtype(b, result, y.type.dtype)
+            mixed, _, total = softmax_product(b, scores, values)
+            return ew.as_dtype(b, ew.where(b, ew.CMP_GT(b, total, 0), mixed, 0), y.type.dtype)
     return None
 
 
@@ -152,7 +159,7 @@ def _quantized(b: Builder, x: Value) -> Sequence[Value]:
     """The bytes, the scale and any zero point that `x` is a view of, each through that view."""
     node = x.node
     if node and node.op is DEQUANT and set(node.attrs["block"]) <= {1}:
-        return node.operands if node.operands[0].type.dtype in _BYTES else ()
+        return node.operands if node.operands[0].type.dtype in BYTES else ()
     if not node or node.op not in (views.PERMUTE, views.RESHAPE):
         return ()
     parts = _quantized(b, node.operands[0])
@@ -165,7 +172,7 @@ def _quantized(b: Builder, x: Value) -> Sequence[Value]:
 
 
 def _integer_product(b: Builder, y: Value) -> Value | None:
-    left, right = (_quantized(b, x) for x in _operands(y, MATMUL))
+    left, right = (_quantized(b, x) for x in operands_of(y, MATMUL))
     if not (left and right and sym.upper_bound(left[0].type.shape[-1]) <= _DEEPEST_SUM):
         return None
     if left[1].type.shape[-1] != 1 or right[1].type.shape[-2] != 1:
@@ -187,8 +194,16 @@ _IDIOMS: dict[Op, Sequence[Callable[[Builder, Value], Value | None]]] = {
 """By the op of a value, what may give the same value in a better way."""
 
 
+def _as_literal(b: Builder, x: Value) -> Value:
+    """A constant scalar is a part of the op that reads it, and not a tensor in memory."""
+    number = None if x.type.rank else _number(x)
+    return x if number is None else constant(b, number, x.type.dtype)
+
+
 class _Idioms(Rewriter):
     def rewrite(self, node: Node, operands: list[Value]) -> Sequence[Value]:
+        if isinstance(node.op, ew.Elementwise) and any(x.type.rank for x in operands):
+            operands = [_as_literal(self.b, x) for x in operands]
         results = super().rewrite(node, operands)
         for idiom in _IDIOMS.get(node.op, ()):
             if (better := idiom(self.b, results[0])) and better.type.same_elements(results[0].type):

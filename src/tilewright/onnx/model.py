@@ -51,6 +51,19 @@ class Node(NamedTuple):
     label: str
     """What a kernel that computes it is called, within the span's scope."""
 
+    @property
+    def bodies(self) -> list[Graph]:
+        return [x for x in self.attrs.values() if isinstance(x, Graph)]
+
+    @property
+    def reads(self) -> set[str]:
+        """Its inputs, and the names that its bodies take from around them."""
+        names = {*self.inputs}
+        for body in self.bodies:
+            own = {*body.inputs, *body.constants, *(x for node in body.nodes for x in node.outputs)}
+            names |= {*body.outputs, *(x for node in body.nodes for x in node.reads)} - own
+        return names
+
 
 class Graph(NamedTuple):
     """A model's, a function's, or the body of a node."""
@@ -66,7 +79,7 @@ class Graph(NamedTuple):
     def walk(self) -> Iterator[Node]:
         for node in self.nodes:
             yield node
-            for body in (x for x in node.attrs.values() if isinstance(x, Graph)):
+            for body in node.bodies:
                 yield from body.walk()
 
 

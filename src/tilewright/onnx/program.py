@@ -11,10 +11,12 @@ from tilewright.frontend.dims import DimVar, EntryDims
 from tilewright.frontend.imported import Imported, NeedsValues
 from tilewright.ir import Function, Param, TensorType, Value
 from tilewright.lazy import Array
+from tilewright.onnx.byte_products import use_signed_bytes
 from tilewright.onnx.folding import FoldingBuilder
 from tilewright.onnx.idioms import rewrite_idioms
 from tilewright.onnx.model import Constant, Model, Node
 from tilewright.onnx.rules import BY_BODY, RULES, Unknown
+from tilewright.onnx.rules.attention import CACHES
 from tilewright.onnx.storage import require_unchanged
 from tilewright.onnx.translate import Translator
 from tilewright.runtime import signature
@@ -76,9 +78,11 @@ class OnnxProgram(Imported):
             dims=dims.open,
             warnings=warnings,
         )
-        function = _without_unread_weights(move_reshapes(rewrite_idioms(function)))
+        arrays = {name: array for name, (_, array) in translator.weights.items()}
+        function = use_signed_bytes(rewrite_idioms(function), arrays)
+        function = _without_unread_weights(move_reshapes(function))
         bound = (param.name for param in function.params if param.is_const)
-        self.constants = {**self.constants, **{x: translator.weights[x][1] for x in bound}}
+        self.constants = {**self.constants, **{x: arrays[x] for x in bound}}
         return function
 
     def _checked(self, x: Value) -> Constant:
@@ -99,8 +103,9 @@ class OnnxProgram(Imported):
     def _cache_lengths(self) -> Iterator[Any]:
         """The sizes along which an input is extended, as a decoder's cache is. They may be 0."""
         for node in self._nodes():
-            axis = {"Concat": node.attrs.get("axis"), "Attention": 2}.get(node.op)
-            for name in node.inputs[4 * (node.op == "Attention") :] if type(axis) is int else ():
+            axis = node.attrs.get("axis") if node.op == "Concat" else -2
+            places = slice(None) if node.op == "Concat" else CACHES.get(node.op, slice(0))
+            for name in node.inputs[places] if type(axis) is int else ():
                 if name in self._model.inputs:
                     yield from self._model.inputs[name].shape[axis:][:1]
 

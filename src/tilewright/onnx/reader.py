@@ -10,6 +10,7 @@ import functools
 import importlib.util
 import itertools
 import re
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -110,7 +111,7 @@ class Reader:
             raise ProgramError("it has sparse weights", help="export the model with dense ones")
         constants = {x.name: self._constant(x, x.name) for x in proto.initializer}
         inputs = tuple(x.name for x in proto.input if x.name not in constants)
-        nodes = tuple(self._node(node, opset) for node in proto.node)
+        nodes = _in_order([self._node(node, opset) for node in proto.node])
         return Graph(inputs, tuple(x.name for x in proto.output), nodes, constants, opset)
 
     def function(self, proto: Any, opset: int) -> Graph:
@@ -180,6 +181,21 @@ class Reader:
             with np.errstate(over="ignore"):
                 array = to_array(proto).astype(dtype.numpy, copy=False)
         return Constant(self._namer(object(), name) if self._path else "", dtype, array)
+
+
+def _in_order(nodes: Sequence[Node]) -> tuple[Node, ...]:
+    """Each after those that it reads, and else as they were. ONNX Runtime needs no order, and its
+    tools append nodes at the end. A cycle is left for the translator to report."""
+    makers = {name: at for at, node in enumerate(nodes) for name in node.outputs if name}
+    order, seen, pending = dict[int, None](), set[int](), [*range(len(nodes))][::-1]
+    while pending:
+        if (at := pending[-1]) in seen:
+            order[pending.pop()] = None
+            continue
+        seen.add(at)
+        needed = {makers[name] for name in nodes[at].reads if name in makers}
+        pending += sorted(needed - seen, reverse=True)
+    return tuple(nodes[at] for at in order)
 
 
 def _converted(proto: Any) -> Any:

@@ -90,9 +90,10 @@ class Translator:
                 definition_of(node.op, opset, node.attrs, types, wanted), node, inputs
             )
 
-        def apply(op: str, *operands: Any, **attrs: Any) -> Any:
-            other = node._replace(op=op, outputs=("y",), attrs=attrs)
-            return self._apply(other, operands, opset)[0]
+        def apply(op: str, *operands: Any, results: int = 1, **attrs: Any) -> Any:
+            other = node._replace(op=op, outputs=("y",) * results, attrs=attrs)
+            made = self._apply(other, operands, opset)
+            return made[0] if results == 1 else made
 
         cx = Call(self.b, node.op, opset, node.outputs, self.graph, apply)
         made = RULES[node.op](cx, *inputs, **node.attrs)
@@ -126,6 +127,7 @@ class Translator:
         if dtype.is_packed or (dtype.bits == 4 and name):
             return self._nibbles(constant)
         may_be_fill = array.size <= 1 or dtype is DType.bool or dtype.bits == 64 or not name
+        may_be_fill |= dtype.is_integer and array.ndim == 1  # as zero points often are
         if may_be_fill and (element := uniform_element(array)) is not None:
             return generate.fill(self.b, type, element)
         if not name and array.size <= SMALL:

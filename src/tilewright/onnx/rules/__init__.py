@@ -1,6 +1,7 @@
 """How each ONNX op is written in the IR."""
 
 from tilewright.onnx.rules import (  # noqa: F401
+    attention,
     contrib,
     control,
     fourier,

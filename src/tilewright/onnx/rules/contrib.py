@@ -2,46 +2,23 @@
 
 from __future__ import annotations
 
-import itertools
-import math
+from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 from tilewright import sym
-from tilewright.errors import ProgramError
 from tilewright.ir import DType, Value
 from tilewright.onnx.rules.layers import product
-from tilewright.onnx.rules.table import RULES, Call, rule
+from tilewright.onnx.rules.table import RULES, Call, first, rule
 from tilewright.ops import bits as retyping
 
 
-def _contrib(names: str) -> str:
-    return " ".join(f"com.microsoft.{name}" for name in names.split())
-
-
-def _first(operands: tuple[Any, ...], count: int) -> tuple[Any, ...]:
-    """With None for those that are left out."""
-    return (*operands, *[None] * count)[:count]
-
-
-def _refuse(cx: Call, **features: Any) -> None:
-    for name in (name for name, is_used in features.items() if is_used):
-        raise ProgramError(
-            f"Tilewright's `{cx.op}` takes no {name.replace('_', ' ')}",
-            help="use the file from before ONNX Runtime's tools rewrote it",
-        )
-
-
-def _total(cx: Call, *terms: Value | None) -> Value:
-    total: Value = cx.apply("Sum", *filter(None, terms))
-    return total
-
-
-@rule(_contrib("Gelu BiasGelu FastGelu"))
+@rule(contrib="Gelu BiasGelu FastGelu")
 def _gelu(cx: Call, x: Value, bias: Value | None = None) -> Value:
-    return cx.tf.gelu(_total(cx, x, bias), "tanh" if "Fast" in cx.op else "none")
+    return cx.tf.gelu(cx.total(x, bias), "tanh" if "Fast" in cx.op else "none")
 
 
-@rule(_contrib("QuickGelu"))
+@rule(contrib="QuickGelu")
 def _quick_gelu(cx: Call, x: Value, alpha: float = 1.702) -> Value:
     return cx.tf.silu(x) if alpha == 1 else cx.tf.mul(x, cx.tf.sigmoid(cx.tf.mul(x, alpha)))
 
@@ -51,7 +28,7 @@ def _rms_norm(cx: Call, x: Value, scale: Value, **attrs: Any) -> Any:
     return cx.apply("RMSNormalization", x, scale, **attrs)
 
 
-@rule(_contrib("SkipLayerNormalization"))
+@rule(contrib="SkipLayerNormalization")
 def _skip_norm(
     cx: Call,
     x: Value,
@@ -61,38 +38,38 @@ def _skip_norm(
     bias: Value | None = None,
     epsilon: float = 1e-12,
 ) -> tuple[Any, ...]:
-    _refuse(cx, statistics_as_outputs=cx.wants(1) or cx.wants(2))
-    x = _total(cx, x, bias, skip)
+    cx.refuse(statistics_as_outputs=cx.wants(1) or cx.wants(2))
+    x = cx.total(x, bias, skip)
     op = ("RMSNormalization",) if "Simplified" in cx.op else ("LayerNormalization", shift)
     return cx.apply(op[0], x, scale, *op[1:], epsilon=epsilon), None, None, x
 
 
-@rule(_contrib("SkipSimplifiedLayerNormalization"))
+@rule(contrib="SkipSimplifiedLayerNormalization")
 def _skip_rms_norm(cx: Call, x: Value, skip: Value, scale: Value, *bias: Any, **attrs: Any) -> Any:
     return _skip_norm(cx, x, skip, scale, None, *bias, **attrs)
 
 
-@rule(_contrib("EmbedLayerNormalization"))
+@rule(contrib="EmbedLayerNormalization")
 def _embedding(
     cx: Call, *operands: Any, epsilon: float = 1e-12, mask_index_type: int = 1
 ) -> tuple[Value, ...]:
     """Its second result is the number of tokens in each sequence, which is 0 without a mask."""
-    ids, segments, words, places, kinds, scale, shift, mask, at = _first(operands, 9)
+    ids, segments, words, places, kinds, scale, shift, mask, at = first(operands, 9)
     pairs = ((words, ids), (places, at or cx.ramp(ids.type.shape[1])), (kinds, segments))
-    x = _total(cx, *(cx.apply("Gather", *pair) for pair in pairs if all(pair)))
+    x = cx.total(*(cx.apply("Gather", *pair) for pair in pairs if all(pair)))
     lengths = cx.tf.sum(mask, 1) if mask else cx.full(ids.type.shape[:1], 0, DType.i32)
     return cx.apply("LayerNormalization", x, scale, shift, epsilon=epsilon), lengths, x
 
 
-@rule(_contrib("FusedMatMul"))
+@rule(contrib="FusedMatMul")
 def _fused_product(
     cx: Call, left: Value, right: Value, transBatchA: int = 0, transBatchB: int = 0, **attrs: Any
 ) -> Any:
-    _refuse(cx, transposed_batch=transBatchA or transBatchB)
+    cx.refuse(transposed_batch=transBatchA or transBatchB)
     return RULES["Gemm"](cx, left, right, **attrs)
 
 
-@rule(_contrib("MatMulNBits"))
+@rule(contrib="MatMulNBits")
 def _block_product(
     cx: Call,
     x: Value,
@@ -109,65 +86,113 @@ def _block_product(
     accuracy_level: int = 0,
 ) -> Value:
     """`accuracy_level` allows a rounding of `x`, and does not require one."""
-    _refuse(cx, indices_of_groups=groups, codes_of_that_width=bits not in (4, 8))
+    cx.refuse(indices_of_groups=groups)
+    parts = (
+        y and cx.reshape(y, [N, sym.floordiv(y.type.elements, N)]) for y in (codes, scale, zero)
+    )
+    weight = cx.cast(_decoded(cx, bits, block_size, *parts), x.type.dtype)
+    return cx.total(product(cx, x, cx.moved(cx.part(weight, 1, 0, K), 0, 1)), bias)
 
-    def rows(y: Value) -> Value:
-        y = cx.reshape(y, [N, sym.floordiv(y.type.elements, N)])
+
+@rule(contrib="GatherBlockQuantized")
+def _block_gather(
+    cx: Call,
+    codes: Value,
+    index: Value,
+    *factors: Any,
+    bits: int = 4,
+    block_size: int = 128,
+    gather_axis: int = 0,
+    quantize_axis: int = 1,
+) -> Value:
+    last = codes.type.rank - 1
+    cx.refuse(other_axes=cx.axes([gather_axis, quantize_axis], last + 1) != [0, last] or not last)
+    rows = (y and cx.apply("Gather", y, index) for y in (codes, *first(factors, 2)))
+    return _decoded(cx, bits, block_size, *rows)
+
+
+def _decoded(cx: Call, bits: int, block: int, *parts: Any) -> Value:
+    """Codes, scales and zero points, in blocks along the last axis. Those that are stored as bytes
+    count from their middle by default."""
+    cx.refuse(codes_of_that_width=bits not in (4, 8))
+
+    def unpacked(y: Value) -> Value:
         return retyping.retyped(cx.b, y, DType.u4) if y.type.dtype is DType.u8 and bits == 4 else y
 
-    scale = rows(scale)
-    shape = scale.type.shape
-    zero = cx.part(rows(zero), 1, 0, shape[1]) if zero else cx.full(shape, 1 << bits - 1, DType.u8)
-    weight = cx.tf.dequant(rows(codes), scale, zero, block_size, x.type.dtype)
-    return _total(cx, product(cx, x, cx.moved(cx.part(weight, 1, 0, K), 0, 1)), bias)
+    codes, scale, zero = parts
+    if zero:
+        zero = cx.part(unpacked(zero), scale.type.rank - 1, 0, scale.type.shape[-1])
+    elif codes.type.dtype is DType.u8:
+        zero = cx.full(scale.type.shape, 1 << bits - 1, DType.u8)
+    return cx.tf.dequant(unpacked(codes), scale, zero, block, scale.type.dtype)
 
 
-def _pieces(cx: Call, x: Value, sizes: Any) -> list[Value]:
-    starts = itertools.accumulate(sizes, initial=0)
-    return [cx.part(x, x.type.rank - 1, at, size) for at, size in zip(starts, sizes, strict=False)]
+def _dequantized(cx: Call, operands: Sequence[Any]) -> list[Value]:
+    """Each three are codes, their scale and their zero point."""
+    threes = (operands[at : at + 3] for at in range(0, len(operands), 3))
+    return [cx.apply("DequantizeLinear", *three) for three in threes]
 
 
-@rule(_contrib("MultiHeadAttention"))
-def _attention(
-    cx: Call,
-    *operands: Any,
-    num_heads: int,
-    scale: float = 0.0,
-    unidirectional: int = 0,
-    mask_filter_value: float = -10000.0,
-) -> Value:
-    """A mask is of the keys, or of queries by keys, or has the length of each sequence."""
-    tf, (*given, bias, mask, added) = cx.tf, _first(operands, 6)
-    is_packed = any(not x or x.type.rank != 3 for x in given)
-    _refuse(cx, cache=any(operands[6:]) or any(cx.outputs[1:]), packed_heads=is_packed)
-    biases = _pieces(cx, bias, [x.type.shape[2] for x in given]) if bias else _first((), 3)
-    queries, keys, values = (
-        cx.moved(cx.reshape(x, [*x.type.shape[:2], num_heads, x.type.shape[2] // num_heads]), 2, 1)
-        for x in (_total(cx, *pair) for pair in zip(given, biases, strict=True))
-    )
-    scores = product(cx, queries, cx.moved(keys, 2, 3), DType.f32)
-    scores = tf.mul(scores, scale or 1 / math.sqrt(sym.upper_bound(keys.type.shape[3])))
-    batch, _, rows, length = scores.type.shape
-    terms, places = [added and cx.wide(added)], cx.ramp(length, 3, 4)
-    if mask:
-        rank, shape = mask.type.rank, mask.type.shape
-        _refuse(cx, mask_of_that_shape=rank > 3)
-        mask = cx.reshape(cx.resized(mask, 0, batch), [batch, *[1] * (4 - rank), *shape[1:]])
-        is_seen = tf.cmp_lt(places, cx.cast(mask, DType.i64)) if rank == 1 else tf.cmp_gt(mask, 0)
-        terms.append(tf.where(is_seen, 0.0, mask_filter_value))
-    scores = _total(cx, scores, *terms)
-    if unidirectional:
-        scores = tf.where(tf.cmp_le(places, cx.ramp(rows, 2, 4)), scores, -math.inf)
-    mixed = product(cx, cx.cast(tf.softmax(scores, -1), values.type.dtype), values)
-    return cx.reshape(cx.moved(mixed, 1, 2), [batch, rows, given[2].type.shape[2]])
-
-
-@rule(_contrib("Attention"))
-def _self_attention(
-    cx: Call, *operands: Any, qkv_hidden_sizes: Any = (), do_rotary: int = 0, **attrs: Any
+@rule(contrib="QLinearAdd QLinearMul QLinearSigmoid QLinearLeakyRelu QLinearSoftmax")
+@rule(contrib="QLinearAveragePool QLinearGlobalAveragePool QLinearConcat QLinearWhere")
+def _between_quantizations(
+    cx: Call, *operands: Any, channels_last: int = 0, opset: int = 13, **attrs: Any
 ) -> Any:
-    x, weight, bias, mask, past, added = _first(operands, 6)
-    _refuse(cx, rotary_embedding=do_rotary)
-    sizes = qkv_hidden_sizes or [weight.type.shape[1] // 3] * 3
-    projected = _pieces(cx, _total(cx, product(cx, x, weight), bias), sizes)
-    return _attention(cx, *projected, None, mask, added, past, **attrs)
+    """`QLinearX` is `X` in floats. The result has the dtype of the first codes."""
+    op = cx.op.partition("QLinear")[2]
+    given = [*operands[: op == "Where"]]
+    codes, result = operands[len(given) :], operands[:2]
+    if op == "Concat":
+        codes = operands[2:]
+    else:
+        count = 6 if op in ("Add", "Mul", "Where") else 3
+        codes, result = codes[:count], first(codes[count:], 2)
+    is_flattened = op == "Softmax" and opset < 13
+    cx.refuse(
+        channels_last=channels_last,
+        flattened_axes=is_flattened and attrs.get("axis", -1) not in (-1, codes[0].type.rank - 1),
+    )
+    y = cx.apply(
+        op, *given, *_dequantized(cx, codes), **({"axis": -1} if op == "Softmax" else {}) | attrs
+    )
+    return cx.apply("QuantizeLinear", y, result[0], result[1] or cx.cast(0, codes[0].type.dtype))
+
+
+@rule(contrib="QGemm")
+def _quantized_gemm(
+    cx: Call, *operands: Any, alpha: float = 1.0, transA: int = 0, transB: int = 0
+) -> Any:
+    left, left_scale, left_zero, right, right_scale, right_zero, bias, *result = first(operands, 9)
+    left, right = cx.moved(left, transA, 0), cx.moved(right, transB, 0)
+    sums = cx.total(cx.apply("MatMulInteger", left, right, left_zero, right_zero), bias)
+    y = cx.tf.mul(cx.cast(sums, DType.f32), cx.tf.mul(cx.tf.mul(left_scale, alpha), right_scale))
+    return cx.apply("QuantizeLinear", y, *result) if result[0] else y
+
+
+@rule(contrib="MatMulIntegerToFloat")
+def _scaled_product(cx: Call, *operands: Any) -> Value:
+    left, right, left_scale, right_scale, left_zero, right_zero, bias = first(operands, 7)
+    sums = cx.cast(cx.apply("MatMulInteger", left, right, left_zero, right_zero), DType.f32)
+    y = cx.tf.mul(sums, cx.tf.mul(cx.wide(left_scale), cx.wide(right_scale)))
+    return cx.total(cx.cast(y, left_scale.type.dtype), bias)
+
+
+@rule(contrib="DynamicQuantizeMatMul")
+def _dynamic_product(cx: Call, x: Value, right: Value, right_scale: Value, *rest: Any) -> Value:
+    left, scale, zero = cx.apply("DynamicQuantizeLinear", x, results=3)
+    return _scaled_product(cx, left, right, scale, right_scale, zero, *rest)
+
+
+@rule(contrib="DynamicQuantizeLSTM")
+def _dynamic_lstm(cx: Call, *operands: Any, **attrs: Any) -> Any:
+    """Its weights are transposed, and it quantizes the hidden state at each step."""
+
+    def multiply(x: Value, which: int, side: int) -> Value:
+        parts = (operands[at] for at in (1 + which, 8 + 2 * which, 9 + 2 * which))
+        return _dynamic_product(cx, x, *(cx.item(y, 0, side) for y in parts))
+
+    x, weights, recurrence, *rest = operands[:8]
+    weights, recurrence = (cx.moved(y, 1, 2) for y in (weights, recurrence))
+    return RULES["LSTM"](
+        replace(cx, op="LSTM"), x, weights, recurrence, *rest, multiply=multiply, **attrs
+    )

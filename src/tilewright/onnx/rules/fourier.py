@@ -50,12 +50,15 @@ def _transform(
 def _short_time(
     cx: Call, x: Value, step: Value, window: Any = None, length: Any = None, onesided: int = 1
 ) -> Value:
-    """A convolution over the parts as channels, with the window in its filters."""
+    """A convolution over the parts as channels, with the window in its filters. PyTorch writes a
+    real signal without that axis."""
+    x = cx.tf.unsqueeze(x, 2) if x.type.rank == 2 else x
     (batch, size, parts), (hop,) = x.type.shape, cx.numbers(step, "step")
     (count,) = cx.numbers(length or (window.type.shape if window else size), "length")
     bins = count // 2 + 1 if onesided else count
-    basis = cx.reshape(_basis(cx, count, [bins, 2, count, parts], 1), [2 * bins, count, parts])
-    filters = cx.moved(basis, 2, 1)
-    filters = cx.tf.mul(filters, cx.wide(cx.resized(window, 0, count))) if window else filters
+    basis = _basis(cx, count, [bins, 2, count, parts], 1)
+    if window:
+        basis = cx.tf.mul(basis, cx.along(cx.wide(cx.resized(window, 0, count)), 2, 4))
+    filters = cx.moved(cx.reshape(basis, [2 * bins, count, parts]), 2, 1)
     y = cx.moved(conv.conv(cx.b, cx.moved(cx.wide(x), 2, 1), filters, stride=hop), 1, 2)
     return cx.cast(cx.reshape(y, [batch, y.type.shape[1], bins, 2]), x.type.dtype)

@@ -10,10 +10,12 @@ import numpy as np
 from tilewright import sym
 from tilewright.errors import one_of
 from tilewright.ir import DType, Value
+from tilewright.onnx.idioms import operands_of
 from tilewright.onnx.rules.table import Call, rule
 from tilewright.ops import assignment, gather, slicing, views
 from tilewright.ops import elementwise as ew
 from tilewright.ops.composite import repeat
+from tilewright.ops.quant import DEQUANT
 from tilewright.sym import Int
 
 _COMBINERS = {"none": None, "add": ew.ADD, "mul": ew.MUL, "max": ew.MAXIMUM, "min": ew.MINIMUM}
@@ -31,8 +33,13 @@ def _from_start(cx: Call, index: Value, extent: Int) -> Value:
 
 @rule("Gather")
 def _gather(cx: Call, x: Value, index: Value, axis: int = 0) -> Value:
-    """Known indices in a row are a window."""
+    """Known indices in a row are a window. Of a quantized table, only the rows that are read are
+    dequantized."""
     dim, shape = cx.axis(axis, x.type.rank), x.type.shape
+    codes, *factors = operands_of(x, DEQUANT) or (x,)
+    if factors and all(y.type.elements == 1 for y in factors) and not codes.type.dtype.is_packed:
+        scalars = (cx.reshape(y, []) for y in factors)
+        return cx.tf.dequant(_gather(cx, codes, index, axis), *scalars, dtype=x.type.dtype)
     index = _from_start(cx, index, shape[dim])
     known = cx.b.known.get(index, np.empty(0))
     if known.size and all(n == known.flat[0] + at for at, n in enumerate(known.ravel().tolist())):

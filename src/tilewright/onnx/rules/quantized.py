@@ -22,7 +22,7 @@ def _spread(cx: Call, parameter: Value, x: Value, axis: int) -> Value:
     return cx.along(parameter, dim, x.type.rank)
 
 
-@rule("QuantizeLinear")
+@rule("QuantizeLinear", contrib="QuantizeLinear")
 def _quantize(
     cx: Call,
     x: Value,
@@ -48,7 +48,7 @@ def _quantize(
     return converted(cx, cx.tf.add(y, fitted(zero, DType.f32)) if zero else y, dtype, saturate)
 
 
-@rule("DequantizeLinear")
+@rule("DequantizeLinear", contrib="DequantizeLinear")
 def _dequantize(
     cx: Call,
     x: Value,

@@ -52,7 +52,9 @@ def _recurrent(
     clip: float | None = None,
     input_forget: int = 0,
     linear_before_reset: int = 0,
+    multiply: Callable[[Value, int, int], Value] | None = None,
 ) -> tuple[Value, ...]:
+    """`multiply` stands in for a product with the weights (0) or the recurrence (1) of a side."""
     tf, dtype, x = cx.tf, x.type.dtype, cx.wide(cx.moved(x, layout, 0))
     (steps, batch, _), (_, rows, width) = x.type.shape, recurrence.type.shape
     backwards, count = _BACKWARDS[one_of(_BACKWARDS, direction, "direction")], len(_DEFAULTS[cx.op])
@@ -67,12 +69,16 @@ def _recurrent(
         f, *others = functions[side * count : (side + 1) * count]
         w, r = (cx.moved(cx.wide(cx.item(y, 0, side)), 0, 1) for y in (weights, recurrence))
         both = cx.wide(cx.item(biases, 0, side)) if biases else tf.zeros((2 * rows,))
-        inputs = tf.add(product(cx, x, w), cx.part(both, 0, 0, rows))
+        inputs = tf.add(
+            multiply(x, 0, side) if multiply else product(cx, x, w), cx.part(both, 0, 0, rows)
+        )
         bias = cx.part(both, 0, rows, rows)
 
         def recurrent(hidden: Value, first: int, count: int) -> Value:
             window = first * width, count * width
-            return tf.add(product(cx, hidden, cx.part(r, 1, *window)), cx.part(bias, 0, *window))
+            own = cx.part(r, 1, *window)
+            sums = multiply(hidden, 1, side) if multiply else product(cx, hidden, own)
+            return tf.add(sums, cx.part(bias, 0, *window))
 
         def rnn(row: Value, hidden: Value) -> list[Value]:
             return [f(tf.add(row, recurrent(hidden, 0, 1)))]

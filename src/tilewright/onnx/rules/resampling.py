@@ -15,6 +15,8 @@ from tilewright.ir import DType, Value
 from tilewright.onnx.folding import Ratio
 from tilewright.onnx.rules.table import Call, rule
 from tilewright.ops import gather
+from tilewright.ops.composite import repeat
+from tilewright.ops.indices import index_of
 from tilewright.sym import Int
 
 _REACH = {"nearest": 0, "linear": 1, "cubic": 2}
@@ -198,3 +200,76 @@ def _grid_sample(
     return cx.reshape(
         cx.cast(functools.reduce(tf.add, terms), x.type.dtype), [batch, channels, *shape]
     )
+
+
+@rule("RoiAlign")
+def _regions(
+    cx: Call,
+    x: Value,
+    boxes: Value,
+    images: Value,
+    coordinate_transformation_mode: str = "",
+    mode: str = "avg",
+    output_height: int = 1,
+    output_width: int = 1,
+    sampling_ratio: int = 0,
+    spatial_scale: float = 1.0,
+) -> Value:
+    """Each trip of a loop takes one sample of each bin, as `[boxes, height, width, channels]`.
+    `max` is over the weighted corners of the samples."""
+    tf, (batch, channels, *plane) = cx.tf, x.type.shape
+    transform = coordinate_transformation_mode or "output_" * (cx.opset < 16) + "half_pixel"
+    is_centred = one_of(("half_pixel", "output_half_pixel"), transform, "mode") == "half_pixel"
+    combine = tf.add if one_of(("avg", "max"), mode, "mode") == "avg" else tf.maximum
+    bins, count = (output_height, output_width), boxes.type.shape[0]
+    pixels = cx.reshape(cx.moved(x, 1, 3), [batch * sym.product(plane), channels])
+    pixels = tf.concat([pixels, cx.full([1, channels], 0, x.type.dtype)])  # for those outside
+    images = gather.checked(cx.b, cx.cast(cx.resized(images, 0, count), DType.i64), batch)
+    scaled = tf.sub(tf.mul(cx.wide(cx.resized(boxes, 1, 4)), spatial_scale), 0.5 * is_centred)
+    left, top, right, bottom = (cx.along(cx.item(scaled, 1, at), 0, 3) for at in range(4))
+    sides = [tf.sub(bottom, top), tf.sub(right, left)]
+    steps = [
+        tf.div(y if is_centred else tf.maximum(y, 1), n) for y, n in zip(sides, bins, strict=True)
+    ]
+    counts = [
+        cx.cast(sampling_ratio, DType.f32) if sampling_ratio > 0 else tf.ceil(y) for y in steps
+    ]
+    samples = tf.relu(tf.mul(tf.relu(counts[0]), counts[1]))
+
+    def taps(dim: int, sample: Value) -> list[tuple[Value, Value, Value]]:
+        """Along one axis, the place and the weight of each neighbour, and whether it counts."""
+        size, step = plane[dim], steps[dim]
+        point = tf.add((top, left)[dim], tf.mul(cx.ramp(bins[dim], dim + 1, 3, DType.f32), step))
+        point = tf.add(point, tf.div(tf.mul(tf.add(sample, 0.5), step), counts[dim]))
+        is_near = tf.cmp_eq(point, tf.clamp(point, -1, size))
+        low = tf.floor(point := tf.where(is_near, tf.clamp(point, 0, size - 1), 0))
+        pairs = (low, tf.sub(1, tf.sub(point, low))), (tf.add(low, 1), tf.sub(point, low))
+        return [(cx.cast(_clamped(cx, at, size), DType.i64), w, is_near) for at, w in pairs]
+
+    def sample(trip: Int, total: Value) -> list[Value]:
+        at = cx.cast(trip, DType.f32)
+        row, terms = tf.floor(tf.div(at, counts[1])), []
+        column = tf.sub(at, tf.mul(row, counts[1]))
+        for corner in itertools.product(taps(0, row), taps(1, column)):
+            (down, across), weights, is_near = zip(*corner, strict=True)
+            line = tf.add(tf.mul(cx.along(images, 0, 3), plane[0]), down)
+            place = tf.add(tf.mul(line, plane[1]), across)
+            place = tf.where(tf.logical_and(*is_near), place, batch * sym.product(plane))
+            found = cx.wide(gather.gather_axis(cx.b, pixels, place, 0))
+            terms.append(tf.mul(found, tf.unsqueeze(tf.mul(*weights), 3)))
+        new = functools.reduce(combine, terms, total)
+        return [tf.where(tf.unsqueeze(tf.cmp_lt(at, each), 3), new, total)]
+
+    each = cx.expand(samples, [count, 1, 1])
+    y = cx.full([count, *bins, channels], 0 if mode == "avg" else -math.inf, DType.f32)
+    if sampling_ratio > 0:
+        trips: Int = sampling_ratio**2
+    else:
+        most = tf.concat(
+            [cx.reshape(cx.cast(each, DType.i32), [count]), cx.full([1], 0, DType.i32)]
+        )
+        trips = index_of(cx.b, tf.reduce(most, [0], False, "max"))
+    (y,) = repeat(cx.b, trips, [y], sample)
+    each = tf.unsqueeze(each, 3)
+    y = tf.where(tf.cmp_gt(each, 0), tf.div(y, each) if mode == "avg" else y, 0)
+    return cx.cast(cx.moved(y, 3, 1), x.type.dtype)

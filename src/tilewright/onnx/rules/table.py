@@ -31,7 +31,7 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 RULES: dict[str, Callable[..., Any]] = {}
 _BY_BODY = """
-    AffineGrid Attention BlackmanWindow CausalConvWithState Celu CenterCropPad DynamicQuantizeLinear
+    AffineGrid BlackmanWindow CausalConvWithState Celu CenterCropPad DynamicQuantizeLinear
     Elu GeGLU GroupNormalization GroupedMatMul HammingWindow HannWindow HardSigmoid HardSwish
     LeakyRelu LinearAttention LogCumSumExp MeanVarianceNormalization Mish NegativeLogLikelihoodLoss
     Pack PRelu RMSNormalization RotaryEmbedding Selu Shrink SoftmaxCrossEntropyLoss Softsign SwiGLU
@@ -41,12 +41,20 @@ BY_BODY = frozenset(_BY_BODY.split())
 """The ops that we take from their definitions as functions, in the `onnx` package."""
 
 
-def rule(names: str) -> Callable[[_Function], _Function]:
+def rule(names: str = "", contrib: str = "") -> Callable[[_Function], _Function]:
+    """`contrib` names ops in the domain of ONNX Runtime's own."""
+
     def register(build: _Function) -> _Function:
-        RULES.update(dict.fromkeys(names.split(), build))
+        own = (f"com.microsoft.{name}" for name in contrib.split())
+        RULES.update(dict.fromkeys((*names.split(), *own), build))
         return build
 
     return register
+
+
+def first(operands: Sequence[Any], count: int) -> tuple[Any, ...]:
+    """With None for those that are left out."""
+    return (*operands, *[None] * count)[:count]
 
 
 class Unknown(ProgramError):
@@ -77,7 +85,7 @@ class Call:
     run: Callable[[Graph, Sequence[Any]], list[Any]]
     """Translates a body of the node for these inputs, and gives its outputs."""
     apply: Callable[..., Any]
-    """Translates another op: its name, its inputs and its attributes."""
+    """Translates another op: its name, its inputs, any number of `results` and its attributes."""
 
     @property
     def tf(self) -> _Ops:
@@ -85,6 +93,18 @@ class Call:
 
     def wants(self, output: int) -> bool:
         return any(self.outputs[output : output + 1])
+
+    def refuse(self, **features: Any) -> None:
+        for name in (name for name, is_used in features.items() if is_used):
+            raise ProgramError(
+                f"Tilewright's `{self.op}` takes no {name.replace('_', ' ')}",
+                help="use the file from before ONNX Runtime's tools rewrote it",
+            )
+
+    def total(self, *terms: Value | None) -> Value:
+        """The sum of those that are given."""
+        total: Value = self.apply("Sum", *filter(None, terms))
+        return total
 
     def known(self, x: Any, what: str) -> Array:
         """The elements of an input or an attribute, on which a type depends."""
