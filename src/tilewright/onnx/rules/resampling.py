@@ -269,6 +269,8 @@ def _regions(
             [cx.reshape(cx.cast(each, DType.i32), [count]), cx.full([1], 0, DType.i32)]
         )
         trips = index_of(cx.b, tf.reduce(most, [0], False, "max"))
+    message = "`RoiAlign` would take {} samples of each bin of a box"
+    cx.b.require(sym.less(trips, 1 << 24), message, trips, help="clip the boxes to the image")
     (y,) = repeat(cx.b, trips, [y], sample)
     each = tf.unsqueeze(each, 3)
     y = tf.where(tf.cmp_gt(each, 0), tf.div(y, each) if mode == "avg" else y, 0)

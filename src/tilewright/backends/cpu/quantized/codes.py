@@ -51,7 +51,7 @@ class Coded(NamedTuple):
     def most(self) -> int:
         """The greatest value. Only for bytes is it worth knowing more than their bits say."""
         own = bounds(self.code) if self.bits == 8 else None
-        return own[1] - self.low if own else (1 << self.bits) - 1
+        return max(1, own[1] - self.low) if own else (1 << self.bits) - 1
 
     @property
     def factors(self) -> list[Term]:
@@ -153,7 +153,8 @@ class CodeFinder:
             return None
         lo, hi = own
         bits = max(1, hi.bit_length()) if lo >= 0 else max(hi, ~lo).bit_length() + 1
-        low = lo if bits == 8 and 0 < hi - lo <= 128 else -(1 << bits - 1) * (lo < 0)
+        # Counted from their least, bytes that span no more than this can be multiplied in pairs.
+        low = lo if bits == 8 and hi - lo <= 128 else -(1 << bits - 1) * (lo < 0)
         zero = Term(CONSTANT, self.total, value=-low) if low else None
         return Coded(term, bits, low, zero) if bits <= 8 else None
 
