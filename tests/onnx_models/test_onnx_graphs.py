@@ -394,6 +394,13 @@ def test_products_of_bytes_with_weights_are_exact_at_their_extremes(backend):
             np.testing.assert_array_equal(y, (rows - 201.0) @ (w - 1.0 * zeros[f"z{name}"]))
 
 
+def test_a_product_of_bytes_without_a_weight():
+    text = "g (uint8[n, 4] x, int8[4, m] w) => (int32 y) { y = MatMulInteger(x, w, zero) }"
+    x, w = np.arange(200, 208, dtype="u1").reshape(2, 4), np.arange(-6, 6, dtype="i1").reshape(4, 3)
+    result = tw.interpret(tw.load(write_model(text, zero=np.uint8(9))))(x, w)
+    np.testing.assert_array_equal(result, (x - 9.0) @ w)
+
+
 def test_a_long_epilogue_of_quantizations_and_rows_of_a_quantized_table():
     rng, stages = np.random.default_rng(0), range(6)
     table, w = rng.integers(-128, 128, (9, 32), "i1"), rng.integers(-9, 9, (32, 117), "i1")

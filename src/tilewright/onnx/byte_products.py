@@ -58,7 +58,7 @@ class _ByteProducts(Rewriter):
         x, _ = _uncentred(centred, -2) or (centred, None)
         while x.node and x.node.op.is_view and x.node.operands[0].type.dtype is x.type.dtype:
             x = x.node.operands[0]
-        return self._weights.get(x) if x.type.elements else None
+        return self._weights.get(x) if x.type.elements != 0 else None
 
     def _product(
         self,
