@@ -5,7 +5,6 @@ from pathlib import Path
 import gguf
 import numpy as np
 import pytest
-import safetensors.torch
 import tiny_checkpoints
 from gguf_writer import write_gguf
 from numpy.testing import assert_allclose
@@ -14,6 +13,7 @@ from tiny_checkpoints import IDS, edit, reread, torch, write
 import tilewright as tw
 from tilewright import models
 
+save_file = pytest.importorskip("safetensors.torch").save_file
 pytestmark = pytest.mark.usefixtures("interpreted")
 
 
@@ -25,7 +25,7 @@ def assert_same(theirs, path, atol=3e-4, **options):
 def test_only_the_shards_of_the_index_are_read(tmp_path):
     theirs = write(tmp_path, "llama", shard="60KB")
     stray = {"model.norm.weight": torch.zeros(64)}
-    safetensors.torch.save_file(stray, tmp_path / "model.ema.safetensors")
+    save_file(stray, tmp_path / "model.ema.safetensors")
     assert len([*tmp_path.glob("model-*")]) > 2
     assert_same(theirs, tmp_path)
 
@@ -93,7 +93,7 @@ def test_fp8_with_a_scale_for_each_block(tmp_path, monkeypatch):
             codes = (x / spread).clamp(-448, 448).to(torch.float8_e4m3fn)
             stored |= {name: codes, f"{name}_scale_inv": scales}
             x.copy_(codes.float() * spread)
-    safetensors.torch.save_file(stored, tmp_path / "model.safetensors")
+    save_file(stored, tmp_path / "model.safetensors")
     quantization = {"quant_method": "fp8", "weight_block_size": [24, 40]}
     edit(tmp_path / "config.json", quantization_config=quantization)
     assert_same(theirs, tmp_path, 0.03)
