@@ -4,6 +4,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 from gpus import A100, build, simulate
+from lowering import generated
 from programs import close, normal
 
 import tilewright as tw
@@ -118,3 +119,9 @@ def test_each_is_two_kernels_of_wgmma_that_do_not_spill(name):
     assert name == "gated_delta" or "lse_map" in code.source
     for kernel in code.kernels:
         assert not resources(binary, kernel, load_target(H200)).spill_store_bytes
+
+
+def test_tiles_that_a_mesh_loads_before_it_waits_do_not_go_through_the_kernel_before():
+    """With as many heads of keys as of queries, both meshes of the backward are one."""
+    code = generated(kernels.attention_backward(8, 8, causal=False), H200, {"length": 256})
+    assert [len(launch.written) for launch in code.launches] == [2, 2]

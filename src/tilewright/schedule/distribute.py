@@ -21,6 +21,7 @@ from tilewright.ops.blocks import ASSEMBLE
 from tilewright.ops.collectives import COMMUNICATING
 from tilewright.ops.generate import EMPTY, FILL, Generator
 from tilewright.ops.messages import holds_print
+from tilewright.ops.reshard import RESHARD
 from tilewright.ops.slicing import INSERT
 from tilewright.ops.writes import accumulates, writes_to
 from tilewright.schedule.accumulation import IN_ORDER, Accumulation, separate_sums
@@ -100,8 +101,9 @@ class _Distributor(Rewriter):
             chains = self.chains(node, region, group) if alone else {}
             waits = any(value in group.shared and value not in chains for value in node.inputs)
             if waits or (not alone and (involved or holds_print(node))) or node.op in COMMUNICATING:
+                loads = self.take_last_loads(group) if waits and alone else []
                 self.close(group)
-                group, chains = _Group(), {}
+                group, chains = _Group(loads), {}
             if not involved:
                 self.visit(node)
             elif not alone:
@@ -117,6 +119,15 @@ class _Distributor(Rewriter):
                     )
                     group.shared.pop(node.operands[at], None)
         self.close(group)
+
+    def take_last_loads(self, group: _Group) -> list[Node]:
+        """Only later groups read the tiles that a group ends by loading, so they need no stacks."""
+        loads: list[Node] = []
+        while (last := group.nodes[-1]).op is RESHARD and self.varies(last.result):
+            if last.operands[0] not in self.repeatable:
+                break
+            loads.insert(0, group.nodes.pop())
+        return loads
 
     def chains(self, node: Node, region: Region, group: _Group) -> dict[Value, _Shared]:
         """The group's shared tensors that this node can go on writing without a wait."""
