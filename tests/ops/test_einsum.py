@@ -37,6 +37,18 @@ def test_random_subscripts():
 
 
 N = DimVar("n", 1, 64)
+
+
+@pytest.mark.parametrize("spec", ["zaebf,dfzce->zabcd", "zaebf,dfzce->cazdb"])
+def test_several_rows_and_columns_make_one_matrix(spec):
+    @func
+    def contracted(x: Tensor[(2, N, 3, 4, 2), "f32"], y: Tensor[(5, 2, 2, N, 3), "f32"]):
+        return tf.einsum(spec, x, y)
+
+    x, y = normal(2, 6, 3, 4, 2), normal(5, 2, 2, 6, 3, seed=1)
+    close(tw.compile(contracted)(x, y), np.einsum(spec, x, y), 1e-4)
+
+
 SPECS = ("bqhd,bkhd->bhqk", "bqhd,bkhd->kq", "bqhh,bk...->q...")
 
 

@@ -130,7 +130,8 @@ def _product(
     b: Builder, left: _Term, right: _Term, depth: list[str], output: Sequence[str]
 ) -> _Term:
     """Sums over `depth`, or over its longest axis where they cannot be merged. Further rows and
-    columns are batch axes that one side repeats, which the back ends take for what they are."""
+    columns are batch axes that one side repeats, which the back ends take for what they are.
+    Where there are several of all three, each group is merged, so that a tile can be whole."""
     labels = [x for x in dict.fromkeys([*output, *left.labels, *right.labels]) if x not in depth]
     labels = [x for x in labels if x in left.labels or x in right.labels]
     if not depth:
@@ -141,13 +142,18 @@ def _product(
     if any(type.shape != type.extents or type.layout.blocks for type in types):
         longest = max(depth, key=lambda label: sym.upper_bound(left.axis(label)[0]))
         labels, depth = [*(x for x in depth if x != longest), *labels], [longest]
-    row, column = ([x for x in labels if x not in other.labels][-1:] for other in (right, left))
+    groups = [[x for x in labels if x not in other.labels] for other in (right, left)]
+    row, column = groups if all(x[1:] for x in (depth, *groups)) else (x[-1:] for x in groups)
     batch = [x for x in labels if x not in row + column]
-    size = sym.product(left.axis(label)[1] for label in depth)
-    sides = []
+    sides, at = [], len(batch)
     for term, own in ((left, row), (right, column)):
         x = term.arranged(b, [*batch, *(own or ["none"]), *depth])
-        sides.append(views.regroup(b, x, len(batch) + 1, len(depth), [size]) if depth[1:] else x)
+        for dim, count in ((at, len(own)), (at + 1, len(depth))):
+            size = sym.product(x.type.extents[dim : dim + count])
+            x = views.regroup(b, x, dim, count, [size]) if count > 1 else x
+        sides.append(x)
     product = matmul(b, sides[0], sides[1], b_layout="NK")
+    for dim, term, own in ((at + 1, right, column), (at, left, row)) if row[1:] else ():
+        product = views.regroup(b, product, dim, 1, [term.axis(x)[1] for x in own])
     made = _Term(product, [*batch, *(row or ["row"]), *(column or ["column"])])
     return _Term(made.arranged(b, labels), labels)
