@@ -8,6 +8,7 @@ convolution, or one of the user's own permutes, cancels it. What cannot follow r
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -26,7 +27,7 @@ from tilewright.ops.unfold import UNFOLD, Walk
 
 _PER_AXIS = ("shape", "extents", "starts", "steps", "offsets")
 """The attributes that have an item for each axis."""
-_WIDEST_GROUP = 64
+_WIDEST_GROUP, _SHORT_GROUP, _MANY = 64, 32, 256
 
 
 def choose_layouts(function: Function) -> Function:
@@ -34,6 +35,28 @@ def choose_layouts(function: Function) -> Function:
     if not any(map(_slides, function.body.walk())):
         return function
     return _Chooser().run(function)
+
+
+def stage_group_reductions(function: Function) -> Function:
+    """As `choose_layouts` does after a convolution, for groups that would not fill a vector."""
+    return _Stager().run(function) if any(map(_pixels, function.walk())) else function
+
+
+def _pixels(node: Node) -> tuple[int, ...]:
+    if not isinstance(node.op, Reduction) or _multiplies_windows(x := node.operands[0]):
+        return ()
+    first, sizes = _outer_first(x, node.attrs["dims"]), [*map(sym.upper_bound, x.type.extents)]
+    group = math.prod(sizes[dim] for dim in node.attrs["dims"] if dim not in first)
+    return first if group < _SHORT_GROUP and math.prod(sizes[dim] for dim in first) >= _MANY else ()
+
+
+class _Stager(Rewriter):
+    def rewrite(self, node: Node, operands: list[Value]) -> Sequence[Value]:
+        if is_parallel(node):
+            return self.copier.rewrite(node, operands)
+        if first := _pixels(node):
+            operands = [self.b.emit(node.op, operands[0], dims=first)]
+        return super().rewrite(node, operands)
 
 
 class _Stored(NamedTuple):

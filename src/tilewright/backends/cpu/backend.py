@@ -39,7 +39,7 @@ from tilewright.schedule.distribute import distribute
 from tilewright.schedule.folding import fold_norms, fold_pads
 from tilewright.schedule.group_sums import merge_group_sums
 from tilewright.schedule.inline import inline
-from tilewright.schedule.layouts import choose_layouts
+from tilewright.schedule.layouts import choose_layouts, stage_group_reductions
 from tilewright.schedule.prologues import expose_prologues
 from tilewright.sym import Int
 from tilewright.target import Target
@@ -83,7 +83,13 @@ class CpuBackend(Backend):
         return (
             *map(Pass.of, (inline, distribute)),
             Pass.of(fold_norms, options.bound),
-            *self.to_primitives(fold_pads, choose_layouts, merge_group_sums, expose_prologues),
+            *self.to_primitives(
+                fold_pads,
+                choose_layouts,
+                stage_group_reductions,
+                merge_group_sums,
+                expose_prologues,
+            ),
             Pass.of(tiling.stream, blocking_for(self.cpu.cores), decisions),
             Pass.of(fuse_decoding),
             Pass.of(fuse.fuse, fuse.Fusions(prologues=True, siblings=True, stores_indices=True)),

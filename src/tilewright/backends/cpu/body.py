@@ -15,10 +15,10 @@ from tilewright.backends import c_text
 from tilewright.backends.cpu import spelling
 from tilewright.backends.cpu.indices import Beyond, Within
 from tilewright.backends.cpu.isa import Isa
-from tilewright.backends.cpu.loads import guarded_load, lane_range, load
+from tilewright.backends.cpu.loads import guarded_load, is_constant, lane_range, load
 from tilewright.ir import DType, Node, Op
 from tilewright.lower.buffers import Buffer
-from tilewright.lower.intervals import is_below
+from tilewright.lower.intervals import bounds, is_below
 from tilewright.lower.nest import CONSTANT, INDEX, LOAD, ROUNDED, Access, Jump, Nest, Store, Term
 from tilewright.ops import elementwise as ew
 from tilewright.ops.bits import NIBBLE
@@ -73,8 +73,6 @@ class Body:
         self.unmet: dict[str, str] = {}
         self.streamed: list[Access] = []
         """The stores that go around the caches if the C variable `streams` says so."""
-        self.unrolls_gathers = False
-        """Strided loads are in an inner loop, and worth the time that it takes to compile that."""
         self.takes_sizes = False
         """Its numbers are arguments, so that one text serves kernels of many sizes."""
         places = Counter(Pointer(x.buffer, x.dtype, x.offset) for x in nest.accesses if x.buffer)
@@ -255,6 +253,10 @@ class Body:
             args[0] = "tw_lanes"  # so that the shifts are constants
         if term.op is ew.SHIFT_RIGHT and is_below(term.args[1], max(32, term.dtype.bits)):
             return f"{args[0]} >> {args[1]}"
+        if term.op in (ew.FLOOR_DIV, ew.MOD) and term.dtype.bits <= 32:
+            least, most = bounds(term.args[1]) or (0, 0)
+            if 0 < least == most:
+                return spelling.by_constant(term.op, term.dtype, args[0], most)
         expression = spelling.apply(term.op, term.dtype, term.args[-1].dtype, args)
         is_product = term.dtype is DType.f32 and term.op in (ew.MUL, ew.SQUARE)
         is_rounded = is_product and (self._uses[term] > 1 or term.value == ROUNDED)
@@ -306,10 +308,10 @@ class Body:
         axis = self.vector_axis
         varies = any(axis in self.nest.axes[index] for index in term.args)
         if jumps == [] and not varies:
-            return load(bits, address, self.number(step), self.lanes, self.unrolls_gathers)
+            return load(bits, address, self.number(step), self.lanes)
         if jumps and not varies and (step, *(jump.stride for jump in jumps)) == (0, 1):
             size = jumps[0].size
-            return f"tw_load_repeated(tw_v{bits}, {address}, {size}, {self.lanes})"
+            return f"tw_load_repeated(tw_load{bits}, {address}, {size}, {self.lanes})"
         if jumps == []:
             address += f" + lane * (int64_t){self.number(step)}" * (step != 0)
         else:
@@ -353,14 +355,14 @@ class Body:
             self.add(f"if ({lanes}) " * bool(out.guards) + f"*({address}) = ({raw})[0];")
         elif (step := out.step(self.vector_axis)) == 1 and lanes == FULL and out in self.streamed:
             self.add(f"tw_stream({address}, {raw}, streams);")
-        elif step == 1:
+        elif step == 1 and not (bits == 64 and lanes.isdigit()):
             self.add(f"tw_store{bits}({address}, {raw}, {lanes});")
         else:
             name = self.name("raw")
             address += f" + lane * (int64_t){self.number(step)}"
             self.add(
                 f"const tw_v{bits} {name} = {raw};",
-                f"tw_scatter({address}, {name}, {lanes});",
+                f"tw_scatter{'_whole' * is_constant(lanes)}({address}, {name}, {lanes});",
             )
 
     def finish(

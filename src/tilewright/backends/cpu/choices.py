@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from tilewright import sym
-from tilewright.backends.cpu.costs import choose_vector_axis, transposed_loads
+from tilewright.backends.cpu.costs import choose_vector_axis, sharing_loop, transposed_loads
 from tilewright.backends.cpu.isa import Isa
-from tilewright.backends.cpu.matmul.product import Product, plain_load
+from tilewright.backends.cpu.matmul.product import MOST_TAPS, Product, plain_load
 from tilewright.ir import DType
 from tilewright.lower.nest import Nest
 
@@ -17,6 +17,7 @@ _THREAD_CYCLES = 6000
 """About two microseconds."""
 _UNCACHED_BYTES = 1 << 24
 _USUAL_THIN_ROWS = 12
+_FEW = 4
 _MOST_KEPT_BYTES = 1 << 22
 _NARROW_TILES = {1: (8, 1), 3: (4, 3), 5: (4, 3)}
 """By the vectors in a row. Six sums would wait for their own additions."""
@@ -42,6 +43,8 @@ class SweepChoices:
     """The least work that is worth a thread."""
     takes_sizes: bool = False
     """It runs once, and so is not worth compiling for its own sizes."""
+    is_default: bool = True
+    """No schedule has chosen any of these, so a form that has no use for them may run."""
 
 
 @dataclass(frozen=True)
@@ -152,6 +155,18 @@ def for_matmul(product: Product, isa: Isa) -> MatmulChoices:
         plain_load(x, DType.f32) and product.step(x, product.depth) == 1 for x in product.lefts
     )
     return replace(narrow, packs_left=False) if is_in_place else choices
+
+
+def leaves_lanes_idle(product: Product) -> bool:
+    """Whether it is so narrow that a plain reduction, with vectors along any loop, is quicker."""
+    rows, columns, depth = product.sizes
+    if product.nest.slides:
+        is_along_pixels = product.step(product.lefts[0], product.row) == 1
+        return is_along_pixels and columns <= _FEW < rows and depth <= MOST_TAPS
+    if rows == 1 and sharing_loop(product.nest, product.column) is not None:
+        return True
+    is_strided = product.is_along_depth(product.rights[0])
+    return is_strided and rows <= _FEW and depth < 2 * _FEW
 
 
 def weight_bytes(product: Product) -> int:

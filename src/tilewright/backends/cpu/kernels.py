@@ -9,8 +9,13 @@ from typing import Any, NamedTuple
 
 from tilewright import sym
 from tilewright.backends.cpu.body import Body, KernelText
-from tilewright.backends.cpu.choices import MatmulChoices, SweepChoices, for_sweep
-from tilewright.backends.cpu.costs import NEVER_THREADED, transposed_loads
+from tilewright.backends.cpu.choices import (
+    MatmulChoices,
+    SweepChoices,
+    for_sweep,
+    leaves_lanes_idle,
+)
+from tilewright.backends.cpu.costs import NEVER_THREADED, fits_tile, sharing_loop, transposed_loads
 from tilewright.backends.cpu.isa import Isa
 from tilewright.backends.cpu.matmul.product import Product, find_product
 from tilewright.backends.cpu.matmul.thin import ThinKernel
@@ -23,9 +28,9 @@ from tilewright.backends.cpu.rows import RowKernel
 from tilewright.backends.cpu.scatters import scatter_kernel
 from tilewright.backends.cpu.space import pick_choices
 from tilewright.backends.cpu.strips import StripKernel
-from tilewright.backends.cpu.sweep import streamable
+from tilewright.backends.cpu.sweep import streamable, with_longer_rows
 from tilewright.backends.cpu.transposes import transpose_kernel
-from tilewright.backends.cpu.windows import WindowKernel, is_windowed
+from tilewright.backends.cpu.windows import WindowKernel
 from tilewright.lower import host, kernels
 from tilewright.lower.kernels import KernelTable, Nesting
 from tilewright.lower.nest import Nest
@@ -65,6 +70,9 @@ def form_kernels(
         shown = compute._replace(nest=product.nest if product else nest)
         site = kernels.choose(decisions, kind, form, shown, context, define)
         choices = site.result
+        if product and choices.is_default and leaves_lanes_idle(product):
+            choices = replace(for_sweep(nest, isa), thread_cycles=choices.thread_cycles)
+            product, form, subject = None, nest, nest
         if (
             not packs
             and not nest.reduced
@@ -138,6 +146,8 @@ def _sweep(nest: Nest, isa: Isa, choices: SweepChoices) -> KernelText:
         return scatter_kernel(nest, isa, choices)
     if isinstance(nest, OrderedNest) and not nest.reduced:
         return ordered_kernel(nest, isa, choices)
+    if choices.is_default and (longer := with_longer_rows(nest, choices.vector_axis, isa)):
+        nest, choices = longer[0], replace(choices, vector_axis=longer[1])
     body = Body(nest, isa, choices.vector_axis)
     body.takes_sizes = choices.takes_sizes
     body.streamed = streamable(nest, choices)
@@ -145,8 +155,9 @@ def _sweep(nest: Nest, isa: Isa, choices: SweepChoices) -> KernelText:
         body.unmet["streams"] = "it needs a whole result of f32 that the kernel does not read"
     if transposed_loads(nest, choices.vector_axis, isa)[1]:
         return transpose_kernel(body, choices)
-    if is_windowed(nest, choices.vector_axis):
-        return WindowKernel(body, choices).write()
+    row = sharing_loop(nest, choices.vector_axis) if choices.is_default else None
+    if row is not None or (nest.slides and fits_tile(nest, choices.vector_axis)):
+        return WindowKernel(body, choices, row).write()
     writer = RowKernel if choices.vector_axis in nest.reduced else StripKernel
     return writer(body, choices).write()
 

@@ -24,16 +24,23 @@ class _Place(Protocol):
     def jumps_inside(self, access: Access) -> list[Jump] | None: ...
 
 
-def load(bits: int, address: str, step: str, lanes: str, unrolls: bool = False) -> str:
+def load(bits: int, address: str, step: str, lanes: str) -> str:
     """Stored bits that lie `step` elements apart."""
     if step == "0":
         return f"tw_splat(tw_v{bits}, *({address}))"
-    if step == "1":
+    if step == "1" and not (bits == 64 and lanes.isdigit()):
         return f"tw_load{bits}({address}, {lanes})"
     if (bits, step, lanes) == (32, "2", "TW_LANES"):
         return f"tw_load_even({address})"
-    gather = "tw_gather_whole" if unrolls and lanes == "TW_LANES" else "tw_gather"
-    return f"{gather}(tw_v{bits}, {address} + lane * (int64_t){step}, {lanes})"
+    if (step, lanes) == ("-1", "TW_LANES"):
+        return f"tw_reversed(tw_load{bits}({address} + 1 - {lanes}, {lanes}))"
+    if is_constant(lanes):
+        return f"tw_load_spaced(tw_v{bits}, {address}, {step}, {lanes})"
+    return f"tw_gather(tw_v{bits}, {address} + lane * (int64_t){step}, {lanes})"
+
+
+def is_constant(lanes: str) -> bool:
+    return lanes == "TW_LANES" or lanes.isdigit()
 
 
 def holds(

@@ -61,6 +61,11 @@ class RowKernel:
         self.length = body.extent(self.axis)
         self.padded = f"tw_ceildiv({self.length}, {FULL}) * {FULL}"
 
+    @property
+    def widens(self) -> str:
+        """Whether this call's sums are long enough to move into f64."""
+        return f"{self.body.points(self.nest.reduced)} > {_F32_RUN}"
+
     def write(self) -> KernelText:
         body, nest, passes = self.body, self.nest, sweeps(self.nest)
         kept = {} if self.others else _worth_keeping(nest, [each.roots for each in passes])
@@ -196,17 +201,19 @@ class RowKernel:
             vectors("run", "run_end", emit)
             for total in wide:
                 parts = [f"{total.name}_{way}" for way in range(ways)]
-                body.add(
-                    f"{total.name}_wide += tw_convert({' + '.join(parts)}, tw_vd);",
-                    f"{' = '.join(parts)} = {total.identity};",
-                )
+                with body.block(f"if ({self.widens})"):
+                    body.add(
+                        f"{total.name}_wide += tw_convert({' + '.join(parts)}, tw_vd);",
+                        f"{' = '.join(parts)} = {total.identity};",
+                    )
 
     def merge_lanes(self, total: Accumulator, ways: int, is_wide: bool) -> None:
         """Leaves the whole row's value in every lane."""
         body, name = self.body, total.name
-        first = f"tw_convert({name}_wide, tw_vf)" if is_wide else f"{name}_0"
-        body.add(f"{total.type} {name} = {first};")
-        others = [] if is_wide else [f"{name}_{way}" for way in range(1, ways)]
+        body.add(f"{total.type} {name} = {name}_0;")
+        if is_wide:
+            body.add(f"if ({self.widens}) {name} = tw_convert({name}_wide, tw_vf);")
+        others = [f"{name}_{way}" for way in range(1, ways)]
         distances = (1 << power for power in range(body.isa.lanes.bit_length() - 1))
         others += [f"tw_shuffle({name}, {name}, tw_partner, {distance})" for distance in distances]
         for other in others:

@@ -11,7 +11,7 @@ from contextlib import contextmanager, nullcontext
 
 from tilewright import sym
 from tilewright.backends.cpu import spelling, sweep
-from tilewright.backends.cpu.body import Body, KernelText
+from tilewright.backends.cpu.body import FULL, Body, KernelText
 from tilewright.backends.cpu.choices import SweepChoices
 from tilewright.backends.cpu.isa import LINE_BYTES, Isa
 from tilewright.backends.cpu.loads import load
@@ -165,5 +165,6 @@ class _ScatterBody(Body):
             else:
                 each = f"{address} + lane * (int64_t){self.number(step)}"
                 line += f"tw_scatter({each}, {raw}, {self.lanes});"
-        lanes = f"for (int lane = 0; lane < {self.lanes}; lane++) " * (step == 0)
+        unroll = "TW_UNROLL " * (self.lanes == FULL)
+        lanes = f"{unroll}for (int lane = 0; lane < {self.lanes}; lane++) " * (step == 0)
         self.add(f"{lanes}{{ {' '.join(found)} if ({' && '.join(tests) or 1}) {{ {line} }} }}")

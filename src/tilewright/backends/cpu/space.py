@@ -32,9 +32,9 @@ def pick_choices(
     choices: Choices
     if isinstance(kernel, Product):
         nest, choices = kernel.nest, _for_matmul(pick, kernel, isa)
-        choices = replace(choices, is_default=pick.is_default)
     else:
         nest, choices = kernel, _for_sweep(pick, kernel, isa)
+    choices = replace(choices, is_default=pick.is_default)
     if threads > 1:
         least = {"auto": choices.thread_cycles, "all": 1, "one": NEVER_THREADED}
         is_large = nest.most_points >= _SURELY_THREADED

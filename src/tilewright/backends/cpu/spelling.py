@@ -122,7 +122,11 @@ def cast(source: DType, dtype: DType, value: str) -> str:
             return f"tw_saturate_narrow({value}, {dtype.lowest}, {dtype.highest})"
         highest = _integer_literal(dtype, dtype.highest)
         limits = f"{float(dtype.lowest)}, {dtype.highest + 1.0}, {highest}"
-        return f"tw_saturate({type}, {_selector(dtype)}, {value}, {limits})"
+        saturated = f"tw_saturate({type}, {_selector(dtype)}, {value}, {limits})"
+        if dtype is not DType.i64:
+            return saturated
+        is_large = f"tw_lane_bits(~(tw_abs({value}) < tw_float({2.0**31})))"
+        return f"({is_large} ? {saturated} : tw_convert(tw_convert({value}, tw_vi), tw_vl))"
     return narrowed(dtype, exact_cast(source, dtype, value))
 
 
@@ -225,6 +229,13 @@ def compute(op: Op, dtype: DType, args: Sequence[str]) -> str:
     }
     assert isinstance(op, ew.Elementwise)
     return forms[op] if op in forms else op.spell("c", args)
+
+
+def by_constant(op: Op, dtype: DType, value: str, divisor: int) -> str:
+    """`//` or `%` by a positive number, in 32 bits. The C compiler multiplies in its place."""
+    sign = f"({value} >> 31)" if dtype.kind == "signed" else "0"
+    quotient = f"(({vector_type(dtype)})((tw_v32)({value} ^ {sign}) / {divisor}u) ^ {sign})"
+    return quotient if op is ew.FLOOR_DIV else f"{value} - {quotient} * {constant(dtype, divisor)}"
 
 
 def _shift(op: Op, dtype: DType, value: str, count: str) -> str:

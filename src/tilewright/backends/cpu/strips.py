@@ -14,12 +14,15 @@ from tilewright import sym
 from tilewright.backends.cpu import sweep
 from tilewright.backends.cpu.body import FULL, Body, KernelText
 from tilewright.backends.cpu.choices import SweepChoices
+from tilewright.backends.cpu.costs import vector_cycles
 from tilewright.backends.cpu.sweep import Accumulator
 from tilewright.ir import DType
 from tilewright.lower.nest import LOAD, Store
 from tilewright.lower.sweeps import row_stores, sweeps
 
 _NARROWEST, _LONG_RUN = 64, 256
+_UNROLLED = 128
+"""The most cycles in the loops of a reduction that is unrolled."""
 _F32_ROWS = 1 << 13
 """A sum over more rows than this adds up its bands in f64."""
 
@@ -47,16 +50,10 @@ class StripKernel:
                     "const int64_t start = strip * args->width;",
                     f"const int64_t stop = tw_min(start + args->width, {length});",
                 )
-            for reductions, stores in sweeps(nest):
-                self.reduce([Accumulator(body, term) for term in reductions], stores)
-            if self.inner and not nest.reduced:
-                self.reduce([], nest.stores)
-            elif self.is_copy():
-                self.copy()
-            elif last := row_stores(nest):
-                ways = 1 if nest.reduced else sweep.interleaved(body, [term for term, _ in last])
-                span = self.start, self.stop
-                sweep.vectors(body, *span, lambda _: body.store(last), ways, interleaves=True)
+            if nest.reduced and sweep.most_summed(nest) <= self.choices.band:
+                self.across(self.in_registers)
+            else:
+                self.in_passes()
         if not is_cut:
             return sweep.launch(body, self.choices, counts, str(self.scratch))
         rows, counts = body.points(outer), [*counts, "args->strips"]
@@ -66,6 +63,34 @@ class StripKernel:
         ]
         fields = ["int64_t width, strips;"]
         return sweep.launch(body, self.choices, counts, str(self.scratch), cut, fields)
+
+    def in_passes(self) -> None:
+        body, nest = self.body, self.nest
+        for reductions, stores in sweeps(nest):
+            self.reduce([Accumulator(body, term) for term in reductions], stores)
+        if self.inner and not nest.reduced:
+            self.reduce([], nest.stores)
+        elif self.is_copy():
+            self.copy()
+        elif last := row_stores(nest):
+            ways = 1 if nest.reduced else sweep.interleaved(body, [term for term, _ in last])
+            span = self.start, self.stop
+            sweep.vectors(body, *span, lambda _: body.store(last), ways, interleaves=True)
+
+    def in_registers(self) -> None:
+        """All passes for one vector, where one band holds the rows."""
+        body, nest, known = self.body, self.nest, dict(self.body.overrides)
+        unrolls = body.lanes == FULL and sweep.most_summed(nest) * vector_cycles(nest) <= _UNROLLED
+        for reductions, stores in sweeps(nest):
+            totals = [Accumulator(body, term) for term in reductions]
+            body.add(*(f"{t.type} {t.name} = {t.identity};" for t in totals))
+            with sweep.loops(body, nest.reduced, unrolls):
+                body.add(*[f"{t.name} = {t.combine(t.name, t.element())};" for t in totals])
+                body.store(stores)
+            body.read_back(stores)
+            body.overrides.update({t.term: t.result(t.name).__str__ for t in totals})
+        body.store(row_stores(nest))
+        body.overrides = known
 
     def is_copy(self) -> bool:
         """Of long runs, which move as bytes."""

@@ -12,9 +12,11 @@ from tilewright.backends.cpu.body import FULL, Body, KernelText
 from tilewright.backends.cpu.choices import SweepChoices
 from tilewright.backends.cpu.costs import is_costly, vector_cycles
 from tilewright.backends.cpu.indices import Beyond
+from tilewright.backends.cpu.isa import Isa
 from tilewright.ir import DType
 from tilewright.ir.graph import reachable
-from tilewright.lower.nest import Access, Nest, Term
+from tilewright.lower.contraction import merged_loops
+from tilewright.lower.nest import LOAD, Access, Nest, Term
 from tilewright.lower.sweeps import sweeps
 from tilewright.ops import elementwise as ew
 from tilewright.ops.reduce import ABS_MAX, MEAN, Reduction
@@ -61,11 +63,12 @@ def most_summed(nest: Nest) -> int:
 
 
 @contextmanager
-def loops(body: Body, axes: Sequence[int]) -> Iterator[None]:
+def loops(body: Body, axes: Sequence[int], unrolls: bool = False) -> Iterator[None]:
     with ExitStack() as stack:
         for axis in axes:
             header = f"for (int64_t i{axis} = 0; i{axis} < {body.extent(axis)}; i{axis}++)"
-            stack.enter_context(body.block(header, {axis: f"i{axis}"}))
+            is_unrolled = unrolls and isinstance(body.nest.extents[axis], int)
+            stack.enter_context(body.block("TW_UNROLL " * is_unrolled + header, {axis: f"i{axis}"}))
         yield
 
 
@@ -122,6 +125,31 @@ def vectors(
             )
             with body.block(f"if ({index} < {stop})", {axis: index}, left):
                 emit(0)
+
+
+def with_longer_rows(nest: Nest, axis: int, isa: Isa) -> tuple[Nest, int] | None:
+    """Where the result's rows are shorter than a vector, one loop may take several of them: if all
+    that it reads goes on from row to row, or repeats along each. Gives the nest and that loop."""
+    loops = {nest.out.step(at): at for at in nest.kept}
+    size = nest.extents[loops[1]] if 1 in loops else 0
+    if not (isinstance(size, int) and 1 < size < isa.lanes and size in loops):
+        return None
+    outer, inner = loops[size], loops[1]
+    is_plain = not (nest.slides or nest.gathers or any(x.jumps for x in nest.accesses))
+    if axis not in (outer, inner) or nest.parts != 0 or not is_plain:
+        return None
+    merged, axis = merged_loops(nest, [(outer, inner)]), inner - (outer < inner)
+    outs = [out for _, out in merged.stores]
+    loads = [x.access for x in merged.terms if x.op is LOAD and x.access and not x.access.guards]
+
+    def suits(access: Access) -> bool:
+        moves = access.step(axis), *(jump.stride for jump in access.jumps)
+        if access in outs:
+            return moves == (1,)
+        is_repeated = moves == (0, 1) and isa.lanes % size == 0 and access in loads
+        return is_repeated or moves in ((0,), (1,))
+
+    return (merged, axis) if all(map(suits, merged.accesses)) else None
 
 
 def streamable(nest: Nest, choices: SweepChoices) -> list[Access]:

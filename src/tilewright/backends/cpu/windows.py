@@ -2,7 +2,8 @@
 
 Vectors run along one kept loop, and a register tile takes several trips of another. The window's
 loop along the same axis of the image is unrolled, so that neighbouring windows share their loads,
-and only the loads that can reach the padding are guarded.
+and only the loads that can reach the padding are guarded. A reduction over all pairs of two sets
+of rows takes the same tile, whose rows share each vector of the other set.
 """
 
 from __future__ import annotations
@@ -16,26 +17,15 @@ from tilewright.backends.cpu import spelling, sweep
 from tilewright.backends.cpu.body import Body, KernelText
 from tilewright.backends.cpu.choices import SweepChoices
 from tilewright.backends.cpu.loads import holds
-from tilewright.backends.cpu.matmul.product import MOST_TAPS
 from tilewright.backends.cpu.sweep import Accumulator
-from tilewright.lower.nest import LOAD, Access, Nest, Term
-from tilewright.lower.sweeps import sweeps
+from tilewright.lower.nest import LOAD, Access, Term
 from tilewright.sym import Int
 
 _MOST_UNROLLED = 9
 
 
-def is_windowed(nest: Nest, vector_axis: int) -> bool:
-    if not nest.slides or vector_axis in nest.reduced or len(sweeps(nest)) != 1:
-        return False
-    inner = (term for total in nest.reductions for term in total.walk())
-    is_plain = not any(x.access and (x.args or x.access.jumps) for x in inner)
-    is_small = sweep.most_summed(nest) <= MOST_TAPS
-    return is_plain and is_small and len(nest.kept) > 1 and nest.out.axes.isdisjoint(nest.reduced)
-
-
 class WindowKernel:
-    def __init__(self, body: Body, choices: SweepChoices) -> None:
+    def __init__(self, body: Body, choices: SweepChoices, row: int | None = None) -> None:
         self.body, self.nest, self.choices = body, body.nest, choices
         nest = self.nest
         self.totals = [Accumulator(body, term) for term in nest.reductions]
@@ -44,7 +34,7 @@ class WindowKernel:
         self.image = image = max(self.loads.values(), key=lambda x: len(x.axes), default=nest.out)
         others = [axis for axis in nest.kept if axis != body.vector_axis]
         self.row = max(
-            others,
+            others if row is None else [row],
             key=lambda at: (
                 sum(x.step(at) == 0 for x in self.loads.values() if x is not image),
                 at,
@@ -60,7 +50,8 @@ class WindowKernel:
 
         tap = min(nest.reduced, key=rank)
         taps = nest.extents[tap]
-        self.unrolled = {tap: taps} if isinstance(taps, int) and taps <= _MOST_UNROLLED else {}
+        is_short = nest.slides and sym.upper_bound(taps) <= _MOST_UNROLLED
+        self.unrolled = {tap: taps} if is_short and isinstance(taps, int) else {}
         self.looped = [axis for axis in nest.reduced if axis not in self.unrolled]
         jumps = (jump for access in nest.accesses for jump in access.jumps)
         is_straight = all(self.row not in jump.counter.axes for jump in jumps)
@@ -77,7 +68,8 @@ class WindowKernel:
     def write(self) -> KernelText:
         body, rows = self.body, self.body.extent(self.row)
         tiles = f"tw_ceildiv({rows}, {self.high})"
-        body.unmet |= dict.fromkeys(("strip", "band"), "it takes its windows a tile at a time")
+        if self.nest.slides:
+            body.unmet |= dict.fromkeys(("strip", "band"), "it takes its windows a tile at a time")
         with body.units(self.outer, tile=tiles):
             first = f"tw_min(tile * {self.high}, {rows} - {self.high})"
             body.add(f"const int64_t top = {first if self.is_fixed else f'tile * {self.high}'};")

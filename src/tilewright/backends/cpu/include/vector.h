@@ -63,11 +63,42 @@ TW_INLINE tw_vi tw_less_vl(tw_vl a, tw_vl b) {
 
 TW_INLINE tw_vi tw_nonzero64(tw_v64 x) { return tw_top_bit(x | -x); }
 
+/* With AVX2, a part of a vector moves in words and their pieces. A vector that is put together in
+ * memory waits for those stores, and AMD's processors take twenty cycles for a masked store. */
+typedef uint64_t tw_two_words __attribute__((vector_size(16)));
+
+/* The first `bytes` of a word, which may be none or more than it has. */
+TW_INLINE uint64_t tw_load_word(const void *p, int64_t bytes) {
+  const uint8_t *from = p;
+  uint64_t word = 0;
+  uint32_t four;
+  uint16_t two;
+  if (bytes >= 8) return __builtin_memcpy(&word, p, 8), word;
+  if (bytes <= 0) return 0;
+  if (bytes & 1) word = from[bytes - 1];
+  if (bytes & 2) __builtin_memcpy(&two, from + (bytes & 4), 2), word = word << 16 | two;
+  if (bytes & 4) __builtin_memcpy(&four, from, 4), word = word << 32 | four;
+  return word;
+}
+
+/* Fewer than 16 bytes. */
+TW_INLINE void tw_store_bytes(void *p, tw_two_words v, int64_t bytes) {
+  uint8_t *to = p;
+  uint64_t word = v[0];
+  if (bytes <= 0) return;
+  if (bytes & 8) __builtin_memcpy(to, &word, 8), word = v[1], to += 8;
+  if (bytes & 4) __builtin_memcpy(to, &(uint32_t){word}, 4), word >>= 32, to += 4;
+  if (bytes & 2) __builtin_memcpy(to, &(uint16_t){word}, 2), word >>= 16, to += 2;
+  if (bytes & 1) *to = word;
+}
+
 TW_INLINE tw_v8 tw_load8(const void *p, int64_t n) {
   tw_v8 v = {0};
   if (n >= TW_LANES) __builtin_memcpy(&v, p, sizeof v);
 #if TW_AVX512
   else __asm__("vmovdqu8 %1, %0%{%2%}%{z%}" : "=v"(v) : "m"(*(const tw_v8 *)p), "Yk"(tw_mask(n)));
+#elif TW_AVX2
+  else v = (tw_v8)tw_load_word(p, n);
 #else
   else for (int lane = 0; lane < n; lane++) v[lane] = ((const uint8_t *)p)[lane];
 #endif
@@ -79,6 +110,8 @@ TW_INLINE tw_v16 tw_load16(const void *p, int64_t n) {
   if (n >= TW_LANES) __builtin_memcpy(&v, p, sizeof v);
 #if TW_AVX512
   else __asm__("vmovdqu16 %1, %0%{%2%}%{z%}" : "=v"(v) : "m"(*(const tw_v16 *)p), "Yk"(tw_mask(n)));
+#elif TW_AVX2
+  else v = (tw_v16)(tw_two_words){tw_load_word(p, 2 * n), tw_load_word((const char *)p + 8, 2 * n - 8)};
 #else
   else for (int lane = 0; lane < n; lane++) v[lane] = ((const uint16_t *)p)[lane];
 #endif
@@ -112,9 +145,8 @@ TW_INLINE tw_v32 tw_load_even(const uint32_t *p) {
 #define tw_repeated(lane, times) ((lane) / (times))
 
 /* Each element `times` times. */
-#define tw_load_repeated(type, p, times, n) ({                           \
-  type v_ = {0};                                                         \
-  __builtin_memcpy(&v_, p, ((n) + (times) - 1) / (times) * sizeof v_[0]); \
+#define tw_load_repeated(load, p, times, n) ({                 \
+  const __auto_type v_ = load(p, ((n) + (times) - 1) / (times)); \
   tw_shuffle(v_, v_, tw_repeated, times); })
 
 TW_INLINE tw_v64 tw_load64(const void *p, int64_t n) {
@@ -128,6 +160,8 @@ TW_INLINE void tw_store8(void *p, tw_v8 v, int64_t n) {
   if (n >= TW_LANES) __builtin_memcpy(p, &v, sizeof v);
 #if TW_AVX512
   else __asm__("vmovdqu8 %1, %0%{%2%}" : "+m"(*(tw_v8 *)p) : "v"(v), "Yk"(tw_mask(n)));
+#elif TW_AVX2
+  else tw_store_bytes(p, (tw_two_words){(uint64_t)v}, n);
 #else
   else for (int lane = 0; lane < n; lane++) ((uint8_t *)p)[lane] = v[lane];
 #endif
@@ -137,6 +171,8 @@ TW_INLINE void tw_store16(void *p, tw_v16 v, int64_t n) {
   if (n >= TW_LANES) __builtin_memcpy(p, &v, sizeof v);
 #if TW_AVX512
   else __asm__("vmovdqu16 %1, %0%{%2%}" : "+m"(*(tw_v16 *)p) : "v"(v), "Yk"(tw_mask(n)));
+#elif TW_AVX2
+  else tw_store_bytes(p, (tw_two_words)v, 2 * n);
 #else
   else for (int lane = 0; lane < n; lane++) ((uint16_t *)p)[lane] = v[lane];
 #endif
@@ -146,7 +182,13 @@ TW_INLINE void tw_store32_part(void *p, tw_v32 v, int64_t n) {
 #if TW_AVX512
   __asm__("vmovups %1, %0%{%2%}" : "+m"(*(tw_v32 *)p) : "v"(v), "Yk"(tw_mask(n)));
 #elif TW_AVX2
-  __asm__("vmaskmovps %1, %2, %0" : "+m"(*(tw_v32 *)p) : "x"(v), "x"(tw_first(n)));
+  typedef uint32_t half __attribute__((vector_size(16)));
+  half rest = {v[0], v[1], v[2], v[3]};
+  if (n >= 4) {
+    __builtin_memcpy(p, &rest, 16);
+    rest = (half){v[4], v[5], v[6], v[7]}, p = (char *)p + 16, n -= 4;
+  }
+  tw_store_bytes(p, (tw_two_words)rest, 4 * n);
 #else
   for (int lane = 0; lane < n; lane++) ((uint32_t *)p)[lane] = v[lane];
 #endif
@@ -197,6 +239,18 @@ TW_INLINE void tw_end_streams(int streams) {
   ({ type v_ = {0}; TW_UNROLL for (int lane = 0; lane < (n); lane++) v_[lane] = *(address); v_; })
 
 #define tw_scatter(address, v, n) for (int lane = 0; lane < (n); lane++) *(address) = (v)[lane]
+
+#define tw_scatter_whole(address, v, n) TW_UNROLL tw_scatter(address, v, n)
+
+#define tw_spaced(lane, step) (lane < n_ ? p_[lane * (int64_t)(step)] : 0)
+
+/* A constant number of elements that lie `step` apart. */
+#define tw_load_spaced(type, p, step, n) \
+  ({ enum { n_ = n }; const __auto_type p_ = p; (type){tw_each(tw_spaced, step)}; })
+
+#define tw_mirrored(lane, unused) (TW_LANES - 1 - (lane))
+
+#define tw_reversed(x) ({ const __auto_type x_ = x; tw_shuffle(x_, x_, tw_mirrored, 0); })
 
 /* An operand that may stay in memory. Clang would always put it there. */
 #if defined(__clang__)

@@ -69,7 +69,6 @@ class _Kernel:
     ) -> None:
         self.product, self.choices, self.lanes, self.is_thin = product, choices, isa.lanes, is_thin
         self.body = body = Body(product.nest, isa, product.column)
-        body.unrolls_gathers = True
         self.decoders = [Decoder(plan, isa, product.total, is_thin) for plan in plans]
         self.rows = "1" if is_thin else body.extent(product.row)
         self.columns, self.depth = body.extent(product.column), body.extent(product.depth)
