@@ -311,7 +311,7 @@ class Body:
             return load(bits, address, self.number(step), self.lanes)
         if jumps and not varies and (step, *(jump.stride for jump in jumps)) == (0, 1):
             size = jumps[0].size
-            return f"tw_load_repeated(tw_load{bits}, {address}, {size}, {self.lanes})"
+            return f"tw_load_repeated(tw_v{bits}, {address}, {size}, {self.lanes})"
         if jumps == []:
             address += f" + lane * (int64_t){self.number(step)}" * (step != 0)
         else:

@@ -34,9 +34,10 @@ def load(bits: int, address: str, step: str, lanes: str) -> str:
         return f"tw_load_even({address})"
     if (step, lanes) == ("-1", "TW_LANES"):
         return f"tw_reversed(tw_load{bits}({address} + 1 - {lanes}, {lanes}))"
-    if is_constant(lanes):
+    if is_constant(lanes) and bits != 16:  # GCC inserts those from memory only in a loop
         return f"tw_load_spaced(tw_v{bits}, {address}, {step}, {lanes})"
-    return f"tw_gather(tw_v{bits}, {address} + lane * (int64_t){step}, {lanes})"
+    gather = "tw_gather_whole" if is_constant(lanes) else "tw_gather"
+    return f"{gather}(tw_v{bits}, {address} + lane * (int64_t){step}, {lanes})"
 
 
 def is_constant(lanes: str) -> bool:

@@ -144,9 +144,12 @@ TW_INLINE tw_v32 tw_load_even(const uint32_t *p) {
 
 #define tw_repeated(lane, times) ((lane) / (times))
 
-/* Each element `times` times. */
-#define tw_load_repeated(load, p, times, n) ({                 \
-  const __auto_type v_ = load(p, ((n) + (times) - 1) / (times)); \
+/* Each element `times` times. A few narrow ones are one scalar load, which needs no mask. */
+#define tw_load_repeated(type, p, times, n) ({                                \
+  const int64_t count_ = ((n) + (times) - 1) / (times);                       \
+  type v_ = {0};                                                              \
+  if (sizeof v_[0] == 4) v_ = tw_convert(tw_load32(p, count_), type);         \
+  else __builtin_memcpy(&v_, p, count_ * sizeof v_[0]);                       \
   tw_shuffle(v_, v_, tw_repeated, times); })
 
 TW_INLINE tw_v64 tw_load64(const void *p, int64_t n) {
