@@ -386,7 +386,7 @@ class _Writer:
         part = [a if self.chance(0.4) else _Axis(self.random.randint(1, a.size)) for a in axes]
         x, update = self.tile(axes, dtype, depth), self.tile(part, dtype, depth - 1)
         offsets = [
-            self.offset() if a.size + 2 <= b.size and self.chance(0.7) else 0
+            self.offset() if a.size + _MOST_OFFSET <= b.size and self.chance(0.7) else 0
             for a, b in zip(part, axes, strict=True)
         ]
         is_fixed = all(str(offset).isdigit() for offset in offsets)

@@ -74,3 +74,33 @@ def test_a_branch_overwrites_what_a_mesh_made_and_nothing_read(run):
 
     x = whole_numbers(4, 4)
     assert_array_equal(run(program)(x), 4 * (4 * x - 1))
+
+
+def test_a_coordinate_of_a_selection_that_is_not_entered():
+    @func
+    def shifted(x: Tensor[(8, 4), "f32"]):
+        out = tf.zeros((8, 4))
+        with Mesh(("cta",), (8,), ("i",)) as m:
+            rest = m[1:]
+            out[rest.i] = x[rest.i] + 1
+        return out
+
+    x = whole_numbers(8, 4)
+    assert_array_equal(tw.compile(shifted)(x), np.vstack([x[:7] + 1, np.zeros(4)]))
+
+
+def test_a_selection_does_not_write_for_the_units_that_it_leaves_out():
+    def program(row):
+        @func
+        def middle(x: Tensor[(2, 4), "f32"]):
+            out = tf.zeros((2, 4))
+            with Mesh(("cta",), (2, 4), ("a", "b")) as m, m[:, 1:3] as part:
+                out[m.a, row(m, part)] = x[m.a, row(m, part)] + 1
+            return out
+
+        return middle
+
+    x = whole_numbers(2, 4)
+    assert_array_equal(tw.compile(program(lambda _, part: part.b + 1))(x), (x + 1) * [0, 1, 1, 0])
+    with pytest.raises(tw.ProgramError, match="all 4 units along `b`, and only 2"):
+        tw.compile(program(lambda m, _: m.b))

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 from collections.abc import Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -101,6 +102,8 @@ class Builder:
             axes = node.axes | self.scope.control
             self._check_axes(axes)
             merged = op.merges(attrs)
+            if op.is_update:
+                self._check_writers(merged)
             for result in node.results:
                 layout = replace(result.type.layout, varies=axes - merged)
                 result.type = replace(result.type, layout=layout)
@@ -120,6 +123,17 @@ class Builder:
                         f"same {first.level} units",
                         help="compute both from the coordinates of one mesh",
                     )
+
+    def _check_writers(self, axes: frozenset[MeshAxis]) -> None:
+        """Each unit along these axes writes, so none may be one that a selection has narrowed."""
+        for axis, part in itertools.product(axes, self.scope.mesh.axes):
+            if part.is_part_of(axis):
+                raise ProgramError(
+                    f"this write follows all {axis.size} units along `{axis}`, and only "
+                    f"{part.size} are selected here",
+                    help=f"write `with mesh[...] as part`, and compute it from `part.{axis.name}`, "
+                    "which counts from 0",
+                )
 
     def read_index(self, scalar: Value, lo: Int | None = None, hi: Int | None = None) -> Var:
         """The value of an integer or bool scalar, as a variable."""

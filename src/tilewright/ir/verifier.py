@@ -8,6 +8,7 @@ from tilewright import sym
 from tilewright.errors import InternalError, TilewrightError
 from tilewright.ir.control import BRANCH, CALL, LOOP, MESH, READ_INDEX
 from tilewright.ir.nodes import Function, Node, Region, Value
+from tilewright.layout import MeshAxis
 from tilewright.sym import Var
 
 
@@ -65,8 +66,14 @@ class _Verifier:
             except TilewrightError as error:
                 raise InternalError(f"invalid IR at {node!r}: {error.message}") from error
             _match(node, [*map(Value, types)], node.results)
-        unbound = node.variables - known - own
+        unbound = {var for var in node.variables - known - own if not _is_view(var, known)}
         _expect(not unbound, node, f"unbound variables {sorted(map(str, unbound))}")
+
+
+def _is_view(var: Var, known: set[Var]) -> bool:
+    """A unit of an open level has a coordinate along any axis of that level."""
+    levels = (axis.level for axis in known if isinstance(axis, MeshAxis))
+    return isinstance(var, MeshAxis) and var.level in levels
 
 
 def _match(node: Node, left: Sequence[Value], right: Sequence[Value]) -> None:

@@ -63,6 +63,11 @@ class MeshAxis(Var):
             axis.follows = frozenset((axis,))
         return axis
 
+    def is_part_of(self, other: MeshAxis) -> bool:
+        """Whether it is what `mesh[start:stop]` leaves of the other."""
+        own, whole = ((axis.name, axis.stated_level, axis.stride) for axis in (self, other))
+        return own == whole and sym.proves_le(self.size + 1, other.size)
+
     def overlaps(self, other: MeshAxis) -> bool:
         """Whether the two number some of the same units, so that they are not independent."""
         return self.level == other.level and not (
