@@ -1,5 +1,6 @@
 """Faults that differential fuzzing found, each reduced to a small program and held to NumPy."""
 
+import ml_dtypes
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
@@ -104,3 +105,16 @@ def test_a_selection_does_not_write_for_the_units_that_it_leaves_out():
     assert_array_equal(tw.compile(program(lambda _, part: part.b + 1))(x), (x + 1) * [0, 1, 1, 0])
     with pytest.raises(tw.ProgramError, match="all 4 units along `b`, and only 2"):
         tw.compile(program(lambda m, _: m.b))
+
+
+@pytest.mark.parametrize("rows", [1, 20])
+def test_codes_of_four_bits_that_take_a_byte_each(rows):
+    @func
+    def product(
+        x: Tensor[(rows, 128), "f32"], codes: Tensor[(24, 128), "f4e2m1"], s: Tensor[(24, 8), "f32"]
+    ):
+        return tf.matmul(x, tf.dequant(codes, s, None, 16, "f32"), b_layout="NK")
+
+    x, codes, s = whole_numbers(rows, 128), whole_numbers(24, 128), whole_numbers(24, 8)
+    actual = tw.compile(product)(x, codes.astype(ml_dtypes.float4_e2m1fn), s)
+    assert_array_equal(actual, x @ (codes * s.repeat(16, 1)).T)

@@ -243,12 +243,12 @@ class _Tracer:
         indices = (x.access for arg in term.args for x in arg.walk() if x.access)
         if any(not index.axes.isdisjoint({self.depth, self.column}) for index in indices):
             return None
-        place, size = access.offset + self.moved(access, self.position), term.dtype.bits
+        place, size = access.offset + self.moved(access, self.position), term.dtype.itemsize
         fixed = sym.terms_of(place).get((), 0)
         key = access._replace(offset=place - fixed), term.args, term.value
-        first = len(self.starts), Run(term, self.position, -fixed * size // 8, 1)
+        first = len(self.starts), Run(term, self.position, -fixed * size, 1)
         stream, _ = self.starts.setdefault(key, first)
-        return [_Stored(stream, fixed * size + at) for at in range(size)]
+        return [_Stored(stream, 8 * fixed * size + at) for at in range(term.dtype.bits)]
 
     def computed(self, term: Term) -> list[_Bit] | None:
         op, dtype, size = term.op, term.dtype, term.dtype.bits
