@@ -14,7 +14,7 @@ from typing import NamedTuple
 import tilewright
 from tilewright.cli import main
 
-PASSES = ("success", "located")
+PASSES = ("success", "located", "endless")
 OUTPUT = "out.json"
 """If a case has a file of this name, its command writes a report there."""
 _OUR_BUG = 70

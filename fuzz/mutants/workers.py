@@ -54,7 +54,7 @@ def _work(make, seeds, seconds, scratch, pipe):
                 start = time.process_time()
                 verdict = _judge_in(scratch / "case", make(seed), seconds)
                 print(json.dumps([*verdict, time.process_time() - start]), file=out)
-                if verdict.outcome == "hang":
+                if verdict.outcome in ("hang", "endless"):
                     break
         status = 0
     except Exception:
@@ -94,7 +94,9 @@ def _judge_in(folder, case, seconds):
         with contextlib.chdir(folder):
             signal.setitimer(signal.ITIMER_PROF, seconds)
             return judge(case)
-    except _OutOfTime:
+    except _OutOfTime as error:
+        if traceback.extract_tb(error.__traceback__)[-2].filename in case.files:
+            return Verdict("endless")  # a loop in the mutant's own Python
         stack = traceback.format_exc()
         return Verdict("hang", innermost_frame(stack).partition(":")[0], stack)
     except BaseException as error:

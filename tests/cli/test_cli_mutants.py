@@ -39,6 +39,7 @@ def _spin():
 PLANTED = {
     "success": lambda: 0,
     "hang": _spin,
+    "endless": lambda: exec(compile("while True: pass", "in", "exec")),
     "crash": lambda: os.kill(os.getpid(), signal.SIGKILL),
     "internal error": lambda: 70,
     "damage": lambda: Path("in").write_text("x"),

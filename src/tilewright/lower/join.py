@@ -19,6 +19,7 @@ from tilewright.sym import Int
 MOST_TERMS = 160
 """Beyond this, a kernel spills registers and takes long to compile."""
 _MOST_STORES, _MOST_LINKS = 8, 4
+_TOO_LARGE = f"one kernel would have over {MOST_TERMS} ops, or over {_MOST_STORES} results"
 
 
 class Joined(NamedTuple):
@@ -41,6 +42,9 @@ class Joiner(NamedTuple):
         """Each way to join them, or why it fails. Two that `are_small` need share no data."""
         if self.is_on_tiles and not _is_on_the_way(first, second):
             yield "it is a tile, which stays in cache"
+            return
+        if sum(map(self.is_needed, first.written | second.written)) > _MOST_STORES:
+            yield _TOO_LARGE
             return
         for one, other in [*_links(first, second, are_small)][:_MOST_LINKS]:
             if (pair := _facing(first, one, second, other)) is None:
@@ -111,7 +115,7 @@ def refusal(nest: Nest) -> str:
     """Why no back end may be given a nest that was made of others."""
     count = sum(bool(term.args or term.access) for term in nest.terms)
     if count > MOST_TERMS or len(nest.stores) > _MOST_STORES:
-        return f"one kernel would have over {MOST_TERMS} ops, or over {_MOST_STORES} results"
+        return _TOO_LARGE
     if isinstance(nest, OrderedNest) and (
         nest.reduced not in ((), (nest.axis,)) or nest.parts != 0
     ):
