@@ -60,3 +60,36 @@ def test_a_matmul_waits_for_the_one_that_it_reads(compiler):
 
     x, w = normal(40, 40), normal(40, 40, seed=1)
     close(compiler(powers)(x, w)[1], x @ (x @ w), 1e-4)
+
+
+def test_the_halves_of_a_fused_weight_are_siblings():
+    @func
+    def gated(x: X, w: Tensor[(DEPTH, 96), "f32"], bias: Tensor[(96,), "f16"], y: X):
+        h = x @ w + tf.cast(bias, "f32")
+        pairs = tf.reshape(y @ w, (-1, 2, 48))
+        return tf.relu(h[:, :48]) * h[:, 48:], pairs[:, 0] - pairs[:, 1]
+
+    x, w, bias = normal(37, DEPTH), normal(DEPTH, 96), normal(96, dtype=np.float16)
+    f, h, other = simulate(gated), x @ w + bias, x[::-1] @ w
+    wanted = np.maximum(h[:, :48], 0) * h[:, 48:], other[:, :48] - other[:, 48:]
+    for result, expected in zip(f(x, w, bias, x[::-1]), wanted, strict=True):
+        close(result, expected, 1e-3)
+    assert len(f.counts.launches) == 2
+
+
+@pytest.mark.parametrize(
+    ("layout", "use", "launches"),
+    [
+        ("NK", lambda h: h[:, ::2] * h[:, 1::2], 1),
+        ("KN", lambda h: h[:, ::2] * h[:, 1::2], 2),  # each would load every other element
+        ("KN", lambda h: h[:, 8:] - h[:, :-8], 2),  # most columns would be made twice
+    ],
+)
+def test_slices_are_siblings_only_where_that_is_less_work(layout, use, launches):
+    @func
+    def sliced(x: X, w: Tensor[(DEPTH, DEPTH), "f32"]):
+        return use(tf.matmul(x, w, b_layout=layout))
+
+    x, w, f = normal(20, DEPTH), normal(DEPTH, DEPTH), simulate(sliced)
+    close(f(x, w), use(x @ (w.T if layout == "NK" else w)), 1e-3)
+    assert len(f.counts.launches) == launches
