@@ -190,6 +190,17 @@ def test_reductions_before_and_after_a_scan(build):
     assert len(generated(nucleus).launches) == len(generated(nucleus, A100).launches) == 1
 
 
+def test_two_tensors_are_interleaved_by_one_kernel():
+    @func
+    def woven(a: Tensor[(40, 70), "f16"], b: Tensor[(40, 70), "f16"]):
+        return tf.stack([a, -b], 2)
+
+    a, b = (normal(40, 70, seed=seed, dtype=np.float16) for seed in (0, 1))
+    for f in (tw.compile(woven), simulate(woven)):
+        np.testing.assert_array_equal(f(a, b), np.stack([a, -b], 2))
+    assert len(f.counts.launches) == len(generated(woven).launches) == 1
+
+
 def test_a_refusal_keeps_its_reason(tmp_path):
     (source := tmp_path / "model.py").write_text(
         "from tilewright import Tensor, func, tf\n@func\n"

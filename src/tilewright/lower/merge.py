@@ -148,7 +148,9 @@ class _Merger:
             if not _is_sweep(earlier):
                 continue
             are_small = all(x.summary.startswith(MERGE) for x in (earlier, later))
-            if not are_small and later.nest.loaded.isdisjoint(earlier.nest.buffers):
+            out = later.nest.out
+            are_pairs = out.buffer is earlier.nest.out.buffer and 2 in out.strides
+            if not (are_small or are_pairs) and later.nest.loaded.isdisjoint(earlier.nest.buffers):
                 continue
             sinks = all(_may_sink(earlier.nest, x) for x in between)
             rises = all(
