@@ -13,6 +13,7 @@ import tilewright as tw
 
 _SIZES = (1, 1, 2, 3, 4, 6, 7, 8, 12, 13, 16, 24, 33, 64, 70, 130)
 _DEPTHS = (1, 2, 8, 9, 32, 48, 100, 288, 600)
+_LONG_PRIME = 4099
 _TEMPLATE = """
 from tilewright import Tensor, func, tf
 
@@ -26,6 +27,7 @@ def main({parameters}):
 def _write(rng):
     """The shape and dtype of each parameter, and lines that serve as NumPy too."""
     m, n, k = rng.choice(_SIZES), rng.choice(_SIZES), rng.choice(_DEPTHS)
+    k = _LONG_PRIME if k == 100 and m * n <= 256 else k
     total, dtypes = rng.choice([("f32", ("f32", "f32", "bf16", "i8")), ("i32", ("i8", "i32"))])
     batches = rng.choice([((), ()), ((), ()), ((3,), ()), ((), (2,)), ((2, 1), (3,)), ((2,), (2,))])
     tensors = {}
@@ -58,7 +60,13 @@ def _write(rng):
     )()
     rank = 2 + max(map(len, batches))
     turned = f"tf.transpose(y, {(*range(rank - 2), rank - 1, rank - 2)})"
-    return tensors, [*lines, f"result = {rng.choice(['y', 'y', turned])}"]
+    result, half = rng.choice(["y", "y", turned]), n // 2
+    if n % 2 == 0:
+        halves = f"y[..., :{half}] - tf.abs(y[..., {half}:])", "y[..., 1::2] - y[..., ::2]"
+        flat = f"tf.abs(tf.reshape(y, (-1, 2, {half})))"
+        lines += [f"y = {rng.choice(['y', 'y', *halves])}"]
+        result = flat if lines[-1] == "y = y" and rng.random() < 0.3 else result
+    return tensors, [*lines, f"result = {result}"]
 
 
 def _write_quantized(rng):

@@ -143,6 +143,30 @@ def test_a_deep_product_with_one_tile_is_split():
     assert f.counts.launches[0].blocks >= 16
 
 
+@pytest.mark.parametrize("target", [A100, "nvidia.h200_sxm"])
+def test_an_open_depth_is_split_in_the_calls_where_it_is_long(target):
+    f = simulate(product(72, 136, DimVar("k", 0, 1 << 20), "f16", "KM", into="f32"), target)
+    for depth, launches in [(0, 1), (300, 1), (16411, 2)]:
+        a, b = normal(depth, 72, dtype=np.float16), normal(depth, 136, dtype=np.float16)
+        close(f(a, b), a.T.astype(float) @ b, 1e-3)
+        assert len(f.counts.launches) == launches
+
+
+@pytest.mark.parametrize("target", [A100, "nvidia.h200_sxm"])
+def test_a_product_stores_through_a_transpose_and_a_reshape(target):
+    @func
+    def turned(x: Tensor[(3, 128, 72), "f16"], w: Tensor[(72, 200), "f16"]):
+        return tf.transpose(x @ w, (0, 2, 1)), tf.relu(tf.reshape(x[0] @ w, (8, 16, 200)))
+
+    x, w = normal(3, 128, 72, dtype=np.float16), normal(72, 200, dtype=np.float16)
+    f, y = simulate(turned, target), x.astype(float) @ w
+    wanted = y.transpose(0, 2, 1), np.maximum(y[0], 0).reshape(8, 16, 200)
+    for result, expected in zip(f(x, w), wanted, strict=True):
+        close(result, expected, 2e-3)
+    assert len(f.kernels) == 2
+    assert f.counts.global_write_sectors * 32 <= 1.2 * f.counts.global_write_bytes
+
+
 def test_open_sizes_get_aligned_rows_in_the_calls_that_repay_it():
     m, n, k = (DimVar(name, 1, 4096) for name in "mnk")
 

@@ -182,13 +182,13 @@ def _as_scheduled(
     ]
 
 
-def in_batches(nest: Nest, axis: int, parts: int, frame: Frame) -> tuple[Nest, Nest]:
+def in_batches(
+    nest: Nest, axis: int, parts: int, frame: Frame, grain: int = 1
+) -> tuple[Nest, Nest]:
     """A nest of one reduction, with a first loop over the parts of `axis`; and their merge. The
-    last part may overhang only if the reduction is a sum of products of loads."""
-    cut, length = (
-        _Cut(nest, axis, parts, sym.ceildiv(nest.extents[axis], parts)),
-        nest.extents[axis],
-    )
+    parts are multiples of `grain`, and may overhang only for a sum of products of loads."""
+    length = nest.extents[axis]
+    cut = _Cut(nest, axis, parts, sym.ceildiv(length, parts * grain) * grain)
     partials = cut.partials(nest.reductions, frame)
     part = replace(nest.storing(partials), extents=cut.extents(cut.run))
     if cut.run * parts != length:

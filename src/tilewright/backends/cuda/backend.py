@@ -53,6 +53,7 @@ from tilewright.schedule.grid import form_grids
 from tilewright.schedule.inline import inline
 from tilewright.schedule.layouts import choose_layouts
 from tilewright.schedule.localize import localize
+from tilewright.schedule.narrow import slice_products
 from tilewright.schedule.overlaps import unproved_grids
 from tilewright.schedule.overwrite import zeroed_for_grids
 from tilewright.schedule.residence import keep_tiles
@@ -125,6 +126,7 @@ class CudaBackend(Backend):
             *self.to_primitives(
                 fold_pads, choose_layouts, pad_channels, scatters=parallelize_scatters
             ),
+            Pass.of(slice_products),
             Pass.of(note_doubts),
             Pass.of(tiling.stream, blocking(chip), decisions),
             Pass.of(fuse_decoding, on_chip=True),
@@ -132,7 +134,7 @@ class CudaBackend(Backend):
             Pass.of(fuse.fuse, nests.FUSIONS),
             Pass.of(release_codes),
             Pass.of(bufferize, (), options.donated, shares_slots=False),
-            Pass.of(fuse_epilogues),
+            Pass.of(fuse_epilogues, chip),
             Pass.of(merge_kernels, fusion.merging(chip)),
             Pass.of(fuse_vectors),
             Pass.of(pair_merges, chip),

@@ -1,4 +1,4 @@
-"""Moves elementwise work into the convolutions whose results it reads.
+"""Moves elementwise work into the convolutions and matmuls whose results it reads.
 
 Fusion stops at a reshape, a crop, a change of layout, and where several kernels each write one
 phase of a transposed convolution. Here those are only strides and guards of the store.
@@ -12,10 +12,12 @@ from dataclasses import replace
 
 from tilewright import sym
 from tilewright.backends.cuda.lowering.tile_sizes import usual
+from tilewright.backends.cuda.lowering.tiles import Chip
+from tilewright.backends.cuda.lowering.tilings import tiling_of
 from tilewright.ir import DType
 from tilewright.lower import host
 from tilewright.lower.buffers import Buffer
-from tilewright.lower.contraction import by_stride
+from tilewright.lower.contraction import by_stride, find_matmul
 from tilewright.lower.join import MOST_TERMS, commute, is_movable
 from tilewright.lower.loops import is_below, substituted, writer_indices
 from tilewright.lower.nest import Access, Nest
@@ -29,9 +31,9 @@ _LEAST_RUN, _FEW_RESULTS = 7, 1 << 16
 """Shorter runs are stored too slowly, unless there are so few that a launch costs more."""
 
 
-def fuse_epilogues(program: host.HostProgram) -> host.HostProgram:
+def fuse_epilogues(program: host.HostProgram, chip: Chip) -> host.HostProgram:
     """No two values may share a temporary yet."""
-    if not any(isinstance(x, host.Compute) and x.nest.slides for x in host.walk(program.body)):
+    if not any(isinstance(x, host.Compute) and _takes(x.nest) for x in host.walk(program.body)):
         return program
     uses = host.use_counts(program.body)
     temporaries, gone = {*program.frame.slots}, set[Buffer]()
@@ -45,11 +47,11 @@ def fuse_epilogues(program: host.HostProgram) -> host.HostProgram:
                 writers[at] = earlier
             elif not commute(earlier.nest, reader.nest):
                 break
-        if len(writers) < uses[buffer] - 1 or not any(x.nest.slides for x in writers.values()):
+        if len(writers) < uses[buffer] - 1 or not any(_takes(x.nest) for x in writers.values()):
             return False
         if len(writers) > 1 and reader.nest.out.buffer in reader.nest.loaded:
             return False
-        nests = [*filter(None, (_followed(x.nest, reader.nest) for x in writers.values()))]
+        nests = [*filter(None, (_followed(x.nest, reader.nest, chip) for x in writers.values()))]
         if len(nests) < len(writers):
             return False
         uses.subtract(b for x in (reader, *writers.values()) for b in {*x.nest.buffers})
@@ -73,14 +75,19 @@ def fuse_epilogues(program: host.HostProgram) -> host.HostProgram:
     return host.without_slots(program._replace(body=body), gone)
 
 
+def _takes(nest: Nest) -> bool:
+    return nest.slides or find_matmul(nest) is not None
+
+
 def _is_elementwise(nest: Nest) -> bool:
     is_plain = not (nest.reduced or nest.scatter or isinstance(nest, OrderedNest))
     return is_plain and len(nest.stores) == 1 and is_movable(nest) and not nest.gathers
 
 
-def _followed(writer: Nest, reader: Nest) -> Nest | None:
+def _followed(writer: Nest, reader: Nest, chip: Chip) -> Nest | None:
     """`writer`, which then stores what `reader` makes of its result."""
-    out, reader = writer.out, reader.with_loops(_long_loops(reader))
+    out, matmul = writer.out, not writer.slides and find_matmul(writer)
+    reader = reader.coalesced() if matmul else reader.with_loops(_long_loops(reader))
     loads = {term.access for term in reader.reads(out.buffer)}
     is_plain = len(writer.stores) == 1 and not (writer.scatter or isinstance(writer, OrderedNest))
     if not is_plain or len(loads) != 1 or not out.axes.isdisjoint(writer.reduced):
@@ -108,7 +115,19 @@ def _followed(writer: Nest, reader: Nest) -> Nest | None:
     is_quick = is_quick or sym.upper_bound(writer.results) <= _FEW_RESULTS
     if not is_quick or len(moved.out.guards) < len(bounds):
         return None
-    return replace(writer, root=moved.root, out=moved.out)
+    made = replace(writer, root=moved.root, out=moved.out)
+    return made if not matmul or _is_as_quick(made, writer, chip) else None
+
+
+def _is_as_quick(new: Nest, old: Nest, chip: Chip) -> bool:
+    """Whether a matmul keeps its tile and about as many of them, and writes whole lines of no more
+    bytes."""
+    after, before = tiling_of(new, chip), tiling_of(old, chip)
+    runs = (axis for axis in after.nest.kept if after.nest.out.step(axis) == 1)
+    if new.out.guards or new.out.dtype.bits > old.out.dtype.bits or after.tile != before.tile:
+        return False
+    is_along = any(after.sizes[axis] >= _LEAST_RUN for axis in runs)
+    return is_along and sym.proves_le(8 * after.count, 9 * before.count)
 
 
 def _long_loops(nest: Nest) -> list[int]:

@@ -8,6 +8,7 @@ import math
 
 from tilewright import sym
 from tilewright.backends.cuda.lowering.long_axes import either
+from tilewright.backends.cuda.lowering.nests import split_unevenly
 from tilewright.backends.cuda.lowering.tiles import Chip
 from tilewright.backends.cuda.lowering.tilings import NestTiling, tiling_of
 from tilewright.cost.sweeps import SweepPrices, at_usual_dims, sweep_price
@@ -57,9 +58,11 @@ def _parts(nest: Nest, chip: Chip) -> Int:
 def spread(compute: host.Compute, frame: Frame, chip: Chip) -> list[host.Statement]:
     """Cuts long reductions that would leave most of the chip idle, if that repays the launches."""
     tiling = tiling_of(compute.nest, chip)
+    if tiling.matmul:
+        return split_unevenly(compute, tiling.nest, frame, chip)
     nest, blocks = tiling.nest, at_usual_dims(tiling.count)
     is_special = nest.root.op is STORE or compute.summary == MERGE
-    if is_special or tiling.matmul or nest.parts != 0 or not nest.reduced or blocks > chip.units:
+    if is_special or nest.parts != 0 or not nest.reduced or blocks > chip.units:
         return [compute]
     passes, parts = sweeps(nest), _BLOCKS_PER_UNIT * chip.units // blocks
     launches = sum(1 + bool(each.reductions) for each in passes)

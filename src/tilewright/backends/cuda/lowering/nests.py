@@ -9,6 +9,7 @@ from dataclasses import replace
 
 from tilewright import sym
 from tilewright.backends.cuda.lowering.convolutions import pack_weights
+from tilewright.backends.cuda.lowering.long_axes import either
 from tilewright.backends.cuda.lowering.long_scans import LongScan
 from tilewright.backends.cuda.lowering.long_sorts import LongSort
 from tilewright.backends.cuda.lowering.matvecs import split_blocks
@@ -20,6 +21,8 @@ from tilewright.cost.tiles import Gemm, tile_cost
 from tilewright.lower import host
 from tilewright.lower.bufferize import bufferize_grid
 from tilewright.lower.buffers import Frame
+from tilewright.lower.contraction import is_plain_matmul
+from tilewright.lower.join import is_movable
 from tilewright.lower.merge import merge_siblings
 from tilewright.lower.nest import Nest
 from tilewright.lower.ordered import OrderedNest
@@ -27,7 +30,7 @@ from tilewright.lower.split import MERGE, in_batches, legal_parts
 from tilewright.ops.scan import SCAN
 from tilewright.schedule import fuse
 from tilewright.schedule.decisions import ladder
-from tilewright.sym import Var, VarKind
+from tilewright.sym import Int, Var, VarKind
 
 FUSIONS = fuse.Fusions(prologues=True, siblings=True, most_repeats=64)
 _SMALL_ELEMENTS = 8192
@@ -37,6 +40,7 @@ _MACS_PER_CLOCK, _BYTES_PER_CLOCK, _LAUNCH_CLOCKS = 2048, 16, 3500
 default split takes no rates from the target."""
 _WORTH_SPLITTING = 0.8
 _MOST_BOX_PARTS, _OPEN_PARTS = 256, 32
+_ROUND_DEPTHS, _PART_GRAIN = (4096, 8192, 16384, 32768), 128
 
 
 def reshape_nests(program: host.HostProgram, chip: Chip, *, aligns: bool) -> host.HostProgram:
@@ -106,6 +110,40 @@ def default_parts(nest: Nest, chip: Chip) -> int:
     return _matmul_parts(tiling, chip) if parts == 1 and tiling.product else parts
 
 
+def split_unevenly(
+    compute: host.Compute, nest: Nest, frame: Frame, chip: Chip
+) -> list[host.Statement]:
+    """For a matmul whose K is open, or has no divisors. It is cut as one of a round K would be, and
+    as an implicit GEMM, whose loads give zeros past the end. A call with a short K stays whole."""
+    is_plain = is_plain_matmul(nest) and is_movable(nest) and not (nest.slides or nest.gathers)
+    if not is_plain or sym.free_vars([nest.results]) or len(legal_parts(nest)) > 1:
+        return [compute]
+    (axis,), length = nest.reduced, nest.extents[nest.reduced[0]]
+
+    def as_deep_as(depth: Int) -> Nest:
+        return replace(nest, extents=(*nest.extents[:axis], depth, *nest.extents[axis + 1 :]))
+
+    depths = [depth for depth in _ROUND_DEPTHS if depth <= sym.upper_bound(length)]
+    wanted = {depth: default_parts(as_deep_as(depth), chip) for depth in depths}
+    if not depths or (parts := wanted[depths[-1]]) < 4:
+        return [compute]
+    least = next(depth for depth in depths if wanted[depth] >= max(2, parts // 4))
+
+    def split() -> list[host.Statement]:
+        long = as_deep_as(sym.maximum(least, length))
+        batch, merge = in_batches(long, axis, parts, frame, _PART_GRAIN)
+        return _in_two(compute, replace(batch, slides=True), merge)
+
+    return either(sym.less_equal(length, least - 1), lambda: [compute], split)
+
+
+def _in_two(compute: host.Compute, batch: Nest, merge: Nest) -> list[host.Statement]:
+    return [
+        compute._replace(nest=batch, boundary=f"its reduction is cut in {batch.extents[0]} parts"),
+        compute._replace(nest=merge, summary=MERGE),
+    ]
+
+
 def _split_boxes(compute: host.Compute, frame: Frame, chip: Chip) -> list[host.Statement]:
     """Cuts a loop along an implicit GEMM's K, if that fills the chip with larger tiles."""
     tiling = tiling_of(compute.nest, chip) if compute.nest.slides else None
@@ -135,11 +173,7 @@ def _split_boxes(compute: host.Compute, frame: Frame, chip: Chip) -> list[host.S
     best = min(options, key=cost, default=None)
     if best is None or cost(best) > _WORTH_SPLITTING * clocks(tiling):
         return [compute]
-    batch, merge = in_batches(nest, *best, frame)
-    return [
-        compute._replace(nest=batch, boundary=f"its reduction is cut in {best[1]} parts"),
-        compute._replace(nest=merge, summary=MERGE),
-    ]
+    return _in_two(compute, *in_batches(nest, *best, frame))
 
 
 def _matmul_parts(tiling: NestTiling, chip: Chip) -> int:

@@ -192,7 +192,8 @@ def box_tile(
         """An open loop overhangs by half a box. The outermost, a batch, may well be short."""
         if isinstance(extent := nest.extents[axis], int):
             return max(1, -(-extent // size)) * size
-        return min(usual(extent), _OPEN_BATCH if axis == side[0] else _OPEN_SIDE) + (size - 1) / 2
+        overhang = 0 if sym.is_multiple(extent, size) else (size - 1) / 2
+        return min(usual(extent), _OPEN_BATCH if axis == side[0] else _OPEN_SIDE) + overhang
 
     def cost(side: Sequence[int], box: Sequence[int]) -> float:
         pairs = [*zip(side, box, strict=True)]
