@@ -232,3 +232,15 @@ def test_a_mesh_or_a_callee_that_does_nothing_is_analyzed(lines):
     )
     status, out, _ = tilewright("analyze", "prog.py:main", "--target", "nvidia.h200_sxm")
     assert status == 0 and "16 FLOP" in out
+
+
+def test_a_target_with_huge_blocks_gets_those_that_cuda_allows():
+    Path("chip.toml").write_text(
+        'version = 1\nextends = "nvidia.h200_sxm"\n[chip]\nblock_threads = 4096\n'
+    )
+    Path("prog.py").write_text(
+        "from tilewright import Tensor, func\n@func\ndef f(x: Tensor[(9999,), 'f32']): return -x"
+    )
+    Path("wide").write_text("tilewright schedule 1\nmap0.loop0 = 4096\nmap0.warps = 64\n")
+    status, _, err = tilewright("emit", "prog.py", "--target", "chip.toml", "--schedule", "wide")
+    assert status == 1 and "to 32" in err
