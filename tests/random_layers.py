@@ -22,7 +22,7 @@ class Chain:
         others = (self.norm, self.norm, self.pad, self.concat, self.upsample, self.mix, self.gate)
         for _ in range(2):
             self.draw.choice(layers)()
-            self.draw.choice(others)()
+            self.draw.choice((*others, self.resample))()
 
     def channels(self):
         return self.draw.choice((1, 1, 2, 3, 6, 8, 16, 20, 32, 40))
@@ -93,6 +93,17 @@ class Chain:
         shape = [*self.shape[:-1], 2 * self.shape[-1]]
         picks = f"tf.index_select({self.x}, tf.arange({shape[-1]}) // 2, -1)"
         self.let(self.draw.choice((picks, f"tf.repeat_interleave({self.x}, 2, -1)")), shape)
+
+    def resample(self):
+        """A roll along some axes, or a blend of two whose weights take many ops."""
+        text, dims = self.x, range(2, len(self.shape))
+        for dim in self.draw.sample(dims, self.draw.randint(1, len(dims))):
+            at = f"(tf.arange({self.shape[dim]}) + {self.draw.randrange(9)}) % {self.shape[dim]}"
+            text = f"tf.index_select({text}, {at}, {dim})"
+        weight = self.array(self.shape[0], 1, *self.shape[2:], stem="x")
+        for _ in range(self.draw.choice((0, 6))):
+            weight = f"(tf.abs({weight}) * 0.5 - 0.25)"
+        self.let(f"{text} * {weight} + {self.x}")
 
     def mix(self):
         rank, w = len(self.shape), self.array(self.shape[1], self.shape[1])

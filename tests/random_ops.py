@@ -348,7 +348,8 @@ class _OpsWriter(GraphWriter):
         else:
             index = self.indices((*x.shape[:axis], count, *x.shape[axis + 1 :]), size)
             text = f"tf.take_along_axis({x}, {index}, {axis})"
-        return self.resized(x, axis, count, text)
+        found = self.resized(x, axis, count, text)
+        return self.gather(found) if "[" in text and self.chance(0.7) else found
 
     def scatter(self, x):
         axis, count, name, bound = self.axis(x), self.size(8), "index_copy", None

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 from tilewright import sym
@@ -22,7 +23,7 @@ from tilewright.ops.unfold import FOLD, UNFOLD
 from tilewright.ops.views import RESHAPE
 from tilewright.schedule.kernel import AxisMap, Domain, operand_maps
 from tilewright.sym import Int
-from tilewright.sym.bounds import alignment
+from tilewright.sym.bounds import alignment, exact_quotient
 
 
 def copy_nest(source: View, target: View, type: TensorType) -> Nest:
@@ -46,6 +47,11 @@ def kernel_nest(kernel: Node, inputs: Sequence[View], out: View) -> Nest:
             access = _access(views[value], value.type, axes, loops)
             terms[value, axes] = Term(LOAD, value.type.dtype, access=access)
         return terms[value, axes]
+
+    @functools.cache
+    def scaled(index: Term, times: Int) -> Term:
+        wide, factor = index.cast(DType.i64), _index(times, [None] * loops, DType.i64)
+        return wide if times == 1 else Term(ew.MUL, DType.i64, (wide, factor))
 
     for node, own in zip(body.nodes, space.maps, strict=True):
         maps = operand_maps(node, own, space.reduced)
@@ -77,8 +83,8 @@ def kernel_nest(kernel: Node, inputs: Sequence[View], out: View) -> Nest:
         elif node.op is ew.REINTERPRET and _is_read_as(args[0], dtype):
             made = replace(args[0], dtype=dtype, access=args[0].access._replace(dtype=dtype))  # type: ignore[union-attr]
         elif node.op is GATHER:
-            stride = views[node.operands[0]].strides[node.attrs["dim"]]
-            made = Term(LOAD, dtype, (args[1],), args[0].access, stride)
+            view = views[node.result] = views[node.operands[0]]  # for a gather of this one
+            made = _gathered(args[0], args[1], view.strides[node.attrs["dim"]], scaled)
         elif node.op is FILL and not isinstance(node.attrs["value"], sym.Sym):
             made = Term(CONSTANT, dtype, value=node.attrs["value"])
         elif node.op is FILL:
@@ -111,6 +117,18 @@ def kernel_nest(kernel: Node, inputs: Sequence[View], out: View) -> Nest:
     slides = any(node.op is UNFOLD and "slides" in node.attrs for node in body.nodes)
     access = _access(out, stored, own, loops)
     return Nest(space.extents, space.reduced, made, access, from_matrices, slides=slides)
+
+
+def _gathered(load: Term, index: Term, stride: Int, scaled: Callable[[Term, Int], Term]) -> Term:
+    """If the load has an index already, the two become one, in the largest unit that they share."""
+    if not load.args:
+        return replace(load, args=(index,), value=stride)
+    assert not isinstance(load.value, float)
+    moves = ((load.args[0], load.value), (index, stride))
+    units = (x for _, x in moves if sym.proves_le(1, x))
+    unit = next((x for x in units if all(exact_quotient(n, x) is not None for _, n in moves)), 1)
+    parts = (scaled(term, sym.floordiv(step, unit)) for term, step in moves)
+    return replace(load, args=(Term(ew.ADD, DType.i64, (*parts,)),), value=unit)
 
 
 def scattering(scatter: Scatter, target: View) -> tuple[View, Scattering]:

@@ -22,7 +22,7 @@ from tilewright.lower.multiples import whole_multiples, with_sizes
 from tilewright.lower.nest import Access, Nest, Term
 from tilewright.lower.ordered import OrderedNest
 from tilewright.lower.pairs import in_words
-from tilewright.lower.recompute import computing, without_store
+from tilewright.lower.recompute import computing, hoisted, without_store
 from tilewright.lower.split import MERGE
 from tilewright.ops.scan import SCAN
 from tilewright.sym import Int
@@ -123,6 +123,8 @@ class _Merger:
         new = self.joined(new, joiner)
         while not is_inner and self.recompute(new, frame):
             new = self.joined(new, joiner)
+        if not is_inner:
+            new = [part for x in new for part in self.hoist(x, frame)]
         return [x._replace(nest=self.finished(x.nest)) if _is_sweep(x) else x for x in new]
 
     def joined(self, body: Sequence[host.Statement], joiner: Joiner) -> list[host.Statement]:
@@ -214,6 +216,22 @@ class _Merger:
             ]
         self.count((earlier, later), made)
         return made
+
+    def hoist(self, statement: host.Statement, frame: Frame) -> list[host.Statement]:
+        """A gather of rows leaves the arithmetic of its indices and weights to a kernel before it,
+        whose vectors run from row to row."""
+        if not _is_sweep(statement) or not statement.nest.gathers:
+            return [statement]
+        nest = self.coalesced(statement.nest)
+        for axis in nest.kept:
+            found = hoisted(nest, axis, frame)
+            if found and sum(self.price(self.coalesced(x)) for x in found) < self.price(nest):
+                why = "its reader would compute it for one row at a time"
+                first = statement._replace(nest=found[0], summary="index", result="", boundary=why)
+                made: list[host.Statement] = [first, statement._replace(nest=found[1])]
+                self.count([statement], made)
+                return made
+        return [statement]
 
     def recompute(self, body: list[host.Statement], frame: Frame) -> bool:
         """Whether it changed the list. A later writer goes first, so that a chain unravels."""

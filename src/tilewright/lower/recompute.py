@@ -21,6 +21,9 @@ from tilewright.lower.sweeps import temporary, with_rounded_products, with_store
 from tilewright.ops import elementwise as ew
 from tilewright.sym import Int
 
+_LEAST_HOISTED = 16
+"""Fewer ops would not repay the time to compile a kernel."""
+
 
 def without_store(writer: Nest, out: Access, frame: Frame) -> Iterator[tuple[Nest | None, Nest]]:
     """What is left of `writer`, and a nest without reductions for what it put at `out`: first
@@ -51,6 +54,23 @@ def without_store(writer: Nest, out: Access, frame: Frame) -> Iterator[tuple[Nes
         if recipe.root.op in (ew.MUL, ew.SQUARE) and value.dtype.is_float:
             recipe = replace(recipe, root=replace(recipe.root, value=ROUNDED))
         yield with_stores(writer, others + saved) if others or saved else None, recipe
+
+
+def hoisted(nest: Nest, axis: int, frame: Frame) -> tuple[Nest, Nest] | None:
+    """The converse: a nest that stores what all trips of a loop share, and `nest` reading that."""
+    others = [at for at in range(len(nest.extents)) if at != axis]
+    shared = {term for term in nest.terms if term.args and nest.axes[term] == {*others}}
+    if len(shared) < _LEAST_HOISTED or isinstance(nest, OrderedNest) or nest.parts != 0:
+        return None
+    if any(x.guards or x.jumps for x in nest.accesses) or not all(
+        axis in nest.axes[term] for term, _ in nest.stores
+    ):
+        return None
+    read = {arg for term in nest.terms if term not in shared for arg in term.args} & shared
+    saved = [(x, temporary(nest, others, x.dtype, frame)) for x in nest.terms if x in read]
+    first = replace(nest.storing(saved), reduced=()).with_loops(others)
+    rest = nest.replacing({x: Term(LOAD, x.dtype, access=place) for x, place in saved})
+    return None if refusal(first) else (first, rest)
 
 
 def computing(reader: Nest, recipe: Nest) -> Nest | None:

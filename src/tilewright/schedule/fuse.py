@@ -34,6 +34,8 @@ _MOST_NODES = 96
 _CHEAP_REPEATS = 128
 """A matmul computes an operand once for each block of the other, which has at least this size."""
 _MANY_ROWS = 8
+_MARGIN = 8
+"""The rows that padding usually adds, at most."""
 
 
 class Fusions(NamedTuple):
@@ -247,12 +249,28 @@ class _Planner:
                 JOIN,
                 REINDEX,
             )
-            if is_stored and position == 0:
+            if is_stored and position == 0 and not self.reads_through(node, use):
                 self.uses[operand].add(f"`{node.op.name}` needs it in memory")
-            elif self.policy.stores_indices and _repeats_index(node):
+            elif position and self.policy.stores_indices and _repeats_index(node):
                 self.uses[operand].add("its reader would compute it again for each row")
             else:
                 self.uses[operand].add(_Use(use.group, axes, use.is_operand or node.op is MATMUL))
+
+    def reads_through(self, node: Node, use: _Use) -> bool:
+        """Whether it and the gather that makes its table, along another axis, can be one load.
+        Single elements are slow to gather, so it may read those only about once."""
+        inner = node.operands[0].node if node.op is GATHER and not use.is_operand else None
+        if inner is None or inner.op is not GATHER or inner.attrs["dim"] == node.attrs["dim"]:
+            return False
+        if any(x.operands[1].type.rank != 1 for x in (node, inner)):
+            return False
+        if use.map[inner.attrs["dim"]] is None:  # a third gather may run along that axis
+            return False
+        table, dim = inner.result, node.attrs["dim"]
+        if inner.attrs["dim"] not in table.type.long_dims()[-1:]:
+            return True
+        old, new = table.type.extents[dim], node.result.type.extents[dim]
+        return not self.uses[table] and sym.proves_le(4 * (new - _MARGIN), 5 * old)
 
     def host(self, node: Node, at: int) -> _Use | str:
         """The use whose kernel takes this node in, or why none does."""

@@ -32,7 +32,7 @@ _WIDEST_GROUP, _SHORT_GROUP, _MANY = 64, 32, 256
 
 def choose_layouts(function: Function) -> Function:
     """It leaves the permutes that nothing reads for `simplify` to remove."""
-    if not any(map(_slides, function.body.walk())):
+    if not any(_slides(node) or _gathers_pixels(node) for node in function.body.walk()):
         return function
     return _Chooser().run(function)
 
@@ -67,6 +67,16 @@ class _Stored(NamedTuple):
 
 def _slides(node: Node | None) -> bool:
     return node is not None and node.op is UNFOLD and "slides" in node.attrs
+
+
+def _gathers_pixels(node: Node) -> bool:
+    """Of an image whose channels lie last, so that each is a row."""
+    table = node.operands[0].node if node.op is GATHER and node.attrs["dim"] > 1 else None
+    while table and table.op is ew.CAST:
+        table = table.operands[0].node
+    if table is None or table.op is not views.PERMUTE:
+        return False
+    return table.attrs["dims"][1] == table.operands[0].type.rank - 1
 
 
 def _multiplies_windows(x: Value) -> bool:

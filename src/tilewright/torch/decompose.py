@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch._decomp import _core_aten_decompositions_post_autograd, get_decompositions
 from torch._decomp.decompositions import _grid_sampler_2d, pw_cast_for_opmath
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from tilewright.torch.foreach import foreach_decompositions
 from tilewright.torch.rules import RULES
@@ -52,14 +53,16 @@ def _grid_sample(x: Any, grid: Any, mode: int, padding: int, is_aligned: bool) -
         point = point.clamp(0, size - 1) if padding == _BORDER else point
         for tap in (point.floor(), point.floor() + 1):
             is_inside = (tap >= 0) & (tap < size)
-            yield tap.where(is_inside, 0).int(), (1 - (point - tap).abs()).where(is_inside, 0)
+            place = tap.where(is_inside, 0).int().clamp(0, size - 1)  # which proves the checks
+            yield place.to(dtype), (1 - (point - tap).abs()).where(is_inside, 0)
 
     count, _, height, width = x.shape
     rows = x.permute(0, 2, 3, 1).flatten(0, 2)
-    first = torch.arange(count, device=x.device).view(-1, 1, 1) * (height * width)
+    dtype = torch.int32 if statically_known_true(rows.shape[0] < 1 << 31) else torch.int64
+    first = torch.arange(count, dtype=dtype, device=x.device).view(-1, 1, 1) * (height * width)
     corners = itertools.product(taps(grid[..., 1], height), taps(grid[..., 0], width))
     terms = (
-        torch.embedding(rows, first + row.long() * width + column) * (tall * wide)[..., None]
+        torch.embedding(rows, first + row * width + column) * (tall * wide)[..., None]
         for (row, tall), (column, wide) in corners
     )
     total = functools.reduce(torch.add, terms).permute(0, 3, 1, 2)

@@ -15,7 +15,13 @@ from tilewright.backends import c_text
 from tilewright.backends.cpu import spelling
 from tilewright.backends.cpu.indices import Beyond, Within
 from tilewright.backends.cpu.isa import Isa
-from tilewright.backends.cpu.loads import guarded_load, is_constant, lane_range, load
+from tilewright.backends.cpu.loads import (
+    guarded_load,
+    is_constant,
+    lane_range,
+    load,
+    shared_indices,
+)
 from tilewright.ir import DType, Node, Op
 from tilewright.lower.buffers import Buffer
 from tilewright.lower.intervals import bounds, is_below
@@ -316,7 +322,9 @@ class Body:
             address += f" + lane * (int64_t){self.number(step)}" * (step != 0)
         else:
             address = self.address(term, {axis: f"({self.index(axis)} + lane)"})
-        gather = "tw_gather_whole" if self.lanes == FULL else "tw_gather"
+        if self.lanes == FULL and (at := shared_indices(self.nest, term, axis)):
+            return f"tw_gather_runs(tw_v{bits}, tw_load{bits}, {address}, {self.position(at)})"
+        gather = "tw_gather_whole" if is_constant(self.lanes) else "tw_gather"
         return f"{gather}(tw_v{bits}, {address}, {self.lanes})"
 
     def _check_number(self, term: Term) -> str:

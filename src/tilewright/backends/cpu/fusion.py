@@ -39,12 +39,21 @@ def _price(nest: Nest, isa: Isa) -> float:
     slowdown = element_cycles(nest, axis, sizes, isa) * isa.lanes / vector_cycles(nest)
     loaded_at = (index for term in nest.terms if term.op is LOAD for index in term.args)
     indices = reachable(loaded_at, operator.attrgetter("args"))
+    gathers = nest.gathers
+    across = (out for _, out in nest.stores if out.step(axis) != 1 and 1 in out.strides)
+    inner = nest.reduced or [out.strides.index(1) for out in across]
+    """The loops that run inside the one over vectors."""
 
     def waste(term: Term) -> float:
         """What is the same in all lanes still takes a vector. What is slow, as an index or a 64-bit
-        number is too, counts again for each trip of the loops outside its own."""
+        number is too, counts again for each trip of the loops outside its own. Around a gather,
+        everything does."""
         axes = nest.axes[term]
         once = slowdown if term.reduces or axis in axes else isa.lanes
+        if gathers and axis in nest.kept and axes:
+            vectors = 1 if axis in axes or axes.isdisjoint(inner) else -(-sizes[axis] // isa.lanes)
+            others = {*nest.kept} - {axis, *axes, *inner}
+            return once * vectors * math.prod(sizes[at] for at in others)
         is_wide = any(x.dtype.bits == 64 for x in (term, *term.args))
         if term.reduces or not (is_costly(term) or is_wide or term in indices):
             return once

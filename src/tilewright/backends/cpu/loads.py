@@ -7,7 +7,8 @@ from typing import Protocol
 
 from tilewright import sym
 from tilewright.backends.cpu import spelling
-from tilewright.lower.nest import Access, Jump, Term
+from tilewright.lower.nest import LOAD, Access, Jump, Nest, Term
+from tilewright.ops import elementwise as ew
 from tilewright.sym import Int
 
 
@@ -38,6 +39,23 @@ def load(bits: int, address: str, step: str, lanes: str) -> str:
         return f"tw_load_spaced(tw_v{bits}, {address}, {step}, {lanes})"
     gather = "tw_gather_whole" if is_constant(lanes) else "tw_gather"
     return f"{gather}(tw_v{bits}, {address} + lane * (int64_t){step}, {lanes})"
+
+
+def shared_indices(nest: Nest, load: Term, axis: int) -> Access | None:
+    """Where the lanes of a gather find their positions, if many rows take the same. Those often
+    count up, as in a pad or a roll, and then a test for that is well predicted."""
+    if not load.access or load.access.jumps or load.access.step(axis) != 0:
+        return None
+    (index,) = load.args
+    while index.check or index.op is ew.ADD or (index.op is ew.CAST and index.dtype.bits == 64):
+        index, *others = [arg for arg in index.args if axis in nest.axes[arg]]
+        if others:
+            return None
+    access = index.access if index.op is LOAD and not index.args else None
+    if not access or access.guards or access.jumps or access.step(axis) != 1:
+        return None
+    is_wide = index.dtype.is_integer and index.dtype.bits >= 32
+    return access if is_wide and load.value == 1 and access.axes < nest.axes[load] else None
 
 
 def is_constant(lanes: str) -> bool:

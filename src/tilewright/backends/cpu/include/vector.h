@@ -241,6 +241,23 @@ TW_INLINE void tw_end_streams(int streams) {
 #define tw_gather_whole(type, address, n) \
   ({ type v_ = {0}; TW_UNROLL for (int lane = 0; lane < (n); lane++) v_[lane] = *(address); v_; })
 
+/* Whether a vector's worth of integers count up by one. */
+#define tw_is_run(p) ({                                                                         \
+  typedef __typeof__(*(p)) part_ __attribute__((vector_size(sizeof(tw_v32))));                  \
+  part_ odd_ = {0}, own_, ramp_;                                                                \
+  TW_UNROLL for (int at_ = 0; at_ < TW_LANES; at_ += sizeof own_ / sizeof *(p)) {               \
+    TW_UNROLL for (int k_ = 0; k_ < (int)(sizeof own_ / sizeof *(p)); k_++) ramp_[k_] = at_ + k_; \
+    __builtin_memcpy(&own_, (p) + at_, sizeof own_);                                            \
+    odd_ |= (own_ - ramp_) ^ *(p);                                                              \
+  }                                                                                             \
+  !tw_any_lane((tw_vi)odd_ != 0); })
+
+/* A gather that is one load where its `indices` count up. The ends have their checks. */
+#define tw_gather_runs(type, load, address, indices) ({                                         \
+  const __auto_type first_ = ({ const int lane = 0; address; });                                \
+  ({ const int lane = TW_LANES - 1; address; }) - first_ == TW_LANES - 1 && tw_is_run(indices)  \
+    ? (type)load(first_, TW_LANES) : tw_gather_whole(type, address, TW_LANES); })
+
 #define tw_scatter(address, v, n) for (int lane = 0; lane < (n); lane++) *(address) = (v)[lane]
 
 #define tw_scatter_whole(address, v, n) TW_UNROLL tw_scatter(address, v, n)
