@@ -267,6 +267,45 @@ def test_the_fused_encoder_layer(options):
     assert_close(compiled(three_ways, strict=True)(x), three_ways(x))
 
 
+def test_angles_and_remainders_at_every_edge():
+    def both(x, y):
+        return torch.atan2(x, y), x % y, torch.fmod(x, y), x // y
+
+    sizes = torch.tensor([0, 1e-40, 0.1, 0.3, 1, 3, 2**24 - 1, 1e12, torch.inf, torch.nan])
+    edges, ordinary = torch.cat([sizes, -sizes]), (10 ** (6 * torch.rand(400, 2) - 3)).neg_()
+    x, y = torch.cat([torch.cartesian_prod(edges, edges), ordinary]).T.contiguous()
+    angle, _, rest, quotient = ours = compiled(both, strict=True)(x, y)
+    exact = torch.fmod(x.double(), y.double()).float()  # eager's own overflows in a huge quotient
+    assert_close(rest, exact, rtol=0, atol=0, equal_nan=True)
+    assert_close(ours[1], (x.double() % y.double()).float(), equal_nan=True)
+    assert_close(angle, torch.atan2(x, y), equal_nan=True)
+    assert_close(quotient, (x.double() // y.double()).float(), equal_nan=True)
+
+
+@pytest.mark.parametrize("options", [{}, {"target": "nvidia.a100_sxm", "simulate": True}])
+def test_scattering_extremes(options, request):
+    def extremes(x, index, src):
+        rows = index[:, :1].expand_as(src)
+        least = x.scatter_reduce(0, index, src, "amin", include_self=False)
+        return least, x.scatter_reduce(0, rows, src, "amax")
+
+    if options:
+        request.getfixturevalue("nvrtc")
+    x, index, src = torch.randn(9, 12), torch.randint(8, (30, 12)), torch.randn(30, 12)
+    src[0, :3], x[:, 4] = torch.tensor([torch.nan, torch.inf, -torch.inf]), -torch.nan
+    ours = compiled(extremes, strict=True, **options)(x, index, src)
+    assert_close(ours, extremes(x, index, src), rtol=0, atol=0, equal_nan=True)
+
+
+def test_distances_and_resampling_with_channels_last():
+    def all_three(x, a, b):
+        padded = functional.pad(x, (1, 2, 2, 1), "reflect")
+        return padded, functional.interpolate(x, (7, 9), mode="bilinear"), torch.cdist(a, b, 1)
+
+    x, a, b = torch.randn(2, 5, 6, 8).permute(0, 3, 1, 2), torch.randn(2, 7, 4), torch.randn(5, 4)
+    assert_close(compiled(all_three, strict=True)(x, a, b), all_three(x, a, b))
+
+
 @pytest.mark.parametrize(("padding", "is_aligned"), [("zeros", False), ("border", True)])
 def test_sampling_a_grid(padding, is_aligned):
     def sample(image, grid):

@@ -7,9 +7,10 @@ import math
 from collections.abc import Sequence
 
 from tilewright import sym
-from tilewright.ir import Builder, TensorType, Value
+from tilewright.ir import Builder, DType, TensorType, Value
 from tilewright.ops import elementwise as ew
 from tilewright.ops import views
+from tilewright.ops.bits import retyped
 from tilewright.ops.reshape import reshape
 from tilewright.ops.shapes import FLOATS
 from tilewright.sym import Int
@@ -27,7 +28,7 @@ FMOD = ew.Elementwise(
     "fmod",
     FLOATS,
     unit="special",
-    spellings={"c": "tw_by_lane(__builtin_fmodf, {0}, {1})", "cuda": "fmodf({0}, {1})"},
+    spellings={"c": "tw_fmod({0}, {1})", "cuda": "fmodf({0}, {1})"},
 )
 """The exact remainder, with the sign of the dividend."""
 
@@ -59,6 +60,18 @@ def atan(b: Builder, x: Value) -> Value:
         series = ew.MUL(b, ew.ADD(b, series, term), square)
     near = ew.ADD(b, t, ew.MUL(b, t, series))
     return _odd(b, x, ew.where(b, ew.CMP_GT(b, size, 1), ew.SUB(b, math.pi / 2, near), near))
+
+
+def atan2(b: Builder, y: Value, x: Value) -> Value:
+    rise, run = ew.ABS(b, y), ew.ABS(b, x)
+    even = ew.SIGN(b, rise)  # in place of 0 / 0, and of a quotient of infinities
+    angle = atan(b, ew.where(b, ew.CMP_EQ(b, rise, run), even, ew.DIV(b, rise, run)))
+    angle = ew.where(b, _has_sign(b, x), ew.SUB(b, math.pi, angle), angle)
+    return ew.where(b, _has_sign(b, y), ew.NEG(b, angle), angle)
+
+
+def _has_sign(b: Builder, x: Value) -> Value:
+    return ew.CMP_LT(b, retyped(b, x, DType.i32), 0)
 
 
 def asin(b: Builder, x: Value) -> Value:
@@ -98,6 +111,18 @@ def truncating(b: Builder, x: Value, divisor: Value, *, rest: bool) -> Value:
     was_lowered = ew.AND(b, signs_differ, ew.CMP_NE(b, ew.MOD(b, x, divisor), 0))
     raised = ew.SUB(b, result, divisor) if rest else ew.ADD(b, result, 1)
     return ew.where(b, was_lowered, raised, result)
+
+
+def floored(b: Builder, x: Value, divisor: Value, *, rest: bool) -> Value:
+    """Python's `//` of floats, or with `rest` its `%`, but for the sign of a zero."""
+    left = FMOD(b, x, divisor)
+    signs_differ = ew.CMP_NE(b, ew.CMP_LT(b, left, 0), ew.CMP_LT(b, divisor, 0))
+    is_high = ew.AND(b, signs_differ, ew.CMP_NE(b, left, 0))
+    if rest:
+        return ew.where(b, is_high, ew.ADD(b, left, divisor), left)
+    whole = ew.ROUND(b, ew.DIV(b, ew.SUB(b, x, left), divisor))
+    whole = ew.where(b, is_high, ew.SUB(b, whole, 1), whole)
+    return ew.where(b, ew.CMP_EQ(b, divisor, 0), ew.DIV(b, x, divisor), whole)
 
 
 def tiled(b: Builder, x: Value, repeats: Sequence[Int]) -> Value:

@@ -76,7 +76,7 @@ def _gathers_pixels(node: Node) -> bool:
         table = table.operands[0].node
     if table is None or table.op is not views.PERMUTE:
         return False
-    return table.attrs["dims"][1] == table.operands[0].type.rank - 1
+    return bool(table.attrs["dims"][1] == table.operands[0].type.rank - 1)
 
 
 def _multiplies_windows(x: Value) -> bool:

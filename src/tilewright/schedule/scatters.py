@@ -62,6 +62,8 @@ class ScatterResolver(Rewriter):
                 return [scatter._replace(unique=True, atomic=False).emit(self.b)]
             if not scatter.atomic and sym.proves_le(count(scatter), 1):
                 return [scatter._replace(unique=True).emit(self.b)]
+            if scatter.combine is ew.MAXIMUM:  # of integers, so in any order
+                return [scatter._replace(atomic=True).emit(self.b)]
             return [self.resolved(scatter)]
         outer, self.in_grid = self.in_grid, self.in_grid or is_parallel(node)
         results = super().rewrite(node, operands)

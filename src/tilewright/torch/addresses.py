@@ -8,6 +8,7 @@ itself, as a table of rows: `x[i, :, j]` of a dense (B, H, S, D) is the rows `(i
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -67,11 +68,20 @@ def read(b: Builder, base: Value, addresses: Addresses) -> Value:
     return reshape(b, gather.lookup(b, table, rows, 0), addresses.shape)
 
 
-def write(b: Builder, base: Value, addresses: Addresses, values: Value, *, adds: bool) -> Value:
-    """`base` with `values` stored or added at these addresses."""
+def write(
+    b: Builder,
+    base: Value,
+    addresses: Addresses,
+    values: Value,
+    combine: ew.Elementwise | None = None,
+) -> Value:
+    """`base` with `values` stored or combined at these addresses."""
     table, rows = _as_rows(b, base, addresses)
     values = reshape(b, values, (*rows.type.shape, *table.type.shape[1:]))
-    table = (scatter.index_add if adds else scatter.index_copy)(b, table, rows, values)
+    if combine is ew.MAXIMUM:
+        table = scatter.Scatter.along(0, table, rows, values, combine=combine).emit(b)
+    else:
+        table = (scatter.index_add if combine else scatter.index_copy)(b, table, rows, values)
     order = _memory_order(base)
     return views.permute(b, reshape(b, table, base.type.taking(order).extents), inverse(order))
 
@@ -94,10 +104,12 @@ def _as_rows(b: Builder, base: Value, addresses: Addresses) -> tuple[Value, Valu
     terms = [(views.permute(b, index, range(rank)), stride) for index, stride in indices]
     long = [dim for dim in range(rank) if shape[dim] != 1 and strides[dim] != 0]
     terms += [(generate.positions(b, like, dim, DType.i64), strides[dim]) for dim in long]
-    rows = generate.constant(b, sym.floordiv(offset, width), DType.i64)
+    first = sym.floordiv(offset, width)
+    parts = [generate.constant(b, first, DType.i64)] if first != 0 or not terms else []
     for index, stride in terms:
         step = sym.floordiv(stride, width)
-        rows = ew.ADD(b, rows, index if step == 1 else ew.MUL(b, index, step))
+        parts.append(index if step == 1 else ew.MUL(b, index, step))
+    rows = functools.reduce(functools.partial(ew.ADD, b), parts)
     table = views.permute(b, base, _memory_order(base))
     table = reshape(b, table, [sym.floordiv(total, width), width] if width != 1 else [total])
     return table, reshape(b, views.expand(b, rows, like), [like.elements])

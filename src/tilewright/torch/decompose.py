@@ -36,11 +36,16 @@ def decompositions() -> dict[Any, Any]:
     more |= foreach_decompositions()
     more[torch.ops.aten._transformer_encoder_layer_fwd.default] = _encoder_layer
     more[torch.ops.aten.grid_sampler_2d.default] = pw_cast_for_opmath(_grid_sample)
+    more[torch.ops.aten._cdist_forward.default] = _distances
     return {
         op: rewrite
         for op, rewrite in {**_core_aten_decompositions_post_autograd(), **more}.items()
         if op not in RULES and torch.Tag.nondeterministic_seeded not in op.tags
     }
+
+
+def _distances(x: Any, y: Any, power: float, _: Any = None) -> Any:
+    return torch.linalg.vector_norm(x[..., :, None, :] - y[..., None, :, :], power, -1)
 
 
 def _grid_sample(x: Any, grid: Any, mode: int, padding: int, is_aligned: bool) -> Any:

@@ -112,7 +112,7 @@ def _insert(b: Builder, whole: Value, insert: Node, place: _Place) -> Value | No
     if sym.proves_le(target.type.elements, _SCATTER_COST * update.type.elements):
         return None
     addresses = Addresses(update.type.extents, inner.view.offset, inner.view.strides)
-    return write(b, whole, addresses, update, adds=False)
+    return write(b, whole, addresses, update)
 
 
 def _long_axes(x: Value, view: View) -> dict[tuple[Int, Int], int]:
@@ -127,7 +127,7 @@ def _scatter_by_several(b: Builder, whole: Value, own: scatter.Scatter, view: Vi
     along = [0 if dim == own.dims[0] else None for dim in range(rank)]
     indices = [*zip((views.permute(b, x, along) for x in own.indices), how.strides, strict=True)]
     addresses = Addresses(own.update.type.extents, start.offset, start.strides, indices)
-    return write(b, whole, addresses, own.update, adds=own.combine is not None)
+    return write(b, whole, addresses, own.update, own.combine)
 
 
 def _scatter(
@@ -153,4 +153,4 @@ def _scatter(
     shape = (*sizes[:first], index.type.extents[0], *sizes[end:])
     strides = (*view.strides[:first], 0, *view.strides[end:])
     addresses = Addresses(shape, view.offset, strides, indices)
-    return write(b, whole, addresses, values, adds=node.op is scatter.INDEX_ADD)
+    return write(b, whole, addresses, values, ew.ADD if node.op is scatter.INDEX_ADD else None)

@@ -63,7 +63,7 @@ def _remainder(cx: Call, x: Value, y: Value, fmod: int = 0) -> Value:
     y = cx.wide(y)
     rest = derived.FMOD(cx.b, cx.wide(x), y)
     if not fmod:
-        floored = tf.where(tf.cmp_ne(tf.cmp_lt(rest, 0), tf.cmp_lt(y, 0)), tf.add(rest, y), rest)
+        floored = derived.floored(cx.b, cx.wide(x), y, rest=True)
         rest = tf.where(tf.cmp_eq(rest, 0), tf.where(tf.cmp_lt(y, 0), -0.0, 0.0), floored)
     return cx.cast(rest, dtype)
 

@@ -12,10 +12,13 @@ from tilewright.lower.buffers import View
 from tilewright.ops import assignment, gather, generate, scatter, views
 from tilewright.ops import elementwise as ew
 from tilewright.ops.advanced_indexing import spread_of
+from tilewright.ops.bits import retyped
 from tilewright.ops.slicing import Selection, select
 from tilewright.torch.addresses import Addresses, locate, own_view, read, write
 from tilewright.torch.rules.table import OpCall, axis, rule
 from tilewright.torch.types import Declined
+
+_TOP = 2**31 - 1
 
 
 def _flat(cx: OpCall, x: Value) -> Value:
@@ -141,13 +144,46 @@ def _gather(cx: OpCall, x: Value, dim: int, index: Value, sparse_grad: bool) -> 
 
 
 @rule("scatter.src scatter.value", takes_scalars=True)
-def _scatter(cx: OpCall, x: Value, dim: int, index: Value, src: Any, adds: bool = False) -> Value:
+def _scatter(cx: OpCall, x: Value, dim: int, index: Value, src: Any, combine: Any = None) -> Value:
     if index.type.elements == 0:
         return x
     x, source, like = cx.lifted(x), cx.cast(src, x.type.dtype), cx.lifted(index).type
     source = views.window(cx.b, source, like) if source.type.rank else cx.expand(source, like.shape)
-    addresses = _elements(cx, x, own_view(x), dim, index)
-    return cx.reshape(write(cx.b, x, addresses, source, adds=adds), cx.out.shape)
+    if x.type.rank == 1:  # the scatter's own check is enough
+        addresses = Addresses(like.shape, 0, [0], [(cx.cast(index, DType.i64), 1)])
+    else:
+        addresses = _elements(cx, x, own_view(x), dim, index)
+    return cx.reshape(write(cx.b, x, addresses, source, combine), cx.out.shape)
 
 
-rule("scatter_add")(lambda cx, x, dim, index, src: _scatter(cx, x, dim, index, src, adds=True))
+rule("scatter_add")(lambda cx, x, dim, index, src: _scatter(cx, x, dim, index, src, ew.ADD))
+
+
+@rule("scatter_reduce.two")
+def _scatter_reduce(
+    cx: OpCall, x: Value, dim: int, index: Value, src: Value, kind: str, include_self: bool
+) -> Value:
+    """An extreme is the maximum of keys of 32 bits, which a GPU has as an atomic op."""
+    b, dtype = cx.b, x.type.dtype
+    if kind == "sum":
+        x = x if include_self else _scatter(cx, x, dim, index, 0)
+        return _scatter(cx, x, dim, index, src, ew.ADD)
+    if kind not in ("amax", "amin") or dtype.bits > 32:
+        raise Declined("only sums, and extremes of up to 32 bits, are implemented")
+
+    def ordered(word: Value) -> Value:
+        """From the bits of a float to an integer with its order, and back."""
+        return ew.BIT_XOR(b, word, ew.BIT_AND(b, ew.SHIFT_RIGHT(b, word, 31), _TOP))
+
+    def turned(word: Value) -> Value:
+        return ew.BIT_NOT(b, word) if kind == "amin" else word
+
+    def key(x: Value) -> Value:
+        if not dtype.is_float:
+            return turned(cx.cast(x, DType.i32))
+        word = turned(ordered(retyped(b, cx.wide(x), DType.i32)))
+        return ew.where(b, ew.isnan(b, x), _TOP, word)
+
+    keys = key(x) if include_self else _scatter(cx, key(x), dim, index, ~_TOP)
+    found = turned(_scatter(cx, keys, dim, index, key(src), ew.MAXIMUM))
+    return retyped(b, ordered(found), DType.f32) if dtype.is_float else found

@@ -68,7 +68,7 @@ _arithmetic("reciprocal", ew.reciprocal)
 _arithmetic("pow.Tensor_Tensor pow.Scalar", ew.POW)
 _arithmetic("sign", _sign, lambda b, x: x)
 _arithmetic("log10", lambda b, x: ew.MUL(b, ew.LOG(b, x), 1 / math.log(10)))
-for _name in ("tan", "sinh", "cosh", "asin", "acos", "atan", "asinh", "acosh", "atanh"):
+for _name in ("tan", "sinh", "cosh", "asin", "acos", "atan", "atan2", "asinh", "acosh", "atanh"):
     _arithmetic(_name, getattr(derived, _name))
 _arithmetic("prims.fma", lambda b, x, y, z: ew.ADD(b, ew.MUL(b, x, y), z))
 
@@ -97,11 +97,16 @@ def _power(cx: OpCall, x: Value, exponent: Any) -> Value:
     return ew.power(cx.b, _promoted(cx, x), exponent if is_constant else _promoted(cx, exponent))
 
 
-def _integer_division(cx: OpCall, x: Any, other: Any, *, truncates: bool, rest: bool) -> Value:
+def _whole_division(cx: OpCall, x: Any, other: Any, *, truncates: bool, rest: bool) -> Value:
     """The quotient, or with `rest` the remainder."""
-    if cx.out.dtype.is_float:
-        raise Declined("the exact remainder of floats is not implemented")
     b, x, divisor = cx.b, _promoted(cx, x), _promoted(cx, other)
+    if cx.out.dtype.is_float:
+        if not (rest or cx.out.dtype is DType.f32):
+            raise Declined("PyTorch rounds the steps of a narrow quotient")
+        divisor = cx.wide(cx.cast(divisor, cx.out.dtype))
+        return (
+            derived.FMOD(b, x, divisor) if truncates else derived.floored(b, x, divisor, rest=rest)
+        )
     if divisor.node and divisor.node.op is FILL:
         value = divisor.node.attrs["value"]
         is_nonzero = 1 - sym.equal(value, 0)
@@ -119,14 +124,14 @@ for _names, _truncates, _rest in (
     (_both("remainder"), False, True),
     (_both("fmod"), True, True),
 ):
-    rule(_names, takes_scalars=True)(partial(_integer_division, truncates=_truncates, rest=_rest))
+    rule(_names, takes_scalars=True)(partial(_whole_division, truncates=_truncates, rest=_rest))
 
 
 @rule(f"{_both('div')} div.Tensor_mode div.Scalar_mode", takes_scalars=True)
 def _divide(cx: OpCall, x: Any, other: Any, rounding_mode: str | None = None) -> Value:
     truncates = rounding_mode == "trunc"
     if rounding_mode and not (truncates and cx.out.dtype is DType.f32):
-        return _integer_division(cx, x, other, truncates=truncates, rest=False)
+        return _whole_division(cx, x, other, truncates=truncates, rest=False)
     quotient = ew.DIV(cx.b, _promoted(cx, x), _promoted(cx, other))
     return ew.TRUNC(cx.b, quotient) if truncates else quotient
 

@@ -344,6 +344,16 @@ TW_INLINE tw_vf tw_gelu_erf(tw_vf x) {
   for (int lane = 0; lane < TW_LANES; lane++) v_[lane] = f(v_[lane], (b)[lane]); \
   v_; })
 
+/* In f64, a quotient below 2^24 has the right whole part, whose product is exact. */
+TW_INLINE tw_vf tw_fmod(tw_vf x, tw_vf y) {
+  const tw_vf size = tw_abs(x), by = tw_abs(y);
+  if (tw_any_lane(~((size * 0x1p-24f < by) & (by < __builtin_inff()))))
+    return tw_by_lane(__builtin_fmodf, x, y);
+  const tw_vd top = tw_convert(size, tw_vd), bottom = tw_convert(by, tw_vd);
+  const tw_vd whole = tw_convert(tw_convert(top / bottom, tw_vi), tw_vd);
+  return (tw_vf)((tw_vi)tw_convert(top - whole * bottom, tw_vf) | ((tw_vi)x & INT32_MIN));
+}
+
 TW_INLINE uint64_t tw_floordiv_unsigned(uint64_t a, uint64_t b) { return b ? a / b : 0; }
 
 TW_INLINE uint64_t tw_mod_unsigned(uint64_t a, uint64_t b) { return b ? a % b : 0; }
