@@ -306,6 +306,15 @@ def test_distances_and_resampling_with_channels_last():
     assert_close(compiled(all_three, strict=True)(x, a, b), all_three(x, a, b))
 
 
+def test_scaling_open_sizes_by_a_fraction():
+    def scaled(x):
+        return functional.interpolate(x, scale_factor=(1.5, 0.25))
+
+    fast = torch.compile(scaled, backend="tilewright", dynamic=True, options={"strict": True})
+    for x in (torch.randn(2, 3, 5, 19), torch.randn(2, 3, 8, 13)):
+        assert_close(fast(x), scaled(x))
+
+
 @pytest.mark.parametrize(("padding", "is_aligned"), [("zeros", False), ("border", True)])
 def test_sampling_a_grid(padding, is_aligned):
     def sample(image, grid):

@@ -45,6 +45,8 @@ def decompositions() -> dict[Any, Any]:
 
 
 def _distances(x: Any, y: Any, power: float, _: Any = None) -> Any:
+    if x.numel() == 0 or y.numel() == 0:  # a norm may refuse those
+        return NotImplemented
     return torch.linalg.vector_norm(x[..., :, None, :] - y[..., None, :, :], power, -1)
 
 

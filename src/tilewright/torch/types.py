@@ -22,6 +22,8 @@ _NAMES = ("f32", "f16", "bf16", "i8", "i16", "i32", "i64", "u8", "u64", "bool")
 Flash attention saves its random state as u64."""
 DTYPES = {getattr(torch, DType[name].numpy_name): DType[name] for name in _NAMES}
 _LARGEST = (1 << 31) - 1
+_EXACT_FACTOR = 1 << 16
+"""Its product with a size is exact in f64."""
 _FRAME = re.compile(r'File "(.*)", line (\d+), in .*(?:\n +(?!File ")(.*))?')
 _LIBRARY = os.path.dirname(torch.__file__) + os.sep
 
@@ -80,6 +82,13 @@ class SymSizes:
             return sym.product([self._expression(expr.args[0], env)] * int(expr.args[1]))
         if kind == "CeilToInt" and type(expr.args[0]).__name__ == "IntTrueDiv":
             kind, expr = "CeilDiv", expr.args[0]
+        if kind in ("TruncToInt", "FloorToInt"):  # as of an image that is scaled by 0.5
+            factor, scaled = expr.args[0].as_coeff_Mul()
+            top, bottom = float(factor).as_integer_ratio()
+            if type(scaled).__name__ == "ToFloat" and 0 < top < _EXACT_FACTOR:
+                size = top * self._expression(scaled.args[0], env)
+                if sym.proves_le(0, size):
+                    return sym.floordiv(size, bottom)
         if kind not in _FUNCTIONS:
             raise Declined(f"the size {expr} is no integer expression")
         return _FUNCTIONS[kind](*(self._expression(arg, env) for arg in expr.args))
