@@ -156,7 +156,8 @@ def test_an_open_depth_is_split_in_the_calls_where_it_is_long(target):
 def test_a_product_stores_through_a_transpose_and_a_reshape(target):
     @func
     def turned(x: Tensor[(3, 128, 72), "f16"], w: Tensor[(72, 200), "f16"]):
-        return tf.transpose(x @ w, (0, 2, 1)), tf.relu(tf.reshape(x[0] @ w, (8, 16, 200)))
+        y = tf.reshape(tf.reshape(x, (384, 72)) @ w, (3, 128, 200))
+        return tf.transpose(y, (0, 2, 1)), tf.relu(tf.reshape(x[0] @ w, (8, 16, 200)))
 
     x, w = normal(3, 128, 72, dtype=np.float16), normal(72, 200, dtype=np.float16)
     f, y = simulate(turned, target), x.astype(float) @ w

@@ -19,7 +19,7 @@ from tilewright.lower import host
 from tilewright.lower.buffers import Buffer
 from tilewright.lower.contraction import by_stride, find_matmul
 from tilewright.lower.join import MOST_TERMS, commute, is_movable
-from tilewright.lower.loops import is_below, substituted, writer_indices
+from tilewright.lower.loops import is_below, refined, substituted, writer_indices
 from tilewright.lower.nest import Access, Nest
 from tilewright.lower.ordered import OrderedNest
 from tilewright.sym import Int
@@ -99,6 +99,9 @@ def _followed(writer: Nest, reader: Nest, chip: Chip) -> Nest | None:
         return None
     if out.jumps or len(writer.terms) + len(reader.terms) > MOST_TERMS:
         return None
+    before = writer
+    if matmul and is_movable(writer):  # a reshape may take its rows apart
+        writer = refined(writer, out, load, reader.extents)
     if (indices := _reader_indices(writer, load, reader.extents)) is None:
         return None
     pairs = zip(indices, reader.extents, strict=True)
@@ -116,7 +119,7 @@ def _followed(writer: Nest, reader: Nest, chip: Chip) -> Nest | None:
     if not is_quick or len(moved.out.guards) < len(bounds):
         return None
     made = replace(writer, root=moved.root, out=moved.out)
-    return made if not matmul or _is_as_quick(made, writer, chip) else None
+    return made if not matmul or _is_as_quick(made, before, chip) else None
 
 
 def _is_as_quick(new: Nest, old: Nest, chip: Chip) -> bool:
