@@ -243,4 +243,4 @@ def test_a_target_with_huge_blocks_gets_those_that_cuda_allows():
     )
     Path("wide").write_text("tilewright schedule 1\nmap0.loop0 = 4096\nmap0.warps = 64\n")
     status, _, err = tilewright("emit", "prog.py", "--target", "chip.toml", "--schedule", "wide")
-    assert status == 1 and "to 32" in err
+    assert status == 1 and err.endswith("31, 32\n")

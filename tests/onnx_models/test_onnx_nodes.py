@@ -69,4 +69,4 @@ def test_a_sample_compiled(tmp_path, request, target, count):
 
 def test_their_mutants_end_in_success_or_a_located_error(scratch):
     found = [verdicts.judge(graph_cases.nodes(random.Random(seed))) for seed in range(60)]
-    assert {verdict.outcome for verdict in found} == {*verdicts.PASSES}
+    assert {verdict.outcome for verdict in found} == {"success", "located"}
