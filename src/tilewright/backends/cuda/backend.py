@@ -106,8 +106,9 @@ class CudaBackend(Backend):
     @property
     def chip(self) -> Chip:
         figures = ("chip.capability", 0), ("chip.units", 0), ("smem.bytes", 49152)
+        capability, units, shared = (int(self.target.get(*x)) for x in figures)
         threads = min(self.target.get("chip.block_threads", 1024), 1024)  # CUDA allows no more
-        return Chip(*(int(self.target.get(*x)) for x in figures), int(threads))
+        return Chip(capability, units, shared, int(threads))
 
     def passes(self, function: Function, options: Options, decisions: Decisions) -> Sequence[Pass]:
         chip, name, aligns = self.chip, self.target.name, options.matmul_strategy is None
