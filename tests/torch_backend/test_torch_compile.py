@@ -102,7 +102,7 @@ def test_rows_share_the_arithmetic_of_their_indices(builds):
     x = torch.randn(2, 16, 12, 20)
     assert_close(compiled(resample, strict=True)(x), resample(x), rtol=1e-5, atol=1e-5)
     gathers = [kernel.summary for kernel in builds[0].kernels if "gather" in kernel.summary]
-    assert sorted(gathers) == ["gather"] * 5 + ["gather, sub, clamp, mul, add"]
+    assert sorted(gathers) == ["gather"] * 4 + ["gather, sub, clamp, mul, add"]
 
 
 def test_a_length_that_is_halved_and_doubled_meets_itself_in_one_segment(monkeypatch):
